@@ -1,0 +1,53 @@
+"""The documents that benchmarks run on, and the arguments that they share."""
+
+import argparse
+import platform
+from pathlib import Path
+
+import msgspec
+import torch
+import transformers
+
+from kvpack.library.questions import Question, read_questions
+from kvpack.library.reading import read_text
+
+SAMPLES = Path(__file__).parents[1] / "samples"
+
+
+class Document(msgspec.Struct, frozen=True):
+    id: str
+    text: str
+    questions: list[Question]
+
+
+def make_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("data", nargs="?", type=Path, help="JSON Lines of id, text and questions. Default: samples/.")
+    parser.add_argument("--lines", nargs="+", type=int, help="Which documents, counted from 1. -1 is the last.")
+    parser.add_argument("-m", "--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--device", default="auto")
+    parser.add_argument("--dtype", default="auto")
+    return parser
+
+
+def read_documents(arguments: argparse.Namespace) -> list[Document]:
+    if arguments.data is None:
+        documents = [
+            Document(path.stem, read_text(path), read_questions(path.with_suffix(".questions.jsonl")))
+            for path in sorted(SAMPLES.glob("*.txt"))
+        ]
+    else:
+        documents = msgspec.json.Decoder(Document).decode_lines(arguments.data.read_bytes())
+    return [documents[line - (line > 0)] for line in arguments.lines] if arguments.lines else documents
+
+
+def longest_document(arguments: argparse.Namespace) -> Document:
+    return max(read_documents(arguments), key=lambda document: len(document.text))
+
+
+def print_conditions(model: transformers.PreTrainedModel) -> None:
+    print(
+        f"{model.name_or_path}, {model.dtype} on {model.device} ({platform.machine()}, {torch.get_num_threads()} "
+        f"threads), torch {torch.__version__}, transformers {transformers.__version__}",
+        flush=True,
+    )

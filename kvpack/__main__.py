@@ -1,0 +1,3 @@
+from kvpack.cli import main
+
+main()

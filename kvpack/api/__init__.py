@@ -1,0 +1,1 @@
+"""What users hold. `kvpack` exports the public names."""

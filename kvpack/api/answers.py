@@ -1,0 +1,56 @@
+"""Answers, whole or as they are written."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from tokenizers.decoders import DecodeStream
+
+
+@dataclass(frozen=True)
+class Source:
+    """A part that the model read for an answer."""
+
+    name: str | None
+    part: int
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    sources: tuple[Source, ...]
+    finish_reason: Literal["stop", "length"]
+    """"length" means that the answer was cut off, by max_new_tokens or at the model's last position."""
+    token_ids: tuple[int, ...]
+
+
+def make_answer(tokenizer: Any, token_ids: list[int], stop: set[int], sources: tuple[Source, ...]) -> Answer:
+    has_stopped = token_ids[-1] in stop
+    text = tokenizer.backend_tokenizer.decode(token_ids[:-1] if has_stopped else token_ids, skip_special_tokens=True)
+    return Answer(text, sources, "stop" if has_stopped else "length", tuple(token_ids))
+
+
+class AnswerStream(Iterator[str]):
+    """Yields an answer's text piece by piece. The model runs only as far as it is read."""
+
+    def __init__(self, tokenizer: Any, tokens: Iterator[int], stop: set[int], sources: tuple[Source, ...]) -> None:
+        self.answer: Answer | None = None
+        """The whole answer, once the stream has ended."""
+        self._pieces = self._decode(tokenizer, tokens, stop, sources)
+
+    def __next__(self) -> str:
+        return next(self._pieces)
+
+    def _decode(
+        self, tokenizer: Any, tokens: Iterator[int], stop: set[int], sources: tuple[Source, ...]
+    ) -> Iterator[str]:
+        decoder = DecodeStream(skip_special_tokens=True)  # It holds back the first bytes of an unfinished character.
+        token_ids, length = [], 0
+        for token in tokens:
+            token_ids.append(token)
+            if token not in stop and (piece := decoder.step(tokenizer.backend_tokenizer, token)):
+                length += len(piece)
+                yield piece
+        self.answer = make_answer(tokenizer, token_ids, stop, sources)
+        if rest := self.answer.text[length:]:
+            yield rest

@@ -1,0 +1,25 @@
+"""Load a model the way that the command line does."""
+
+from typing import Any
+
+from kvpack.api.options import default_model
+from kvpack.progress import Progress, silent
+from kvpack.runtime.loading import load_tokenizer, load_weights
+
+
+def load_model(
+    name: str | None = None,
+    *,
+    revision: str | None = None,
+    adapter: str | None = None,
+    device: str = "auto",
+    dtype: str = "auto",
+    progress: Progress = silent,
+) -> tuple[Any, Any]:
+    """A stock transformers model and its tokenizer, from the hub or a folder. It never runs a repository's code."""
+    name = str(name or default_model())
+    config, tokenizer = load_tokenizer(name, revision)
+    model = load_weights(
+        name, config, revision=revision, adapter=adapter, device=device, dtype=dtype, progress=progress
+    )
+    return model, tokenizer

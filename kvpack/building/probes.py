@@ -1,0 +1,114 @@
+"""Probes: short turns made from the document itself, which show what a question would look up in it."""
+
+import math
+import random
+import re
+from dataclasses import dataclass
+
+from kvpack.runtime.prompt import Prompt
+
+SHORTEST_PASSAGE, LONGEST_PASSAGE = 24, 64  # Tokens.
+LONGEST_QUESTION = 48  # Tokens.
+NUM_ANSWERED = 32
+NUM_HELD_BACK = 12
+
+_WIDE = "\u2e80-\u9fff\uf900-\ufaff\uff00-\uffef"
+# A word, or the nearest thing where a script has no spaces: two Chinese or Japanese characters, or a run of others.
+_WORD = re.compile(rf"\s*(?:[{_WIDE}]{{1,2}}|[^\s{_WIDE}]{{1,16}})")
+_SENTENCE_END = re.compile(r"""(?<=[.!?؟।])(?=\s)|(?<=[.!?]["'”’)])(?=\s)|(?<=[。！？；])|(?=\n\s*\n)""")
+_HAN, _KANA = re.compile("[\u4e00-\u9fff]"), re.compile("[\u3040-\u30ff]")
+_PUNCTUATION = " .,;:!?\"'“”，。；：！？、"
+
+# Other languages get the English forms around their own words: the words do the looking up.
+_FORMS = (
+    *("What {}?", "Who {}?", "When {}?", "Where {}?", "Why {}?", "How {}?", "How many {}?", "Which {}?"),
+    *("What did {}?", "What was {}?", "What is {}?", "Who was {}?", "Why did {}?", "How did {}?", "When did {}?"),
+    "What happened when {}?",
+)
+_CHINESE_FORMS = (
+    "{}是什么？",
+    "谁{}？",
+    "{}是谁？",
+    "什么时候{}？",
+    "{}在哪里？",
+    "为什么{}？",
+    "{}有多少？",
+    "哪个{}？",
+)
+_OVERVIEWS = ("Summarize this document.", "What is this document about?")
+_CHINESE_OVERVIEWS = ("请总结这篇文章。", "这篇文章讲的是什么？")
+
+
+@dataclass(frozen=True)
+class Probes:
+    """Token ids of what follows the document."""
+
+    quoted: list[list[int]]
+    """A question on each passage, with the passage as its answer. These cover every token."""
+    answered: list[list[int]]
+    """Questions that the model answers itself. These show how it really reads."""
+    held_back: list[list[int]]
+    """Questions that measure fidelity, and that the fit never sees."""
+
+
+def make_probes(text: str, prompt: Prompt, *, end: list[int], room: int, seed: int) -> Probes:
+    """end closes an answer, and room is the most tokens that a probe may have."""
+    rng = random.Random(seed)
+    passages = split_passages(text, prompt)
+
+    def ask(words: list[str]) -> list[int]:
+        return prompt.question(_question(words, prompt, rng))
+
+    held_back = _distinct([ask(words) for words in _spread(passages, NUM_HELD_BACK, rng)])
+    asked = [(ask(words), words) for words in passages]
+    overviews = _CHINESE_OVERVIEWS if _is_chinese(text) else _OVERVIEWS
+    answered = [*map(prompt.question, overviews), *map(ask, _spread(passages, NUM_ANSWERED - len(overviews), rng))]
+    # In a very short document, two draws can give the same question.
+    asked = [(turn if turn not in held_back else answered[0], words) for turn, words in asked]
+    quoted = [(turn + prompt.text("".join(words).strip()) + end)[:room] for turn, words in asked]
+    return Probes(sorted(quoted, key=len), [turn for turn in _distinct(answered) if turn not in held_back], held_back)
+
+
+def split_passages(text: str, prompt: Prompt) -> list[list[str]]:
+    """Sentences as lists of words. Short ones are joined, long ones are cut, and repeats are dropped."""
+    sentences = [""]
+    for sentence in _SENTENCE_END.split(text.strip()):
+        if len(prompt.text(sentences[-1])) >= SHORTEST_PASSAGE:
+            sentences.append("")
+        sentences[-1] += sentence
+    passages = []
+    for sentence in sentences:
+        words = _WORD.findall(sentence.rstrip())
+        count = min(len(words), math.ceil(len(prompt.text(sentence)) / LONGEST_PASSAGE))
+        passages += [words[len(words) * i // count : len(words) * (i + 1) // count] for i in range(count)]
+    return [list(words) for words in dict.fromkeys(map(tuple, passages))]
+
+
+def _question(words: list[str], prompt: Prompt, rng: random.Random) -> str:
+    """A stretch of the passage with a gap in it, a few words lost and perhaps reordered, as in a real question."""
+    length = min(len(words), rng.randint(6, 14))
+    start = rng.randint(0, len(words) - length)
+    chosen = words[start : start + length]
+    if length > 4:
+        gap = rng.randint(1, 3)
+        cut = rng.randint(0, length - gap)
+        left, right = chosen[:cut], chosen[cut + gap :]
+        chosen = right + left if rng.random() < 0.3 else left + right
+        chosen = [word for word in chosen if rng.random() > 0.15] or chosen
+    while len(chosen) > 1 and len(prompt.text("".join(chosen))) > LONGEST_QUESTION:
+        chosen.pop()
+    span = " ".join("".join(chosen).split()).strip(_PUNCTUATION)
+    return rng.choice(_CHINESE_FORMS if _is_chinese(span) else _FORMS).format(span)
+
+
+def _spread(passages: list[list[str]], count: int, rng: random.Random) -> list[list[str]]:
+    """One passage from each of count equal stretches of the document."""
+    return [passages[int((index + rng.random()) * len(passages) / count) % len(passages)] for index in range(count)]
+
+
+def _distinct(turns: list[list[int]]) -> list[list[int]]:
+    return [list(turn) for turn in dict.fromkeys(map(tuple, turns))]
+
+
+def _is_chinese(text: str) -> bool:
+    return len(_HAN.findall(text)) > len(text) / 4 and not _KANA.search(text)

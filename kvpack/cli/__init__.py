@@ -1,0 +1,41 @@
+"""The command line: one module a verb, each a thin call into the library. Only this package uses typer and rich."""
+
+import sys
+
+import typer
+
+import kvpack
+from kvpack.cli.ask import ask
+from kvpack.cli.build import build
+from kvpack.cli.inspect import inspect
+from kvpack.cli.terminal import complain
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+for _verb in (build, inspect, ask):
+    app.command()(_verb)
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        print(f"kvpack {kvpack.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: bool = typer.Option(False, "--version", callback=_show_version, is_eager=True, help="Show the version."),
+) -> None:
+    """Read a document once, shrink the model's cache of it into a pack, and answer questions from the pack.
+
+    \b
+    kvpack build doc.txt
+    kvpack ask doc.txt.safetensors "Who signed it?"
+    """
+
+
+def main() -> None:
+    try:
+        app(prog_name="kvpack")
+    except kvpack.KvpackError as error:
+        complain(error)
+        sys.exit(2 if isinstance(error, kvpack.OptionError) else 1)

@@ -1,0 +1,93 @@
+"""kvpack build"""
+
+import json
+import shlex
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import kvpack
+from kvpack.api.options import DEFAULT_RATIO
+from kvpack.cli import options, summary
+from kvpack.cli.terminal import out, print_json, printable, progress_bars
+
+
+def build(
+    document: Annotated[str, Argument(metavar="DOCUMENT", help="A UTF-8 text file, or - for standard input.")],
+    ratio: Annotated[
+        str, Option(metavar="SHARE", help="The share of the cache to keep: 0.2 keeps 20%, five times smaller.")
+    ] = str(DEFAULT_RATIO),
+    output: Annotated[
+        str | None,
+        Option("--output", "-o", metavar="PATH", help="A file or folder for the pack. Default: DOCUMENT.safetensors."),
+    ] = None,
+    model: options.Model = None,
+    revision: options.Revision = None,
+    adapter: options.Adapter = None,
+    system: Annotated[str | None, Option(metavar="TEXT", help="A system prompt. It becomes part of the pack.")] = None,
+    template_arg: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME=VALUE", help="A variable for the chat template, such as enable_thinking=true. Repeatable."
+        ),
+    ] = None,
+    bits: Annotated[int, Option(metavar="N", help="Bits for each stored number: 16 or 32.")] = 16,
+    seed: Annotated[int, Option(metavar="N", help="Seeds the probes. The same seed gives the same file.")] = 0,
+    no_text: Annotated[bool, Option("--no-text", help="Leave the text out. The pack is still confidential.")] = False,
+    force: Annotated[bool, Option("--force", help="Overwrite the output even if it is not a pack.")] = False,
+    device: options.Device = "auto",
+    dtype: options.Dtype = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Read a document and save it as a pack.
+
+    \b
+    kvpack build doc.txt --ratio 0.2
+    """
+    with progress_bars() as progress:
+        result = kvpack.build_file(
+            document,
+            output,
+            model=model,
+            revision=revision,
+            adapter=adapter,
+            device=device,
+            dtype=dtype,
+            keep_text=not no_text,
+            force=force,
+            progress=progress,
+            ratio=_number(ratio),
+            bits=bits,
+            seed=seed,
+            system=system,
+            template_args=dict(map(_template_arg, template_arg or ())),
+        )
+    header = result.pack.header
+    if as_json:
+        print_json({**summary.as_json(result.path, header), "seconds": result.seconds, "replaced": result.replaced})
+    else:
+        headline = f"Wrote {result.path}" + (", replacing the earlier file" if result.replaced else "")
+        out.print(printable(headline), style="bold", soft_wrap=True)
+        summary.print_rows({**summary.main_rows(result.path, header), "Time": f"{result.seconds:.1f} s"})
+        command = f'kvpack ask {shlex.quote(str(result.path))} "What is this document about?"'
+        out.print(printable(f"Try: {command}"), soft_wrap=True)
+    summary.warn_if_low(header)
+
+
+def _number(text: str) -> float | str:
+    """What is not a number, such as 20%, goes on as it is, to be refused with the same advice as 20."""
+    try:
+        return float(text)
+    except ValueError:
+        return text
+
+
+def _template_arg(text: str) -> tuple[str, Any]:
+    name, equals, value = text.partition("=")
+    if not (equals and name.isidentifier()):
+        raise kvpack.OptionError(f"--template-arg takes NAME=VALUE, such as enable_thinking=true; got {text!r}.")
+    try:
+        # Python's False would otherwise be a string, and so true.
+        return name, json.loads(value.lower() if value in ("True", "False") else value)
+    except ValueError:
+        return name, value

@@ -1,0 +1,97 @@
+"""Describe a pack, to scripts and to people."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from kvpack.cli.terminal import out, printable, tell
+from kvpack.format.header import Header
+
+LOW_FIDELITY = 0.9
+
+
+def as_json(path: Path, header: Header) -> dict[str, Any]:
+    model = header.model
+    return {
+        "path": str(path),
+        "format": header.format,
+        "model": {
+            **{name: getattr(model, name) for name in ("name", "revision", "adapter", "family", "dtype")},
+            **{"layers": len(model.windows), "heads": model.heads, "head_size": model.head_size},
+            "sliding_layers": sum(window is not None for window in model.windows),
+        },
+        "source": msgspec.to_builtins(header.source),
+        "settings": msgspec.to_builtins(header.settings),
+        "tokens": header.num_tokens,
+        "prefix_tokens": header.prefix.tokens,
+        "slots": header.num_slots,
+        "full_slots": header.full_slots,
+        "file_bytes": path.stat().st_size,
+        "full_cache_bytes": header.full_cache_bytes,
+        "fidelity": header.fidelity,
+        "parts": [
+            {"kind": part.kind, "tokens": part.tokens, "slots": part.slots, **msgspec.to_builtins(part.estimate)}
+            for part in header.parts
+        ],
+        "fields": header.fields,
+    }
+
+
+def main_rows(path: Path, header: Header) -> dict[str, str]:
+    """What both build and inspect show."""
+    model, size = header.model, path.stat().st_size
+    slots = f"keeps {percent(header.settings.ratio)}"
+    if num_sliding := sum(window is not None for window in model.windows):
+        slots += (
+            f" in the {len(model.windows) - num_sliding} layers that can shrink; {num_sliding} sliding layers stay "
+        )
+        slots += f"exact, so {header.num_slots / header.full_slots:.0%} in all"
+    return {
+        "Document": f"{header.source.name or 'unnamed'}, {header.num_tokens:,} token{'s' * (header.num_tokens != 1)}",
+        "Model": model.label,
+        "Cache": f"{slots} ({header.num_slots:,} of {header.full_slots:,} slots)",
+        "Size": f"{size_of(size)}, {size / header.full_cache_bytes:.0%} of the full 16-bit cache "
+        f"({size_of(header.full_cache_bytes)})",
+        "Fidelity": _explain_fidelity(header.fidelity),
+    }
+
+
+def print_rows(rows: dict[str, str]) -> None:
+    from rich.table import Table
+
+    table = Table.grid(padding=(0, 2), pad_edge=True)
+    table.add_column(style="dim", no_wrap=True)
+    table.add_column(overflow="fold")
+    for label, value in rows.items():
+        table.add_row(label, printable(value))
+    out.print(table)
+
+
+def warn_if_low(header: Header) -> None:
+    if header.fidelity is not None and header.fidelity < LOW_FIDELITY:
+        ratio = min(1, max(2 * header.settings.ratio, 0.1))
+        tell(
+            f"Warning: this pack's fidelity is low ({header.fidelity:.0%}), so its answers will often differ from "
+            f"those on the whole document. Rebuild it to keep more, with --ratio {ratio:g}.",
+            "yellow",
+        )
+
+
+def percent(ratio: float) -> str:
+    return f"{100 * ratio:.4g}%"
+
+
+def size_of(num_bytes: int) -> str:
+    from rich.filesize import decimal
+
+    return decimal(num_bytes)
+
+
+def _explain_fidelity(fidelity: float | None) -> str:
+    if fidelity is None:
+        return "not measurable: the document makes almost no difference to this model"
+    return (
+        f"{fidelity:.1%}, estimated (100% is the whole document, 0% is none).\n"
+        "It says how closely the pack follows the model, not whether the model is right."
+    )

@@ -1,0 +1,77 @@
+"""Results go to standard output, progress and errors to standard error. Users' text is never markup."""
+
+import json
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from rich.console import Console
+
+from kvpack.progress import Progress
+
+out = Console(markup=False, emoji=False, highlight=False)
+err = Console(markup=False, emoji=False, highlight=False, stderr=True)
+
+_CONTROL_CODES = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: object) -> str:
+    """Text from a document, a pack or a model must not steer the terminal."""
+    return _CONTROL_CODES.sub("\ufffd", str(text))
+
+
+def tell(message: object, style: str = "") -> None:
+    err.print(printable(message), style=style, soft_wrap=True)
+
+
+def complain(error: Exception) -> None:
+    tell(f"Error: {' '.join(str(error).splitlines())}", "red")
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def quiet_libraries() -> None:
+    """Keep the hub's download bars, and drop transformers' own bars and advice."""
+    import huggingface_hub.utils
+    import transformers
+
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    huggingface_hub.utils.logging.set_verbosity_error()
+    if sys.stderr.isatty() and not huggingface_hub.constants.HF_HUB_DISABLE_PROGRESS_BARS:
+        huggingface_hub.utils.enable_progress_bars()  # type: ignore[attr-defined]
+
+
+@contextmanager
+def progress_bars() -> Iterator[Progress]:
+    """A bar for each stage on a terminal. Elsewhere, and for a stage of unknown length, one line."""
+    from rich import progress as rich
+
+    bars = rich.Progress(
+        rich.TextColumn("{task.description:<24}", markup=False),
+        rich.BarColumn(bar_width=30),
+        rich.TaskProgressColumn(),
+        rich.TimeRemainingColumn(compact=True, elapsed_when_finished=True),
+        console=err,
+        refresh_per_second=2,
+    )
+    tasks: dict[str, rich.TaskID] = {}
+    with ExitStack() as stack:
+
+        def report(stage: str, done: int, total: int) -> None:
+            if not tasks:
+                quiet_libraries()  # Not sooner: a mistake in the arguments should not wait for their import.
+            if stage not in tasks:
+                has_bar = total > 0 and err.is_terminal
+                tasks[stage] = bars.add_task(stage, total=total, visible=has_bar)
+                if not has_bar:
+                    tell(f"{stage}...")
+                elif not bars.live.is_started:
+                    stack.enter_context(bars)
+            bars.update(tasks[stage], completed=done, total=total)
+
+        yield report

@@ -1,0 +1,48 @@
+"""Put a pack in its place without ever leaving half a file, or replacing what is not a pack."""
+
+import os
+import shutil
+import tempfile
+import uuid
+from pathlib import Path
+
+from kvpack.errors import PackError
+from kvpack.format.container import StrPath, has_signature
+
+
+def check_destination(path: StrPath, *, force: bool = False) -> bool:
+    """Raise unless a pack may be written there, and say whether it would replace a file. Cheap: call it early."""
+    path = Path(path)
+    try:
+        exists = path.exists()
+        if exists and not path.is_file():
+            raise PackError(f"Cannot write {path}: it is a folder or a device. Name a file.")
+        if exists and not force and not has_signature(path):
+            raise PackError(f"{path} exists and is not a pack. Choose another name, or overwrite it with --force.")
+        tempfile.TemporaryFile(dir=path.resolve().parent).close()
+    except OSError as error:
+        raise _cannot_write(path, error) from error
+    return exists
+
+
+def write_whole(path: StrPath, data: bytes, *, force: bool = False) -> None:
+    exists = check_destination(path, force=force)
+    target = Path(path).resolve()  # Write through a symbolic link, not over it.
+    draft = target.with_name(f".kvpack-{uuid.uuid4().hex}.tmp")
+    try:
+        # Unlike tempfile and safetensors, which both write mode 0600, a plain open follows the umask.
+        with draft.open("xb") as file:
+            if exists:
+                shutil.copymode(target, draft)
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(target)
+    except OSError as error:
+        raise _cannot_write(path, error) from error
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _cannot_write(path: StrPath, error: OSError) -> PackError:
+    return PackError(f"Cannot write {path}: {error.strerror}. Choose a place that exists, is writable and has room.")

@@ -1,0 +1,59 @@
+"""A pack's contents, in memory or in a file."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import safetensors.torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from kvpack.format.container import open_pack
+from kvpack.format.header import METADATA_KEY, Header, damaged, encode_header
+from kvpack.format.tensors import PartTensors, PrefixTensors, checksum, named, part_shapes, prefix_shapes
+
+
+@dataclass(frozen=True)
+class Contents:
+    header: Header
+    prefix: PrefixTensors
+    parts: Sequence[Callable[[], PartTensors]]
+    """Each gives a part's tensors. From a file they are read and checked anew, so they take no memory in between."""
+
+
+def serialise(contents: Contents) -> bytes:
+    tensors = {f"prefix.{name}": tensor for name, tensor in named(contents.prefix).items()}
+    for index, read in enumerate(contents.parts):
+        tensors |= {f"parts.{index}.{name}": tensor for name, tensor in named(read()).items()}
+    # One key only: safetensors writes several in random order.
+    return safetensors.torch.save(tensors, {METADATA_KEY: encode_header(contents.header)})
+
+
+def open_contents(path: Path) -> Contents:
+    """The file stays open, so the parts can still be read after it has been replaced or deleted."""
+    file, header = open_pack(path, "pt")
+
+    def read_group(group: str, shapes: Mapping[str, tuple[int, ...] | None], expected: str) -> dict[str, Tensor]:
+        try:
+            tensors = {name: file.get_tensor(f"{group}.{name}") for name in shapes}
+        except (SafetensorError, OSError) as error:
+            raise damaged(str(path), f"{group} cannot be read ({error})") from error
+        if checksum(tensors) != expected:
+            raise damaged(str(path), f"{group} does not match its checksum")
+        if any(shape not in (None, tensors[name].shape) for name, shape in shapes.items()):
+            raise damaged(str(path), f"the shapes in {group} do not match its header")
+        return tensors
+
+    def reader(index: int) -> Callable[[], PartTensors]:
+        def read() -> PartTensors:
+            info = header.parts[index]
+            part = PartTensors(**read_group(f"parts.{index}", part_shapes(header, info), info.checksum))
+            counts = part.slots_per_head()
+            if min(counts) < 0 or sum(counts) != info.slots:
+                raise damaged(str(path), f"the offsets in parts.{index} do not match its slots")
+            return part
+
+        return read
+
+    prefix = PrefixTensors(**read_group("prefix", prefix_shapes(header), header.prefix.checksum))
+    return Contents(header, prefix, [reader(index) for index in range(len(header.parts))])

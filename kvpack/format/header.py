@@ -1,0 +1,149 @@
+"""The header: all that can be known of a pack without reading a tensor."""
+
+import hashlib
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+from kvpack.errors import PackError
+
+FORMAT_VERSION = 1
+METADATA_KEY = "kvpack"
+
+Count = Annotated[int, Meta(ge=0)]
+Size = Annotated[int, Meta(ge=1)]
+
+
+class ModelIdentity(Struct, frozen=True, kw_only=True):
+    # Where to find the model. These never decide whether a model is accepted.
+    name: str
+    revision: str | None
+    adapter: str | None
+    dtype: str
+    # What the model is.
+    family: str
+    heads: Size
+    head_size: Size
+    windows: Annotated[tuple[Size | None, ...], Meta(min_length=1)]
+    attention: dict[str, Any]
+    frequencies: dict[str, list[float]]
+    tokenizer: str
+    weight_layout: str
+    weight_samples: bytes
+
+    @property
+    def label(self) -> str:
+        name = self.name or f"an unnamed {self.family} model"
+        return name if self.adapter is None else f"{name} with the adapter {self.adapter}"
+
+
+class Settings(Struct, frozen=True, kw_only=True):
+    ratio: Annotated[float, Meta(gt=0, le=1)]
+    bits: Literal[16, 32]
+    seed: int
+    system: str | None
+    template_args: dict[str, Any]
+
+
+class SourceInfo(Struct, frozen=True, kw_only=True):
+    name: str | None
+    sha256: str
+    has_text: bool
+
+
+class PrefixInfo(Struct, frozen=True, kw_only=True):
+    tokens: Count
+    checksum: str
+
+
+class Estimate(Struct, frozen=True, kw_only=True):
+    """Measured on probes that the fit never saw."""
+
+    fidelity: float | None
+    kl: float
+    kl_without_document: float
+    probes: Count
+
+
+class PartInfo(Struct, frozen=True, kw_only=True):
+    kind: Literal["document"]
+    tokens: Size
+    slots: Count
+    estimate: Estimate
+    checksum: str
+
+
+class Header(Struct, frozen=True, kw_only=True):
+    format: int = FORMAT_VERSION
+    model: ModelIdentity
+    settings: Settings
+    source: SourceInfo
+    prefix: PrefixInfo
+    parts: Annotated[tuple[PartInfo, ...], Meta(min_length=1)]
+    fields: dict[str, Any] = {}
+    """The user's own."""
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(part.tokens for part in self.parts)
+
+    @property
+    def num_slots(self) -> int:
+        return sum(part.slots for part in self.parts)
+
+    @property
+    def fidelity(self) -> float | None:
+        """The mean over the parts where it could be measured."""
+        measured = [part.estimate.fidelity for part in self.parts if part.estimate.fidelity is not None]
+        return sum(measured) / len(measured) if measured else None
+
+    @property
+    def full_slots(self) -> int:
+        """The slots that the document takes in the full cache, where a sliding layer holds only its window."""
+        return self.model.heads * sum(
+            part.tokens if window is None else min(part.tokens, window - 1)
+            for part in self.parts
+            for window in self.model.windows
+        )
+
+    @property
+    def full_cache_bytes(self) -> int:
+        """The full cache of prefix and document, keys and values, at 16 bits."""
+        prefix_slots = self.prefix.tokens * self.model.heads * len(self.model.windows)
+        return (prefix_slots + self.full_slots) * self.model.head_size * 2 * 2
+
+
+class _Versioned(Struct):
+    format: int
+
+
+def encode_header(header: Header) -> str:
+    return _seal(msgspec.json.encode(header).decode()[1:])
+
+
+def decode_header(text: str, name: str) -> Header:
+    if text != _seal(text[len(_opening("")) :]):
+        raise damaged(name, "its header does not match its checksum")
+    try:
+        version = msgspec.json.decode(text, type=_Versioned).format
+        if version > FORMAT_VERSION:
+            raise PackError(
+                f"{name} has format {version}, and this kvpack reads up to {FORMAT_VERSION}. Upgrade kvpack."
+            )
+        return msgspec.json.decode(text, type=Header)
+    except msgspec.DecodeError as error:
+        raise damaged(name, f"its header is not valid ({error})") from error
+
+
+def damaged(name: str, cause: str) -> PackError:
+    return PackError(f"{name} is damaged: {cause}. Copy it again, or rebuild it from its document.")
+
+
+def _opening(body: str) -> str:
+    return f'{{"checksum":"{hashlib.sha256(body.encode(errors="replace")).hexdigest()}",'
+
+
+def _seal(body: str) -> str:
+    """The checksum comes first and covers the very bytes after it, so a reader needs no canonical form of JSON."""
+    return _opening(body) + body

@@ -1,0 +1,94 @@
+"""The tensors of a pack, in groups that are each checked and read on their own."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+
+import torch
+from torch import Tensor
+
+from kvpack.format.header import Header, PartInfo
+
+_DTYPE_CODES = {
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.uint8: "U8",
+    torch.uint16: "U16",
+    torch.uint32: "U32",
+}
+
+
+@dataclass(frozen=True)
+class PrefixTensors:
+    keys: Tensor  # [L, H, P, D]
+    values: Tensor  # [L, H, P, D]
+    token_ids: Tensor  # [P]
+
+
+@dataclass(frozen=True)
+class PartTensors:
+    """The slots of all heads end to end. Head h of layer l has those from offsets[l × H + h] to the next offset."""
+
+    keys: Tensor  # [S, D]
+    values: Tensor  # [S, D]
+    bias: Tensor  # [S]
+    origins: Tensor  # [S], the index of the document token that each slot came from
+    offsets: Tensor  # [L × H + 1]
+    text: Tensor | None = None  # UTF-8
+    token_ids: Tensor | None = None  # [T]
+    token_lengths: Tensor | None = None  # [T], in characters of the text
+
+    def slots_per_head(self) -> list[int]:
+        return self.offsets.long().diff().tolist()
+
+
+def named(group: PrefixTensors | PartTensors) -> dict[str, Tensor]:
+    tensors = {field.name: getattr(group, field.name) for field in fields(group)}
+    return {name: tensor for name, tensor in tensors.items() if tensor is not None}
+
+
+def checksum(tensors: dict[str, Tensor]) -> str:
+    digest = hashlib.sha256()
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {_DTYPE_CODES.get(tensor.dtype)} {','.join(map(str, tensor.shape))}\n".encode())
+        if tensor.numel():
+            digest.update(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def stored_floats(tensor: Tensor, bits: int) -> Tensor:
+    """At 16 bits, float16 for its precision, or bfloat16 where that would overflow."""
+    tensor = tensor.cpu()
+    if bits == 32:
+        return tensor.float()
+    half = tensor.half()
+    return half if half.isfinite().all() else tensor.bfloat16()
+
+
+def stored_integers(values: Sequence[int] | Tensor) -> Tensor:
+    """In the narrowest unsigned type that holds them."""
+    tensor = torch.as_tensor(values, dtype=torch.int64, device="cpu")
+    largest = int(tensor.max()) if tensor.numel() else 0
+    return tensor.to(torch.uint8 if largest < 1 << 8 else torch.uint16 if largest < 1 << 16 else torch.uint32)
+
+
+def prefix_shapes(header: Header) -> dict[str, tuple[int, ...]]:
+    model, tokens = header.model, header.prefix.tokens
+    states = (len(model.windows), model.heads, tokens, model.head_size)
+    return {"keys": states, "values": states, "token_ids": (tokens,)}
+
+
+def part_shapes(header: Header, part: PartInfo) -> dict[str, tuple[int, ...] | None]:
+    """The tensors that a part must have. None stands for any shape."""
+    model, slots = header.model, part.slots
+    shapes: dict[str, tuple[int, ...] | None] = {
+        "keys": (slots, model.head_size),
+        "values": (slots, model.head_size),
+        "bias": (slots,),
+        "origins": (slots,),
+        "offsets": (len(model.windows) * model.heads + 1,),
+    }
+    if header.source.has_text:
+        shapes |= {"text": None, "token_ids": (part.tokens,), "token_lengths": (part.tokens,)}
+    return shapes

@@ -1,0 +1,1 @@
+"""Users' files: documents and questions. Nothing here imports torch."""

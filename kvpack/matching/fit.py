@@ -1,0 +1,65 @@
+"""Steps 4 and 5: fit one head's bias and values by damped least squares."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvpack.matching.attention import logits_of
+from kvpack.matching.references import References
+from kvpack.matching.score import LOWEST_LOGIT
+
+DAMPING = 0.02
+SMALLEST_WEIGHT = 0.05
+# Neighbouring slots are solved together, and each block takes up what the earlier ones left (one Gauss-Seidel sweep).
+# Time and memory then grow with the slots, not with their square.
+BLOCK_SLOTS = 128
+
+
+class Slots(NamedTuple):
+    keys: Tensor  # [S, D]
+    values: Tensor  # [S, D]
+    bias: Tensor  # [S]
+
+
+def fit_head(references: References, k: Tensor, v: Tensor, softcap: float | None = None) -> Slots:
+    """k and v [S, D] of the kept tokens, in float32."""
+    root = references.weight.sqrt()
+
+    def columns() -> Iterator[tuple[slice, Tensor]]:
+        """The kept columns of P a block at a time [Q, block], with each row scaled for weighted least squares."""
+        shift = (root.log() - references.lse)[:, None]
+        for start in range(0, len(k), BLOCK_SLOTS):
+            block = slice(start, start + BLOCK_SLOTS)
+            yield block, logits_of(references.q, k[block], softcap).add_(shift).clamp_(min=LOWEST_LOGIT).exp_()
+
+    rest_share = (references.rest_lse - references.lse).exp() * root
+    missing = root - rest_share  # The document's share of attention that the slots do not carry yet.
+    grams = []
+    for _, p in columns():
+        missing -= p.sum(dim=1)
+        grams.append(p.T @ p)
+    diagonal = torch.cat([gram.diagonal() for gram in grams])
+
+    weight = torch.ones_like(diagonal)
+    output = rest_share[:, None] * references.rest_output
+    for (block, p), gram in zip(columns(), grams, strict=True):
+        weight[block] = (1 + _solve(gram, p.T @ missing, diagonal.mean())).clamp(min=SMALLEST_WEIGHT)
+        missing -= p @ (weight[block] - 1)
+        output.addmm_(p, weight[block, None] * v[block])
+
+    # Mass that is still missing shrinks the softmax's denominator, so the numerator has to shrink with it.
+    residual = references.output * (root - missing)[:, None] - output
+    values, mean = v.clone(), (diagonal * weight.square()).mean()
+    for (block, p), gram in zip(columns(), grams, strict=True):
+        w = weight[block, None]
+        change = _solve(gram * w * w.T, w * (p.T @ residual), mean)
+        values[block] += change
+        residual.addmm_(p, w * change, alpha=-1)
+    return Slots(k, values, weight.log())
+
+
+def _solve(gram: Tensor, right: Tensor, mean_diagonal: Tensor) -> Tensor:
+    """The least-squares change, damped toward none. The constant keeps a head that no query looks at as it is."""
+    return torch.linalg.solve(gram + torch.diag(DAMPING * (gram.diagonal() + mean_diagonal) + 1e-12), right)

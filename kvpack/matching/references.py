@@ -1,0 +1,75 @@
+"""Step 1: the reference queries, thinned to a fixed number for each head as they arrive."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvpack.matching.attention import Partial, merge
+
+
+class References(NamedTuple):
+    """Queries, and what the full cache made of them. Vectors are [..., Q, D], and the others [..., Q]."""
+
+    q: Tensor
+    output: Tensor
+    """The head's whole output: what the slots have to reproduce."""
+    lse: Tensor
+    rest_output: Tensor
+    """Attention over all that is not the document: the prefix and the probe's own tokens."""
+    rest_lse: Tensor
+    stake: Tensor
+    """The size of the document's part in the output. Most queries have next to none, and so teach the fit nothing."""
+    weight: Tensor
+    """How many of the recorded queries this one stands for."""
+
+    def head(self, index: int, device: torch.device) -> "References":
+        return References(*(tensor[index].to(device).float() for tensor in self))
+
+
+class Reservoir:
+    """A sample of one layer's references, in the host's memory, in which a query's chance follows its stake.
+
+    This is priority sampling (Duffield, Lund and Thorup, 2007): weighted sums over the sample are unbiased.
+    """
+
+    def __init__(self, capacity: int, generator: torch.Generator) -> None:
+        self._capacity = capacity
+        self._generator = generator
+        self._batches: list[References] = []
+        self._priorities: list[Tensor] = []
+        self._threshold = torch.zeros(1, 1)
+
+    def add(self, q: Tensor, document: Partial, rest: Partial) -> None:
+        """q [H, Q, D], with its attention over the document and over the rest."""
+        whole = merge(rest, document)
+        stake = (document.lse - whole.lse).exp() * document.output.norm(dim=-1) + 1e-6
+        batch = References(
+            *(_halved(q), _halved(whole.output), whole.lse, _halved(rest.output), rest.lse),
+            stake=stake,
+            weight=torch.ones_like(stake),
+        )
+        self._batches.append(References(*(tensor.cpu() for tensor in batch)))
+        self._priorities.append(stake.cpu() / (1 - torch.rand(stake.shape, generator=self._generator)))
+        if sum(priority.shape[1] for priority in self._priorities) > 1.25 * self._capacity:
+            self._thin()
+
+    def references(self) -> References:
+        self._thin()
+        sample = self._batches[0]
+        return sample._replace(weight=(self._threshold / sample.stake).clamp(min=1))
+
+    def _thin(self) -> None:
+        sample = References(*(torch.cat(tensors, dim=1) for tensors in zip(*self._batches, strict=True)))
+        priority = torch.cat(self._priorities, dim=1)
+        if priority.shape[1] > self._capacity:
+            best, order = priority.topk(self._capacity + 1, dim=1)
+            self._threshold = torch.maximum(self._threshold, best[:, -1:])
+            kept = (torch.arange(len(order))[:, None], order[:, :-1])
+            sample, priority = References(*(tensor[kept] for tensor in sample)), best[:, :-1]
+        self._batches, self._priorities = [sample], [priority]
+
+
+def _halved(tensor: Tensor) -> Tensor:
+    """float16 is precise enough to fit to, and halves the largest store of a build."""
+    return tensor if tensor.element_size() == 2 or tensor.abs().max() > 6e4 else tensor.half()

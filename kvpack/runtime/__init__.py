@@ -1,0 +1,1 @@
+"""All that touches transformers: attention, the cache, chat templates, and loading and recognising models."""

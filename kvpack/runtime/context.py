@@ -1,0 +1,76 @@
+"""What stands before the live tokens, ready to be attended to. It is read-only, and shared by all questions."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from kvpack.matching.attention import NEVER, Partial, attend, merge, stack, tile_rows
+from kvpack.runtime.architecture import Architecture
+
+
+@dataclass(frozen=True)
+class Queries:
+    """One layer's queries, with batch, group and token folded into one axis so that the slots are read once."""
+
+    q: Tensor  # [H, Q, D]
+    positions: Tensor  # [Q]
+    rows: Tensor  # [Q], the turn in the batch that each query belongs to, or -1 for padding
+    softcap: float | None
+    module: torch.nn.Module
+
+
+class Layer(Protocol):
+    def attend(self, queries: Queries, live: Partial) -> Tensor:
+        """Finish the attention that began on the live tokens -> [H, Q, D]."""
+
+
+@dataclass
+class SlotLayer:
+    """For each head: keys and values [S, D] and a bias [S]. S differs from head to head."""
+
+    heads: list[tuple[Tensor, Tensor, Tensor | None]]
+    last_seen_at: Tensor | None = None
+    """In a sliding layer, the last position whose window still holds each slot [S]."""
+
+    def attend(self, queries: Queries, live: Partial) -> Tensor:
+        return merge(live, self.partial(queries)).output
+
+    def partial(self, queries: Queries) -> Partial:
+        self._follow(queries.q.device)
+        return stack([self._attend_head(queries, q, *head) for q, head in zip(queries.q, self.heads, strict=True)])
+
+    def _attend_head(self, queries: Queries, q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Partial:
+        rows = tile_rows(len(k), q.device)
+        tiles = []
+        for start in range(0, len(q), rows):
+            if self.last_seen_at is not None:
+                bias = torch.where(queries.positions[start : start + rows, None] > self.last_seen_at, NEVER, 0.0)
+            tiles.append(attend(q[start : start + rows], k, v, bias, queries.softcap))
+        return tiles[0] if len(tiles) == 1 else Partial(*map(torch.cat, zip(*tiles, strict=True)))
+
+    def _follow(self, device: torch.device) -> None:
+        # Only the queries tell for sure where a layer of a dispatched or offloaded model runs. The heads move last,
+        # so a thread that finds them in place finds everything in place.
+        if self.heads[0][0].device != device:
+            self.last_seen_at = None if self.last_seen_at is None else self.last_seen_at.to(device)
+            self.heads = [(k.to(device), v.to(device), b if b is None else b.to(device)) for k, v, b in self.heads]
+
+
+@dataclass(frozen=True)
+class Context:
+    architecture: Architecture
+    layers: list[Layer]
+    num_tokens: int
+    """The logical length, prefix included: the position of the first live token."""
+    dtype: torch.dtype
+    frequencies: dict[str, list[float]] = field(default_factory=dict)
+    """The rotary frequencies that the keys were made with, by buffer name."""
+
+
+def exact_layer(keys: Tensor, values: Tensor, window: int | None, num_tokens: int) -> SlotLayer:
+    """keys and values [H, S, D] of the last S of num_tokens tokens, as the model made them."""
+    positions = torch.arange(num_tokens - keys.shape[1], num_tokens, device=keys.device)
+    heads: list[tuple[Tensor, Tensor, Tensor | None]] = [(k, v, None) for k, v in zip(keys, values, strict=True)]
+    return SlotLayer(heads, None if window is None else positions + window - 1)

@@ -1,0 +1,104 @@
+"""Load a model and its tokenizer, refusing early what will not work."""
+
+import importlib.util
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
+
+from kvpack.errors import ModelError
+from kvpack.progress import Progress, silent
+from kvpack.runtime.architecture import architecture_of, unwrap
+from kvpack.runtime.devices import check_dtype, choose_device, choose_dtype, require_memory
+from kvpack.runtime.origin import Origin, cached_commit, cached_file, portable_name
+
+
+def load_tokenizer(name: str, revision: str | None) -> tuple[PreTrainedConfig, Any]:
+    """The small files of a model: enough to tell whether it is supported and whether a document fits."""
+    with _explained(name, revision):
+        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+        architecture_of(config)
+        return config, AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+
+
+def load_weights(
+    name: str,
+    config: PreTrainedConfig,
+    *,
+    revision: str | None,
+    adapter: str | None,
+    device: str,
+    dtype: str,
+    progress: Progress = silent,
+) -> Any:
+    check_dtype(dtype)
+    is_spread = device == "spread"
+    target = choose_device("auto" if is_spread else device)
+    if adapter is not None:
+        _check_adapter(adapter, progress)
+    with _explained(name, revision):
+        with torch.device("meta"):
+            num_weights = AutoModelForCausalLM.from_config(config, trust_remote_code=False).num_parameters()
+        chosen = choose_dtype(dtype, target, num_weights)
+        if not is_spread:
+            remedy = "Choose a smaller model, --dtype bfloat16, or --device spread to use several GPUs."
+            require_memory(target, num_weights * chosen.itemsize, name, remedy)
+        weight_files = ("model.safetensors", "model.safetensors.index.json")
+        if not Path(name).is_dir() and not any(cached_file(name, file, revision) for file in weight_files):
+            progress(f"Downloading {name} ({num_weights / 1e6:,.0f} million weights), once", 0, 0)
+        progress(f"Loading {name}", 0, 0)
+        model, report = AutoModelForCausalLM.from_pretrained(
+            name,
+            revision=revision,
+            dtype=chosen,
+            device_map="auto" if is_spread else target,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+    if report["missing_keys"]:  # transformers would fill them with random numbers.
+        raise ModelError(f"{name} lacks weights such as {min(report['missing_keys'])}. Choose a causal language model.")
+    if adapter is not None:
+        from peft import PeftModel
+
+        with _explained(adapter, None):
+            model = PeftModel.from_pretrained(model, adapter)
+    origin = Origin(portable_name(name), cached_commit(name, revision), adapter and portable_name(adapter))
+    unwrap(model)._kvpack_origin = origin
+    return model.eval()
+
+
+def _check_adapter(adapter: str, progress: Progress) -> None:
+    if importlib.util.find_spec("peft") is None:
+        raise ModelError("Adapters need peft. Install it with: pip install peft")
+    from peft import PeftConfig
+
+    if not Path(adapter).is_dir() and not cached_file(adapter, "adapter_config.json", None):
+        progress(f"Downloading the adapter {adapter}", 0, 0)
+    with _explained(adapter, None):
+        PeftConfig.from_pretrained(adapter)
+
+
+@contextmanager
+def _explained(name: str, revision: str | None) -> Iterator[None]:
+    """transformers explains a failed load in a page of text, with the hub's own error as its cause."""
+    try:
+        yield
+    except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+        if isinstance(error.__cause__, GatedRepoError):
+            message = f"{name} is gated. Accept its licence at https://huggingface.co/{name}, then run: hf auth login"
+        elif isinstance(error.__cause__, RevisionNotFoundError):
+            message = f"{name} has no revision {revision}. Name one of its branches, tags or commits."
+        elif isinstance(error, OSError) and not Path(name).is_dir():
+            message = (
+                f"Cannot get the model {name}: there is no such folder, and the Hugging Face hub did not give it. "
+                "Check the name and your connection; for a private or gated model, run: hf auth login"
+            )
+        else:
+            cause = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+            message = f"Cannot load {name}: {cause}. Check that it is a whole model in transformers' format."
+        raise ModelError(message) from error

@@ -1,0 +1,73 @@
+"""Read a prompt with the model's own attention, and keep its whole cache."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, PreTrainedModel
+
+from kvpack.errors import ModelError
+from kvpack.runtime.architecture import Architecture, architecture_of, unsupported
+from kvpack.runtime.cache import CACHE_ARGUMENT
+from kvpack.runtime.context import Context, exact_layer
+from kvpack.runtime.decoding import input_device
+
+
+@dataclass(frozen=True)
+class FullCache:
+    """For each layer, keys and values [H, P + T, D]."""
+
+    architecture: Architecture
+    keys: list[Tensor]
+    values: list[Tensor]
+    dtype: torch.dtype
+
+    @property
+    def num_tokens(self) -> int:
+        return self.keys[0].shape[1]
+
+    def first_visible(self, layer: int) -> int:
+        """The first position that a later token can still see in this layer."""
+        window = self.architecture.windows[layer]
+        return 0 if window is None else max(0, self.num_tokens - window + 1)
+
+    def context(self) -> Context:
+        layers = []
+        for layer, window in enumerate(self.architecture.windows):
+            seen = slice(self.first_visible(layer), None)
+            layers.append(exact_layer(self.keys[layer][:, seen], self.values[layer][:, seen], window, self.num_tokens))
+        return Context(self.architecture, list(layers), self.num_tokens, self.dtype)
+
+
+class _ReportingCache(DynamicCache):  # type: ignore[misc]
+    def __init__(self, on_layer: Callable[[int], None]) -> None:
+        super().__init__()  # Given no configuration, it keeps every token of the sliding layers too.
+        self.on_layer = on_layer
+
+    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        self.on_layer(layer_idx)
+        return super().update(keys, values, layer_idx, *args, **kwargs)
+
+
+@torch.no_grad()
+def prefill(
+    model: PreTrainedModel, token_ids: list[int], on_layer: Callable[[int], None] = lambda layer: None
+) -> FullCache:
+    """One pass, not chunks: LongRoPE picks its frequencies by the last position that it is shown."""
+    architecture = architecture_of(model.config)
+    device = input_device(model)
+    if not token_ids:
+        shape = (architecture.num_heads, 0, architecture.head_size)
+        empty = [torch.empty(shape, dtype=model.dtype, device=device)] * architecture.num_layers
+        return FullCache(architecture, empty, empty, model.dtype)
+    cache = _ReportingCache(on_layer)
+    model.base_model(input_ids=torch.tensor([token_ids], device=device), use_cache=True, **{CACHE_ARGUMENT: cache})
+    keys, values = [layer.keys[0] for layer in cache.layers], [layer.values[0] for layer in cache.layers]
+    expected = (architecture.num_heads, len(token_ids), architecture.head_size)
+    if len(keys) != architecture.num_layers or any(states.shape != expected for states in (*keys, *values)):
+        raise unsupported(model.config, "its cache does not have the shape that its configuration describes")
+    if not all(states.isfinite().all() for states in (*keys, *values)):
+        raise ModelError(f"The model overflowed in {model.dtype} on this document. Use bfloat16 or float32.")
+    return FullCache(architecture, keys, values, model.dtype)

@@ -1,0 +1,66 @@
+"""A context that notes how the probes attend to the document."""
+
+import dataclasses
+
+import torch
+from torch import Tensor
+
+from kvpack.matching.attention import Partial, merge, stack
+from kvpack.matching.references import Reservoir
+from kvpack.matching.score import scan, token_scores
+from kvpack.runtime.context import Context, Queries, exact_layer
+from kvpack.runtime.prefill import FullCache
+
+
+class RecordingLayer:
+    """Attends to the full cache exactly, and keeps each token's energy and a sample of the queries."""
+
+    def __init__(self, keys: Tensor, values: Tensor, num_prefix: int, reservoir: Reservoir) -> None:
+        self.prefix = exact_layer(keys[:, :num_prefix], values[:, :num_prefix], None, num_prefix)
+        self.keys, self.values = keys[:, num_prefix:], values[:, num_prefix:]
+        self.reservoir = reservoir
+        self.energy = torch.zeros(self.keys.shape[:2], device=keys.device)
+        self.first_held_back: int | None = None
+        """Rows of the batch from this one on are answered but not recorded."""
+        self.softcap: float | None = None
+        self._module: torch.nn.Module | None = None
+
+    def attend(self, queries: Queries, live: Partial) -> Tensor:
+        self.softcap, self._module = queries.softcap, queries.module
+        rest = merge(live, self.prefix.partial(queries))
+        is_counted = queries.rows >= 0
+        if self.first_held_back is not None:
+            is_counted &= queries.rows < self.first_held_back
+        heads = zip(queries.q, self.keys, self.values, rest.lse, strict=True)
+        partials, energies = zip(*(scan(*head, is_counted, queries.softcap) for head in heads), strict=True)
+        document = stack(list(partials))
+        self.energy += torch.stack(energies)
+        if len(counted := is_counted.nonzero()[:, 0]):
+            q, *attention = (tensor.index_select(1, counted) for tensor in (queries.q, *document, *rest))
+            self.reservoir.add(q, Partial(*attention[:2]), Partial(*attention[2:]))
+        return merge(rest, document).output
+
+    def scores(self, num_query_heads: int) -> Tensor:
+        """[H, T]."""
+        return token_scores(self.energy, self.values, self._output_projection(num_query_heads * self.keys.shape[-1]))
+
+    def _output_projection(self, size: int) -> Tensor | None:
+        """Found by running it, which holds for any layout of its weights, with adapters, and when it is offloaded."""
+        for name in ("o_proj", "c_proj", "dense", "out_proj"):
+            if (projection := getattr(self._module, name, None)) is not None:
+                outputs = projection(torch.eye(size + 1, size, dtype=self.keys.dtype, device=self.keys.device))
+                return (outputs[:-1] - outputs[-1]).to(self.keys.device)  # The last row, from zeros, is its bias.
+        return None
+
+
+def recording(
+    full: FullCache, num_prefix: int, capacity: int, generator: torch.Generator
+) -> tuple[Context, dict[int, RecordingLayer]]:
+    """The full cache as a context, and its recorders: one for each layer that can shrink."""
+    recorders = {
+        layer: RecordingLayer(full.keys[layer], full.values[layer], num_prefix, Reservoir(capacity, generator))
+        for layer in full.architecture.full_layers
+    }
+    context = full.context()
+    layers = [recorders.get(index, layer) for index, layer in enumerate(context.layers)]
+    return dataclasses.replace(context, layers=layers), recorders

@@ -1,0 +1,34 @@
+import pytest
+
+from kvpack.building.probes import LONGEST_PASSAGE, make_probes, split_passages
+from kvpack.runtime.prompt import Prompt
+from tests.tiny import TEXT
+
+SCRIPTS = {
+    "english": TEXT,
+    "chinese": "渡轮每天七点四十分从二号码头出发。船长已经驾驶了十九年！往返票十四元，自行车免费。大雾时停航",
+    "thai": "เรือข้ามฟากออกเวลาเจ็ดโมงสี่สิบจากท่าเรือที่สองกัปตันขับเรือมาสิบเก้าปีแล้ว",
+    "arabic": "تغادر العبارة في السابعة. من هو القبطان؟ تذكرة العودة بأربعة عشر.",
+    "log": "\n".join(f"12:{minute} GET /a/{minute * 7} 200" for minute in range(10, 40)),
+}
+
+
+@pytest.mark.parametrize("text", SCRIPTS.values(), ids=SCRIPTS)
+def test_passages_cover_the_text_in_any_script(tokenizer, text):
+    passages = ["".join(words) for words in split_passages(text, Prompt(tokenizer))]
+    assert "".join(passages) == text
+    assert len(passages) > 1 and max(len(passage.encode()) for passage in passages) < 2 * LONGEST_PASSAGE
+
+
+@pytest.mark.parametrize("text", [*SCRIPTS.values(), "Hi", "?", "🙂" * 200], ids=[*SCRIPTS, "word", "mark", "emoji"])
+def test_the_fit_never_sees_a_held_back_question(tokenizer, text):
+    probes = make_probes(text, Prompt(tokenizer), end=[2], room=384, seed=0)
+    assert probes.quoted and probes.answered and probes.held_back
+    for turn in probes.quoted + probes.answered:
+        assert len(turn) <= 384 and "\ufffd" not in tokenizer.decode(turn)
+        assert not any(turn[: len(held)] == held for held in probes.held_back)
+
+
+def test_a_chinese_document_is_asked_in_chinese(tokenizer):
+    probes = make_probes(SCRIPTS["chinese"], Prompt(tokenizer), end=[2], room=384, seed=0)
+    assert all("？" in tokenizer.decode(turn) for turn in probes.held_back)

@@ -1,0 +1,93 @@
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+from huggingface_hub.errors import GatedRepoError
+
+import kvpack
+from kvpack.runtime import loading
+from tests.tiny import tiny_model
+
+
+@pytest.fixture
+def no_weights(monkeypatch):
+    monkeypatch.setattr(loading.AutoModelForCausalLM, "from_pretrained", lambda *_, **__: pytest.fail("Loaded weights"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status", "words"),
+    [
+        ("build missing.txt", 1, "No such file"),
+        ("build empty.txt", 1, "is empty"),
+        ("build ferry.safetensors", 1, "binary"),
+        ("build .", 1, "is a folder"),
+        ("build long.txt", 1, "Split the document"),
+        ("build doc.txt --ratio 20", 2, "use 0.2"),
+        ("build doc.txt --ratio 5", 2, "use 0.2"),
+        ("build doc.txt --ratio 20%", 2, "use 0.2"),
+        ("build doc.txt --ratio 0", 2, "above 0"),
+        ("build doc.txt --device tpu9", 2, "device must be"),
+        ("build doc.txt --device cuda:99", 2, "no device"),
+        ("build doc.txt --dtype int3", 2, "dtype must be"),
+        ("build doc.txt --template-arg thinking", 2, "NAME=VALUE"),
+        ("build doc.txt -m ./no/such/folder", 1, "no such folder"),
+        ("build doc.txt -m .", 1, "Cannot load"),
+        ("build doc.txt --adapter .", 1, "Cannot load"),
+        ("build doc.txt -o nowhere/pack", 1, "Cannot write"),
+        ("build doc.txt -o doc.txt/pack", 1, "Cannot write"),
+        ("build doc.txt -o long.txt", 1, "--force"),
+        ("build doc.txt -o doc.txt --force", 1, "the document itself"),
+        ("ask cut.safetensors Why?", 1, "cut short"),
+        ("ask doc.txt Why?", 1, "not a pack"),
+        ("ask missing Why?", 1, "No such file"),
+        ("ask . Why?", 1, "is a folder"),
+        ("ask ferry.safetensors", 2, "one question"),
+        ("ask ferry.safetensors Who won", 2, "in quotes"),
+        ("ask ferry.safetensors Why? --temperature -1", 2, "temperature"),
+        ("inspect cut.safetensors", 1, "cut short"),
+        ("inspect empty.txt", 1, "not a pack"),
+    ],
+)
+def test_one_clear_line_before_the_weights_are_loaded(run, no_weights, pack_path, arguments, status, words):
+    Path("empty.txt").touch()
+    Path("long.txt").write_text("word " * 1000)
+    Path("cut.safetensors").write_bytes(pack_path.read_bytes()[:-10])
+    result = run(*arguments.split())
+    assert (result.status, result.out, result.err.count("\n")) == (status, "", 1)
+    assert words in result.err
+
+
+def test_a_gated_model(run, monkeypatch):
+    def refuse(*args, **kwargs):
+        raise OSError("A long page") from GatedRepoError("403", response=SimpleNamespace(headers={}, request=None))
+
+    monkeypatch.setattr(loading.AutoConfig, "from_pretrained", refuse)
+    assert "Accept its licence at https://huggingface.co/org/gated" in run("build", "doc.txt", "-m", "org/gated").err
+
+
+def test_a_download_is_announced_before_it_starts(model_folder, monkeypatch):
+    stages = []
+
+    def download(*args, **kwargs):
+        stages.append("the download")
+        raise OSError
+
+    config, _ = loading.load_tokenizer(str(model_folder), None)
+    monkeypatch.setattr(loading.AutoModelForCausalLM, "from_pretrained", download)
+    options = {"revision": None, "adapter": None, "device": "cpu", "dtype": "auto"}
+    with pytest.raises(kvpack.ModelError, match="Check the name"):
+        loading.load_weights("org/new", config, **options, progress=lambda stage, *_: stages.append(stage))
+    assert stages[0].startswith("Downloading org/new") and stages[-1] == "the download"
+
+
+def test_a_model_too_large_for_memory(run, no_weights, monkeypatch):
+    monkeypatch.setattr("kvpack.runtime.devices.free_bytes", lambda device: 1000)
+    assert "Choose a smaller model" in run("build", "doc.txt").err
+
+
+def test_asking_with_another_model_names_both(run, tokenizer, model_folder):
+    run("build", "doc.txt", "--ratio", "1")
+    tiny_model(seed=1).save_pretrained("other")
+    tokenizer.save_pretrained("other")
+    result = run("ask", "doc.txt.safetensors", "Why?", "-m", "other")
+    assert result.status == 1 and str(model_folder) in result.err and str(Path("other").resolve()) in result.err

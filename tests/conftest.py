@@ -1,0 +1,48 @@
+import pytest
+from hypothesis import settings
+
+import kvpack
+from tests.tiny import TEXT, tiny_model, tiny_tokenizer
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return tiny_tokenizer()
+
+
+@pytest.fixture
+def model():
+    return tiny_model()
+
+
+@pytest.fixture
+def stock():
+    """The same weights as model, never touched by kvpack."""
+    return tiny_model()
+
+
+@pytest.fixture(scope="session")
+def exact(tokenizer):
+    return kvpack.build(tiny_model(), tokenizer, TEXT, ratio=1, bits=32)
+
+
+@pytest.fixture(scope="session")
+def pack(tokenizer):
+    return kvpack.build(tiny_model(), tokenizer, TEXT, ratio=0.2, name="ferry.txt")
+
+
+@pytest.fixture
+def pack_path(pack, tmp_path):
+    pack.save(tmp_path / "ferry.safetensors")
+    return tmp_path / "ferry.safetensors"
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory, tokenizer):
+    folder = tmp_path_factory.mktemp("models") / "tiny"
+    tiny_model().save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder

@@ -1,0 +1,169 @@
+import hashlib
+import json
+import os
+import stat
+import struct
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import kvpack
+from kvpack.format.tensors import stored_floats, stored_integers
+from tests.tiny import TEXT, next_logits
+
+
+def reseal(path, change):
+    """Edit the header, and make its checksum right again."""
+    with safetensors.safe_open(path, "pt") as file:
+        header = json.loads(file.metadata()["kvpack"])
+    del header["checksum"]
+    change(header)
+    body = json.dumps(header)[1:]
+    text = f'{{"checksum":"{hashlib.sha256(body.encode()).hexdigest()}",{body}'
+    path.write_bytes(safetensors.torch.save(safetensors.torch.load(path.read_bytes()), {"kvpack": text}))
+
+
+def test_a_reader_written_from_the_specification_agrees(pack, pack_path):
+    data = pack_path.read_bytes()
+    (length,) = struct.unpack("<Q", data[:8])
+    table, payload = json.loads(data[8 : 8 + length]), data[8 + length :]
+    ((key, text),) = table.pop("__metadata__").items()
+    header = json.loads(text)
+    assert (key, header["format"]) == ("kvpack", 1)
+    assert hashlib.sha256(text.encode()[79:]).hexdigest() == header["checksum"]
+    for group, info in [("prefix.", header["prefix"]), ("parts.0.", header["parts"][0])]:
+        digest = hashlib.sha256()
+        for name in sorted(name for name in table if name.startswith(group)):
+            entry = table[name]
+            digest.update(
+                f"{name.removeprefix(group)} {entry['dtype']} {','.join(map(str, entry['shape']))}\n".encode()
+            )
+            digest.update(payload[slice(*entry["data_offsets"])])
+        assert digest.hexdigest() == info["checksum"]
+    assert payload[slice(*table["parts.0.text"]["data_offsets"])].decode() == TEXT
+    assert table["parts.0.keys"]["shape"] == [pack.header.num_slots, 8]
+    assert table["parts.0.keys"]["dtype"] == "F16"
+
+
+def test_a_loaded_pack_is_the_saved_one(pack, pack_path, model, tokenizer):
+    loaded = kvpack.load(pack_path)
+    assert loaded.header == pack.header == kvpack.read_header(pack_path)
+    assert (loaded.prefix_ids, loaded.parts[0].token_ids) == (pack.prefix_ids, pack.parts[0].token_ids)
+    assert torch.equal(next_logits(loaded, model, tokenizer), next_logits(pack, model, tokenizer))
+
+
+def test_a_loaded_pack_outlives_its_file(pack, exact, pack_path, model, tokenizer):
+    loaded = kvpack.load(pack_path)
+    exact.save(pack_path)
+    pack_path.unlink()
+    assert torch.equal(next_logits(loaded, model, tokenizer), next_logits(pack, model, tokenizer))
+
+
+def test_a_file_overwritten_in_place_is_noticed(pack_path, model, tokenizer):
+    loaded = kvpack.load(pack_path)
+    pack_path.write_bytes(b"gone")
+    with pytest.raises(kvpack.PackError, match="damaged"):
+        loaded.prepare(model, tokenizer, "Why?")
+
+
+@given(data=st.data())
+def test_no_flipped_bit_and_no_cut_goes_unnoticed(pack, tmp_path_factory, data):
+    path = tmp_path_factory.mktemp("damage") / "pack"
+    pack.save(path)
+    whole = bytearray(path.read_bytes())
+    place = data.draw(st.integers(0, len(whole) - 1))
+    cut = whole[:place]
+    whole[place] ^= 1 << data.draw(st.integers(0, 7))
+    for damaged in (whole, cut):
+        path.write_bytes(damaged)
+        with pytest.raises(kvpack.PackError):
+            kvpack.load(path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda header: header.update(format=2), "Upgrade kvpack"),
+        (lambda header: header["settings"].update(ratio=7), "not valid"),
+        (lambda header: header["parts"][0].update(slots=5), "shapes"),
+    ],
+)
+def test_an_edited_header(pack_path, change, message):
+    reseal(pack_path, change)
+    with pytest.raises(kvpack.PackError, match=message):
+        kvpack.load(pack_path)
+
+
+def test_what_is_not_a_pack_is_overwritten_only_by_force(pack, tmp_path):
+    path = tmp_path / "model.safetensors"
+    safetensors.torch.save_file({"weight": torch.ones(3)}, path, {"format": "pt"})
+    before = path.read_bytes()
+    with pytest.raises(kvpack.PackError, match="not a pack"):
+        pack.save(path)
+    assert path.read_bytes() == before
+    pack.save(path, force=True)
+    assert kvpack.load(path).header == pack.header
+
+
+def test_a_truncated_pack_is_called_damaged_and_may_be_replaced(pack, pack_path):
+    pack_path.write_bytes(pack_path.read_bytes()[:100])
+    with pytest.raises(kvpack.PackError, match="cut short"):
+        kvpack.read_header(pack_path)
+    pack.save(pack_path)
+    assert kvpack.load(pack_path).header == pack.header
+
+
+@pytest.mark.parametrize(
+    ("fault", "raised"), [(KeyboardInterrupt(), KeyboardInterrupt), (OSError(28, "Full"), kvpack.PackError)]
+)
+def test_an_interrupted_save_leaves_the_old_pack_and_nothing_else(exact, pack_path, monkeypatch, fault, raised):
+    def fail(_):
+        raise fault
+
+    before = pack_path.read_bytes()
+    monkeypatch.setattr(os, "fsync", fail)
+    with pytest.raises(raised):
+        exact.save(pack_path)
+    assert pack_path.read_bytes() == before
+    assert list(pack_path.parent.iterdir()) == [pack_path]
+
+
+def test_permissions_follow_the_umask_or_the_file_replaced(pack, tmp_path):
+    path, old = tmp_path / "pack", os.umask(0o027)
+    try:
+        pack.save(path)
+        assert stat.S_IMODE(path.stat().st_mode) == 0o640
+        path.chmod(0o600)
+        pack.save(path)
+        assert stat.S_IMODE(path.stat().st_mode) == 0o600
+    finally:
+        os.umask(old)
+
+
+def test_saving_writes_through_a_link(exact, pack_path):
+    link = pack_path.with_name("link")
+    link.symlink_to(pack_path)
+    exact.save(link)
+    assert link.is_symlink()
+    assert kvpack.read_header(pack_path) == exact.header
+
+
+def test_numbers_too_large_for_a_type_get_a_wider_one():
+    assert stored_floats(torch.tensor([6e4]), 16).dtype == torch.float16
+    assert stored_floats(torch.tensor([7e4]), 16).dtype == torch.bfloat16
+    assert [stored_integers([n]).tolist() for n in (255, 256, 65_536)] == [[255], [256], [65_536]]
+
+
+def test_the_frozen_pack_of_format_1_still_opens_and_answers():
+    folder = Path(__file__).parents[1] / "frozen"
+    pack = kvpack.load(folder / "format-1.safetensors")
+    assert (pack.header.format, pack.header.settings.ratio, pack.header.fields) == (1, 0.2, {"shelf": 3})
+    assert pack.parts[0].text == TEXT
+    expected = torch.tensor(json.loads((folder / "format-1.logits.json").read_text()))
+    torch.testing.assert_close(
+        next_logits(pack, *pack.load_model(folder / "model", dtype="float32"))[:16], expected, atol=1e-3, rtol=0
+    )
