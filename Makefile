@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint install
+.PHONY: demo test test-oldest lint install
 
 demo: install
 	$(BIN)/kvpack build samples/handbook.txt
@@ -9,6 +9,10 @@ demo: install
 
 test: install
 	$(BIN)/pytest
+
+# The offline tests again, on the oldest transformers that kvpack supports.
+test-oldest: .venv-oldest/installed
+	.venv-oldest/bin/pytest -m "not real"
 
 lint: install
 	$(BIN)/ruff check .
@@ -18,7 +22,13 @@ lint: install
 install: .venv/installed
 
 .venv/installed: pyproject.toml requirements.lock
-	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("kvpack needs Python 3.11 or later: make PYTHON=python3.11")'
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("kvpack needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint requirements.lock --editable '.[dev]'
+	touch $@
+
+.venv-oldest/installed: pyproject.toml requirements.lock
+	$(PYTHON) -m venv .venv-oldest
+	grep -v -E '^(transformers|huggingface.hub)==' requirements.lock > .venv-oldest/constraints
+	.venv-oldest/bin/pip install --quiet --constraint .venv-oldest/constraints --editable '.[dev]' transformers==5.17.0
 	touch $@

@@ -16,6 +16,7 @@ from kvpack.format.container import StrPath
 from kvpack.format.destination import write_whole
 from kvpack.format.file import Contents, open_contents, serialise
 from kvpack.format.header import Header
+from kvpack.format.tensors import PartTensors
 from kvpack.progress import Progress, silent
 from kvpack.runtime.architecture import architecture_of, unwrap
 from kvpack.runtime.context import Context
@@ -76,6 +77,7 @@ class Pack:
 
     def __init__(self, contents: Contents) -> None:
         self._contents = contents
+        self._just_read: PartTensors | None = None  # Spares the first question a second reading of the file.
         self._context: tuple[object, Context] | None = None
         self._lock = threading.Lock()
         self.parts = tuple(Part(contents, index) for index in range(len(contents.parts)))
@@ -241,22 +243,23 @@ class Pack:
             if self._context is None or self._context[0] != key:
                 context = place(
                     self._contents.prefix,
-                    self._contents.parts[0](),
+                    self._just_read or self._contents.parts[0](),
                     architecture=architecture,
                     num_document_tokens=self.parts[0].num_tokens,
                     frequencies=self.header.model.frequencies,
                     dtype=model.dtype,
                 )
-                self._context = key, context
+                self._context, self._just_read = (key, context), None
             return self._context[1]
 
 
 def load(path: StrPath) -> Pack:
     """Open a pack, and check all of it against its checksums."""
     contents = open_contents(Path(path))
-    for read in contents.parts:
-        read()
-    return Pack(contents)
+    pack = Pack(contents)
+    for read in reversed(contents.parts):
+        pack._just_read = read()
+    return pack
 
 
 def _conversation(messages: Messages | None, question: str | None) -> Messages:

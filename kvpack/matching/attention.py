@@ -23,9 +23,33 @@ def logits_of(q: Tensor, k: Tensor, softcap: float | None = None) -> Tensor:
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None, softcap: float | None = None) -> Partial:
-    """q [..., Q, D], k and v [..., S, D], bias broadcast to [..., Q, S]."""
+    """q [Q, D], k and v [S, D], bias [S] or [Q, S]. Or each with [B, H] in front, over which the bias may broadcast."""
     if k.shape[-2] == 0:
         return Partial(torch.zeros_like(q, dtype=torch.float32), q.new_full(q.shape[:-1], NEVER, dtype=torch.float32))
+    needs_gradient = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (q, k, v, bias))
+    # The fused kernel shares out queries among the cores, so a few queries on many keys would get only one core.
+    is_lopsided = q.dim() == 2 and len(q) < 16 and len(k) > 2048
+    if q.is_cpu and softcap is None and q.dtype == k.dtype == v.dtype and not (needs_gradient or is_lopsided):
+        return _attend_fused(q, k, v, bias)
+    return _attend_portable(q, k, v, bias, softcap)
+
+
+def _attend_fused(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Partial:
+    """torch's private CPU kernel, the only one that returns the log-sum-exp.
+
+    It gives no gradient for that, and checks little: zero keys kill the process, and strided rows are misread.
+    """
+    q, k, v = (tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in (q, k, v))
+    if q.dim() == 2:
+        output, lse = _attend_fused(
+            q[None, None], k[None, None], v[None, None], bias if bias is None else torch.atleast_2d(bias)
+        )
+        return Partial(output[0, 0], lse[0, 0])
+    output, lse = torch._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=bias, scale=1.0)
+    return Partial(output.float(), lse)
+
+
+def _attend_portable(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, softcap: float | None) -> Partial:
     logits = logits_of(q, k, softcap)
     if bias is not None:
         # A bias of log(n) lets one slot carry the mass of n similar tokens.

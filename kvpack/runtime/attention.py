@@ -31,13 +31,12 @@ def attention(
     q = (query * scaling).reshape(batch_size, num_heads, -1, head_size)
     group = q.shape[2] // num_new
     mask = step.masks[context.architecture.windows[key.layer]].to(q.device)
-    live = attend(q, key.states, value.states, mask.expand(-1, -1, group, -1, -1).flatten(2, 3), softcap)
+    live = attend(q, key.states, value.states, mask, softcap)
     if (sinks := kwargs.get("s_aux")) is not None:
         sink_lse = sinks.float().view(1, num_heads, group).repeat_interleave(num_new, dim=2)
         live = merge(live, Partial(torch.zeros_like(live.output), sink_lse))
 
-    positions, rows = (t.to(q.device).repeat(1, group).flatten() for t in (step.positions, step.rows))
-    queries = Queries(_fold(q), positions, rows, softcap, module)
+    queries = Queries(_fold(q), step.positions.to(q.device), step.rows.to(q.device), softcap, module)
     output = context.layers[key.layer].attend(queries, Partial(_fold(live.output), _fold(live.lse)))
     step.layers_read.append(key.layer)
     output = output.view(num_heads, batch_size, group, num_new, head_size).permute(1, 3, 0, 2, 4)

@@ -24,9 +24,9 @@ ASK_AGAIN = "Call pack.prepare again: each call hands out a fresh cache."
 class Step:
     """One forward pass."""
 
-    positions: Tensor  # [B, N]
-    rows: Tensor  # [B, N], each token's row in the batch as it first was, or -1 for padding
-    masks: dict[int | None, Tensor]  # for each window size, [B, 1, 1, N, live tokens] to add to the logits
+    positions: Tensor  # [B × G × N]
+    rows: Tensor  # [B × G × N], each token's row in the batch as it first was, or -1 for padding
+    masks: dict[int | None, Tensor]  # for each window size, [B, 1, G × N, live tokens] to add to the logits
     layers_read: list[int] = field(default_factory=list)
 
 
@@ -95,18 +95,25 @@ class PackCache(DynamicCache):  # type: ignore[misc]
                 f"The model allows {limit:,} positions here and the document takes {self.context.num_tokens:,}, which "
                 f"leaves {limit - self.context.num_tokens:,} for question and answer. Shorten one of them."
             )
-        distance = new[:, :, None] - live[:, None, :]
-        is_seen = is_real[:, None, :] & (distance >= 0)
-        masks = {
-            window: torch.where(is_seen if window is None else is_seen & (distance < window), 0.0, NEVER)[:, None, None]
-            for window in set(self.context.architecture.windows)
-        }
         if self.token_ids is None:
             self.rows = torch.arange(batch_size, device=token_ids.device)
         self.token_ids = token_ids.clone()
-        rows = torch.where(is_real[:, -num_new:], self.rows[:, None], -1)
-        self.step = Step(new + self.context.num_tokens, rows, masks)
-        return self.step.positions
+        self.step = self._plan(live, is_real, num_new)
+        return new + self.context.num_tokens
+
+    def _plan(self, live: Tensor, is_real: Tensor, num_new: int) -> Step:
+        """What every layer would otherwise work out again. live [B, live tokens] has the positions from 0."""
+        architecture = self.context.architecture
+        group = architecture.num_query_heads // architecture.num_heads
+        new = live[:, -num_new:].repeat(1, group)
+        distance = new[:, None, :, None] - live[:, None, None, :]
+        is_seen = is_real[:, None, None, :] & (distance >= 0)
+        masks = {
+            window: torch.where(is_seen if window is None else is_seen & (distance < window), 0.0, NEVER)
+            for window in set(architecture.windows)
+        }
+        rows = torch.where(is_real[:, -num_new:], self.rows[:, None], -1).repeat(1, group)
+        return Step(new.flatten() + self.context.num_tokens, rows.flatten(), masks)
 
     def end(self) -> None:
         assert self.step is not None

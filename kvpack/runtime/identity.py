@@ -1,5 +1,6 @@
 """Recognise a model quickly, whatever its dtype, device or folder."""
 
+import functools
 import hashlib
 import weakref
 from collections.abc import Iterator
@@ -30,6 +31,7 @@ _TOKENIZER_SAMPLE = " The café's 12,345 prices—\n\n\tUP 6% 价格 Цена �
 _vocabulary_hashes: weakref.WeakKeyDictionary[Any, tuple[int, str]] = weakref.WeakKeyDictionary()
 
 
+@torch.no_grad()
 def identify(model: PreTrainedModel, tokenizer: Any) -> ModelIdentity:
     """The weights are sampled anew on each call: they can change in place, and an adapter can be switched."""
     architecture = architecture_of(model.config)
@@ -96,7 +98,6 @@ def _are_close(a: Tensor, b: Tensor) -> bool:
     return a.shape == b.shape and torch.allclose(a, b, rtol=2**-7 * 1.01, atol=2**-24, equal_nan=True)
 
 
-@torch.no_grad()
 def _sample_weights(module: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
     """A label and samples for every weight in use, named as if idle adapters had never been loaded."""
     if hasattr(module, "adapter_layer_names"):  # A peft layer, or a module that peft trains whole.
@@ -132,9 +133,14 @@ def _sample_own(module: torch.nn.Module, path: str) -> Iterator[tuple[str, Tenso
 def _sample(name: str, weight: Tensor) -> tuple[str, Tensor]:
     if not weight.is_floating_point() or weight.element_size() < 2:
         raise ModelError(f"{name} is quantised, which kvpack does not support. Load the model in 16 or 32 bits.")
-    # A large prime stride spreads the samples over rows and columns alike.
-    indices = torch.arange(1, SAMPLES_PER_TENSOR + 1, device=weight.device) * 2_654_435_761 % weight.numel()
-    return f"{name} {','.join(map(str, weight.shape))}", weight.reshape(-1)[indices].cpu().bfloat16()
+    samples = weight.reshape(-1).index_select(0, _indices(weight.numel(), weight.device))
+    return f"{name} {','.join(map(str, weight.shape))}", samples.to("cpu", torch.bfloat16)
+
+
+@functools.cache
+def _indices(size: int, device: torch.device) -> Tensor:
+    """A large prime stride spreads the samples over rows and columns alike."""
+    return torch.arange(1, SAMPLES_PER_TENSOR + 1, device=device) * 2_654_435_761 % size
 
 
 def _tokenizer_hash(tokenizer: Any) -> str:

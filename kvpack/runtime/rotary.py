@@ -24,7 +24,7 @@ def frequencies_of(model: torch.nn.Module) -> dict[str, list[float]]:
     return {
         f"{path}.{name}": buffer.tolist()
         for path, module in rotary_modules(model)
-        for name, buffer in module.named_buffers(recurse=False)
+        for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
         if name.endswith(_ORIGINAL)
     }
 

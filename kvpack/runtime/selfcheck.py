@@ -6,6 +6,7 @@ import math
 import torch
 from transformers import PreTrainedModel
 
+from kvpack.errors import ModelError
 from kvpack.runtime.architecture import TESTED_FAMILIES, Architecture, unsupported
 from kvpack.runtime.context import SlotLayer
 from kvpack.runtime.decoding import input_device, inputs_for
@@ -23,7 +24,11 @@ def check_family(model: PreTrainedModel, architecture: Architecture) -> None:
         error = _relative_error(model, architecture)
     except Exception as cause:  # Code that was not written with packs in mind can fail in any way.
         detach(model)
-        raise unsupported(model.config, f"it failed a quick check with an exact pack ({type(cause).__name__})") from cause
+        if isinstance(cause, ModelError):
+            raise
+        raise unsupported(
+            model.config, f"it failed a quick check with an exact pack ({type(cause).__name__})"
+        ) from cause
     if not error < (1e-3 if model.dtype == torch.float32 else 0.1):
         detach(model)
         raise unsupported(model.config, "an exact pack does not reproduce its own output")

@@ -64,7 +64,9 @@ def test_kl_equals_its_definition_on_the_stock_model(model, stock):
             for start in (prefix + document, prefix)
         )
         kls.append((full.exp() * (full - bare)).sum(-1))
-    assert mean_kl(model, prefill(model, prefix).context(), exchanges) == pytest.approx(torch.cat(kls).mean().item(), rel=1e-4)
+    assert mean_kl(model, prefill(model, prefix).context(), exchanges) == pytest.approx(
+        torch.cat(kls).mean().item(), rel=1e-4
+    )
 
 
 def test_fidelity_is_not_measurable_where_the_document_makes_no_difference(tokenizer):

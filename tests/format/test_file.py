@@ -60,14 +60,17 @@ def test_a_loaded_pack_outlives_its_file(pack, exact, pack_path, model, tokenize
     loaded = kvpack.load(pack_path)
     exact.save(pack_path)
     pack_path.unlink()
+    assert loaded.parts[0].text == TEXT
     assert torch.equal(next_logits(loaded, model, tokenizer), next_logits(pack, model, tokenizer))
 
 
 def test_a_file_overwritten_in_place_is_noticed(pack_path, model, tokenizer):
     loaded = kvpack.load(pack_path)
+    before = next_logits(loaded, model, tokenizer)
     pack_path.write_bytes(b"gone")
+    assert torch.equal(next_logits(loaded, model, tokenizer), before)
     with pytest.raises(kvpack.PackError, match="damaged"):
-        loaded.prepare(model, tokenizer, "Why?")
+        loaded.prepare(model.bfloat16(), tokenizer, "Why?")  # Another dtype reads the file again.
 
 
 @given(data=st.data())

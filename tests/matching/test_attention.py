@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from kvpack.matching import score
-from kvpack.matching.attention import attend, merge
+from kvpack.matching.attention import _attend_fused, _attend_portable, attend, merge
 
 
 def randn(*shape, seed=0):
@@ -28,6 +28,15 @@ def test_the_cap_comes_before_the_bias():
     bias = randn(10, seed=1)
     expected = (2 * (q @ k.T / 2).tanh() + bias).softmax(-1) @ v
     torch.testing.assert_close(attend(q, k, v, bias, softcap=2.0).output, expected)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.1), (torch.float16, 0.02)])
+@pytest.mark.parametrize("bias", [None, randn(10, seed=1), randn(10, 10, seed=1)], ids=["none", "slots", "mask"])
+def test_the_fused_kernel_equals_the_portable_path_even_on_strided_rows(dtype, tolerance, bias):
+    q, k, v = randn(3, 8, 10).mT.to(dtype)
+    torch.testing.assert_close(
+        _attend_fused(q, k, v, bias), _attend_portable(q, k, v, bias, None), atol=tolerance, rtol=0
+    )
 
 
 def test_tiled_scan_equals_the_whole_matrix(monkeypatch):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from kvpack.matching import fit
-from kvpack.matching.attention import Partial, attend, merge
+from kvpack.matching.attention import Partial, attend, merge, stack
 from kvpack.matching.fit import Slots, fit_head
 from kvpack.matching.references import Reservoir
 from kvpack.matching.refine import loss_and_gradient, refine_head
@@ -18,7 +18,7 @@ def record(k, v, *, count=2000, capacity=2000, seed=1, softcap=None, rest_lse=2.
     for _ in range(10):
         q, rest_output = 0.5 * torch.randn(2, 1, count // 10, 8, generator=generator)
         rest = Partial(rest_output, rest_lse + 2 * torch.randn(1, count // 10, generator=generator))
-        reservoir.add(q, attend(q, k, v, softcap=softcap), rest)
+        reservoir.add(q, stack([attend(q[0], k, v, softcap=softcap)]), rest)
     return reservoir.references().head(0, torch.device("cpu"))
 
 

@@ -116,7 +116,7 @@ def test_unsupported_designs_are_refused_from_the_configuration(family, changes,
 
 def test_a_model_with_attention_of_its_own_is_refused(tokenizer):
     with pytest.raises(kvpack.ModelError, match="does not take an attention function"):
-        kvpack.build(tiny_model("gptj", rotary_dim=4), tokenizer, TEXT)
+        kvpack.build(tiny_model("xglm"), tokenizer, TEXT)
 
 
 def test_integer_weights_are_refused(model, tokenizer):
