@@ -16,9 +16,9 @@ class Partial(NamedTuple):
     lse: Tensor
 
 
-def logits_of(q: Tensor, k: Tensor, softcap: float | None = None) -> Tensor:
+def logits_of(q: Tensor, k: Tensor, softcap: float | None = None, *, buffer: Tensor | None = None) -> Tensor:
     """q [..., Q, D], k [..., S, D] -> [..., Q, S] in float32."""
-    logits = (q @ k.mT).float()
+    logits = torch.matmul(q, k.mT, out=buffer).float()
     return logits if softcap is None else (logits / softcap).tanh() * softcap
 
 

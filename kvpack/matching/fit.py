@@ -15,6 +15,8 @@ SMALLEST_WEIGHT = 0.05
 # Neighbouring slots are solved together, and each block takes up what the earlier ones left (one Gauss-Seidel sweep).
 # Time and memory then grow with the slots, not with their square.
 BLOCK_SLOTS = 128
+# The fit passes over the kept columns of P three times. Up to this many elements are held; more are computed anew.
+HELD_ELEMENTS = 1 << 26
 
 
 class Slots(NamedTuple):
@@ -34,17 +36,18 @@ def fit_head(references: References, k: Tensor, v: Tensor, softcap: float | None
             block = slice(start, start + BLOCK_SLOTS)
             yield block, logits_of(references.q, k[block], softcap).add_(shift).clamp_(min=LOWEST_LOGIT).exp_()
 
+    held = list(columns()) if len(root) * len(k) <= HELD_ELEMENTS else None
     rest_share = (references.rest_lse - references.lse).exp() * root
     missing = root - rest_share  # The document's share of attention that the slots do not carry yet.
     grams = []
-    for _, p in columns():
+    for _, p in held or columns():
         missing -= p.sum(dim=1)
         grams.append(p.T @ p)
     diagonal = torch.cat([gram.diagonal() for gram in grams])
 
     weight = torch.ones_like(diagonal)
     output = rest_share[:, None] * references.rest_output
-    for (block, p), gram in zip(columns(), grams, strict=True):
+    for (block, p), gram in zip(held or columns(), grams, strict=True):
         weight[block] = (1 + _solve(gram, p.T @ missing, diagonal.mean())).clamp(min=SMALLEST_WEIGHT)
         missing -= p @ (weight[block] - 1)
         output.addmm_(p, weight[block, None] * v[block])
@@ -52,7 +55,7 @@ def fit_head(references: References, k: Tensor, v: Tensor, softcap: float | None
     # Mass that is still missing shrinks the softmax's denominator, so the numerator has to shrink with it.
     residual = references.output * (root - missing)[:, None] - output
     values, mean = v.clone(), (diagonal * weight.square()).mean()
-    for (block, p), gram in zip(columns(), grams, strict=True):
+    for (block, p), gram in zip(held or columns(), grams, strict=True):
         w = weight[block, None]
         change = _solve(gram * w * w.T, w * (p.T @ residual), mean)
         values[block] += change

@@ -1,5 +1,7 @@
 """Step 2: how much each token of the document matters to one head."""
 
+import math
+
 import torch
 from torch import Tensor
 
@@ -7,6 +9,7 @@ from kvpack.matching.attention import Partial, logits_of, tile_rows
 
 # exp(-30) is nothing beside 1, and its square is still a normal float32. Denormal numbers slow many CPUs tenfold.
 LOWEST_LOGIT = -30.0
+_LOG2_E = math.log2(math.e)
 
 
 def scan(
@@ -21,13 +24,15 @@ def scan(
     lse = torch.empty_like(rest_lse)
     energy = rest_lse.new_zeros(len(k))
     rows = tile_rows(len(k), q.device)
+    buffer = k.new_empty((min(rows, len(q)), len(k)))
     for start in range(0, len(q), rows):
         tile = slice(start, start + rows)
-        weights = logits_of(q[tile], k, softcap)
+        # In base 2, where the exponential is a third faster.
+        weights = logits_of(q[tile] * _LOG2_E, k, softcap and softcap * _LOG2_E, buffer=buffer[: len(q[tile])])
         peak = weights.amax(dim=-1, keepdim=True)
-        total = weights.sub_(peak).clamp_(min=LOWEST_LOGIT).exp_().sum(dim=-1, keepdim=True)
+        total = weights.sub_(peak).clamp_(min=LOWEST_LOGIT * _LOG2_E).exp2_().sum(dim=-1, keepdim=True)
         output[tile] = (weights.to(v.dtype) @ v) / total
-        lse[tile] = (peak + total.log())[:, 0]
+        lse[tile] = (peak / _LOG2_E + total.log())[:, 0]
         scale = (lse[tile] - rest_lse[tile]).sigmoid() / total[:, 0]
         energy += (is_counted[tile] * scale.square()) @ weights.square_()
     return Partial(output, lse), energy

@@ -51,6 +51,14 @@ def test_each_step_lowers_the_error_on_unseen_queries(monkeypatch, block):
     assert error(unseen, refined) < 0.8 * error(unseen, fitted)
 
 
+def test_columns_computed_anew_give_the_same_fit_as_columns_held(monkeypatch):
+    k, v = torch.randn(2, 300, 8, generator=seeded())
+    references = record(k, v)
+    held = fit_head(references, k[:200], v[:200])
+    monkeypatch.setattr(fit, "HELD_ELEMENTS", 0)
+    torch.testing.assert_close(fit_head(references, k[:200], v[:200]), held)
+
+
 def test_refining_leaves_exact_slots_alone():
     k, v = torch.randn(2, 20, 8, generator=seeded())
     slots = Slots(k, v, torch.zeros(20))
