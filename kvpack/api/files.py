@@ -58,7 +58,7 @@ def build_file(
     from kvpack.runtime.loading import load_tokenizer, load_weights
 
     name = str(model or default_model())
-    config, tokenizer = load_tokenizer(name, revision)
+    config, tokenizer = load_tokenizer(name, revision, progress)
     lay_out(config, tokenizer, text, checked)  # Refuses a document that is too long.
     loaded = load_weights(
         name, config, revision=revision, adapter=adapter, device=device, dtype=dtype, progress=progress

@@ -18,7 +18,7 @@ def load_model(
 ) -> tuple[Any, Any]:
     """A stock transformers model and its tokenizer, from the hub or a folder. It never runs a repository's code."""
     name = str(name or default_model())
-    config, tokenizer = load_tokenizer(name, revision)
+    config, tokenizer = load_tokenizer(name, revision, progress)
     model = load_weights(
         name, config, revision=revision, adapter=adapter, device=device, dtype=dtype, progress=progress
     )

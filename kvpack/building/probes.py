@@ -7,7 +7,10 @@ from dataclasses import dataclass
 
 from kvpack.runtime.prompt import Prompt
 
-SHORTEST_PASSAGE, LONGEST_PASSAGE = 24, 64  # Tokens.
+# In tokens. Each passage costs a question, which has to attend to the whole document, so past STRETCH_FROM tokens the
+# passages grow with the document, up to twice this length.
+SHORTEST_PASSAGE, LONGEST_PASSAGE = 24, 64
+STRETCH_FROM = 3600
 LONGEST_QUESTION = 48  # Tokens.
 NUM_ANSWERED = 32
 NUM_HELD_BACK = 12
@@ -71,15 +74,16 @@ def make_probes(text: str, prompt: Prompt, *, end: list[int], room: int, seed: i
 
 def split_passages(text: str, prompt: Prompt) -> list[list[str]]:
     """Sentences as lists of words. Short ones are joined, long ones are cut, and repeats are dropped."""
+    stretch = min(max(len(prompt.text(text)) / STRETCH_FROM, 1), 2)
     sentences = [""]
     for sentence in _SENTENCE_END.split(text.strip()):
-        if len(prompt.text(sentences[-1])) >= SHORTEST_PASSAGE:
+        if len(prompt.text(sentences[-1])) >= stretch * SHORTEST_PASSAGE:
             sentences.append("")
         sentences[-1] += sentence
     passages = []
     for sentence in sentences:
         words = _WORD.findall(sentence.rstrip())
-        count = min(len(words), math.ceil(len(prompt.text(sentence)) / LONGEST_PASSAGE))
+        count = min(len(words), math.ceil(len(prompt.text(sentence)) / (stretch * LONGEST_PASSAGE)))
         passages += [words[len(words) * i // count : len(words) * (i + 1) // count] for i in range(count)]
     return [list(words) for words in dict.fromkeys(map(tuple, passages))]
 

@@ -118,14 +118,14 @@ def study_document(
 
 def _capacity(num_tokens: int) -> int:
     """The reference queries kept for each head."""
-    return max(6144, 3 * num_tokens // 2)
+    return max(6144, num_tokens)
 
 
 def _check_memory(model: PreTrainedModel, architecture: Architecture, num_tokens: int) -> None:
     """A lower bound, so that nothing that would have fitted is refused."""
     numbers_per_token = architecture.num_heads * architecture.head_size
     cache = architecture.num_layers * numbers_per_token * 2 * num_tokens * model.dtype.itemsize
-    references = len(architecture.full_layers) * numbers_per_token * 3 * (3 * num_tokens // 2) * 2
+    references = len(architecture.full_layers) * numbers_per_token * 3 * num_tokens * 2
     device, what = input_device(model), f"A document of {num_tokens:,} tokens"
     remedy = "Split the document, choose a smaller model, or use --dtype bfloat16."
     if device.type == "cuda":

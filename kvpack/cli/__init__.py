@@ -1,5 +1,6 @@
 """The command line: one module a verb, each a thin call into the library. Only this package uses typer and rich."""
 
+import os
 import sys
 
 import typer
@@ -34,6 +35,8 @@ def _root(
 
 
 def main() -> None:
+    for variable in ("TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY"):  # Read when those libraries are imported.
+        os.environ.setdefault(variable, "error")
     try:
         app(prog_name="kvpack")
     except kvpack.KvpackError as error:

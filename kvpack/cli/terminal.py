@@ -34,14 +34,12 @@ def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
 
 
-def quiet_libraries() -> None:
-    """Keep the hub's download bars, and drop transformers' own bars and advice."""
+def _hide_library_bars() -> None:
+    """Keep the hub's download bars, and drop transformers' own."""
     import huggingface_hub.utils
     import transformers
 
-    transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    huggingface_hub.utils.logging.set_verbosity_error()
     if sys.stderr.isatty() and not huggingface_hub.constants.HF_HUB_DISABLE_PROGRESS_BARS:
         huggingface_hub.utils.enable_progress_bars()  # type: ignore[attr-defined]
 
@@ -64,7 +62,7 @@ def progress_bars() -> Iterator[Progress]:
 
         def report(stage: str, done: int, total: int) -> None:
             if not tasks:
-                quiet_libraries()  # Not sooner: a mistake in the arguments should not wait for their import.
+                _hide_library_bars()  # Not sooner: a mistake in the arguments should not wait for their import.
             if stage not in tasks:
                 has_bar = total > 0 and err.is_terminal
                 tasks[stage] = bars.add_task(stage, total=total, visible=has_bar)

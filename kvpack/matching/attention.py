@@ -29,7 +29,12 @@ def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None, softcap:
     needs_gradient = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (q, k, v, bias))
     # The fused kernel shares out queries among the cores, so a few queries on many keys would get only one core.
     is_lopsided = q.dim() == 2 and len(q) < 16 and len(k) > 2048
-    if q.is_cpu and softcap is None and q.dtype == k.dtype == v.dtype and not (needs_gradient or is_lopsided):
+    if (
+        q.is_cpu
+        and softcap is None
+        and q.dtype == k.dtype == v.dtype != torch.float64
+        and not (needs_gradient or is_lopsided)
+    ):
         return _attend_fused(q, k, v, bias)
     return _attend_portable(q, k, v, bias, softcap)
 
@@ -37,7 +42,8 @@ def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None, softcap:
 def _attend_fused(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None) -> Partial:
     """torch's private CPU kernel, the only one that returns the log-sum-exp.
 
-    It gives no gradient for that, and checks little: zero keys kill the process, and strided rows are misread.
+    It gives no gradient for that, and checks little: zero keys kill the process, strided rows are misread, and so
+    is a float32 bias beside float64 keys.
     """
     q, k, v = (tensor if tensor.stride(-1) == 1 else tensor.contiguous() for tensor in (q, k, v))
     if q.dim() == 2:

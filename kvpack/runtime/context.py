@@ -54,8 +54,9 @@ class SlotLayer:
         # Only the queries tell for sure where a layer of a dispatched or offloaded model runs. The heads move last,
         # so a thread that finds them in place finds everything in place.
         if self.heads[0][0].device != device:
-            self.last_seen_at = None if self.last_seen_at is None else self.last_seen_at.to(device)
-            self.heads = [(k.to(device), v.to(device), b if b is None else b.to(device)) for k, v, b in self.heads]
+            with torch.inference_mode(False):
+                self.last_seen_at = None if self.last_seen_at is None else self.last_seen_at.to(device)
+                self.heads = [(k.to(device), v.to(device), b if b is None else b.to(device)) for k, v, b in self.heads]
 
 
 @dataclass(frozen=True)

@@ -18,11 +18,18 @@ from kvpack.runtime.devices import check_dtype, choose_device, choose_dtype, req
 from kvpack.runtime.origin import Origin, cached_commit, cached_file, portable_name
 
 
-def load_tokenizer(name: str, revision: str | None) -> tuple[PreTrainedConfig, Any]:
+def load_tokenizer(name: str, revision: str | None, progress: Progress = silent) -> tuple[PreTrainedConfig, Any]:
     """The small files of a model: enough to tell whether it is supported and whether a document fits."""
     with _explained(name, revision):
         config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
         architecture_of(config)
+        weight_files = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
+        if not Path(name).is_dir() and not any(cached_file(name, file, revision) for file in weight_files):
+            progress(
+                f"Downloading {name} ({_count_weights(config) / 1e6:,.0f} million weights) from Hugging Face, once",
+                0,
+                0,
+            )
         return config, AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
 
 
@@ -42,15 +49,11 @@ def load_weights(
     if adapter is not None:
         _check_adapter(adapter, progress)
     with _explained(name, revision):
-        with torch.device("meta"):
-            num_weights = AutoModelForCausalLM.from_config(config, trust_remote_code=False).num_parameters()
+        num_weights = _count_weights(config)
         chosen = choose_dtype(dtype, target, num_weights)
         if not is_spread:
             remedy = "Choose a smaller model, --dtype bfloat16, or --device spread to use several GPUs."
             require_memory(target, num_weights * chosen.itemsize, name, remedy)
-        weight_files = ("model.safetensors", "model.safetensors.index.json")
-        if not Path(name).is_dir() and not any(cached_file(name, file, revision) for file in weight_files):
-            progress(f"Downloading {name} ({num_weights / 1e6:,.0f} million weights), once", 0, 0)
         progress(f"Loading {name}", 0, 0)
         model, report = AutoModelForCausalLM.from_pretrained(
             name,
@@ -70,6 +73,11 @@ def load_weights(
     origin = Origin(portable_name(name), cached_commit(name, revision), adapter and portable_name(adapter))
     unwrap(model)._kvpack_origin = origin
     return model.eval()
+
+
+def _count_weights(config: PreTrainedConfig) -> int:
+    with torch.device("meta"):
+        return AutoModelForCausalLM.from_config(config, trust_remote_code=False).num_parameters()
 
 
 def _check_adapter(adapter: str, progress: Progress) -> None:

@@ -6,7 +6,7 @@ from huggingface_hub.errors import GatedRepoError
 
 import kvpack
 from kvpack.runtime import loading
-from tests.tiny import tiny_model
+from tests.tiny import tiny_config, tiny_model
 
 
 @pytest.fixture
@@ -65,19 +65,14 @@ def test_a_gated_model(run, monkeypatch):
     assert "Accept its licence at https://huggingface.co/org/gated" in run("build", "doc.txt", "-m", "org/gated").err
 
 
-def test_a_download_is_announced_before_it_starts(model_folder, monkeypatch):
-    stages = []
-
+def test_a_download_is_announced_before_it_starts(run, monkeypatch):
     def download(*args, **kwargs):
-        stages.append("the download")
         raise OSError
 
-    config, _ = loading.load_tokenizer(str(model_folder), None)
-    monkeypatch.setattr(loading.AutoModelForCausalLM, "from_pretrained", download)
-    options = {"revision": None, "adapter": None, "device": "cpu", "dtype": "auto"}
-    with pytest.raises(kvpack.ModelError, match="Check the name"):
-        loading.load_weights("org/new", config, **options, progress=lambda stage, *_: stages.append(stage))
-    assert stages[0].startswith("Downloading org/new") and stages[-1] == "the download"
+    monkeypatch.setattr(loading.AutoConfig, "from_pretrained", lambda *_, **__: tiny_config())
+    monkeypatch.setattr(loading.AutoTokenizer, "from_pretrained", download)
+    notice, error = run("build", "doc.txt", "-m", "org/new").err.splitlines()
+    assert notice.startswith("Downloading org/new") and "Check the name" in error
 
 
 def test_a_model_too_large_for_memory(run, no_weights, monkeypatch):

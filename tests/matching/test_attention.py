@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from kvpack.matching import score
-from kvpack.matching.attention import _attend_fused, _attend_portable, attend, merge
+from kvpack.matching.attention import _attend_portable, attend, merge
 
 
 def randn(*shape, seed=0):
@@ -30,13 +30,14 @@ def test_the_cap_comes_before_the_bias():
     torch.testing.assert_close(attend(q, k, v, bias, softcap=2.0).output, expected)
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.1), (torch.float16, 0.02)])
-@pytest.mark.parametrize("bias", [None, randn(10, seed=1), randn(10, 10, seed=1)], ids=["none", "slots", "mask"])
-def test_the_fused_kernel_equals_the_portable_path_even_on_strided_rows(dtype, tolerance, bias):
-    q, k, v = randn(3, 8, 10).mT.to(dtype)
-    torch.testing.assert_close(
-        _attend_fused(q, k, v, bias), _attend_portable(q, k, v, bias, None), atol=tolerance, rtol=0
-    )
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
+@pytest.mark.parametrize("bias_shape", [(), (-1,), (20, -1)], ids=["no bias", "bias", "mask"])
+@pytest.mark.parametrize("num_keys", [1, 10, 700])
+def test_every_dtype_equals_the_portable_path_even_on_strided_rows(dtype, bias_shape, num_keys):
+    q, (k, v) = (0.3 * randn(8, 20).T).to(dtype), randn(2, 8, num_keys).mT.to(dtype)
+    bias = 2 * randn(*bias_shape[:-1], num_keys, seed=1) if bias_shape else None
+    expected = _attend_portable(q.float(), k.float(), v.float(), bias, None)
+    torch.testing.assert_close(attend(q, k, v, bias), expected, atol=1e-5 if dtype.itemsize > 2 else 0.02, rtol=0)
 
 
 def test_tiled_scan_equals_the_whole_matrix(monkeypatch):

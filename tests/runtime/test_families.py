@@ -24,8 +24,19 @@ def gemma3_with_vision():
     )
 
 
+LLAMA3_ROPE = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+VARIANTS = {
+    "gemma3": gemma3_with_vision,
+    "llama3": lambda: tiny_model(
+        rope_parameters={**LLAMA3_ROPE, "rope_theta": 5e5, "original_max_position_embeddings": 128}
+    ),
+    "dynamic_ntk": lambda: tiny_model(rope_parameters={"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}),
+    "float64": lambda: tiny_model().double(),
+}
+
+
 def make(family):
-    return gemma3_with_vision() if family == "gemma3" else tiny_model(family)
+    return VARIANTS[family]() if family in VARIANTS else tiny_model(family)
 
 
 def with_doubled_slots(pack, *, bias):
@@ -48,7 +59,7 @@ def test_the_families_called_tested_are_tested():
     assert set(FAMILIES) == TESTED_FAMILIES
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "gemma3"])
+@pytest.mark.parametrize("family", [*FAMILIES, *VARIANTS])
 @torch.no_grad()
 def test_an_exact_pack_gives_the_stock_logits_and_needs_its_bias(family, tokenizer, tmp_path):
     model, stock = make(family), make(family)
@@ -60,7 +71,9 @@ def test_an_exact_pack_gives_the_stock_logits_and_needs_its_bias(family, tokeniz
     torch.testing.assert_close(model(**inputs).logits[0], expected, atol=2e-4, rtol=0)
 
     halved, dropped = (with_doubled_slots(pack, bias=bias) for bias in (-0.69314718, 0.0))
-    torch.testing.assert_close(next_logits(halved, model, tokenizer, QUESTIONS[2]), expected[-1], atol=2e-4, rtol=0)
+    torch.testing.assert_close(
+        next_logits(halved, model, tokenizer, QUESTIONS[2]), expected[-1].float(), atol=2e-4, rtol=0
+    )
     assert (next_logits(dropped, model, tokenizer, QUESTIONS[2]) - expected[-1]).abs().max() > 4e-3
 
     greedy = {"max_new_tokens": 8, "do_sample": False, "eos_token_id": None}
@@ -70,7 +83,7 @@ def test_an_exact_pack_gives_the_stock_logits_and_needs_its_bias(family, tokeniz
     assert torch.equal(model(prompt).logits, stock(prompt).logits)
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "gemma3"])
+@pytest.mark.parametrize("family", [*FAMILIES, *VARIANTS])
 def test_a_compacted_pack_keeps_its_budget_and_beats_no_document(family, tokenizer):
     model = make(family)
     pack = kvpack.build(model, tokenizer, TEXT, ratio=0.3)
@@ -81,6 +94,18 @@ def test_a_compacted_pack_keeps_its_budget_and_beats_no_document(family, tokeniz
     estimate = pack.header.parts[0].estimate
     assert estimate.kl < 0.5 * estimate.kl_without_document
     assert pack.ask(model, tokenizer, "Who?", max_new_tokens=3).token_ids
+
+
+def test_gemma_3_as_it_is_published_loads_and_generates(tokenizer, tmp_path):
+    model = gemma3_with_vision()
+    model.generation_config.cache_implementation = "hybrid"
+    model.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    loaded, tokenizer = kvpack.load_model(tmp_path, dtype="float32")
+    pack = kvpack.build(loaded, tokenizer, TEXT, ratio=1, bits=32)
+    inputs = pack.prepare(loaded, tokenizer, "Why?")
+    expected = model.generate(whole_prompt(pack, inputs), max_new_tokens=5)[0, -5:]
+    assert torch.equal(loaded.generate(**inputs, max_new_tokens=5)[0, -5:], expected)
 
 
 @pytest.mark.parametrize("text", ["Hi", "Eighteen letters.."])
