@@ -16,11 +16,13 @@ from kvpack.errors import (
 if TYPE_CHECKING:
     from kvpack.api.answers import Answer, AnswerStream, Source
     from kvpack.api.build import build
+    from kvpack.api.evaluation import Evaluation, Outcome, Score, evaluate, sweep
     from kvpack.api.files import BuildResult, build_file
     from kvpack.api.models import load_model
     from kvpack.api.pack import Pack, Part, load
     from kvpack.format.container import find_packs, read_header
     from kvpack.format.header import Header
+    from kvpack.library.questions import Question, read_questions
     from kvpack.runtime.hooks import detach
 
 __version__ = "0.1.0"
@@ -29,11 +31,13 @@ __version__ = "0.1.0"
 _MODULES = {
     "api.answers": ("Answer", "AnswerStream", "Source"),
     "api.build": ("build",),
+    "api.evaluation": ("Evaluation", "Outcome", "Score", "evaluate", "sweep"),
     "api.files": ("BuildResult", "build_file"),
     "api.models": ("load_model",),
     "api.pack": ("Pack", "Part", "load"),
     "format.container": ("find_packs", "read_header"),
     "format.header": ("Header",),
+    "library.questions": ("Question", "read_questions"),
     "runtime.hooks": ("detach",),
 }
 
@@ -42,23 +46,30 @@ __all__ = [
     "AnswerStream",
     "BuildResult",
     "DocumentError",
+    "Evaluation",
     "GenerationError",
     "Header",
     "KvpackError",
     "ModelError",
     "ModelMismatchError",
     "OptionError",
+    "Outcome",
     "Pack",
     "PackError",
     "Part",
+    "Question",
+    "Score",
     "Source",
     "build",
     "build_file",
     "detach",
+    "evaluate",
     "find_packs",
     "load",
     "load_model",
     "read_header",
+    "read_questions",
+    "sweep",
 ]
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kvpack.api.options import default_model, make_settings
+from kvpack.api.options import make_settings
 from kvpack.errors import PackError
 from kvpack.format.container import SUFFIX, StrPath
 from kvpack.format.destination import check_destination
@@ -54,14 +54,10 @@ def build_file(
     replaced = check_destination(path, force=force)
 
     from kvpack.api.build import build
-    from kvpack.building.document import lay_out
-    from kvpack.runtime.loading import load_tokenizer, load_weights
+    from kvpack.api.models import load_model_for
 
-    name = str(model or default_model())
-    config, tokenizer = load_tokenizer(name, revision, progress)
-    lay_out(config, tokenizer, text, checked)  # Refuses a document that is too long.
-    loaded = load_weights(
-        name, config, revision=revision, adapter=adapter, device=device, dtype=dtype, progress=progress
+    loaded, tokenizer = load_model_for(
+        text, checked, model, revision=revision, adapter=adapter, device=device, dtype=dtype, progress=progress
     )
     start = time.perf_counter()
     source_name = os.fsencode(source.name).decode(errors="replace")

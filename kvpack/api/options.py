@@ -2,7 +2,7 @@
 
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -49,6 +49,14 @@ def make_settings(
     return Settings(
         ratio=float(ratio), bits=32 if bits == 32 else 16, seed=seed, system=system, template_args=arguments
     )
+
+
+def make_sweep_settings(ratios: Sequence[float], **settings: Any) -> list[Settings]:
+    """One for each distinct ratio, the largest first."""
+    by_ratio = {checked.ratio: checked for checked in (make_settings(ratio=ratio, **settings) for ratio in ratios)}
+    if not by_ratio:
+        raise OptionError("Give at least one ratio, such as 0.2.")
+    return [by_ratio[ratio] for ratio in sorted(by_ratio, reverse=True)]
 
 
 def as_json(mapping: Mapping[str, Any] | None, name: str) -> dict[str, Any]:

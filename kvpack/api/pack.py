@@ -99,6 +99,11 @@ class Pack:
     def prefix_ids(self) -> list[int]:
         return self._contents.prefix.token_ids.tolist()
 
+    @property
+    def file_bytes(self) -> int:
+        """The size of the file that save writes."""
+        return len(serialise(self._contents))
+
     def save(self, path: StrPath, *, force: bool = False) -> None:
         """Write the pack whole or not at all. It replaces another pack, but any other file only with force."""
         write_whole(path, serialise(self._contents), force=force)

@@ -62,7 +62,7 @@ def make_probes(text: str, prompt: Prompt, *, end: list[int], room: int, seed: i
     def ask(words: list[str]) -> list[int]:
         return prompt.question(_question(words, prompt, rng))
 
-    held_back = _distinct([ask(words) for words in _spread(passages, NUM_HELD_BACK, rng)])
+    held_back = _distinct([prompt.question(question) for question in _hold_back(passages, prompt, rng)])
     asked = [(ask(words), words) for words in passages]
     overviews = _CHINESE_OVERVIEWS if _is_chinese(text) else _OVERVIEWS
     answered = [*map(prompt.question, overviews), *map(ask, _spread(passages, NUM_ANSWERED - len(overviews), rng))]
@@ -70,6 +70,11 @@ def make_probes(text: str, prompt: Prompt, *, end: list[int], room: int, seed: i
     asked = [(turn if turn not in held_back else answered[0], words) for turn, words in asked]
     quoted = [(turn + prompt.text("".join(words).strip()) + end)[:room] for turn, words in asked]
     return Probes(sorted(quoted, key=len), [turn for turn in _distinct(answered) if turn not in held_back], held_back)
+
+
+def held_back_questions(text: str, prompt: Prompt, seed: int) -> list[str]:
+    """The questions that make_probes holds back, as text."""
+    return _hold_back(split_passages(text, prompt), prompt, random.Random(seed))
 
 
 def split_passages(text: str, prompt: Prompt) -> list[list[str]]:
@@ -86,6 +91,10 @@ def split_passages(text: str, prompt: Prompt) -> list[list[str]]:
         count = min(len(words), math.ceil(len(prompt.text(sentence)) / (stretch * LONGEST_PASSAGE)))
         passages += [words[len(words) * i // count : len(words) * (i + 1) // count] for i in range(count)]
     return [list(words) for words in dict.fromkeys(map(tuple, passages))]
+
+
+def _hold_back(passages: list[list[str]], prompt: Prompt, rng: random.Random) -> list[str]:
+    return list(dict.fromkeys(_question(words, prompt, rng) for words in _spread(passages, NUM_HELD_BACK, rng)))
 
 
 def _question(words: list[str], prompt: Prompt, rng: random.Random) -> str:

@@ -1,5 +1,6 @@
 """Read a document once, and learn from probes how the model uses it. One study serves any number of ratios."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -41,6 +42,7 @@ class Study:
     identity: ModelIdentity
     document: Document
     full: FullCache
+    prefill_seconds: float
     layers: dict[int, LayerStudy]
     """The layers that can shrink. Empty if the study was made for a ratio that keeps every token."""
     no_document: Context
@@ -81,7 +83,9 @@ def study_document(
         def report_layer(layer: int) -> None:
             progress("Reading the document", layer, architecture.num_layers)
 
+        started = time.perf_counter()
         full = prefill(model, document.prefix_ids + document.token_ids, report_layer)
+        prefill_seconds = time.perf_counter() - started
         report_layer(architecture.num_layers)
 
         context, recorders = recording(
@@ -113,7 +117,7 @@ def study_document(
             for index, layer in recorders.items()
             if not is_lossless
         }
-    return Study(model, identity, document, full, layers, no_document, held_back, kl_without_document)
+    return Study(model, identity, document, full, prefill_seconds, layers, no_document, held_back, kl_without_document)
 
 
 def _capacity(num_tokens: int) -> int:

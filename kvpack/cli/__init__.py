@@ -8,12 +8,15 @@ import typer
 import kvpack
 from kvpack.cli.ask import ask
 from kvpack.cli.build import build
+from kvpack.cli.evaluate import evaluate
 from kvpack.cli.inspect import inspect
 from kvpack.cli.terminal import complain
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-for _verb in (build, inspect, ask):
-    app.command()(_verb)
+app.command()(build)
+app.command()(inspect)
+app.command()(ask)
+app.command("eval")(evaluate)
 
 
 def _show_version(is_asked: bool) -> None:

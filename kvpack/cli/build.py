@@ -1,8 +1,7 @@
 """kvpack build"""
 
-import json
 import shlex
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
@@ -24,15 +23,10 @@ def build(
     model: options.Model = None,
     revision: options.Revision = None,
     adapter: options.Adapter = None,
-    system: Annotated[str | None, Option(metavar="TEXT", help="A system prompt. It becomes part of the pack.")] = None,
-    template_arg: Annotated[
-        list[str] | None,
-        Option(
-            metavar="NAME=VALUE", help="A variable for the chat template, such as enable_thinking=true. Repeatable."
-        ),
-    ] = None,
-    bits: Annotated[int, Option(metavar="N", help="Bits for each stored number: 16 or 32.")] = 16,
-    seed: Annotated[int, Option(metavar="N", help="Seeds the probes. The same seed gives the same file.")] = 0,
+    system: options.System = None,
+    template_arg: options.TemplateArgs = None,
+    bits: options.Bits = 16,
+    seed: options.Seed = 0,
     no_text: Annotated[bool, Option("--no-text", help="Leave the text out. The pack is still confidential.")] = False,
     force: Annotated[bool, Option("--force", help="Overwrite the output even if it is not a pack.")] = False,
     device: options.Device = "auto",
@@ -56,11 +50,11 @@ def build(
             keep_text=not no_text,
             force=force,
             progress=progress,
-            ratio=_number(ratio),
+            ratio=options.parse_ratio(ratio),
             bits=bits,
             seed=seed,
             system=system,
-            template_args=dict(map(_template_arg, template_arg or ())),
+            template_args=options.parse_template_args(template_arg),
         )
     header = result.pack.header
     if as_json:
@@ -72,22 +66,3 @@ def build(
         command = f'kvpack ask {shlex.quote(str(result.path))} "What is this document about?"'
         out.print(printable(f"Try: {command}"), soft_wrap=True)
     summary.warn_if_low(header)
-
-
-def _number(text: str) -> float | str:
-    """What is not a number, such as 20%, goes on as it is, to be refused with the same advice as 20."""
-    try:
-        return float(text)
-    except ValueError:
-        return text
-
-
-def _template_arg(text: str) -> tuple[str, Any]:
-    name, equals, value = text.partition("=")
-    if not (equals and name.isidentifier()):
-        raise kvpack.OptionError(f"--template-arg takes NAME=VALUE, such as enable_thinking=true; got {text!r}.")
-    try:
-        # Python's False would otherwise be a string, and so true.
-        return name, json.loads(value.lower() if value in ("True", "False") else value)
-    except ValueError:
-        return name, value

@@ -1,8 +1,11 @@
 """Options that mean the same in every verb."""
 
-from typing import Annotated
+import json
+from typing import Annotated, Any
 
 from typer import Option
+
+from kvpack.errors import OptionError
 
 Model = Annotated[
     str | None,
@@ -21,3 +24,32 @@ Device = Annotated[
 ]
 Dtype = Annotated[str, Option(metavar="NAME", help="auto, float32, bfloat16 or float16.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]
+System = Annotated[str | None, Option(metavar="TEXT", help="A system prompt. It becomes part of the pack.")]
+TemplateArgs = Annotated[
+    list[str] | None,
+    Option(metavar="NAME=VALUE", help="A variable for the chat template, such as enable_thinking=true. Repeatable."),
+]
+Bits = Annotated[int, Option(metavar="N", help="Bits for each stored number: 16 or 32.")]
+Seed = Annotated[int, Option(metavar="N", help="Seeds the probes. The same seed gives the same pack.")]
+
+
+def parse_ratio(text: str) -> Any:
+    """What is not a number, such as 20%, goes on as it is, to be refused with the same advice as 20."""
+    try:
+        return float(text)
+    except ValueError:
+        return text
+
+
+def parse_template_args(texts: list[str] | None) -> dict[str, Any]:
+    arguments = {}
+    for text in texts or ():
+        name, equals, value = text.partition("=")
+        if not (equals and name.isidentifier()):
+            raise OptionError(f"--template-arg takes NAME=VALUE, such as enable_thinking=true; got {text!r}.")
+        try:
+            # Python's False would otherwise be a string, and so true.
+            arguments[name] = json.loads(value.lower() if value in ("True", "False") else value)
+        except ValueError:
+            arguments[name] = value
+    return arguments

@@ -37,6 +37,16 @@ class ModelIdentity(Struct, frozen=True, kw_only=True):
         name = self.name or f"an unnamed {self.family} model"
         return name if self.adapter is None else f"{name} with the adapter {self.adapter}"
 
+    def full_slots(self, num_tokens: int) -> int:
+        """The slots that so many tokens take uncompacted. A sliding layer holds only its window."""
+        return self.heads * sum(
+            num_tokens if window is None else min(num_tokens, window - 1) for window in self.windows
+        )
+
+    def cache_bytes(self, num_prefix_tokens: int, num_slots: int) -> int:
+        """Keys and values at 16 bits."""
+        return (num_prefix_tokens * self.heads * len(self.windows) + num_slots) * self.head_size * 2 * 2
+
 
 class Settings(Struct, frozen=True, kw_only=True):
     ratio: Annotated[float, Meta(gt=0, le=1)]
@@ -100,18 +110,13 @@ class Header(Struct, frozen=True, kw_only=True):
 
     @property
     def full_slots(self) -> int:
-        """The slots that the document takes in the full cache, where a sliding layer holds only its window."""
-        return self.model.heads * sum(
-            part.tokens if window is None else min(part.tokens, window - 1)
-            for part in self.parts
-            for window in self.model.windows
-        )
+        """The slots that the document takes in the full cache."""
+        return sum(self.model.full_slots(part.tokens) for part in self.parts)
 
     @property
     def full_cache_bytes(self) -> int:
         """The full cache of prefix and document, keys and values, at 16 bits."""
-        prefix_slots = self.prefix.tokens * self.model.heads * len(self.model.windows)
-        return (prefix_slots + self.full_slots) * self.model.head_size * 2 * 2
+        return self.model.cache_bytes(self.prefix.tokens, self.full_slots)
 
 
 class _Versioned(Struct):

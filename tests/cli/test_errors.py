@@ -4,7 +4,6 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub.errors import GatedRepoError
 
-import kvpack
 from kvpack.runtime import loading
 from tests.tiny import tiny_config, tiny_model
 
@@ -44,6 +43,14 @@ def no_weights(monkeypatch):
         ("ask ferry.safetensors", 2, "one question"),
         ("ask ferry.safetensors Who won", 2, "in quotes"),
         ("ask ferry.safetensors Why? --temperature -1", 2, "temperature"),
+        ("eval cut.safetensors", 1, "cut short"),
+        ("eval long.txt", 1, "Split the document"),
+        ("eval doc.txt --ratios 0.2,5", 2, "use 0.2"),
+        ("eval doc.txt --ratios ,", 2, "at least one ratio"),
+        ("eval doc.txt --plot doc.txt", 2, ".png"),
+        ("eval doc.txt --plot nowhere/plot.png", 1, "Cannot write"),
+        ("eval doc.txt --questions missing.txt", 1, "No such file"),
+        ("eval ferry.safetensors --ratios 0.1", 2, "already built"),
         ("inspect cut.safetensors", 1, "cut short"),
         ("inspect empty.txt", 1, "not a pack"),
     ],

@@ -125,3 +125,22 @@ def test_quick_commands_never_import_torch(arguments, pack_path):
         for line in subprocess.run(command, capture_output=True, text=True).stderr.splitlines()
     ]
     assert "typer" in imported and "torch" not in imported and "transformers" not in imported
+
+
+def test_eval_of_a_document_shows_table_chart_worst_questions_and_plot(run):
+    Path("q.jsonl").write_text('{"question": "Who is [b]it?", "answers": ["Idra"]}\n')
+    Path("doc.txt").rename("$\\doc$.txt")
+    result = run("eval", "$\\doc$.txt", "--ratios", "0.1, 0.5", "--questions", "q.jsonl", "--plot", "plot.svg")
+    for words in ("Accuracy", "Keeps 50%", "Cut to 10%", "No document", "█", "pack that keeps 10%", "Who is [b]it?"):
+        assert words in result.out
+    assert max(map(len, result.out.splitlines())) <= 80
+    assert "keeps 50%" in Path("plot.svg").read_text()
+
+
+def test_eval_of_a_pack_as_json(run):
+    built = json.loads(run("build", "doc.txt", "-o", "unsuffixed", "--json").out)
+    report = json.loads(run("eval", "unsuffixed", "--json").out)
+    assert [score["kind"] for score in report["scores"]] == ["full", "pack", "cut", "none"]
+    assert report["scores"][1]["fidelity"] == pytest.approx(built["fidelity"], abs=1e-3)
+    run("build", "doc.txt", "--no-text")
+    assert "--no-text" in run("eval", PACK).err

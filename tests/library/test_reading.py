@@ -43,3 +43,18 @@ def test_a_bad_question_is_named_by_its_line(tmp_path, line):
     (tmp_path / "a").write_text(f'{{"question": "Who?"}}\n\n{line}\n')
     with pytest.raises(kvpack.DocumentError, match="line 3"):
         read_questions(tmp_path / "a")
+
+
+@pytest.mark.parametrize(
+    ("gold", "text", "is_right"),
+    [
+        ("the Blue Door", "Behind a blue door.", True),
+        ("1,400", "It costs 1400 crowns.", True),
+        ("4", "It costs 24 crowns.", False),
+        ("二十七天", "每年有二十七天。", True),
+        ("The", "Plan B", None),
+        ("...", "Anything", None),
+    ],
+)
+def test_an_answer_is_right_if_it_contains_a_gold_one(gold, text, is_right):
+    assert Question("?", (gold,)).is_answered_by(text) is is_right

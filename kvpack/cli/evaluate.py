@@ -1,0 +1,89 @@
+"""kvpack eval"""
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+import kvpack
+from kvpack.api.options import make_sweep_settings
+from kvpack.cli import options
+from kvpack.cli.terminal import print_json, progress_bars, tell
+from kvpack.format.container import SUFFIX, has_signature
+from kvpack.library.reading import read_text
+
+DEFAULT_RATIOS = "0.2,0.1,0.05"
+
+
+def evaluate(
+    target: Annotated[str, Argument(metavar="PACK | DOCUMENT", help="A pack, or a document to try at several ratios.")],
+    questions_file: Annotated[
+        str | None,
+        Option(
+            "--questions",
+            metavar="FILE",
+            help='A question a line, or JSON Lines of "question" and gold "answers". Default: held-back probes.',
+        ),
+    ] = None,
+    ratios: Annotated[
+        str | None, Option(metavar="LIST", help=f"For a document: the shares to keep. Default: {DEFAULT_RATIOS}.")
+    ] = None,
+    worst: Annotated[int, Option(metavar="N", min=0, help="How many of the worst questions to show.")] = 3,
+    plot: Annotated[
+        Path | None, Option(metavar="FILE", help="Draw fidelity against size: .png, .svg or .pdf. Needs matplotlib.")
+    ] = None,
+    model: options.Model = None,
+    revision: options.Revision = None,
+    adapter: options.Adapter = None,
+    system: options.System = None,
+    template_arg: options.TemplateArgs = None,
+    bits: options.Bits = 16,
+    seed: options.Seed = 0,
+    device: options.Device = "auto",
+    dtype: options.Dtype = "auto",
+    as_json: options.Json = False,
+) -> None:
+    """Measure what a pack loses, on your own questions.
+
+    \b
+    kvpack eval doc.txt.safetensors --questions questions.jsonl
+    kvpack eval doc.txt --ratios 0.2,0.1,0.05 --plot fidelity.png
+    """
+    from kvpack.cli import plotting, report
+
+    questions = None if questions_file is None else kvpack.read_questions(questions_file)
+    if plot is not None:
+        plotting.check_plot(plot)
+    arguments = options.parse_template_args(template_arg)
+    settings: dict[str, Any] = {"bits": bits, "seed": seed, "system": system, "template_args": arguments}
+    loading: dict[str, Any] = {"revision": revision, "adapter": adapter, "device": device, "dtype": dtype}
+    with progress_bars() as progress:
+        if _is_pack(target):
+            if ratios or system or template_arg or (bits, seed) != (16, 0):
+                raise kvpack.OptionError(f"{target} is already built. To try other settings, evaluate its document.")
+            pack = kvpack.load(target)
+            _ = pack.parts[0].token_ids  # A pack without its text is refused before the model is loaded.
+            loaded = pack.load_model(model, progress=progress, **loading)
+            evaluation = kvpack.evaluate(*loaded, pack, questions, progress=progress)
+        else:
+            shares = [options.parse_ratio(share) for share in (ratios or DEFAULT_RATIOS).replace(",", " ").split()]
+            smallest, text = make_sweep_settings(shares, **settings)[-1], read_text(target)
+
+            from kvpack.api.models import load_model_for
+
+            loaded = load_model_for(text, smallest, model, progress=progress, **loading)
+            evaluation = kvpack.sweep(*loaded, text, shares, questions, progress=progress, **settings)
+    if as_json:
+        print_json(dataclasses.asdict(evaluation))
+    else:
+        report.print_evaluation(evaluation, worst)
+    if plot is not None:
+        plotting.save_plot(evaluation, Path(target).name, plot)
+        tell(f"Wrote {plot}")
+
+
+def _is_pack(target: str) -> bool:
+    is_readable = os.path.isfile(target) and os.access(target, os.R_OK)  # noqa: PTH113 (Path's can raise)
+    return target.endswith(SUFFIX) or (is_readable and has_signature(Path(target)))

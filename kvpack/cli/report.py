@@ -1,0 +1,91 @@
+"""An evaluation in the terminal."""
+
+from typing import TYPE_CHECKING
+
+from rich.table import Table
+
+from kvpack.cli.summary import percent, print_rows, size_of
+from kvpack.cli.terminal import out, printable
+
+if TYPE_CHECKING:
+    from kvpack import Evaluation, Outcome, Score
+
+_BAR_WIDTH = 36
+
+
+def print_evaluation(evaluation: "Evaluation", num_worst: int) -> None:
+    count = len(evaluation.scores[0].outcomes)
+    which = (
+        "held-back probes (give your own with --questions)"
+        if evaluation.used_probes
+        else "question" + "s" * (count > 1)
+    )
+    out.print(f"On {count} {which}", style="bold")
+    _print_table(evaluation)
+    out.print(
+        "Fidelity, KL, top-1 agreement and perplexity (Ppl) say how closely each follows the full cache's answers, not "
+        "whether those are right. Cut is the start of the document in as many slots as the pack.",
+        style="dim",
+    )
+    if evaluation.scores[0].fidelity is None:
+        out.print("\nFidelity is not measurable: the document makes almost no difference to these answers.")
+    else:
+        _print_chart(evaluation)
+    _print_worst(evaluation, num_worst)
+
+
+def label_of(score: "Score") -> str:
+    share = percent(score.ratio)
+    return {"full": "Full cache", "pack": f"Keeps {share}", "cut": f"Cut to {share}", "none": "No document"}[score.kind]
+
+
+def _print_table(evaluation: "Evaluation") -> None:
+    columns = {
+        "Size": [size_of(score.bytes) for score in evaluation.scores],
+        "Fidelity": [_share(score.fidelity, 1) for score in evaluation.scores],
+        "KL": [f"{score.kl:.4f}" for score in evaluation.scores],
+        "Top-1": [_share(score.top1_agreement, 1) for score in evaluation.scores],
+        "Ppl": [f"{score.perplexity:.2f}" for score in evaluation.scores],
+        "Accuracy": [_share(score.accuracy, 0) for score in evaluation.scores],
+        "Build": [
+            "-" if score.build_seconds is None else f"{score.build_seconds:.0f} s" for score in evaluation.scores
+        ],
+        "Answer": [f"{score.answer_seconds:.1f} s" for score in evaluation.scores],
+    }
+    columns = {title: cells for title, cells in columns.items() if set(cells) != {"-"}}
+    table = Table("", box=None, pad_edge=False, header_style="dim", collapse_padding=True)
+    for title in columns:
+        table.add_column(title, justify="right", overflow="fold")
+    for score, *cells in zip(evaluation.scores, *columns.values(), strict=True):
+        table.add_row(label_of(score), *cells, style="bold" if score.kind == "pack" else "")
+    out.print(table)
+
+
+def _print_chart(evaluation: "Evaluation") -> None:
+    out.print("\nFidelity against size", style="bold")
+    for score in sorted(evaluation.scores, key=lambda score: -score.bytes):
+        block = "█" if score.kind == "pack" else "░"
+        bar = block * round(_BAR_WIDTH * max(score.fidelity or 0, 0))
+        line = f"{size_of(score.bytes):>9}  {label_of(score):<12} {bar:<{_BAR_WIDTH}} {_share(score.fidelity, 1):>6}"
+        out.print(line, style="green" if score.kind == "pack" else "", soft_wrap=True)
+
+
+def _print_worst(evaluation: "Evaluation", count: int) -> None:
+    smallest = evaluation.packs[-1]
+    pairs = sorted(zip(evaluation.scores[0].outcomes, smallest.outcomes, strict=True), key=lambda pair: -pair[1].kl)
+    if count:
+        out.print(f"\nThe worst questions for the pack that keeps {percent(smallest.ratio)}", style="bold")
+    for full, packed in pairs[:count]:
+        out.print(f"{printable(full.question)} (KL {packed.kl:.3f})")
+        print_rows({"Full cache": _judged(full), "Pack": _judged(packed)})
+
+
+def _judged(outcome: "Outcome") -> str:
+    return (
+        " ".join(outcome.answer.split())
+        + {None: "", True: " (right)", False: " (no gold answer in it)"}[outcome.is_right]
+    )
+
+
+def _share(value: float | None, digits: int) -> str:
+    return "-" if value is None else f"{value:.{digits}%}"
