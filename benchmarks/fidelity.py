@@ -22,6 +22,7 @@ class Result(NamedTuple):
     kl_without_document: float
     estimate: float | None
     share_of_size_limit: float
+    times_smaller: float
 
 
 def size_limit(header: kvpack.Header) -> float:
@@ -33,7 +34,10 @@ def size_limit(header: kvpack.Header) -> float:
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--ratios", nargs="+", type=float, default=[0.2, 0.1])
+    parser.add_argument("--mixes", nargs="+", metavar="RATIO:BITS", help="In place of --ratios, which are at 16 bits.")
     arguments = parser.parse_args()
+    mixes = [(float(ratio), int(bits)) for ratio, bits in (mix.split(":") for mix in arguments.mixes or ())]
+    mixes = mixes or [(ratio, 16) for ratio in arguments.ratios]
     model, tokenizer = kvpack.load_model(arguments.model, device=arguments.device, dtype=arguments.dtype)
     print_conditions(model)
 
@@ -43,30 +47,29 @@ def main() -> None:
         path = Path(folder, "pack.safetensors")
         for document in documents:
             # These are the two steps of kvpack.build. The first does not depend on the ratio, so it is done once.
-            study = study_document(model, tokenizer, document.text, make_settings(ratio=min(arguments.ratios)))
+            study = study_document(model, tokenizer, document.text, make_settings())
             turns = [study.document.prompt.question(entry.question) for entry in document.questions]
             exchanges = answer_greedily(model, study.full.context(), turns, stop_ids(model, tokenizer))
             baseline = mean_kl(model, study.no_document, exchanges)
-            for ratio in arguments.ratios:
-                kvpack.Pack(assemble(study, make_settings(ratio=ratio))).save(path)
-                pack = kvpack.load(path)
+            for ratio, bits in mixes:
+                kvpack.Pack(assemble(study, make_settings(ratio=ratio, bits=bits))).save(path)
+                pack, size = kvpack.load(path), path.stat().st_size
                 kl = mean_kl(model, pack.prepare(model, tokenizer, "?")[CACHE_ARGUMENT].context, exchanges)
-                results[ratio].append(
-                    Result(kl, baseline, pack.fidelity, path.stat().st_size / size_limit(pack.header))
-                )
-            kls = ", ".join(f"{results[ratio][-1].kl:.4f} at {ratio}" for ratio in arguments.ratios)
-            print(f"{document.id}: {pack.header.num_tokens} tokens, KL {kls}, {baseline:.3f} with none", flush=True)
+                sizes = size / size_limit(pack.header), pack.header.full_cache_bytes / size
+                results[ratio, bits].append(Result(kl, baseline, pack.fidelity, *sizes))
+            kls = ", ".join(f"{rows[-1].kl:.4f}" for rows in results.values())
+            print(f"{document.id}: {pack.header.num_tokens} tokens, KL {kls}; {baseline:.3f} with none", flush=True)
 
     print(f"\n{len(documents)} documents, {sum(len(document.questions) for document in documents)} questions")
-    print("| Ratio | KL | Fidelity | Worst document | The packs' own estimate | Largest file, of its limit |")
-    print("|---|---|---|---|---|---|")
-    for ratio, rows in results.items():
+    print("| Ratio | Bits | KL | Fidelity | Worst document | Own estimate | Largest file, of its limit | Smaller by |")
+    print("|---" * 8 + "|")
+    for (ratio, bits), rows in results.items():
         kl, baseline = mean(row.kl for row in rows), mean(row.kl_without_document for row in rows)
         worst = min(1 - row.kl / row.kl_without_document for row in rows)
         estimates = [row.estimate for row in rows if row.estimate is not None]
         estimate = f"{mean(estimates):.1%}" if estimates else "not measurable"
-        size = max(row.share_of_size_limit for row in rows)
-        print(f"| {ratio} | {kl:.4f} | {1 - kl / baseline:.1%} | {worst:.1%} | {estimate} | {size:.0%} |")
+        sizes = f"{max(row.share_of_size_limit for row in rows):.0%} | {mean(row.times_smaller for row in rows):.1f}×"
+        print(f"| {ratio} | {bits} | {kl:.4f} | {1 - kl / baseline:.1%} | {worst:.1%} | {estimate} | {sizes} |")
 
 
 if __name__ == "__main__":

@@ -1,15 +1,22 @@
 """Build a pack from text."""
 
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
-from kvpack.api.options import DEFAULT_RATIO, as_json, check_text, make_settings
+from msgspec.structs import replace
+
+from kvpack.api.options import as_json, check_text, make_settings
 from kvpack.api.pack import Pack
 from kvpack.building.assembly import assemble
+from kvpack.building.document import lay_out
+from kvpack.building.sizing import ratio_for_size, smallest_reaching
 from kvpack.building.study import study_document
 from kvpack.errors import DocumentError
+from kvpack.format.file import Contents
 from kvpack.progress import Progress, silent
 from kvpack.runtime.architecture import unwrap
+from kvpack.runtime.identity import identify
 
 
 def build(
@@ -17,7 +24,9 @@ def build(
     tokenizer: Any,
     text: str,
     *,
-    ratio: float = DEFAULT_RATIO,
+    ratio: float | None = None,
+    max_size: int | None = None,
+    min_fidelity: float | None = None,
     bits: int = 16,
     seed: int = 0,
     system: str | None = None,
@@ -29,13 +38,41 @@ def build(
 ) -> Pack:
     """Read text once with a stock transformers causal language model, and keep the share `ratio` of its cache.
 
+    The ratio is 0.2 unless it is given, or chosen: max_size fills that many bytes, and min_fidelity finds the smallest
+    pack whose own estimate reaches it.
+
     system replaces the template's own system prompt, and template_args are variables for the template. name is the
     source's name, and fields are any JSON values of your own; both are stored in the header.
     """
-    settings = make_settings(ratio=ratio, bits=bits, seed=seed, system=system, template_args=template_args)
+    settings = make_settings(
+        ratio=ratio,
+        max_size=max_size,
+        min_fidelity=min_fidelity,
+        bits=bits,
+        seed=seed,
+        system=system,
+        template_args=template_args,
+    )
     fields = as_json(fields, "fields")
     check_text(text, "The document", DocumentError)
     if name is not None:
         check_text(name, "The name")
-    study = study_document(unwrap(model), tokenizer, text, settings, progress)
-    return Pack(assemble(study, settings, name=name, keep_text=keep_text, fields=fields, progress=progress))
+    model = unwrap(model)
+    if max_size is not None:
+        document, identity = lay_out(model.config, tokenizer, text, settings), identify(model, tokenizer)
+        largest = ratio_for_size(document, identity, settings, keep_text=keep_text, labels=[name, fields])
+        settings = replace(settings, ratio=largest)
+    study = study_document(model, tokenizer, text, settings, progress)
+    make = partial(assemble, study, name=name, keep_text=keep_text, fields=fields)
+    if min_fidelity is None:
+        return Pack(make(settings, progress=progress))
+
+    def attempt(ratio: float) -> Contents:
+        stage = f"Trying ratio {ratio:g}"
+        # Only the fit reports a total above 1, and it is nearly all of the work.
+        return make(
+            replace(settings, ratio=ratio),
+            progress=lambda _, done, total: progress(stage, done, total) if total > 1 else None,
+        )
+
+    return Pack(smallest_reaching(min_fidelity, settings.ratio, len(study.document.token_ids), attempt))

@@ -191,7 +191,7 @@ def _compare(
     first = packs[0][0]
     header, token_ids = first.header, first.parts[0].token_ids
     prompt = Prompt(tokenizer, header.settings.system, header.settings.template_args)
-    questions = asked or list(map(Question, held_back_questions(first.parts[0].text, prompt, header.settings.seed)))
+    questions = asked or list(map(Question, held_back_questions(first.parts[0].text, prompt, header.settings)))
 
     def opening(kind: Kind, ratio: float) -> _Tally:
         count, start = slots_per_head(ratio, len(token_ids)), time.perf_counter()

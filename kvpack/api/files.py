@@ -42,8 +42,8 @@ def build_file(
 ) -> BuildResult:
     """Read a text file ("-" is standard input), load the model, build the pack and save it.
 
-    The pack goes beside the document, unless output names a file or a folder. The settings are those of build: ratio,
-    bits, seed, system and template_args. All that can be checked is checked before the weights are loaded.
+    The pack goes beside the document, unless output names a file or a folder. The settings are those of build, such as
+    ratio, bits and system. All that can be checked is checked before the weights are loaded.
     """
     checked = make_settings(**settings)
     text = read_text(document)

@@ -1,9 +1,10 @@
 """Defaults and checks that need no torch, so that a mistake is reported at once."""
 
 import math
+import numbers
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, Literal, cast
 
 import msgspec
 
@@ -27,28 +28,49 @@ def default_model() -> str:
 
 def make_settings(
     *,
-    ratio: float = DEFAULT_RATIO,
+    ratio: float | None = None,
+    max_size: int | None = None,
+    min_fidelity: float | None = None,
     bits: int = 16,
     seed: int = 0,
     system: str | None = None,
     template_args: Mapping[str, Any] | None = None,
 ) -> Settings:
-    if isinstance(ratio, bool) or not isinstance(ratio, int | float) or not 0 < ratio <= 1:
+    """With max_size or min_fidelity the ratio starts at 1, for the build to lower."""
+    has_goal = max_size is not None or min_fidelity is not None
+    if ratio is None:
+        ratio = 1 if has_goal else DEFAULT_RATIO
+    elif has_goal:
+        raise OptionError("A size or a fidelity chooses the ratio for you. Leave out one or the other.")
+    if not _is_number(ratio) or not 0 < ratio <= 1:
         shown = f"{ratio:g}" if isinstance(ratio, float) else repr(ratio)
         raise OptionError(
             f"ratio is the share kept, above 0 and at most 1; got {shown}. To keep 20% (5 times smaller), use 0.2."
         )
-    if bits not in (16, 32):
-        raise OptionError(f"bits must be 16 or 32; got {bits!r}.")
+    if max_size is not None and not (_is_number(max_size) and 0 < max_size < 2**63):
+        raise OptionError(f"max_size is a number of bytes, above 0; got {max_size!r}.")
+    if min_fidelity is not None and not (_is_number(min_fidelity) and 0 < min_fidelity < 1):
+        raise OptionError(f"min_fidelity is above 0 and below 1; got {min_fidelity!r}. For 98%, use 0.98.")
+    if not isinstance(bits, int) or bits not in (4, 8, 16, 32):
+        raise OptionError(f"bits must be 4, 8, 16 or 32; got {bits!r}.")
     check_seed(seed)
     if system is not None:
         check_text(system, "The system prompt")
     if reserved := _RESERVED_TEMPLATE_ARGS & set(template_args or ()):
         raise OptionError(f"{min(reserved)} is not a variable of the chat template. Leave it out.")
-    arguments = as_json(template_args, "template_args")
     return Settings(
-        ratio=float(ratio), bits=32 if bits == 32 else 16, seed=seed, system=system, template_args=arguments
+        ratio=float(ratio),
+        bits=cast(Literal[4, 8, 16, 32], bits),
+        seed=seed,
+        system=system,
+        template_args=as_json(template_args, "template_args"),
+        max_size=None if max_size is None else int(max_size),
+        min_fidelity=None if min_fidelity is None else float(min_fidelity),
     )
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
 def make_sweep_settings(ratios: Sequence[float], **settings: Any) -> list[Settings]:

@@ -12,7 +12,15 @@ from kvpack.building.study import Study, evaluating
 from kvpack.errors import ModelError
 from kvpack.format.file import Contents
 from kvpack.format.header import Estimate, Header, PartInfo, PrefixInfo, Settings, SourceInfo
-from kvpack.format.tensors import PartTensors, PrefixTensors, checksum, named, stored_floats, stored_integers
+from kvpack.format.tensors import (
+    PartTensors,
+    PrefixTensors,
+    checksum,
+    named,
+    stored_floats,
+    stored_integers,
+    stored_slots,
+)
 from kvpack.progress import Progress, silent
 from kvpack.runtime.placement import place
 
@@ -62,14 +70,13 @@ def _prefix(study: Study, bits: int) -> PrefixTensors:
 
 def _part(study: Study, settings: Settings, keep_text: bool, progress: Progress) -> PartTensors:
     document = study.document
-    heads, origins = zip(*compact(study, settings.ratio, settings.seed, progress), strict=True)
-    keys, values, bias = (torch.cat(tensors) for tensors in zip(*heads, strict=True))
-    if not all(tensor.isfinite().all() for tensor in (keys, values, bias)):
+    heads, origins = zip(*compact(study, settings, progress), strict=True)
+    keys, values, bias = zip(*heads, strict=True)
+    if not all(tensor.isfinite().all() for tensor in (*keys, *values, *bias)):
         raise ModelError(f"The model overflowed in {study.model.dtype} on the probes. Use bfloat16 or float32.")
     return PartTensors(
-        keys=stored_floats(keys, settings.bits),
-        values=stored_floats(values, settings.bits),
-        bias=bias,
+        **stored_slots(keys, values, settings.bits),
+        bias=torch.cat(bias),
         origins=stored_integers(torch.cat(origins)),
         offsets=stored_integers([0, *accumulate(map(len, origins))]),
         text=torch.frombuffer(bytearray(document.text.encode()), dtype=torch.uint8) if keep_text else None,

@@ -27,6 +27,8 @@ class Document:
 
 def lay_out(config: PreTrainedConfig, tokenizer: Any, text: str, settings: Settings) -> Document:
     architecture = architecture_of(config)
+    if settings.bits == 4 and architecture.head_size % 2:
+        raise ModelError(f"4 bits need an even head size, and this model's is {architecture.head_size}. Use 8.")
     prompt = Prompt(tokenizer, settings.system, settings.template_args)
     prefix_ids = prompt.prefix_ids()
     token_ids, ends = prompt.document(text)

@@ -5,6 +5,7 @@ import random
 import re
 from dataclasses import dataclass
 
+from kvpack.format.header import Settings
 from kvpack.runtime.prompt import Prompt
 
 # In tokens. Each passage costs a question, which has to attend to the whole document, so past STRETCH_FROM tokens the
@@ -54,15 +55,15 @@ class Probes:
     """Questions that measure fidelity, and that the fit never sees."""
 
 
-def make_probes(text: str, prompt: Prompt, *, end: list[int], room: int, seed: int) -> Probes:
+def make_probes(text: str, prompt: Prompt, *, end: list[int], room: int, settings: Settings) -> Probes:
     """end closes an answer, and room is the most tokens that a probe may have."""
-    rng = random.Random(seed)
+    rng = random.Random(settings.seed)
     passages = split_passages(text, prompt)
 
     def ask(words: list[str]) -> list[int]:
         return prompt.question(_question(words, prompt, rng))
 
-    held_back = _distinct([prompt.question(question) for question in _hold_back(passages, prompt, rng)])
+    held_back = _distinct([prompt.question(question) for question in _hold_back(passages, prompt, settings, rng)])
     asked = [(ask(words), words) for words in passages]
     overviews = _CHINESE_OVERVIEWS if _is_chinese(text) else _OVERVIEWS
     answered = [*map(prompt.question, overviews), *map(ask, _spread(passages, NUM_ANSWERED - len(overviews), rng))]
@@ -72,9 +73,9 @@ def make_probes(text: str, prompt: Prompt, *, end: list[int], room: int, seed: i
     return Probes(sorted(quoted, key=len), [turn for turn in _distinct(answered) if turn not in held_back], held_back)
 
 
-def held_back_questions(text: str, prompt: Prompt, seed: int) -> list[str]:
+def held_back_questions(text: str, prompt: Prompt, settings: Settings) -> list[str]:
     """The questions that make_probes holds back, as text."""
-    return _hold_back(split_passages(text, prompt), prompt, random.Random(seed))
+    return _hold_back(split_passages(text, prompt), prompt, settings, random.Random(settings.seed))
 
 
 def split_passages(text: str, prompt: Prompt) -> list[list[str]]:
@@ -93,8 +94,9 @@ def split_passages(text: str, prompt: Prompt) -> list[list[str]]:
     return [list(words) for words in dict.fromkeys(map(tuple, passages))]
 
 
-def _hold_back(passages: list[list[str]], prompt: Prompt, rng: random.Random) -> list[str]:
-    return list(dict.fromkeys(_question(words, prompt, rng) for words in _spread(passages, NUM_HELD_BACK, rng)))
+def _hold_back(passages: list[list[str]], prompt: Prompt, settings: Settings, rng: random.Random) -> list[str]:
+    count = NUM_HELD_BACK * (1 if settings.min_fidelity is None else 3)  # A search would chase the noise of a few.
+    return list(dict.fromkeys(_question(words, prompt, rng) for words in _spread(passages, count, rng)))
 
 
 def _question(words: list[str], prompt: Prompt, rng: random.Random) -> str:

@@ -73,8 +73,9 @@ def study_document(
     _check_memory(model, architecture, num_prefix + num_tokens)
     stop = stop_ids(model, tokenizer)
     end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    probes = make_probes(text, document.prompt, end=end, room=SPARE_POSITIONS, seed=settings.seed)
-    is_lossless = slots_per_head(settings.ratio, num_tokens) == num_tokens
+    probes = make_probes(text, document.prompt, end=end, room=SPARE_POSITIONS, settings=settings)
+    keeps_all = slots_per_head(settings.ratio, num_tokens) == num_tokens and settings.min_fidelity is None
+    is_lossless = keeps_all and settings.bits >= 16
     quoted, answered = ([], []) if is_lossless else (probes.quoted, probes.answered)
 
     with evaluating(model):

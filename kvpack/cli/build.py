@@ -6,7 +6,6 @@ from typing import Annotated
 from typer import Argument, Option
 
 import kvpack
-from kvpack.api.options import DEFAULT_RATIO
 from kvpack.cli import options, summary
 from kvpack.cli.terminal import out, print_json, printable, progress_bars
 
@@ -14,8 +13,15 @@ from kvpack.cli.terminal import out, print_json, printable, progress_bars
 def build(
     document: Annotated[str, Argument(metavar="DOCUMENT", help="A UTF-8 text file, or - for standard input.")],
     ratio: Annotated[
-        str, Option(metavar="SHARE", help="The share of the cache to keep: 0.2 keeps 20%, five times smaller.")
-    ] = str(DEFAULT_RATIO),
+        str | None, Option(metavar="SHARE", help="The share of the cache to keep. The default, 0.2, keeps 20%.")
+    ] = None,
+    max_size: Annotated[
+        str | None, Option(metavar="SIZE", help="In place of a ratio: keep as much as fits in this, such as 20MB.")
+    ] = None,
+    min_fidelity: Annotated[
+        float | None,
+        Option(metavar="SHARE", help="In place of a ratio: the smallest pack that reaches this, such as 0.98."),
+    ] = None,
     output: Annotated[
         str | None,
         Option("--output", "-o", metavar="PATH", help="A file or folder for the pack. Default: DOCUMENT.safetensors."),
@@ -50,7 +56,9 @@ def build(
             keep_text=not no_text,
             force=force,
             progress=progress,
-            ratio=options.parse_ratio(ratio),
+            ratio=None if ratio is None else options.parse_ratio(ratio),
+            max_size=None if max_size is None else options.parse_size(max_size),
+            min_fidelity=min_fidelity,
             bits=bits,
             seed=seed,
             system=system,

@@ -1,6 +1,8 @@
 """Options that mean the same in every verb."""
 
 import json
+import re
+from fractions import Fraction
 from typing import Annotated, Any
 
 from typer import Option
@@ -29,7 +31,9 @@ TemplateArgs = Annotated[
     list[str] | None,
     Option(metavar="NAME=VALUE", help="A variable for the chat template, such as enable_thinking=true. Repeatable."),
 ]
-Bits = Annotated[int, Option(metavar="N", help="Bits for each stored number: 16 or 32.")]
+Bits = Annotated[
+    int, Option(metavar="N", help="Bits for each stored number: 4, 8, 16 or 32. Fewer save disk, not memory.")
+]
 Seed = Annotated[int, Option(metavar="N", help="Seeds the probes. The same seed gives the same pack.")]
 
 
@@ -39,6 +43,14 @@ def parse_ratio(text: str) -> Any:
         return float(text)
     except ValueError:
         return text
+
+
+def parse_size(text: str) -> int:
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?(?:([KMG])(I?))?B?", text.upper())
+    if match is None:
+        raise OptionError(f"A size is a number with a unit, such as 20MB, 512KiB or 1.5GB; got {text!r}.")
+    number, unit, is_binary = match.groups()
+    return int(Fraction(number) * (1024 if is_binary else 1000) ** " KMG".index(unit or " "))
 
 
 def parse_template_args(texts: list[str] | None) -> dict[str, Any]:

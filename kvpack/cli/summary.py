@@ -71,9 +71,10 @@ def print_rows(rows: dict[str, str]) -> None:
 def warn_if_low(header: Header) -> None:
     if header.fidelity is not None and header.fidelity < LOW_FIDELITY:
         ratio = min(1, max(2 * header.settings.ratio, 0.1))
+        remedy = f"with --ratio {ratio:g}" if header.settings.bits > 4 else f"with --ratio {ratio:g} or --bits 8"
         tell(
             f"Warning: this pack's fidelity is low ({header.fidelity:.0%}), so its answers will often differ from "
-            f"those on the whole document. Rebuild it to keep more, with --ratio {ratio:g}.",
+            f"those on the whole document. Rebuild it to keep more, {remedy}.",
             "yellow",
         )
 

@@ -50,10 +50,13 @@ class ModelIdentity(Struct, frozen=True, kw_only=True):
 
 class Settings(Struct, frozen=True, kw_only=True):
     ratio: Annotated[float, Meta(gt=0, le=1)]
-    bits: Literal[16, 32]
+    bits: Literal[4, 8, 16, 32]
     seed: int
     system: str | None
     template_args: dict[str, Any]
+    # What was asked for, where the ratio was chosen to meet it.
+    max_size: int | None = None
+    min_fidelity: float | None = None
 
 
 class SourceInfo(Struct, frozen=True, kw_only=True):

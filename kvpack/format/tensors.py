@@ -1,13 +1,15 @@
 """The tensors of a pack, in groups that are each checked and read on their own."""
 
 import hashlib
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, fields
 
 import torch
 from torch import Tensor
 
 from kvpack.format.header import Header, PartInfo
+from kvpack.format.quantised import decode_keys, decode_values, encode_keys, encode_values
 
 _DTYPE_CODES = {
     torch.float32: "F32",
@@ -35,12 +37,25 @@ class PartTensors:
     bias: Tensor  # [S]
     origins: Tensor  # [S], the index of the document token that each slot came from
     offsets: Tensor  # [L × H + 1]
+    key_lows: Tensor | None = None  # [L × H, D], at 8 and 4 bits, where keys and values hold codes
+    key_steps: Tensor | None = None  # [L × H, D]
+    value_steps: Tensor | None = None  # [S]
     text: Tensor | None = None  # UTF-8
     token_ids: Tensor | None = None  # [T]
     token_lengths: Tensor | None = None  # [T], in characters of the text
 
     def slots_per_head(self) -> list[int]:
         return self.offsets.long().diff().tolist()
+
+    def heads(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Each head's keys, values and bias as floats, layer by layer."""
+        for index, span in enumerate(itertools.starmap(slice, itertools.pairwise(self.offsets.tolist()))):
+            keys, values = self.keys[span], self.values[span]
+            if self.key_lows is not None and self.key_steps is not None and self.value_steps is not None:
+                bits = 8 if keys.shape[1] == self.key_lows.shape[1] else 4
+                keys = decode_keys(keys, self.key_lows[index], self.key_steps[index], bits)
+                values = decode_values(values, self.value_steps[span], bits)
+            yield keys, values, self.bias[span]
 
 
 def named(group: PrefixTensors | PartTensors) -> dict[str, Tensor]:
@@ -66,6 +81,24 @@ def stored_floats(tensor: Tensor, bits: int) -> Tensor:
     return half if half.isfinite().all() else tensor.bfloat16()
 
 
+def stored_slots(keys: Sequence[Tensor], values: Sequence[Tensor], bits: int) -> dict[str, Tensor]:
+    """Each head's keys and values [S, D] -> the fields of PartTensors that hold them."""
+    if bits >= 16:
+        return {
+            "keys": stored_floats(torch.cat(list(keys)), bits),
+            "values": stored_floats(torch.cat(list(values)), bits),
+        }
+    key_codes, lows, steps = zip(*(encode_keys(head, bits) for head in keys), strict=True)
+    value_codes, value_steps = encode_values(torch.cat(list(values)), bits)
+    return {
+        "keys": torch.cat(key_codes),
+        "key_lows": torch.stack(lows),
+        "key_steps": torch.stack(steps),
+        "values": value_codes,
+        "value_steps": value_steps,
+    }
+
+
 def stored_integers(values: Sequence[int] | Tensor) -> Tensor:
     """In the narrowest unsigned type that holds them."""
     tensor = torch.as_tensor(values, dtype=torch.int64, device="cpu")
@@ -81,14 +114,18 @@ def prefix_shapes(header: Header) -> dict[str, tuple[int, ...]]:
 
 def part_shapes(header: Header, part: PartInfo) -> dict[str, tuple[int, ...] | None]:
     """The tensors that a part must have. None stands for any shape."""
-    model, slots = header.model, part.slots
+    model, slots, bits = header.model, part.slots, header.settings.bits
+    num_heads, width = len(model.windows) * model.heads, model.head_size // 2 if bits == 4 else model.head_size
     shapes: dict[str, tuple[int, ...] | None] = {
-        "keys": (slots, model.head_size),
-        "values": (slots, model.head_size),
+        "keys": (slots, width),
+        "values": (slots, width),
         "bias": (slots,),
         "origins": (slots,),
-        "offsets": (len(model.windows) * model.heads + 1,),
+        "offsets": (num_heads + 1,),
     }
+    if bits < 16:
+        ranges = (num_heads, model.head_size)
+        shapes |= {"key_lows": ranges, "key_steps": ranges, "value_steps": (slots,)}
     if header.source.has_text:
         shapes |= {"text": None, "token_ids": (part.tokens,), "token_lengths": (part.tokens,)}
     return shapes

@@ -25,16 +25,20 @@ class Slots(NamedTuple):
     bias: Tensor  # [S]
 
 
-def fit_head(references: References, k: Tensor, v: Tensor, softcap: float | None = None) -> Slots:
-    """k and v [S, D] of the kept tokens, in float32."""
-    root = references.weight.sqrt()
+def fit_head(references: References, slots: Slots, softcap: float | None = None) -> Slots:
+    """Leave the keys, and move bias and values from where they are. All in float32."""
+    k, v, bias = slots
+    root, has_bias = references.weight.sqrt(), bool(bias.any())
 
     def columns() -> Iterator[tuple[slice, Tensor]]:
         """The kept columns of P a block at a time [Q, block], with each row scaled for weighted least squares."""
         shift = (root.log() - references.lse)[:, None]
         for start in range(0, len(k), BLOCK_SLOTS):
             block = slice(start, start + BLOCK_SLOTS)
-            yield block, logits_of(references.q, k[block], softcap).add_(shift).clamp_(min=LOWEST_LOGIT).exp_()
+            logits = logits_of(references.q, k[block], softcap).add_(shift)
+            if has_bias:
+                logits += bias[block]
+            yield block, logits.clamp_(min=LOWEST_LOGIT).exp_()
 
     held = list(columns()) if len(root) * len(k) <= HELD_ELEMENTS else None
     rest_share = (references.rest_lse - references.lse).exp() * root
@@ -60,7 +64,7 @@ def fit_head(references: References, k: Tensor, v: Tensor, softcap: float | None
         change = _solve(gram * w * w.T, w * (p.T @ residual), mean)
         values[block] += change
         residual.addmm_(p, w * change, alpha=-1)
-    return Slots(k, values, weight.log())
+    return Slots(k, values, bias + weight.log())
 
 
 def _solve(gram: Tensor, right: Tensor, mean_diagonal: Tensor) -> Tensor:

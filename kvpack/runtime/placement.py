@@ -21,8 +21,7 @@ def place(
     """Each head gets the prefix and its slots in one tensor. Layers move to their device when they are first used."""
     num_prefix = len(prefix.token_ids)
     num_tokens = num_prefix + num_document_tokens
-    counts = part.slots_per_head()
-    slots = zip(part.keys.split(counts), part.values.split(counts), part.bias.split(counts), strict=True)
+    slots = part.heads()
     layers: list[Layer] = []
     for window, prefix_keys, prefix_values in zip(architecture.windows, prefix.keys, prefix.values, strict=True):
         heads: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]] = []

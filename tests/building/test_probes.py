@@ -1,5 +1,6 @@
 import pytest
 
+from kvpack.api.options import make_settings
 from kvpack.building.probes import LONGEST_PASSAGE, make_probes, split_passages
 from kvpack.runtime.prompt import Prompt
 from tests.tiny import TEXT
@@ -22,7 +23,7 @@ def test_passages_cover_the_text_in_any_script(tokenizer, text):
 
 @pytest.mark.parametrize("text", [*SCRIPTS.values(), "Hi", "?", "🙂" * 200], ids=[*SCRIPTS, "word", "mark", "emoji"])
 def test_the_fit_never_sees_a_held_back_question(tokenizer, text):
-    probes = make_probes(text, Prompt(tokenizer), end=[2], room=384, seed=0)
+    probes = make_probes(text, Prompt(tokenizer), end=[2], room=384, settings=make_settings())
     assert probes.quoted and probes.answered and probes.held_back
     for turn in probes.quoted + probes.answered:
         assert len(turn) <= 384 and "\ufffd" not in tokenizer.decode(turn)
@@ -30,5 +31,5 @@ def test_the_fit_never_sees_a_held_back_question(tokenizer, text):
 
 
 def test_a_chinese_document_is_asked_in_chinese(tokenizer):
-    probes = make_probes(SCRIPTS["chinese"], Prompt(tokenizer), end=[2], room=384, seed=0)
+    probes = make_probes(SCRIPTS["chinese"], Prompt(tokenizer), end=[2], room=384, settings=make_settings())
     assert all("？" in tokenizer.decode(turn) for turn in probes.held_back)

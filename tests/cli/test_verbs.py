@@ -40,6 +40,8 @@ def test_build_passes_its_options_on(run, tmp_path):
     report = json.loads(run("build", "doc.txt", "-o", "out", "--json", *options).out)
     arguments = {"enable_thinking": False, "tone": "dry"}
     assert report["settings"] == {
+        "max_size": None,
+        "min_fidelity": None,
         "ratio": 0.5,
         "bits": 32,
         "seed": 3,
@@ -144,3 +146,11 @@ def test_eval_of_a_pack_as_json(run):
     assert report["scores"][1]["fidelity"] == pytest.approx(built["fidelity"], abs=1e-3)
     run("build", "doc.txt", "--no-text")
     assert "--no-text" in run("eval", PACK).err
+
+
+@pytest.mark.parametrize(
+    ("size", "expected"), [("20kB", 20_000), ("20 KiB", 20_480), (".02mb", 20_000), ("20000", 20_000)]
+)
+def test_build_by_size(run, size, expected):
+    report = json.loads(run("build", "doc.txt", "--max-size", size, "--json").out)
+    assert 0.9 * expected < report["file_bytes"] <= report["settings"]["max_size"] == expected

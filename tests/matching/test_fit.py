@@ -3,7 +3,7 @@ import torch
 
 from kvpack.matching import fit
 from kvpack.matching.attention import Partial, attend, merge, stack
-from kvpack.matching.fit import Slots, fit_head
+from kvpack.matching.fit import Slots
 from kvpack.matching.references import Reservoir
 from kvpack.matching.refine import loss_and_gradient, refine_head
 
@@ -20,6 +20,10 @@ def record(k, v, *, count=2000, capacity=2000, seed=1, softcap=None, rest_lse=2.
         rest = Partial(rest_output, rest_lse + 2 * torch.randn(1, count // 10, generator=generator))
         reservoir.add(q, stack([attend(q[0], k, v, softcap=softcap)]), rest)
     return reservoir.references().head(0, torch.device("cpu"))
+
+
+def fit_head(references, k, v):
+    return fit.fit_head(references, Slots(k, v, torch.zeros(len(k))))
 
 
 def error(references, slots):
@@ -57,6 +61,14 @@ def test_columns_computed_anew_give_the_same_fit_as_columns_held(monkeypatch):
     held = fit_head(references, k[:200], v[:200])
     monkeypatch.setattr(fit, "HELD_ELEMENTS", 0)
     torch.testing.assert_close(fit_head(references, k[:200], v[:200]), held)
+
+
+def test_a_second_fit_makes_up_for_rounded_keys():
+    k, v = torch.randn(2, 80, 8, generator=seeded())
+    references, unseen = record(k, v), record(k, v, seed=2)
+    refined = refine_head(references, fit_head(references, k[:16], v[:16]), seeded())
+    rounded = refined._replace(keys=refined.keys.round())
+    assert error(unseen, fit.fit_head(references, rounded)) < 0.95 * error(unseen, rounded)
 
 
 def test_refining_leaves_exact_slots_alone():
