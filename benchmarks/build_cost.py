@@ -37,7 +37,7 @@ def main() -> None:
     seconds = time.perf_counter() - start
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
-    print(f"{document.id}: {pack.header.num_tokens:,} tokens at ratio {arguments.ratio}")
+    print(f"{document.id}: {pack.header.num_tokens:,} tokens at ratio {arguments.ratio}, estimate {pack.fidelity}")
     for stage, end in ends.items():
         print(f"  {stage}: {end - start:.1f} s")
         start = end

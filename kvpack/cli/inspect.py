@@ -79,7 +79,7 @@ def _print_list(headers: "dict[Path, kvpack.Header]") -> None:
             f"{header.num_tokens:,}",
             summary.percent(header.settings.ratio),
             summary.size_of(path.stat().st_size),
-            "-" if header.fidelity is None else f"{header.fidelity:.1%}",
+            summary.fidelity_text(header.fidelity),
             printable(header.model.name.rpartition("/")[2]),
         )
     out.print(table)

@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from rich.table import Table
 
-from kvpack.cli.summary import percent, print_rows, size_of
+from kvpack.cli.summary import fidelity_text, percent, print_rows, size_of
 from kvpack.cli.terminal import out, printable
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ def label_of(score: "Score") -> str:
 def _print_table(evaluation: "Evaluation") -> None:
     columns = {
         "Size": [size_of(score.bytes) for score in evaluation.scores],
-        "Fidelity": [_share(score.fidelity, 1) for score in evaluation.scores],
+        "Fidelity": [fidelity_text(score.fidelity) for score in evaluation.scores],
         "KL": [f"{score.kl:.4f}" for score in evaluation.scores],
         "Top-1": [_share(score.top1_agreement, 1) for score in evaluation.scores],
         "Ppl": [f"{score.perplexity:.2f}" for score in evaluation.scores],
@@ -66,7 +66,9 @@ def _print_chart(evaluation: "Evaluation") -> None:
     for score in sorted(evaluation.scores, key=lambda score: -score.bytes):
         block = "█" if score.kind == "pack" else "░"
         bar = block * round(_BAR_WIDTH * max(score.fidelity or 0, 0))
-        line = f"{size_of(score.bytes):>9}  {label_of(score):<12} {bar:<{_BAR_WIDTH}} {_share(score.fidelity, 1):>6}"
+        line = (
+            f"{size_of(score.bytes):>9}  {label_of(score):<12} {bar:<{_BAR_WIDTH}} {fidelity_text(score.fidelity):>6}"
+        )
         out.print(line, style="green" if score.kind == "pack" else "", soft_wrap=True)
 
 

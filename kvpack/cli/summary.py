@@ -83,6 +83,11 @@ def percent(ratio: float) -> str:
     return f"{100 * ratio:.4g}%"
 
 
+def fidelity_text(fidelity: float | None) -> str:
+    """A pack that lost anything is not rounded up to 100%."""
+    return "-" if fidelity is None else f"{min(fidelity, 0.999) if fidelity < 0.99999 else 1:.1%}"
+
+
 def size_of(num_bytes: int) -> str:
     from rich.filesize import decimal
 
@@ -93,6 +98,6 @@ def _explain_fidelity(fidelity: float | None) -> str:
     if fidelity is None:
         return "not measurable: the document makes almost no difference to this model"
     return (
-        f"{fidelity:.1%}, estimated (100% is the whole document, 0% is none).\n"
+        f"{fidelity_text(fidelity)}, estimated (100% is the whole document, 0% is none).\n"
         "It says how closely the pack follows the model, not whether the model is right."
     )

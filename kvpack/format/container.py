@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
-from safetensors import SafetensorError, safe_open
 
 from kvpack.errors import PackError
 from kvpack.format.header import METADATA_KEY, Header, damaged, decode_header
@@ -15,6 +14,7 @@ StrPath = str | os.PathLike[str]
 
 # kvpack writes this straight after safetensors' 8-byte length. It marks a pack even when the rest is cut off.
 _SIGNATURE = b'{"__metadata__":{' + msgspec.json.encode(METADATA_KEY)
+_MAX_TABLE_BYTES = 100_000_000  # safetensors' own limit.
 
 
 def has_signature(path: Path) -> bool:
@@ -22,27 +22,32 @@ def has_signature(path: Path) -> bool:
         return file.read(8 + len(_SIGNATURE))[8:] == _SIGNATURE
 
 
-def open_pack(path: Path, framework: str) -> tuple[safe_open, Header]:
-    """The open file and its checked header. Tensors are read, not mapped, so changing the file cannot crash us."""
-    if path.is_dir():
-        raise PackError(f"{path} is a folder. Name one pack; `kvpack inspect {path}` lists them.")
-    foreign = PackError(f"{path} is not a pack. Make one from a document with `kvpack build`.")
-    try:
-        is_marked = has_signature(path)
-        file = safe_open(path, framework, backend="pread")
-    except OSError as error:
-        raise PackError(f"Cannot read {path}: {error.strerror}. Check the path of the pack.") from error
-    except SafetensorError as error:
-        raise (damaged(str(path), "it is cut short, or its table is broken") if is_marked else foreign) from error
-    text = (file.metadata() or {}).get(METADATA_KEY)
-    if text is None:
-        raise foreign
-    return file, decode_header(text, str(path))
+class _Entry(msgspec.Struct):
+    """An entry of the safetensors table: a tensor, or the metadata."""
+
+    data_offsets: tuple[int, int] = (0, 0)
+    header: str = msgspec.field(default="", name=METADATA_KEY)
 
 
 def read_header(path: StrPath) -> Header:
     """Read a pack's header: its model, source, settings, sizes and fidelity. This reads no tensor."""
-    return open_pack(Path(path), "numpy")[1]
+    # safetensors would import numpy or torch to open the file, which takes longer than all the rest of `inspect`.
+    path = Path(path)
+    try:
+        if not has_signature(path):
+            raise PackError(f"{path} is not a pack. Make one from a document with `kvpack build`.")
+        with path.open("rb") as file:
+            size, length = os.fstat(file.fileno()).st_size, int.from_bytes(file.read(8), "little")
+            table = msgspec.json.decode(file.read(min(length, size, _MAX_TABLE_BYTES)), type=dict[str, _Entry])
+    except IsADirectoryError as error:
+        raise PackError(f"{path} is a folder. Name one pack; `kvpack inspect {path}` lists them.") from error
+    except OSError as error:
+        raise PackError(f"Cannot read {path}: {error.strerror}. Check the path of the pack.") from error
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise damaged(str(path), "it is cut short, or its table is broken") from error
+    if size != 8 + length + max(entry.data_offsets[1] for entry in table.values()):
+        raise damaged(str(path), "it is cut short, or has bytes added")
+    return decode_header(table["__metadata__"].header, str(path))
 
 
 def find_packs(folder: StrPath) -> Iterator[Path]:

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import safetensors.torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from kvpack.format.container import open_pack
-from kvpack.format.header import METADATA_KEY, Header, damaged, encode_header
+from kvpack.format.container import read_header
+from kvpack.format.header import METADATA_KEY, Header, damaged, decode_header, encode_header
 from kvpack.format.tensors import PartTensors, PrefixTensors, checksum, named, part_shapes, prefix_shapes
 
 
@@ -31,7 +31,12 @@ def serialise(contents: Contents) -> bytes:
 
 def open_contents(path: Path) -> Contents:
     """The file stays open, so the parts can still be read after it has been replaced or deleted."""
-    file, header = open_pack(path, "pt")
+    read_header(path)  # For its errors. The header that counts is that of the open file, which no rename can swap.
+    try:
+        file = safe_open(path, "pt", backend="pread")  # Read, not mapped, so that a file that shrinks cannot crash us.
+    except (SafetensorError, OSError) as error:
+        raise damaged(str(path), f"its table is broken ({error})") from error
+    header = decode_header((file.metadata() or {}).get(METADATA_KEY, ""), str(path))
 
     def read_group(group: str, shapes: Mapping[str, tuple[int, ...] | None], expected: str) -> dict[str, Tensor]:
         try:

@@ -8,6 +8,7 @@ import safetensors.torch
 import torch
 
 import kvpack
+from kvpack.cli.summary import fidelity_text
 from tests.tiny import QUESTIONS, TEXT, tiny_model
 
 PACK = "doc.txt.safetensors"
@@ -126,7 +127,7 @@ def test_quick_commands_never_import_torch(arguments, pack_path):
         line.split("|")[-1].strip()
         for line in subprocess.run(command, capture_output=True, text=True).stderr.splitlines()
     ]
-    assert "typer" in imported and "torch" not in imported and "transformers" not in imported
+    assert "typer" in imported and not {"torch", "transformers", "numpy"} & set(imported)
 
 
 def test_eval_of_a_document_shows_table_chart_worst_questions_and_plot(run):
@@ -154,3 +155,7 @@ def test_eval_of_a_pack_as_json(run):
 def test_build_by_size(run, size, expected):
     report = json.loads(run("build", "doc.txt", "--max-size", size, "--json").out)
     assert 0.9 * expected < report["file_bytes"] <= report["settings"]["max_size"] == expected
+
+
+def test_a_pack_that_lost_anything_is_not_shown_as_perfect():
+    assert [fidelity_text(value) for value in (0.9997, 1 - 1e-7, 0.5, None)] == ["99.9%", "100.0%", "50.0%", "-"]
