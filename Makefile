@@ -10,9 +10,9 @@ demo: install
 test: install
 	$(BIN)/pytest
 
-# The offline tests again, on the oldest transformers that kvpack supports.
+# The tests of models, generation and stored packs again, on the oldest transformers that kvpack supports.
 test-oldest: .venv-oldest/installed
-	.venv-oldest/bin/pytest -m "not real"
+	.venv-oldest/bin/pytest tests/runtime tests/api tests/format
 
 lint: install
 	$(BIN)/ruff check .

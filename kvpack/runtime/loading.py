@@ -102,8 +102,9 @@ def _explained(name: str, revision: str | None) -> Iterator[None]:
         elif isinstance(error.__cause__, RevisionNotFoundError):
             message = f"{name} has no revision {revision}. Name one of its branches, tags or commits."
         elif isinstance(error, OSError) and not Path(name).is_dir():
+            wanted = name if revision is None else f"{name} at revision {revision}"
             message = (
-                f"Cannot get the model {name}: there is no such folder, and the Hugging Face hub did not give it. "
+                f"Cannot get the model {wanted}: there is no such folder, and the Hugging Face hub did not give it. "
                 "Check the name and your connection; for a private or gated model, run: hf auth login"
             )
         else:

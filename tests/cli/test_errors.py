@@ -34,6 +34,7 @@ def no_weights(monkeypatch):
         ("build doc.txt --dtype int3", 2, "dtype must be"),
         ("build doc.txt --template-arg thinking", 2, "NAME=VALUE"),
         ("build doc.txt -m ./no/such/folder", 1, "no such folder"),
+        ("build doc.txt -m ./no/such/folder --revision v2", 1, "at revision v2"),
         ("build doc.txt -m .", 1, "Cannot load"),
         ("build doc.txt --adapter .", 1, "Cannot load"),
         ("build doc.txt -o nowhere/pack", 1, "Cannot write"),
