@@ -40,6 +40,8 @@ def compact(study: Study, settings: Settings, progress: Progress) -> Iterator[tu
 
 def _fit(layer: LayerStudy, head: int, slots: Slots, share: float, bits: int, generator: torch.Generator) -> Slots:
     """share is the share of its tokens that the head keeps."""
+    if share == 1 and bits >= 16:
+        return slots
     references = layer.references.head(head, slots.keys.device)
     if share < 1:
         slots = fit_head(references, slots, layer.softcap)

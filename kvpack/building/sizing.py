@@ -50,11 +50,11 @@ def ratio_for_size(
 
 def smallest_reaching(fidelity: float, most: float, num_tokens: int, make: Callable[[float], Contents]) -> Contents:
     """Bisect on the logarithm of the slots, up to the ratio `most`. make builds the pack for a ratio."""
-    too_few, enough = 0.0, slots_per_head(most, num_tokens)
+    too_few, enough = 0, slots_per_head(most, num_tokens)
     best = None
     while enough > max(too_few + 1, too_few * _SEARCH_PRECISION):
         # Until one has failed, step down by thirds: the smallest packs are almost never the answer.
-        middle = max(int(too_few) + 1, int(math.sqrt(too_few * enough) if too_few else enough / 3))
+        middle = max(too_few + 1, int(math.sqrt(too_few * enough) if too_few else enough / 3))
         contents = _measurable(make(_ratio_of(middle, num_tokens)))
         if (contents.header.fidelity or 0) >= fidelity:
             enough, best = middle, contents
