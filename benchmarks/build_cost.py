@@ -1,47 +1,83 @@
-"""Time and memory to build the longest document's pack, against one stock prefill of it in the same run."""
+"""Time and memory to build each document's pack, against a stock prefill of it in the same run."""
 
 import resource
 import sys
 import time
+from collections.abc import Callable
+from functools import partial
+from statistics import mean
+from typing import Any
 
+import peers
 import torch
-from documents import longest_document, make_parser, print_conditions
+from documents import make_parser, print_conditions, read_documents
+from fidelity import head_shares
 
 import kvpack
+from kvpack.api.options import make_settings
+from kvpack.building.document import lay_out
+from kvpack.building.effort import EFFORTS
+from kvpack.matching.budget import slots_per_head
+from kvpack.runtime.prefill import prefill
 
 
-def main() -> None:
-    parser = make_parser(__doc__)
-    parser.add_argument("--ratio", type=float, default=0.2)
-    arguments = parser.parse_args()
-    document = longest_document(arguments)
-    model, tokenizer = kvpack.load_model(arguments.model, device=arguments.device, dtype=arguments.dtype)
-    print_conditions(model)
+def seconds_of(function: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    function()
+    return time.perf_counter() - start
 
-    ids = tokenizer(document.text, return_tensors="pt").input_ids.to(model.device)
-    with torch.no_grad():
-        model(ids[:, :512], logits_to_keep=1)  # Warm up, so that the prefill is not charged for the first use.
-        start = time.perf_counter()
-        model(ids, logits_to_keep=1).logits.cpu()
-        prefill = time.perf_counter() - start
 
+def stock_prefill(model: Any, token_ids: list[int]) -> None:
+    kvpack.detach(model)
+    model(torch.tensor([token_ids], device=model.device), logits_to_keep=1).logits.cpu()
+
+
+def build_pack(model: Any, tokenizer: Any, text: str, ratio: float, effort: str) -> None:
     ends: dict[str, float] = {}
     start = time.perf_counter()
-    pack = kvpack.build(
-        model,
-        tokenizer,
-        document.text,
-        ratio=arguments.ratio,
-        progress=lambda stage, done, total: ends.update({stage: time.perf_counter()}),
-    )
-    seconds = time.perf_counter() - start
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
-    print(f"{document.id}: {pack.header.num_tokens:,} tokens at ratio {arguments.ratio}, estimate {pack.fidelity}")
-    for stage, end in ends.items():
-        print(f"  {stage}: {end - start:.1f} s")
-        start = end
-    print(f"Stock prefill {prefill:.1f} s, build {seconds:.1f} s: {seconds / prefill:.1f} times")
+    def note(stage: str, done: int, total: int) -> None:
+        ends[stage] = time.perf_counter()
+
+    pack = kvpack.build(model, tokenizer, text, ratio=ratio, effort=effort, progress=note)
+    stages = zip(ends, [start, *ends.values()], ends.values(), strict=False)
+    print("   ", "; ".join(f"{stage} {end - begin:.1f} s" for stage, begin, end in stages), f"-> {pack.fidelity}")
+
+
+def build_paper(model: Any, tokenizer: Any, text: str, ratio: float, shares: torch.Tensor | None) -> None:
+    document = lay_out(model.config, tokenizer, text, make_settings())
+    subject = peers.Subject(model, document, prefill(model, document.prefix_ids + document.token_ids), 0)
+    shares = torch.ones(len(list(subject.heads()))) if shares is None else shares
+    num_tokens = len(document.token_ids)
+    peers.prepare_paper(subject)(peers.share_out(shares, slots_per_head(ratio, num_tokens), num_tokens))
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = make_parser(__doc__)
+    parser.add_argument("--ratio", type=float, default=0.1)
+    parser.add_argument("--methods", nargs="+", choices=[*EFFORTS, "paper", "paper-budgets"], default=["standard"])
+    arguments = parser.parse_args()
+    model, tokenizer = kvpack.load_model(arguments.model, device=arguments.device, dtype=arguments.dtype)
+    print_conditions(model)
+    ratio, builders = arguments.ratio, {effort: partial(build_pack, effort=effort) for effort in EFFORTS}
+    builders["paper"] = partial(build_paper, shares=None)
+    if "paper-budgets" in arguments.methods:
+        builders["paper-budgets"] = partial(build_paper, shares=head_shares(model, tokenizer, [ratio])[ratio])
+
+    for document in read_documents(arguments):
+        token_ids = tokenizer(document.text).input_ids
+        print(f"{document.id}: {len(token_ids):,} tokens at ratio {ratio}", flush=True)
+        stock_prefill(model, token_ids[:512])  # Warm up, so that the prefill is not charged for the first use.
+        # A shared machine's speed drifts, so a prefill is timed before and after each build.
+        prefills, builds = [seconds_of(partial(stock_prefill, model, token_ids))], {}
+        for method in arguments.methods:
+            builds[method] = seconds_of(partial(builders[method], model, tokenizer, document.text, ratio))
+            prefills.append(seconds_of(partial(stock_prefill, model, token_ids)))
+        print(f"  Stock prefill: {mean(prefills):.1f} s, the mean of", ", ".join(f"{each:.1f}" for each in prefills))
+        for method, seconds in builds.items():
+            print(f"  {method}: {seconds:.1f} s, {seconds / mean(prefills):.1f} times", flush=True)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     print(f"Peak memory of the process, model included: {peak / 2**30:.2f} GiB")
 
 

@@ -8,16 +8,21 @@ import msgspec
 import torch
 import transformers
 
-from kvpack.library.questions import Question, read_questions
+from kvpack.library.questions import Question
 from kvpack.library.reading import read_text
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 
 
+class TaskQuestion(Question, frozen=True):
+    task: str = ""
+    """Questions of different tasks are scored apart."""
+
+
 class Document(msgspec.Struct, frozen=True):
     id: str
     text: str
-    questions: list[Question]
+    questions: list[TaskQuestion]
 
 
 def make_parser(description: str | None) -> argparse.ArgumentParser:
@@ -32,8 +37,9 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
 
 def read_documents(arguments: argparse.Namespace) -> list[Document]:
     if arguments.data is None:
+        decode_questions = msgspec.json.Decoder(TaskQuestion).decode_lines
         documents = [
-            Document(path.stem, read_text(path), read_questions(path.with_suffix(".questions.jsonl")))
+            Document(path.stem, read_text(path), decode_questions(path.with_suffix(".questions.jsonl").read_bytes()))
             for path in sorted(SAMPLES.glob("*.txt"))
         ]
     else:

@@ -1,75 +1,168 @@
-"""Fidelity and file size at several ratios, on each document's own questions. The questions never feed a build."""
+"""Fidelity and size of packs and their peers, on each document's own questions, through the code of kvpack eval.
 
+The questions never feed a build.
+"""
+
+import argparse
 import tempfile
-from collections import defaultdict
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
-from statistics import mean
-from typing import NamedTuple
+from typing import Any
 
-from documents import make_parser, print_conditions, read_documents
+import msgspec
+import peers
+import torch
+from documents import SAMPLES, Document, make_parser, print_conditions, read_documents
+from report import Row, print_details
 
 import kvpack
+from kvpack.api.comparison import Contender, compare
 from kvpack.api.options import make_settings
 from kvpack.building.assembly import assemble
-from kvpack.building.fidelity import answer_greedily, mean_kl
+from kvpack.building.compaction import choose_tokens
+from kvpack.building.document import lay_out
+from kvpack.building.effort import EFFORTS
 from kvpack.building.study import study_document
+from kvpack.matching.budget import slots_per_head
 from kvpack.runtime.cache import CACHE_ARGUMENT
-from kvpack.runtime.decoding import stop_ids
+from kvpack.runtime.context import Context
+from kvpack.runtime.identity import identify
+from kvpack.runtime.prefill import prefill
+
+PEERS = ("h2o", "paper", "paper-budgets", "kvzip", "expected-attention")
+# Where "paper-budgets" learns its fixed budget for each head. No benchmark asks about it.
+CALIBRATION = "handbook.txt"
+
+Mix = tuple[float, int]  # Ratio and bits.
+Entry = tuple[Contender, dict[str, Any]]  # With the fields of its rows that no question changes.
 
 
-class Result(NamedTuple):
-    kl: float
-    kl_without_document: float
-    estimate: float | None
-    share_of_size_limit: float
-    times_smaller: float
+def mix(text: str) -> Mix:
+    ratio, _, bits = text.partition(":")
+    return float(ratio), int(bits or 16)
 
 
-def size_limit(header: kvpack.Header) -> float:
-    """1.1 × ratio × the document's full 16-bit cache, plus the prefix and 64 KiB."""
-    document = header.full_slots * header.model.head_size * 2 * 2
-    return 1.1 * header.settings.ratio * document + (header.full_cache_bytes - document) + 64 * 1024
-
-
-def main() -> None:
+def parse_arguments() -> argparse.Namespace:
     parser = make_parser(__doc__)
-    parser.add_argument("--ratios", nargs="+", type=float, default=[0.2, 0.1])
-    parser.add_argument("--mixes", nargs="+", metavar="RATIO:BITS", help="In place of --ratios, which are at 16 bits.")
+    parser.add_argument("--methods", nargs="+", choices=[*EFFORTS, *PEERS], default=["standard"])
+    parser.add_argument("--ratios", nargs="+", type=mix, default=[(0.2, 16), (0.1, 16)], metavar="RATIO[:BITS]")
+    parser.add_argument("--accuracy", action="store_true", help="Also let each method write its own answers.")
+    parser.add_argument("--kvpress", type=Path, metavar="PYTHON", help="The Python of an environment with kvpress.")
+    parser.add_argument("--save", type=Path, metavar="FILE", help="Append the results, for report.py.")
     arguments = parser.parse_args()
-    mixes = [(float(ratio), int(bits)) for ratio, bits in (mix.split(":") for mix in arguments.mixes or ())]
-    mixes = mixes or [(ratio, 16) for ratio in arguments.ratios]
+    if arguments.kvpress is None and set(arguments.methods) & set(peers.PRESS_SETTINGS):
+        parser.error("kvpress's methods need --kvpress.")
+    return arguments
+
+
+def timed(function: Callable[..., Any], *args: Any) -> tuple[Any, float]:
+    start = time.perf_counter()
+    return function(*args), time.perf_counter() - start
+
+
+def packs(subject: peers.Subject, effort: str, mixes: list[Mix]) -> Iterator[Entry]:
+    """The two steps of kvpack.build. The first does not depend on the ratio, so it is done once."""
+    model, document = subject.model, subject.document
+    tokenizer = document.prompt.tokenizer
+    study, study_seconds = timed(study_document, model, tokenizer, document.text, make_settings(effort=effort))
+    with tempfile.TemporaryDirectory() as folder:
+        for ratio, bits in mixes:
+            contents, seconds = timed(assemble, study, make_settings(ratio=ratio, bits=bits, effort=effort))
+            kvpack.Pack(contents).save(path := Path(folder, "pack.safetensors"))
+            pack = kvpack.load(path)
+            context = pack.prepare(model, tokenizer, "?")[CACHE_ARGUMENT].context
+            fields = {"method": effort, "bits": bits, "estimate": pack.fidelity}
+            yield Contender("pack", ratio, context, path.stat().st_size, study_seconds + seconds), fields
+
+
+def head_shares(model: Any, tokenizer: Any, ratios: list[float]) -> dict[float, torch.Tensor]:
+    """The authors publish no head budgets for these models, so the paper's method gets kvpack's from another text."""
+    study = study_document(model, tokenizer, (SAMPLES / CALIBRATION).read_text(), make_settings())
+    return {ratio: choose_tokens(study, make_settings(ratio=ratio)).sum(dim=-1).flatten() for ratio in ratios}
+
+
+def rivals(
+    subject: peers.Subject, arguments: argparse.Namespace, ratios: list[float], shares: dict[float, torch.Tensor]
+) -> Iterator[tuple[str, float, Context, float]]:
+    """Each peer at each ratio, with the seconds that it takes from the text."""
+    num_tokens, paper = len(subject.document.token_ids), None
+    for method in (method for method in arguments.methods if method in PEERS):
+        if method == "h2o":
+            shrink, seconds = timed(peers.prepare_h2o, subject)  # Its own pass is a prefill.
+        elif method in peers.PRESS_SETTINGS:
+            shrink, seconds = peers.prepare_press(subject, method, arguments.kvpress)
+        else:
+            paper = paper or timed(peers.prepare_paper, subject)
+            shrink, seconds = paper[0], subject.prefill_seconds + paper[1]
+        for ratio in ratios:
+            budget = slots_per_head(ratio, num_tokens)
+            if method == "paper":
+                budget = [budget] * len(list(subject.heads()))
+            elif method == "paper-budgets":
+                budget = peers.share_out(shares[ratio], budget, num_tokens)
+            context, more = timed(shrink, budget)
+            yield method, ratio, context, seconds + more
+
+
+def measure(
+    model: Any, tokenizer: Any, document: Document, arguments: argparse.Namespace, shares: dict[float, torch.Tensor]
+) -> Iterator[Row]:
+    laid_out, identity = lay_out(model.config, tokenizer, document.text, make_settings()), identify(model, tokenizer)
+    num_prefix, num_tokens = len(laid_out.prefix_ids), len(laid_out.token_ids)
+    subject = peers.Subject(model, laid_out, *timed(prefill, model, laid_out.prefix_ids + laid_out.token_ids))
+
+    def size(ratio: float) -> int:
+        return identity.cache_bytes(num_prefix, identity.full_slots(slots_per_head(ratio, num_tokens)))
+
+    entries = [(Contender("full", 1, subject.full.context(), size(1), subject.prefill_seconds), {"method": "full"})]
+    for effort in (method for method in arguments.methods if method in EFFORTS):
+        entries += packs(subject, effort, arguments.ratios)
+    for method, ratio, context, seconds in rivals(subject, arguments, [ratio for ratio, _ in arguments.ratios], shares):
+        entries.append((Contender("pack", ratio, context, size(ratio), seconds), {"method": method}))
+    entries.append(
+        (Contender("none", 0, prefill(model, laid_out.prefix_ids).context(), size(0), 0), {"method": "none"})
+    )
+    for task in dict.fromkeys(question.task for question in document.questions):
+        questions = [question for question in document.questions if question.task == task]
+        has_gold = any(question.answers for question in questions)
+        contenders = [
+            replace(contender, writes_answers=contender.kind == "full" or (arguments.accuracy and has_gold))
+            for contender, _ in entries
+        ]
+        scores = compare(model, laid_out.prompt, contenders, questions)
+        for score, (_, fields) in zip(scores, entries, strict=True):
+            yield Row(
+                task=task or (arguments.data.stem if arguments.data else "samples"),
+                document=document.id,
+                questions=len(questions),
+                ratio=score.ratio,
+                kl=score.kl,
+                kl_without_document=scores[-1].kl,
+                accuracy=score.accuracy,
+                times_smaller=size(1) / score.bytes,
+                prefills=score.build_seconds / subject.prefill_seconds,
+                **fields,
+            )
+
+
+@torch.no_grad()
+def main() -> None:
+    arguments = parse_arguments()
     model, tokenizer = kvpack.load_model(arguments.model, device=arguments.device, dtype=arguments.dtype)
     print_conditions(model)
-
-    results = defaultdict(list)
-    documents = read_documents(arguments)
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "pack.safetensors")
-        for document in documents:
-            # These are the two steps of kvpack.build. The first does not depend on the ratio, so it is done once.
-            study = study_document(model, tokenizer, document.text, make_settings())
-            turns = [study.document.prompt.question(entry.question) for entry in document.questions]
-            exchanges = answer_greedily(model, study.full.context(), turns, stop_ids(model, tokenizer))
-            baseline = mean_kl(model, study.no_document, exchanges)
-            for ratio, bits in mixes:
-                kvpack.Pack(assemble(study, make_settings(ratio=ratio, bits=bits))).save(path)
-                pack, size = kvpack.load(path), path.stat().st_size
-                kl = mean_kl(model, pack.prepare(model, tokenizer, "?")[CACHE_ARGUMENT].context, exchanges)
-                sizes = size / size_limit(pack.header), pack.header.full_cache_bytes / size
-                results[ratio, bits].append(Result(kl, baseline, pack.fidelity, *sizes))
-            kls = ", ".join(f"{rows[-1].kl:.4f}" for rows in results.values())
-            print(f"{document.id}: {pack.header.num_tokens} tokens, KL {kls}; {baseline:.3f} with none", flush=True)
-
-    print(f"\n{len(documents)} documents, {sum(len(document.questions) for document in documents)} questions")
-    print("| Ratio | Bits | KL | Fidelity | Worst document | Own estimate | Largest file, of its limit | Smaller by |")
-    print("|---" * 8 + "|")
-    for (ratio, bits), rows in results.items():
-        kl, baseline = mean(row.kl for row in rows), mean(row.kl_without_document for row in rows)
-        worst = min(1 - row.kl / row.kl_without_document for row in rows)
-        estimates = [row.estimate for row in rows if row.estimate is not None]
-        estimate = f"{mean(estimates):.1%}" if estimates else "not measurable"
-        sizes = f"{max(row.share_of_size_limit for row in rows):.0%} | {mean(row.times_smaller for row in rows):.1f}×"
-        print(f"| {ratio} | {bits} | {kl:.4f} | {1 - kl / baseline:.1%} | {worst:.1%} | {estimate} | {sizes} |")
+    ratios = [ratio for ratio, _ in arguments.ratios]
+    shares = head_shares(model, tokenizer, ratios) if "paper-budgets" in arguments.methods else {}
+    rows = []
+    for document in read_documents(arguments):
+        new = list(measure(model, tokenizer, document, arguments, shares))
+        print(f"{document.id}: KL", ", ".join(f"{row.kl:.4f}" for row in new if row.method != "full"), flush=True)
+        if arguments.save:
+            with arguments.save.open("ab") as file:
+                file.write(msgspec.json.Encoder().encode_lines(new))
+        rows += new
+    print_details(rows)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,8 @@ from kvpack.errors import (
 if TYPE_CHECKING:
     from kvpack.api.answers import Answer, AnswerStream, Source
     from kvpack.api.build import build
-    from kvpack.api.evaluation import Evaluation, Outcome, Score, evaluate, sweep
+    from kvpack.api.comparison import Outcome, Score
+    from kvpack.api.evaluation import Evaluation, evaluate, sweep
     from kvpack.api.files import BuildResult, build_file
     from kvpack.api.models import load_model
     from kvpack.api.pack import Pack, Part, load
@@ -31,7 +32,8 @@ __version__ = "0.1.0"
 _MODULES = {
     "api.answers": ("Answer", "AnswerStream", "Source"),
     "api.build": ("build",),
-    "api.evaluation": ("Evaluation", "Outcome", "Score", "evaluate", "sweep"),
+    "api.comparison": ("Outcome", "Score"),
+    "api.evaluation": ("Evaluation", "evaluate", "sweep"),
     "api.files": ("BuildResult", "build_file"),
     "api.models": ("load_model",),
     "api.pack": ("Pack", "Part", "load"),

@@ -1,12 +1,12 @@
 """Build a pack from text."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
-from kvpack.api.options import as_json, check_text, make_settings
+from kvpack.api.options import as_json, check_text, expected_questions, make_settings
 from kvpack.api.pack import Pack
 from kvpack.building.assembly import assemble
 from kvpack.building.document import lay_out
@@ -14,6 +14,7 @@ from kvpack.building.sizing import ratio_for_size, smallest_reaching
 from kvpack.building.study import study_document
 from kvpack.errors import DocumentError
 from kvpack.format.file import Contents
+from kvpack.library.questions import Question
 from kvpack.progress import Progress, silent
 from kvpack.runtime.architecture import unwrap
 from kvpack.runtime.identity import identify
@@ -27,6 +28,9 @@ def build(
     ratio: float | None = None,
     max_size: int | None = None,
     min_fidelity: float | None = None,
+    effort: str = "standard",
+    questions: Sequence[str | Question] | None = None,
+    keep_recent: int = 0,
     bits: int = 16,
     seed: int = 0,
     system: str | None = None,
@@ -41,6 +45,9 @@ def build(
     The ratio is 0.2 unless it is given, or chosen: max_size fills that many bytes, and min_fidelity finds the smallest
     pack whose own estimate reaches it.
 
+    effort is "fast", "standard" or "best". questions are those that you expect, which the pack is then fitted to as
+    well. The last keep_recent tokens stay exact, within the budget.
+
     system replaces the template's own system prompt, and template_args are variables for the template. name is the
     source's name, and fields are any JSON values of your own; both are stored in the header.
     """
@@ -48,6 +55,9 @@ def build(
         ratio=ratio,
         max_size=max_size,
         min_fidelity=min_fidelity,
+        effort=effort,
+        questions=questions,
+        keep_recent=keep_recent,
         bits=bits,
         seed=seed,
         system=system,
@@ -62,17 +72,16 @@ def build(
         document, identity = lay_out(model.config, tokenizer, text, settings), identify(model, tokenizer)
         largest = ratio_for_size(document, identity, settings, keep_text=keep_text, labels=[name, fields])
         settings = replace(settings, ratio=largest)
-    study = study_document(model, tokenizer, text, settings, progress)
+    study = study_document(model, tokenizer, text, settings, expected_questions(questions), progress)
     make = partial(assemble, study, name=name, keep_text=keep_text, fields=fields)
     if min_fidelity is None:
         return Pack(make(settings, progress=progress))
 
     def attempt(ratio: float) -> Contents:
-        stage = f"Trying ratio {ratio:g}"
-        # Only the fit reports a total above 1, and it is nearly all of the work.
-        return make(
-            replace(settings, ratio=ratio),
-            progress=lambda _, done, total: progress(stage, done, total) if total > 1 else None,
-        )
+        def report(stage: str, done: int, total: int) -> None:
+            progress(f"{stage} at {ratio:g}", done, total)
 
-    return Pack(smallest_reaching(min_fidelity, settings.ratio, len(study.document.token_ids), attempt))
+        return make(replace(settings, ratio=ratio), progress=report)
+
+    num_tokens, fewest = len(study.document.token_ids), min(keep_recent, len(study.document.token_ids))
+    return Pack(smallest_reaching(min_fidelity, settings.ratio, num_tokens, attempt, fewest))

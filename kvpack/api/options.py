@@ -1,5 +1,6 @@
 """Defaults and checks that need no torch, so that a mistake is reported at once."""
 
+import hashlib
 import math
 import numbers
 import os
@@ -8,12 +9,15 @@ from typing import Any, Literal, cast
 
 import msgspec
 
+from kvpack.building.effort import EFFORTS
 from kvpack.errors import KvpackError, OptionError
 from kvpack.format.header import Settings
+from kvpack.library.questions import Question
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_RATIO = 0.2
 DEFAULT_MAX_NEW_TOKENS = 256
+MAX_EXPECTED = 1000
 
 # Arguments of apply_chat_template itself, which would not reach the template.
 _RESERVED_TEMPLATE_ARGS = {
@@ -31,6 +35,9 @@ def make_settings(
     ratio: float | None = None,
     max_size: int | None = None,
     min_fidelity: float | None = None,
+    effort: str = "standard",
+    questions: Sequence[str | Question] | None = None,
+    keep_recent: int = 0,
     bits: int = 16,
     seed: int = 0,
     system: str | None = None,
@@ -53,6 +60,12 @@ def make_settings(
         raise OptionError(f"min_fidelity is above 0 and below 1; got {min_fidelity!r}. For 98%, use 0.98.")
     if not isinstance(bits, int) or bits not in (4, 8, 16, 32):
         raise OptionError(f"bits must be 4, 8, 16 or 32; got {bits!r}.")
+    if not isinstance(effort, str) or effort not in EFFORTS:
+        raise OptionError(f"effort must be fast, standard or best; got {effort!r}.")
+    if isinstance(keep_recent, bool) or not isinstance(keep_recent, int) or not 0 <= keep_recent < 2**63:
+        raise OptionError(f"keep_recent is a number of tokens, 0 or more; got {keep_recent!r}.")
+    if len(expected := expected_questions(questions)) > MAX_EXPECTED:
+        raise OptionError(f"A build takes up to {MAX_EXPECTED:,} questions; got {len(expected):,}. Keep the likeliest.")
     check_seed(seed)
     if system is not None:
         check_text(system, "The system prompt")
@@ -64,9 +77,32 @@ def make_settings(
         seed=seed,
         system=system,
         template_args=as_json(template_args, "template_args"),
+        effort=cast(Literal["fast", "standard", "best"], effort),
+        keep_recent=keep_recent,
+        questions_sha256=questions_digest(questions),
         max_size=None if max_size is None else int(max_size),
         min_fidelity=None if min_fidelity is None else float(min_fidelity),
     )
+
+
+def check_questions(questions: Sequence[str | Question] | None) -> list[Question] | None:
+    if questions is None:
+        return None
+    if isinstance(questions, str) or not isinstance(questions, Sequence) or not questions:
+        raise OptionError("questions must be a list of one or more, or be left out.")
+    entries = [entry if isinstance(entry, Question) else Question(entry) for entry in questions]
+    for entry in entries:
+        check_text(entry.question, "A question")
+    return entries
+
+
+def expected_questions(questions: Sequence[str | Question] | None) -> list[str]:
+    """All that a build takes from them: not their order, their repeats or their gold answers."""
+    return sorted({entry.question for entry in check_questions(questions) or ()})
+
+
+def questions_digest(questions: Sequence[str | Question] | None) -> str | None:
+    return None if questions is None else hashlib.sha256(msgspec.json.encode(expected_questions(questions))).hexdigest()
 
 
 def _is_number(value: object) -> bool:

@@ -94,10 +94,10 @@ def _estimate(study: Study, prefix: PrefixTensors, part: PartTensors) -> Estimat
         frequencies=study.identity.frequencies,
         dtype=study.model.dtype,
     )
-    kl = mean_kl(study.model, context, study.held_back)
+    kl = mean_kl(study.model, context, study.answers.held_back)
     return Estimate(
         fidelity=fidelity_of(kl, study.kl_without_document),
         kl=kl,
         kl_without_document=study.kl_without_document,
-        probes=len(study.held_back),
+        probes=len(study.answers.held_back),
     )

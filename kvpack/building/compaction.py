@@ -1,67 +1,84 @@
-"""Steps 3 to 6 over a whole study: choose the slots and fit them."""
+"""Steps 3 to 7 over a whole study: choose the slots and fit them."""
 
-from collections.abc import Iterator
+from itertools import product
 
 import torch
 from torch import Tensor
 
-from kvpack.building.study import LayerStudy, Study
+from kvpack.building.distillation import distil
+from kvpack.building.effort import EFFORTS
+from kvpack.building.study import Head, Study
 from kvpack.format.header import Settings
 from kvpack.format.quantised import decode_keys, encode_keys
 from kvpack.matching.budget import keep_best, slots_per_head
-from kvpack.matching.fit import Slots, fit_head
+from kvpack.matching.cluster import cluster_head
+from kvpack.matching.fit import Slots, fit_head, join
 from kvpack.matching.refine import refine_head
 from kvpack.progress import Progress
 
-# A head that keeps more of its tokens than this is close to exact already, and is the slowest to refine.
+# Shares of a head's tokens. One that keeps very few spreads its attention, and is served best by clusters. One that
+# keeps half is close to exact already, and is the slowest to refine.
+CLUSTER_BELOW = 0.05
 REFINE_BELOW = 0.5
 # What a head costs whatever its size, in slots. It only paces the progress bar.
 _HEAD_OVERHEAD = 200
 
 
-def compact(study: Study, settings: Settings, progress: Progress) -> Iterator[tuple[Slots, Tensor]]:
+def compact(study: Study, settings: Settings, progress: Progress) -> list[tuple[Slots, Tensor]]:
     """Each head's slots and the tokens that they came from [S], layer by layer, on the CPU."""
-    num_prefix, num_tokens = len(study.document.prefix_ids), len(study.document.token_ids)
-    kept = _choose_tokens(study, settings.ratio)
+    kept, span = choose_tokens(study, settings), study.span
+    heads = list(product(range(kept.shape[0]), range(kept.shape[1])))
+    origins = {head: kept[head].nonzero()[:, 0] for head in heads}
     generator = torch.Generator().manual_seed(settings.seed)
-    total, done = int(kept.sum()) + _HEAD_OVERHEAD * kept.shape[0] * kept.shape[1], 0
+    total, done = int(kept.sum()) + _HEAD_OVERHEAD * len(heads), 0
     progress("Fitting the slots", done, total)
-    for index, (keys, values) in enumerate(zip(study.full.keys, study.full.values, strict=True)):
-        for head, mask in enumerate(kept[index]):
-            origins = mask.nonzero()[:, 0]
-            k, v = (states[head, num_prefix + origins].float() for states in (keys, values))
-            slots = Slots(k, v, k.new_zeros(len(k)))
-            if index in study.layers and len(k):
-                slots = _fit(study.layers[index], head, slots, len(k) / num_tokens, settings.bits, generator)
-            done += len(k) + _HEAD_OVERHEAD
-            progress("Fitting the slots", done, total)
-            yield Slots(*(tensor.cpu() for tensor in slots)), origins
+    fitted, refined = {}, []
+    for head in heads:
+        positions = span.start + origins[head]
+        fitted[head] = study.slots_at(head, positions[positions < span.stop])
+        if head[0] in study.layers and (count := len(fitted[head].keys)):
+            fitted[head] = _fit(study, head, positions[:count], settings, generator)
+            if count < REFINE_BELOW * (span.stop - span.start):
+                refined.append(head)
+        done += len(positions) + _HEAD_OVERHEAD
+        progress("Fitting the slots", done, total)
+    if refined and EFFORTS[settings.effort].distil_steps:
+        fitted |= distil(study, fitted, refined, settings, progress)
+    recent = {head: study.slots_at(head, span.start + origins[head][len(fitted[head].keys) :]) for head in heads}
+    return [(Slots(*(tensor.cpu() for tensor in join(fitted[head], recent[head]))), origins[head]) for head in heads]
 
 
-def _fit(layer: LayerStudy, head: int, slots: Slots, share: float, bits: int, generator: torch.Generator) -> Slots:
-    """share is the share of its tokens that the head keeps."""
-    if share == 1 and bits >= 16:
+def _fit(study: Study, head: Head, positions: Tensor, settings: Settings, generator: torch.Generator) -> Slots:
+    layer, slots, span = study.layers[head[0]], study.slots_at(head, positions), study.span
+    share = len(positions) / (span.stop - span.start)
+    if share == 1 and settings.bits >= 16:
         return slots
-    references = layer.references.head(head, slots.keys.device)
+    references = layer.references.head(head[1], slots.keys.device)
+    if share < CLUSTER_BELOW:
+        k, v, _ = study.slots_at(head, span)
+        seeds = (positions - span.start).to(k.device)
+        slots = cluster_head(references, k, v, layer.scores[head[1]], seeds, layer.softcap)
     if share < 1:
         slots = fit_head(references, slots, layer.softcap)
     if share < REFINE_BELOW:
-        slots = refine_head(references, slots, generator, layer.softcap)
-    if bits < 16:
-        # Round the keys first, so that bias and values can make up for it.
-        rounded = decode_keys(*encode_keys(slots.keys, bits), bits)
+        slots = refine_head(references, slots, EFFORTS[settings.effort].refine_steps, generator, layer.softcap)
+    if settings.bits < 16:
+        # Round the keys first, so that bias and values can make up for it. The recent keys share their range.
+        keys = join(slots, study.slots_at(head, slice(span.stop, None))).keys
+        rounded = decode_keys(*encode_keys(keys, settings.bits), settings.bits)[: len(positions)]
         slots = fit_head(references, slots._replace(keys=rounded), layer.softcap)
     return slots
 
 
-def _choose_tokens(study: Study, ratio: float) -> Tensor:
+def choose_tokens(study: Study, settings: Settings) -> Tensor:
     """A mask [L, H, T]. Sliding layers keep their window, outside the budget."""
     architecture = study.full.architecture
     num_prefix, num_tokens = len(study.document.prefix_ids), len(study.document.token_ids)
     kept = torch.zeros(architecture.num_layers, architecture.num_heads, num_tokens, dtype=torch.bool)
     for layer in range(architecture.num_layers):
         kept[layer, :, max(0, study.full.first_visible(layer) - num_prefix) :] = True
-    if (per_head := slots_per_head(ratio, num_tokens)) < num_tokens:
+    if (per_head := slots_per_head(settings.ratio, num_tokens)) < num_tokens:
         scores = torch.stack([study.layers[layer].scores.cpu() for layer in architecture.full_layers])
-        kept[architecture.full_layers] = keep_best(scores, per_head * len(scores) * architecture.num_heads)
+        num_slots = (per_head - settings.keep_recent) * len(scores) * architecture.num_heads
+        kept[architecture.full_layers, :, : scores.shape[-1]] = keep_best(scores, num_slots)
     return kept

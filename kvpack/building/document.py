@@ -1,13 +1,15 @@
 """A document as tokens behind the template's prefix, checked against the model's window."""
 
+import math
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import Any
 
 from transformers import PreTrainedConfig
 
-from kvpack.errors import DocumentError, ModelError
+from kvpack.errors import DocumentError, ModelError, OptionError
 from kvpack.format.header import Settings
+from kvpack.matching.budget import slots_per_head
 from kvpack.runtime.architecture import architecture_of
 from kvpack.runtime.prompt import Prompt
 
@@ -43,6 +45,14 @@ def lay_out(config: PreTrainedConfig, tokenizer: Any, text: str, settings: Setti
             f"The document has {len(token_ids):,} tokens, and a pack for this model holds {max(room, 0):,} (its window "
             f"of {window:,}, less the template and {SPARE_POSITIONS} for question and answer; never more than "
             f"{MAX_PART_TOKENS:,}). Split the document, or choose a model with a longer window."
+        )
+    if (recent := min(settings.keep_recent, len(token_ids))) > (
+        budget := slots_per_head(settings.ratio, len(token_ids))
+    ):
+        raise OptionError(
+            f"The last {recent:,} tokens do not fit in ratio {settings.ratio:g}, which keeps {budget:,} of "
+            f"{len(token_ids):,}. Keep fewer recent tokens, or use a ratio of at least "
+            f"{math.ceil(1000 * recent / len(token_ids)) / 1000:g}."
         )
     lengths = [end - start for start, end in pairwise(accumulate([0, *ends[:-1], len(text)], max))]
     return Document(text, prompt, prefix_ids, token_ids, lengths)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from kvpack.runtime.context import Context
 from kvpack.runtime.decoding import decode, inputs_for
 
 ANSWER_TOKENS = 32
+LESSON_TOKENS = 64
 # Below this KL the document makes almost no difference to the model, and a ratio of two KLs would be noise.
 MEASURABLE_KL = 0.02
 
@@ -24,28 +26,50 @@ class Exchange:
     log_probs: Tensor
 
 
-def answer_greedily(
+@dataclass(frozen=True)
+class Lesson:
+    """An exchange cut to the likeliest tokens and their log-probabilities [answer, LESSON_TOKENS], to save memory."""
+
+    turn: list[int]
+    answer: list[int]
+    log_probs: Tensor
+    token_ids: Tensor
+
+    @classmethod
+    def of(cls, exchange: Exchange) -> "Lesson":
+        return cls(exchange.turn, exchange.answer, *exchange.log_probs.topk(LESSON_TOKENS))
+
+    def divergence(self, other: Tensor) -> Tensor:
+        """KL(full ‖ other) for each token, with the unlikely tokens as one. other [answer, vocabulary] -> [answer]."""
+        both = torch.stack([self.log_probs, other.gather(1, self.token_ids)])
+        others = (1 - both.exp().sum(dim=-1, keepdim=True)).clamp(min=1e-6).log()
+        return divergence(*torch.cat([both, others], dim=-1))
+
+
+def write_answers(
     model: PreTrainedModel,
     context: Context,
     turns: Sequence[list[int]],
     stop: set[int],
     *,
     first_kept: int = 0,
-    on_step: Callable[[int], None] = lambda step: None,
+    on_step: Callable[[], None] = lambda: None,
+    max_new_tokens: int = ANSWER_TOKENS,
+    **sampling: Any,
 ) -> list[Exchange]:
-    """Answer the turns in one batch, and return the exchanges of those from first_kept on."""
+    """Answer the turns in one batch, greedily by default, and return the exchanges of those from first_kept on."""
     tokens: dict[int, list[int]] = {row: [] for row in range(first_kept, len(turns))}
     log_probs: dict[int, list[Tensor]] = {row: [] for row in tokens}
-    for index, step in enumerate(decode(model, context, turns, stop=stop, max_new_tokens=ANSWER_TOKENS)):
+    for step in decode(model, context, turns, stop=stop, max_new_tokens=max_new_tokens, **sampling):
         for row in tokens.keys() & step.keys():
             token, logits = step[row]
             tokens[row].append(token)
             log_probs[row].append(logits.log_softmax(dim=-1))
-        on_step(index + 1)
-    return [Exchange(turns[row], tokens[row], torch.stack(log_probs[row])) for row in tokens]
+        on_step()
+    return [Exchange(turns[row], tokens[row], torch.stack(log_probs.pop(row))) for row in tokens]
 
 
-def follow(model: PreTrainedModel, context: Context, exchanges: Sequence[Exchange]) -> Iterator[Tensor]:
+def follow(model: PreTrainedModel, context: Context, exchanges: Sequence[Exchange | Lesson]) -> Iterator[Tensor]:
     """Feed each answer to the model behind this context, and yield its log-probabilities [answer, vocabulary]."""
     for start in range(0, len(exchanges), 8):
         batch = exchanges[start : start + 8]

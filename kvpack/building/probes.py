@@ -3,8 +3,13 @@
 import math
 import random
 import re
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
 
+from kvpack.building.effort import EFFORTS
+from kvpack.errors import OptionError
 from kvpack.format.header import Settings
 from kvpack.runtime.prompt import Prompt
 
@@ -13,8 +18,7 @@ from kvpack.runtime.prompt import Prompt
 SHORTEST_PASSAGE, LONGEST_PASSAGE = 24, 64
 STRETCH_FROM = 3600
 LONGEST_QUESTION = 48  # Tokens.
-NUM_ANSWERED = 32
-NUM_HELD_BACK = 12
+NUM_CHECKS = 12
 
 _WIDE = "\u2e80-\u9fff\uf900-\ufaff\uff00-\uffef"
 # A word, or the nearest thing where a script has no spaces: two Chinese or Japanese characters, or a run of others.
@@ -47,30 +51,49 @@ _CHINESE_OVERVIEWS = ("请总结这篇文章。", "这篇文章讲的是什么�
 class Probes:
     """Token ids of what follows the document."""
 
-    quoted: list[list[int]]
-    """A question on each passage, with the passage as its answer. These cover every token."""
-    answered: list[list[int]]
+    quoted: list[list[int]] = field(default_factory=list)
+    """A question on each passage, with the passage as its answer. These show where each token is looked up."""
+    answered: list[list[int]] = field(default_factory=list)
     """Questions that the model answers itself. These show how it really reads."""
-    held_back: list[list[int]]
+    sampled: list[list[int]] = field(default_factory=list)
+    """More of those, whose answers are drawn at random."""
+    expected: list[list[int]] = field(default_factory=list)
+    """The user's own questions."""
+    checks: list[list[int]] = field(default_factory=list)
+    """Questions that only decide whether distilling has helped."""
+    held_back: list[list[int]] = field(default_factory=list)
     """Questions that measure fidelity, and that the fit never sees."""
 
 
-def make_probes(text: str, prompt: Prompt, *, end: list[int], room: int, settings: Settings) -> Probes:
+def make_probes(
+    text: str, prompt: Prompt, questions: Sequence[str] = (), *, end: list[int], room: int, settings: Settings
+) -> Probes:
     """end closes an answer, and room is the most tokens that a probe may have."""
-    rng = random.Random(settings.seed)
+    rng, effort = random.Random(settings.seed), EFFORTS[settings.effort]
     passages = split_passages(text, prompt)
+    held_back = _distinct([prompt.question(question) for question in _hold_back(passages, prompt, settings, rng)])
 
     def ask(words: list[str]) -> list[int]:
         return prompt.question(_question(words, prompt, rng))
 
-    held_back = _distinct([prompt.question(question) for question in _hold_back(passages, prompt, settings, rng)])
-    asked = [(ask(words), words) for words in passages]
-    overviews = _CHINESE_OVERVIEWS if _is_chinese(text) else _OVERVIEWS
-    answered = [*map(prompt.question, overviews), *map(ask, _spread(passages, NUM_ANSWERED - len(overviews), rng))]
-    # In a very short document, two draws can give the same question.
-    asked = [(turn if turn not in held_back else answered[0], words) for turn, words in asked]
+    def ask_across(count: int) -> list[list[int]]:
+        # In a very short document, two draws can give the same question.
+        return [turn for turn in _distinct([*map(ask, _spread(passages, count, rng))]) if turn not in held_back]
+
+    overviews = [*map(prompt.question, _CHINESE_OVERVIEWS if _is_chinese(text) else _OVERVIEWS)]
+    asked = [(ask(words), words) for words in _richest(passages, math.ceil(effort.quoted_share * len(passages)))]
+    asked = [(turn if turn not in held_back else overviews[0], words) for turn, words in asked]
     quoted = [(turn + prompt.text("".join(words).strip()) + end)[:room] for turn, words in asked]
-    return Probes(sorted(quoted, key=len), [turn for turn in _distinct(answered) if turn not in held_back], held_back)
+    return Probes(
+        quoted=sorted(quoted, key=len),
+        answered=overviews + ask_across(effort.num_answered - len(overviews)),
+        sampled=ask_across(effort.num_sampled),
+        expected=[
+            turn for turn in (_expect(question, prompt, room) for question in questions) if turn not in held_back
+        ],
+        checks=ask_across(NUM_CHECKS if effort.distil_steps else 0),
+        held_back=held_back,
+    )
 
 
 def held_back_questions(text: str, prompt: Prompt, settings: Settings) -> list[str]:
@@ -94,8 +117,18 @@ def split_passages(text: str, prompt: Prompt) -> list[list[str]]:
     return [list(words) for words in dict.fromkeys(map(tuple, passages))]
 
 
+def _expect(question: str, prompt: Prompt, room: int) -> list[int]:
+    if len(turn := prompt.question(question)) >= room:
+        raise OptionError(
+            f"The question that starts {question[:40]!r} has {len(turn):,} tokens, and a build takes up to "
+            f"{room - 1}. Shorten it."
+        )
+    return turn
+
+
 def _hold_back(passages: list[list[str]], prompt: Prompt, settings: Settings, rng: random.Random) -> list[str]:
-    count = NUM_HELD_BACK * (1 if settings.min_fidelity is None else 3)  # A search would chase the noise of a few.
+    # A search would chase the noise of a few.
+    count = EFFORTS[settings.effort].num_held_back * (1 if settings.min_fidelity is None else 3)
     return list(dict.fromkeys(_question(words, prompt, rng) for words in _spread(passages, count, rng)))
 
 
@@ -119,6 +152,18 @@ def _question(words: list[str], prompt: Prompt, rng: random.Random) -> str:
 def _spread(passages: list[list[str]], count: int, rng: random.Random) -> list[list[str]]:
     """One passage from each of count equal stretches of the document."""
     return [passages[int((index + rng.random()) * len(passages) / count) % len(passages)] for index in range(count)]
+
+
+def _richest(passages: list[list[str]], count: int) -> list[list[str]]:
+    """From each of count equal stretches, the passage with the most numbers and names that no other passage has."""
+    seen = Counter(word.strip(_PUNCTUATION) for words in passages for word in set(words))
+
+    def facts(words: list[str]) -> int:
+        bare = (word.strip(_PUNCTUATION) for word in words[1:])
+        return sum(seen[word] == 1 and (word.istitle() or any(map(str.isdigit, word))) for word in bare)
+
+    bounds = [len(passages) * index // count for index in range(count + 1)]
+    return [max(passages[start:end], key=facts) for start, end in pairwise(bounds)]
 
 
 def _distinct(turns: list[list[int]]) -> list[list[int]]:

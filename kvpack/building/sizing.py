@@ -40,17 +40,20 @@ def ratio_for_size(
         fixed += stored_integers(document.token_ids).nbytes + stored_integers(document.token_lengths).nbytes
 
     per_head = (settings.max_size - fixed) // (pooled * slot)
-    if per_head < 1:
+    if per_head < (fewest := max(1, min(settings.keep_recent, num_tokens))):
         raise OptionError(
             f"No pack of this document fits in {settings.max_size:,} bytes. The smallest takes "
-            f"{fixed + pooled * slot:,}, and keeps next to nothing. Allow more."
+            f"{fixed + fewest * pooled * slot:,}, and keeps next to nothing"
+            f"{' but the recent tokens' * bool(settings.keep_recent)}. Allow more."
         )
     return _ratio_of(min(per_head, num_tokens), num_tokens)
 
 
-def smallest_reaching(fidelity: float, most: float, num_tokens: int, make: Callable[[float], Contents]) -> Contents:
-    """Bisect on the logarithm of the slots, up to the ratio `most`. make builds the pack for a ratio."""
-    too_few, enough = 0, slots_per_head(most, num_tokens)
+def smallest_reaching(
+    fidelity: float, most: float, num_tokens: int, make: Callable[[float], Contents], fewest: int = 0
+) -> Contents:
+    """Bisect on the logarithm of the slots, from `fewest` a head up to the ratio `most`. make builds a pack."""
+    too_few, enough = max(fewest - 1, 0), slots_per_head(most, num_tokens)
     best = None
     while enough > max(too_few + 1, too_few * _SEARCH_PRECISION):
         # Until one has failed, step down by thirds: the smallest packs are almost never the answer.

@@ -1,7 +1,7 @@
 """Read a document once, and learn from probes how the model uses it. One study serves any number of ratios."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -11,22 +11,25 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from kvpack.building.document import SPARE_POSITIONS, Document, lay_out
-from kvpack.building.fidelity import ANSWER_TOKENS, Exchange, answer_greedily, mean_kl
-from kvpack.building.probes import make_probes
+from kvpack.building.effort import EFFORTS
+from kvpack.building.fidelity import mean_kl
+from kvpack.building.probes import Probes, make_probes
+from kvpack.building.probing import Answers, answer, quote
+from kvpack.errors import ModelError
 from kvpack.format.header import ModelIdentity, Settings
 from kvpack.matching.budget import slots_per_head
+from kvpack.matching.fit import Slots
 from kvpack.matching.references import References
 from kvpack.progress import Progress, silent
 from kvpack.runtime.architecture import Architecture, architecture_of
-from kvpack.runtime.context import Context
-from kvpack.runtime.decoding import input_device, inputs_for, stop_ids
+from kvpack.runtime.decoding import input_device, stop_ids
 from kvpack.runtime.devices import require_memory
 from kvpack.runtime.identity import identify
 from kvpack.runtime.prefill import FullCache, prefill
 from kvpack.runtime.recording import recording
 from kvpack.runtime.selfcheck import check_family
 
-BATCH_PROBES = 12
+Head = tuple[int, int]  # A layer, and a KV head in it.
 
 
 @dataclass(frozen=True)
@@ -43,11 +46,17 @@ class Study:
     document: Document
     full: FullCache
     prefill_seconds: float
+    span: slice
+    """The positions to compact: the document, less its recent tokens."""
     layers: dict[int, LayerStudy]
     """The layers that can shrink. Empty if the study was made for a ratio that keeps every token."""
-    no_document: Context
-    held_back: list[Exchange]
+    answers: Answers
     kl_without_document: float
+
+    def slots_at(self, head: Head, positions: Tensor | slice) -> Slots:
+        """The full cache's own keys and values, in float32."""
+        k, v = (states[head[0]][head[1], positions].float() for states in (self.full.keys, self.full.values))
+        return Slots(k, v, k.new_zeros(len(k)))
 
 
 @contextmanager
@@ -56,7 +65,7 @@ def evaluating(model: PreTrainedModel) -> Iterator[None]:
     training = [module for module in model.modules() if module.training]
     model.eval()
     try:
-        with torch.no_grad():
+        with torch.inference_mode(False), torch.no_grad():  # Distilling turns gradients on again.
             yield
     finally:
         for module in training:
@@ -64,19 +73,28 @@ def evaluating(model: PreTrainedModel) -> Iterator[None]:
 
 
 def study_document(
-    model: PreTrainedModel, tokenizer: Any, text: str, settings: Settings, progress: Progress = silent
+    model: PreTrainedModel,
+    tokenizer: Any,
+    text: str,
+    settings: Settings,
+    questions: Sequence[str] = (),
+    progress: Progress = silent,
 ) -> Study:
-    architecture = architecture_of(model.config)
+    """questions are those that the user expects."""
+    architecture, effort = architecture_of(model.config), EFFORTS[settings.effort]
     document = lay_out(model.config, tokenizer, text, settings)
     identity = identify(model, tokenizer)
     num_prefix, num_tokens = len(document.prefix_ids), len(document.token_ids)
     _check_memory(model, architecture, num_prefix + num_tokens)
-    stop = stop_ids(model, tokenizer)
+    if effort.distil_steps and any(weight.is_inference() for weight in model.parameters()):
+        raise ModelError("The best effort needs gradients. Load the model outside torch.inference_mode.")
     end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    probes = make_probes(text, document.prompt, end=end, room=SPARE_POSITIONS, settings=settings)
+    probes = make_probes(text, document.prompt, questions, end=end, room=SPARE_POSITIONS, settings=settings)
     keeps_all = slots_per_head(settings.ratio, num_tokens) == num_tokens and settings.min_fidelity is None
     is_lossless = keeps_all and settings.bits >= 16
-    quoted, answered = ([], []) if is_lossless else (probes.quoted, probes.answered)
+    if is_lossless:
+        probes = Probes(held_back=probes.held_back)
+    span = slice(num_prefix, num_prefix + max(1, num_tokens - settings.keep_recent))
 
     with evaluating(model):
         check_family(model, architecture)
@@ -89,41 +107,22 @@ def study_document(
         prefill_seconds = time.perf_counter() - started
         report_layer(architecture.num_layers)
 
-        context, recorders = recording(
-            full, num_prefix, _capacity(num_tokens), torch.Generator().manual_seed(settings.seed)
-        )
-        total, done = sum(map(len, quoted)), 0
-        for start in range(0, len(quoted), BATCH_PROBES):
-            progress("Probing each passage", done, total)
-            batch = quoted[start : start + BATCH_PROBES]
-            model.base_model(**inputs_for(model, context, batch), use_cache=True)
-            done += sum(map(len, batch))
-            progress("Probing each passage", done, total)
-
-        def report_step(step: int) -> None:
-            progress("Answering probes", step, ANSWER_TOKENS)
-
-        # The held-back questions ride in the same batch, since a step costs little more for them.
-        for recorder in recorders.values():
-            recorder.first_held_back = len(answered)
-        report_step(0)
-        turns = answered + probes.held_back
-        held_back = answer_greedily(model, context, turns, stop, first_kept=len(answered), on_step=report_step)
+        generator = torch.Generator().manual_seed(settings.seed)
+        capacity = max(effort.references, int(effort.quoted_share * num_tokens))
+        context, recorders = recording(full, span, capacity, generator)
+        quote(model, context, probes.quoted, progress)
+        stop = stop_ids(model, tokenizer)
+        answers = answer(model, context, recorders.values(), probes, effort, stop, generator, progress)
         no_document = prefill(model, document.prefix_ids).context()
-        kl_without_document = mean_kl(model, no_document, held_back)
-        report_step(ANSWER_TOKENS)
-
+        kl_without_document = mean_kl(model, no_document, answers.held_back)
         layers = {
-            index: LayerStudy(layer.scores(architecture.num_query_heads), layer.reservoir.references(), layer.softcap)
+            index: LayerStudy(
+                layer.scores(architecture.num_query_heads, effort.prior), layer.reservoir.references(), layer.softcap
+            )
             for index, layer in recorders.items()
             if not is_lossless
         }
-    return Study(model, identity, document, full, prefill_seconds, layers, no_document, held_back, kl_without_document)
-
-
-def _capacity(num_tokens: int) -> int:
-    """The reference queries kept for each head."""
-    return max(6144, num_tokens)
+    return Study(model, identity, document, full, prefill_seconds, span, layers, answers, kl_without_document)
 
 
 def _check_memory(model: PreTrainedModel, architecture: Architecture, num_tokens: int) -> None:

@@ -22,6 +22,12 @@ def build(
         float | None,
         Option(metavar="SHARE", help="In place of a ratio: the smallest pack that reaches this, such as 0.98."),
     ] = None,
+    effort: options.Effort = "standard",
+    questions_file: Annotated[
+        str | None,
+        Option("--questions", metavar="FILE", help="Questions that you expect, a line each or as JSON Lines."),
+    ] = None,
+    keep_recent: options.KeepRecent = 0,
     output: Annotated[
         str | None,
         Option("--output", "-o", metavar="PATH", help="A file or folder for the pack. Default: DOCUMENT.safetensors."),
@@ -44,6 +50,8 @@ def build(
     \b
     kvpack build doc.txt --ratio 0.2
     """
+    if document == questions_file == "-":
+        raise kvpack.OptionError("Standard input can hold the document or the questions. Put one of them in a file.")
     with progress_bars() as progress:
         result = kvpack.build_file(
             document,
@@ -59,6 +67,9 @@ def build(
             ratio=None if ratio is None else options.parse_ratio(ratio),
             max_size=None if max_size is None else options.parse_size(max_size),
             min_fidelity=min_fidelity,
+            effort=effort,
+            questions=None if questions_file is None else kvpack.read_questions(questions_file),
+            keep_recent=keep_recent,
             bits=bits,
             seed=seed,
             system=system,

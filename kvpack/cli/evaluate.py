@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import kvpack
-from kvpack.api.options import make_sweep_settings
+from kvpack.api.options import make_sweep_settings, questions_digest
 from kvpack.cli import options
 from kvpack.cli.terminal import print_json, progress_bars, tell
 from kvpack.format.container import SUFFIX, has_signature
@@ -39,6 +39,8 @@ def evaluate(
     adapter: options.Adapter = None,
     system: options.System = None,
     template_arg: options.TemplateArgs = None,
+    effort: options.Effort = "standard",
+    keep_recent: options.KeepRecent = 0,
     bits: options.Bits = 16,
     seed: options.Seed = 0,
     device: options.Device = "auto",
@@ -58,13 +60,16 @@ def evaluate(
         plotting.check_plot(plot)
     arguments = options.parse_template_args(template_arg)
     settings: dict[str, Any] = {"bits": bits, "seed": seed, "system": system, "template_args": arguments}
+    settings |= {"effort": effort, "keep_recent": keep_recent}
     loading: dict[str, Any] = {"revision": revision, "adapter": adapter, "device": device, "dtype": dtype}
     with progress_bars() as progress:
         if _is_pack(target):
-            if ratios or system or template_arg or (bits, seed) != (16, 0):
+            if ratios or system or template_arg or (effort, keep_recent, bits, seed) != ("standard", 0, 16, 0):
                 raise kvpack.OptionError(f"{target} is already built. To try other settings, evaluate its document.")
             pack = kvpack.load(target)
             _ = pack.parts[0].token_ids  # A pack without its text is refused before the model is loaded.
+            if questions and questions_digest(questions) == pack.header.settings.questions_sha256:
+                tell("Warning: the pack was built with these very questions. Others will score lower.", "yellow")
             loaded = pack.load_model(model, progress=progress, **loading)
             evaluation = kvpack.evaluate(*loaded, pack, questions, progress=progress)
         else:

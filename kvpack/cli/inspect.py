@@ -91,7 +91,10 @@ def _print_pack(path: Path, header: "kvpack.Header", heads: bool, text: bool) ->
     rows["Document"] += ", text included" if header.source.has_text else ", text left out"
     rows["Model"] += f"\n{len(model.windows)} layers of {model.heads} KV heads, built in {model.dtype}"
     rows["Model"] += f", revision {model.revision[:7]}" if model.revision else ""
-    rows["Settings"] = f"ratio {settings.ratio:g}, {settings.bits} bits, seed {settings.seed}, format {header.format}"
+    words = [f"ratio {settings.ratio:g}", f"{settings.effort} effort", f"{settings.bits} bits", f"seed {settings.seed}"]
+    words += [f"last {settings.keep_recent:,} tokens exact"] * bool(settings.keep_recent)
+    words += ["fitted to expected questions"] * bool(settings.questions_sha256)
+    rows["Settings"] = ", ".join([*words, f"format {header.format}"])
     extras = {"System": settings.system, "Template": settings.template_args, "Fields": header.fields}
     rows |= {label: json.dumps(value, ensure_ascii=False) for label, value in extras.items() if value}
     out.print(printable(path), style="bold", soft_wrap=True)

@@ -34,6 +34,10 @@ TemplateArgs = Annotated[
 Bits = Annotated[
     int, Option(metavar="N", help="Bits for each stored number: 4, 8, 16 or 32. Fewer save disk, not memory.")
 ]
+Effort = Annotated[
+    str, Option(metavar="NAME", help="fast, standard or best. More effort takes longer and loses less at one size.")
+]
+KeepRecent = Annotated[int, Option(metavar="N", help="Keep the document's last N tokens exact, within the budget.")]
 Seed = Annotated[int, Option(metavar="N", help="Seeds the probes. The same seed gives the same pack.")]
 
 

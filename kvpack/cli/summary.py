@@ -72,6 +72,7 @@ def warn_if_low(header: Header) -> None:
     if header.fidelity is not None and header.fidelity < LOW_FIDELITY:
         ratio = min(1, max(2 * header.settings.ratio, 0.1))
         remedy = f"with --ratio {ratio:g}" if header.settings.bits > 4 else f"with --ratio {ratio:g} or --bits 8"
+        remedy += "" if header.settings.effort == "best" else ", or try --effort best"
         tell(
             f"Warning: this pack's fidelity is low ({header.fidelity:.0%}), so its answers will often differ from "
             f"those on the whole document. Rebuild it to keep more, {remedy}.",

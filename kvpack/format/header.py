@@ -54,6 +54,10 @@ class Settings(Struct, frozen=True, kw_only=True):
     seed: int
     system: str | None
     template_args: dict[str, Any]
+    effort: Literal["fast", "standard", "best"] = "standard"
+    keep_recent: Count = 0
+    questions_sha256: str | None = None
+    """Of the questions that the build was told to expect."""
     # What was asked for, where the ratio was chosen to meet it.
     max_size: int | None = None
     min_fidelity: float | None = None

@@ -25,6 +25,10 @@ class Slots(NamedTuple):
     bias: Tensor  # [S]
 
 
+def join(*runs: Slots) -> Slots:
+    return Slots(*map(torch.cat, zip(*runs, strict=True)))
+
+
 def fit_head(references: References, slots: Slots, softcap: float | None = None) -> Slots:
     """Leave the keys, and move bias and values from where they are. All in float32."""
     k, v, bias = slots

@@ -40,24 +40,24 @@ class Reservoir:
         self._priorities: list[Tensor] = []
         self._threshold = torch.zeros(1, 1)
 
-    def add(self, q: Tensor, document: Partial, rest: Partial) -> None:
-        """q [H, Q, D], with its attention over the document and over the rest."""
+    def add(self, q: Tensor, document: Partial, rest: Partial, weight: float = 1.0) -> None:
+        """q [H, Q, D], with its attention over the document and over the rest. Each query counts `weight` times."""
         whole = merge(rest, document)
         stake = (document.lse - whole.lse).exp() * document.output.norm(dim=-1) + 1e-6
         batch = References(
             *(_halved(q), _halved(whole.output), whole.lse, _halved(rest.output), rest.lse),
             stake=stake,
-            weight=torch.ones_like(stake),
+            weight=torch.full_like(stake, weight),
         )
         self._batches.append(References(*(tensor.cpu() for tensor in batch)))
-        self._priorities.append(stake.cpu() / (1 - torch.rand(stake.shape, generator=self._generator)))
+        self._priorities.append(weight * stake.cpu() / (1 - torch.rand(stake.shape, generator=self._generator)))
         if sum(priority.shape[1] for priority in self._priorities) > 1.25 * self._capacity:
             self._thin()
 
     def references(self) -> References:
         self._thin()
         sample = self._batches[0]
-        return sample._replace(weight=(self._threshold / sample.stake).clamp(min=1))
+        return sample._replace(weight=torch.maximum(self._threshold / sample.stake, sample.weight))
 
     def _thin(self) -> None:
         sample = References(*(torch.cat(tensors, dim=1) for tensors in zip(*self._batches, strict=True)))

@@ -8,35 +8,66 @@ from kvpack.matching.fit import Slots
 from kvpack.matching.references import References
 from kvpack.matching.score import LOWEST_LOGIT
 
-STEPS = 30
 BATCH_QUERIES = 384
-LEARNING_RATE = 0.05
+# A step's size for keys (in logits of a typical query), values (as a share of their size) and bias.
+KEY_RATE, VALUE_RATE, BIAS_RATE = 0.025, 0.07, 0.14
 MOMENTUM, SQUARE_MOMENTUM = 0.8, 0.95
 
 
+class Descent:
+    """Adam on one head's keys, values and bias, joined [S, 2D + 1], with a step that decays to zero.
+
+    It departs from Adam twice. A key and a value each have one second moment, so a step keeps its gradient's
+    direction. And a key's step leaves the mean query's logit as it was, since queries share a large mean, and moving
+    along it would only disturb the bias.
+    """
+
+    def __init__(self, references: References, slots: Slots, num_steps: int, *, moves_keys: bool = True) -> None:
+        self.joined = torch.cat([slots.keys, slots.values, slots.bias[:, None]], dim=1)
+        chances = references.stake * references.weight
+        chances /= chances.sum()
+        self._mean_query = chances @ references.q
+        variance = (chances @ (references.q - self._mean_query).square()).mean()
+        spread = (variance + 1e-4 * self._mean_query.square().mean() + 1e-12).sqrt()
+        rates = (moves_keys * KEY_RATE / spread, VALUE_RATE * slots.values.square().mean().sqrt(), BIAS_RATE)
+        self._rates = self.joined.new_tensor([float(rate) for rate in rates])
+        self._mean, self._square = torch.zeros_like(self.joined), self.joined.new_zeros(len(self.joined), 3)
+        size = slots.keys.shape[1]
+        groups = torch.tensor([0] * size + [1] * size + [2], device=self.joined.device)
+        self._groups = torch.nn.functional.one_hot(groups).float()  # [2D + 1, 3]
+        self._averages = self._groups / self._groups.sum(dim=0)
+        self._num_steps, self._steps_taken = num_steps, 0
+
+    def step(self, gradient: Tensor, scale: float = 1.0) -> None:
+        size, left = len(self._mean_query), 1 - self._steps_taken / self._num_steps
+        self._steps_taken += 1
+        gradient[:, :size].addr_(gradient[:, -1], self._mean_query, alpha=-1)
+        self._mean.lerp_(gradient, 1 - MOMENTUM)
+        self._square.lerp_(gradient.square_() @ self._averages, 1 - SQUARE_MOMENTUM)
+        change = self._mean * ((self._rates / self._square.sqrt().add_(1e-14)) @ self._groups.T)
+        change[:, -1] -= change[:, :size] @ self._mean_query
+        unbiased = (1 - SQUARE_MOMENTUM**self._steps_taken) ** 0.5 / (1 - MOMENTUM**self._steps_taken)
+        self.joined.sub_(change, alpha=scale * left * unbiased)
+
+
+def split(joined: Tensor) -> Slots:
+    size = joined.shape[1] // 2
+    return Slots(joined[:, :size], joined[:, size:-1], joined[:, -1].contiguous())
+
+
 def refine_head(
-    references: References, slots: Slots, generator: torch.Generator, softcap: float | None = None
+    references: References, slots: Slots, num_steps: int, generator: torch.Generator, softcap: float | None = None
 ) -> Slots:
-    """Adam, with a step that decays to zero. The result is kept only if it does better on queries drawn afresh."""
+    """The result is kept only if it does better on queries drawn afresh."""
     chances = (references.stake * references.weight).cpu()
-    draws = torch.multinomial(chances, (STEPS + 2) * BATCH_QUERIES, replacement=True, generator=generator)
-    draws = draws.to(slots.keys.device)
-    head_size = slots.keys.shape[1]
-    start = torch.cat([slots.keys, slots.values, slots.bias[:, None]], dim=1)
-    scales = [tensor.square().mean().sqrt().expand(head_size) for tensor in (slots.keys, slots.values)]
-    rates = LEARNING_RATE * torch.cat([*scales, start.new_full((1,), 2.0)])
-
-    joined, mean, square = start.clone(), torch.zeros_like(start), torch.zeros_like(start)
-    for step, batch in enumerate(draws[: STEPS * BATCH_QUERIES].split(BATCH_QUERIES), 1):
-        _, gradient = loss_and_gradient(references, batch, joined, softcap)
-        mean.lerp_(gradient, 1 - MOMENTUM)
-        square.lerp_(gradient.square_(), 1 - SQUARE_MOMENTUM)
-        size = (1 - (step - 1) / STEPS) * (1 - SQUARE_MOMENTUM**step) ** 0.5 / (1 - MOMENTUM**step)
-        joined.addcdiv_(mean * rates, square.sqrt().add_(1e-12), value=-size)
-
-    check = draws[STEPS * BATCH_QUERIES :]
-    before, after = (loss_and_gradient(references, check, tensor, softcap)[0] for tensor in (start, joined))
-    return Slots(joined[:, :head_size], joined[:, head_size:-1], joined[:, -1]) if after < before else slots
+    draws = torch.multinomial(chances, (num_steps + 2) * BATCH_QUERIES, replacement=True, generator=generator)
+    draws, check = draws.to(slots.keys.device).split([num_steps * BATCH_QUERIES, 2 * BATCH_QUERIES])
+    descent = Descent(references, slots, num_steps)
+    before = loss_and_gradient(references, check, descent.joined, softcap)[0]
+    for batch in draws.split(BATCH_QUERIES):
+        descent.step(loss_and_gradient(references, batch, descent.joined, softcap)[1])
+    after = loss_and_gradient(references, check, descent.joined, softcap)[0]
+    return split(descent.joined) if after < before else slots
 
 
 def loss_and_gradient(
@@ -47,8 +78,9 @@ def loss_and_gradient(
     Queries are drawn by their stake, so each error is divided by it. The gradient is written out because that is
     faster than autograd on matrices this small, and works under inference_mode.
     """
-    q, target, _, rest_output, rest_lse, stake, _ = (tensor.index_select(0, batch) for tensor in references)
-    k, v, bias = joined[:, : q.shape[1]], joined[:, q.shape[1] : -1], joined[:, -1].contiguous()
+    needed = (references.q, references.output, references.rest_output, references.rest_lse, references.stake)
+    q, target, rest_output, rest_lse, stake = (tensor.index_select(0, batch) for tensor in needed)
+    k, v, bias = split(joined)
     logits = logits_of(q, k, softcap)
     slope = None if softcap is None else 1 - (logits / softcap).square()
     peak = torch.maximum(logits.add_(bias).amax(dim=1), rest_lse)[:, None]

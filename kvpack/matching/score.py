@@ -13,12 +13,12 @@ _LOG2_E = math.log2(math.e)
 
 
 def scan(
-    q: Tensor, k: Tensor, v: Tensor, rest_lse: Tensor, is_counted: Tensor, softcap: float | None = None
+    q: Tensor, k: Tensor, v: Tensor, rest_lse: Tensor, counts: Tensor, softcap: float | None = None
 ) -> tuple[Partial, Tensor]:
     """Attend to the document and score its tokens in one pass, a tile of queries at a time.
 
-    q [Q, D], k and v [T, D], rest_lse and is_counted [Q] -> the attention, and each token's energy [T]: the sum over
-    counted queries of P², where P is under the whole softmax, so that a head that ignores the document scores low.
+    q [Q, D], k and v [T, D], rest_lse and counts [Q] -> the attention, and each token's energy [T]: the sum of
+    count × P², where P is under the whole softmax, so that a head that ignores the document scores low.
     """
     output = torch.empty_like(q, dtype=torch.float32)
     lse = torch.empty_like(rest_lse)
@@ -34,12 +34,17 @@ def scan(
         output[tile] = (weights.to(v.dtype) @ v) / total
         lse[tile] = (peak / _LOG2_E + total.log())[:, 0]
         scale = (lse[tile] - rest_lse[tile]).sigmoid() / total[:, 0]
-        energy += (is_counted[tile] * scale.square()) @ weights.square_()
+        energy += (counts[tile] * scale.square()) @ weights.square_()
     return Partial(output, lse), energy
 
 
-def token_scores(energy: Tensor, v: Tensor, projection: Tensor | None) -> Tensor:
-    """One layer's energy [H, T], values [H, T, D] and output projection [H × G × D, width] -> scores [H, T]."""
+def token_scores(energy: Tensor, v: Tensor, projection: Tensor | None, prior: float = 0.0) -> Tensor:
+    """One layer's energy [H, T], values [H, T, D] and output projection [H × G × D, width] -> scores [H, T].
+
+    A head that looked up the tokens that were asked about would look up the others too. So each token gets the share
+    `prior` of its head's mean energy, in which the few tokens that every query looks at are capped.
+    """
+    energy = energy + prior * energy.clamp(max=energy.quantile(0.98, dim=-1, keepdim=True)).mean(dim=-1, keepdim=True)
     v = v.float()
     if projection is None:
         norms = v.norm(dim=-1)

@@ -15,34 +15,40 @@ from kvpack.runtime.prefill import FullCache
 class RecordingLayer:
     """Attends to the full cache exactly, and keeps each token's energy and a sample of the queries."""
 
-    def __init__(self, keys: Tensor, values: Tensor, num_prefix: int, reservoir: Reservoir) -> None:
-        self.prefix = exact_layer(keys[:, :num_prefix], values[:, :num_prefix], None, num_prefix)
-        self.keys, self.values = keys[:, num_prefix:], values[:, num_prefix:]
+    def __init__(self, keys: Tensor, values: Tensor, span: slice, reservoir: Reservoir) -> None:
+        """span has the positions that will be compacted. Those on either side of it stay exact."""
+        exact = [torch.cat([states[:, : span.start], states[:, span.stop :]], dim=1) for states in (keys, values)]
+        self.exact = exact_layer(exact[0], exact[1], None, keys.shape[1])
+        self.keys, self.values = keys[:, span], values[:, span]
         self.reservoir = reservoir
         self.energy = torch.zeros(self.keys.shape[:2], device=keys.device)
         self.first_held_back: int | None = None
         """Rows of the batch from this one on are answered but not recorded."""
+        self.weight = 1.0
+        """How much each query counts."""
         self.softcap: float | None = None
         self._module: torch.nn.Module | None = None
 
     def attend(self, queries: Queries, live: Partial) -> Tensor:
         self.softcap, self._module = queries.softcap, queries.module
-        rest = merge(live, self.prefix.partial(queries))
+        rest = merge(live, self.exact.partial(queries))
         is_counted = queries.rows >= 0
         if self.first_held_back is not None:
             is_counted &= queries.rows < self.first_held_back
+        counts = self.weight * is_counted
         heads = zip(queries.q, self.keys, self.values, rest.lse, strict=True)
-        partials, energies = zip(*(scan(*head, is_counted, queries.softcap) for head in heads), strict=True)
+        partials, energies = zip(*(scan(*head, counts, queries.softcap) for head in heads), strict=True)
         document = stack(list(partials))
         self.energy += torch.stack(energies)
         if len(counted := is_counted.nonzero()[:, 0]):
             q, *attention = (tensor.index_select(1, counted) for tensor in (queries.q, *document, *rest))
-            self.reservoir.add(q, Partial(*attention[:2]), Partial(*attention[2:]))
+            self.reservoir.add(q, Partial(*attention[:2]), Partial(*attention[2:]), self.weight)
         return merge(rest, document).output
 
-    def scores(self, num_query_heads: int) -> Tensor:
+    def scores(self, num_query_heads: int, prior: float) -> Tensor:
         """[H, T]."""
-        return token_scores(self.energy, self.values, self._output_projection(num_query_heads * self.keys.shape[-1]))
+        projection = self._output_projection(num_query_heads * self.keys.shape[-1])
+        return token_scores(self.energy, self.values, projection, prior)
 
     def _output_projection(self, size: int) -> Tensor | None:
         """Found by running it, which holds for any layout of its weights, with adapters, and when it is offloaded."""
@@ -54,11 +60,11 @@ class RecordingLayer:
 
 
 def recording(
-    full: FullCache, num_prefix: int, capacity: int, generator: torch.Generator
+    full: FullCache, span: slice, capacity: int, generator: torch.Generator
 ) -> tuple[Context, dict[int, RecordingLayer]]:
     """The full cache as a context, and its recorders: one for each layer that can shrink."""
     recorders = {
-        layer: RecordingLayer(full.keys[layer], full.values[layer], num_prefix, Reservoir(capacity, generator))
+        layer: RecordingLayer(full.keys[layer], full.values[layer], span, Reservoir(capacity, generator))
         for layer in full.architecture.full_layers
     }
     context = full.context()

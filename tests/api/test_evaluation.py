@@ -2,14 +2,14 @@ import pytest
 import torch
 
 import kvpack
-from kvpack.api import evaluation as evaluation_module
+from kvpack.api import comparison
 from kvpack.building import study
 from tests.tiny import QUESTIONS, TEXT, tiny_model, whole_prompt
 
 
 @torch.no_grad()
 def test_every_measure_equals_its_definition_on_the_stock_model(pack, pack_path, model, stock, tokenizer, monkeypatch):
-    monkeypatch.setattr(evaluation_module, "BATCH_QUESTIONS", 2)
+    monkeypatch.setattr(comparison, "BATCH_QUESTIONS", 2)
     full, packed, cut, none = kvpack.evaluate(model, tokenizer, pack, QUESTIONS).scores
     start, end = len(pack.prefix_ids), len(pack.prefix_ids) + len(TEXT)
     for score, kept in [(full, len(TEXT)), (cut, -(-len(TEXT) // 5)), (none, 0)]:

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 import kvpack
 from kvpack.api.options import make_settings
 from kvpack.building import study
-from kvpack.building.fidelity import answer_greedily, fidelity_of, mean_kl
+from kvpack.building.fidelity import fidelity_of, mean_kl, write_answers
 from kvpack.runtime.prefill import prefill
 from tests.tiny import TEXT, next_logits, tiny_model
 
@@ -53,7 +53,7 @@ def test_held_back_probes_leave_no_trace_in_the_slots(pack, model, tokenizer, mo
 @torch.no_grad()
 def test_kl_equals_its_definition_on_the_stock_model(model, stock):
     prefix, document, turns = [3, 9], list(range(20, 90)), [[40, 41, 42], [50] * 9]
-    exchanges = answer_greedily(model, prefill(model, prefix + document).context(), turns, {2})
+    exchanges = write_answers(model, prefill(model, prefix + document).context(), turns, {2})
     kls = []
     for turn, exchange in zip(turns, exchanges, strict=True):
         prompt = torch.tensor([prefix + document + turn])

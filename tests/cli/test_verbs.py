@@ -1,3 +1,4 @@
+import hashlib
 import json
 import subprocess
 import sys
@@ -38,9 +39,14 @@ def test_build_passes_its_options_on(run, tmp_path):
         "32",
     ]
     options += ["--template-arg", "enable_thinking=False", "--template-arg", "tone=dry", "--device", "cpu"]
+    Path("expected.txt").write_text("Why?\nWho?\nWhy?")
+    options += ["--effort", "fast", "--keep-recent", "9", "--questions", "expected.txt"]
     report = json.loads(run("build", "doc.txt", "-o", "out", "--json", *options).out)
     arguments = {"enable_thinking": False, "tone": "dry"}
     assert report["settings"] == {
+        "effort": "fast",
+        "keep_recent": 9,
+        "questions_sha256": hashlib.sha256(b'["Who?","Why?"]').hexdigest(),
         "max_size": None,
         "min_fidelity": None,
         "ratio": 0.5,

@@ -50,7 +50,7 @@ def test_each_step_lowers_the_error_on_unseen_queries(monkeypatch, block):
     k, v = torch.randn(2, 80, 8, generator=seeded())
     references, unseen = record(k, v), record(k, v, seed=2)
     fitted = fit_head(references, k[:16], v[:16])
-    refined = refine_head(references, fitted, seeded())
+    refined = refine_head(references, fitted, 30, seeded())
     assert error(unseen, fitted) < 0.6 * error(unseen, Slots(k[:16], v[:16], torch.zeros(16)))
     assert error(unseen, refined) < 0.8 * error(unseen, fitted)
 
@@ -66,7 +66,7 @@ def test_columns_computed_anew_give_the_same_fit_as_columns_held(monkeypatch):
 def test_a_second_fit_makes_up_for_rounded_keys():
     k, v = torch.randn(2, 80, 8, generator=seeded())
     references, unseen = record(k, v), record(k, v, seed=2)
-    refined = refine_head(references, fit_head(references, k[:16], v[:16]), seeded())
+    refined = refine_head(references, fit_head(references, k[:16], v[:16]), 30, seeded())
     rounded = refined._replace(keys=refined.keys.round())
     assert error(unseen, fit.fit_head(references, rounded)) < 0.95 * error(unseen, rounded)
 
@@ -74,7 +74,7 @@ def test_a_second_fit_makes_up_for_rounded_keys():
 def test_refining_leaves_exact_slots_alone():
     k, v = torch.randn(2, 20, 8, generator=seeded())
     slots = Slots(k, v, torch.zeros(20))
-    assert refine_head(record(k, v), slots, seeded()) is slots
+    assert refine_head(record(k, v), slots, 30, seeded()) is slots
 
 
 def test_a_head_that_nothing_looks_at_stays_as_it_is():
