@@ -29,7 +29,7 @@ from kvpack.runtime.prefill import FullCache, prefill
 H2O_RECENT_SHARE = 0.5
 PAPER_WEIGHT_RANGE = (math.exp(-3), math.exp(3))
 PRESS_SETTINGS: dict[str, dict[str, Any]] = {
-    "kvzip": {},
+    "kvzip": {"chunk_size": 256},
     "expected-attention": {"epsilon": 0.01},
 }
 

@@ -1,12 +1,12 @@
 """Steps 3 to 7 over a whole study: choose the slots and fit them."""
 
+from functools import partial
 from itertools import product
 
 import torch
 from torch import Tensor
 
 from kvpack.building.distillation import distil
-from kvpack.building.effort import EFFORTS
 from kvpack.building.study import Head, Study
 from kvpack.format.header import Settings
 from kvpack.format.quantised import decode_keys, encode_keys
@@ -29,7 +29,6 @@ def compact(study: Study, settings: Settings, progress: Progress) -> list[tuple[
     kept, span = choose_tokens(study, settings), study.span
     heads = list(product(range(kept.shape[0]), range(kept.shape[1])))
     origins = {head: kept[head].nonzero()[:, 0] for head in heads}
-    generator = torch.Generator().manual_seed(settings.seed)
     total, done = int(kept.sum()) + _HEAD_OVERHEAD * len(heads), 0
     progress("Fitting the slots", done, total)
     fitted, refined = {}, []
@@ -37,36 +36,41 @@ def compact(study: Study, settings: Settings, progress: Progress) -> list[tuple[
         positions = span.start + origins[head]
         fitted[head] = study.slots_at(head, positions[positions < span.stop])
         if head[0] in study.layers and (count := len(fitted[head].keys)):
-            fitted[head] = _fit(study, head, positions[:count], settings, generator)
+            fitted[head] = _fit(study, head, positions[:count], settings)
             if count < REFINE_BELOW * (span.stop - span.start):
                 refined.append(head)
         done += len(positions) + _HEAD_OVERHEAD
         progress("Fitting the slots", done, total)
-    if refined and EFFORTS[settings.effort].distil_steps:
+    if refined and study.effort.distil_steps:
         fitted |= distil(study, fitted, refined, settings, progress)
     recent = {head: study.slots_at(head, span.start + origins[head][len(fitted[head].keys) :]) for head in heads}
     return [(Slots(*(tensor.cpu() for tensor in join(fitted[head], recent[head]))), origins[head]) for head in heads]
 
 
-def _fit(study: Study, head: Head, positions: Tensor, settings: Settings, generator: torch.Generator) -> Slots:
+def _fit(study: Study, head: Head, positions: Tensor, settings: Settings) -> Slots:
     layer, slots, span = study.layers[head[0]], study.slots_at(head, positions), study.span
     share = len(positions) / (span.stop - span.start)
     if share == 1 and settings.bits >= 16:
         return slots
     references = layer.references.head(head[1], slots.keys.device)
+    num_steps, generator = study.effort.refine_steps, torch.Generator().manual_seed(settings.seed)
     if share < CLUSTER_BELOW:
         k, v, _ = study.slots_at(head, span)
         seeds = (positions - span.start).to(k.device)
         slots = cluster_head(references, k, v, layer.scores[head[1]], seeds, layer.softcap)
     if share < 1:
         slots = fit_head(references, slots, layer.softcap)
+    refine = partial(refine_head, references, generator=generator, softcap=layer.softcap)
     if share < REFINE_BELOW:
-        slots = refine_head(references, slots, EFFORTS[settings.effort].refine_steps, generator, layer.softcap)
+        slots = refine(slots, num_steps)
     if settings.bits < 16:
         # Round the keys first, so that bias and values can make up for it. The recent keys share their range.
         keys = join(slots, study.slots_at(head, slice(span.stop, None))).keys
         rounded = decode_keys(*encode_keys(keys, settings.bits), settings.bits)[: len(positions)]
-        slots = fit_head(references, slots._replace(keys=rounded), layer.softcap)
+        slots = slots._replace(keys=rounded)
+        if share < REFINE_BELOW:  # Least squares would undo the refinement.
+            return refine(slots, num_steps // 2, moves_keys=False)
+        return fit_head(references, slots, layer.softcap)
     return slots
 
 

@@ -8,7 +8,6 @@ import random
 
 import torch
 
-from kvpack.building.effort import EFFORTS
 from kvpack.building.fidelity import Lesson, follow, mean_kl
 from kvpack.building.study import Head, Study
 from kvpack.format.header import Settings
@@ -30,7 +29,7 @@ def distil(
     study: Study, slots: dict[Head, Slots], moved: list[Head], settings: Settings, progress: Progress
 ) -> dict[Head, Slots]:
     """New slots for the heads in `moved`, or none if they do no better on questions that were not learnt from."""
-    num_steps, answers = EFFORTS[settings.effort].distil_steps, study.answers
+    num_steps, answers = study.effort.distil_steps, study.answers
     if not answers.checks or (before := _kl(study, slots)) < (1 - ENOUGH) * study.kl_without_document:
         return {}
     descents = {

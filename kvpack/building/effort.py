@@ -1,12 +1,16 @@
 """How much work each effort puts into each step."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
 class Effort:
+    passage_tokens: int
+    """The shortest passage. Each costs a question, so longer ones are cheaper."""
     quoted_share: float
-    """The share of the passages that are quoted."""
+    """The share of the passages that are quoted, those with the most names and numbers first."""
+    quotes_every_fact: bool
+    """Whether a passage with a name or number of its own is quoted even beyond that share."""
     num_answered: int
     num_sampled: int
     answer_tokens: int
@@ -22,29 +26,35 @@ class Effort:
 
 EFFORTS = {
     "fast": Effort(
-        quoted_share=1 / 3,
-        num_answered=8,
+        passage_tokens=24,
+        quoted_share=1 / 6,
+        quotes_every_fact=False,
+        num_answered=4,
         num_sampled=0,
-        answer_tokens=16,
+        answer_tokens=12,
         num_held_back=8,
         prior=0.3,
-        references=2048,
-        refine_steps=10,
+        references=1536,
+        refine_steps=6,
         distil_steps=0,
     ),
     "standard": Effort(
+        passage_tokens=24,
         quoted_share=1,
-        num_answered=16,
+        quotes_every_fact=True,
+        num_answered=20,
         num_sampled=0,
-        answer_tokens=20,
-        num_held_back=12,
+        answer_tokens=16,
+        num_held_back=10,
         prior=0.03,
         references=3072,
-        refine_steps=20,
+        refine_steps=30,
         distil_steps=0,
     ),
     "best": Effort(
+        passage_tokens=24,
         quoted_share=1,
+        quotes_every_fact=True,
         num_answered=32,
         num_sampled=48,
         answer_tokens=32,
@@ -52,6 +62,16 @@ EFFORTS = {
         prior=0.01,
         references=8192,
         refine_steps=200,
-        distil_steps=20,
+        distil_steps=24,
     ),
 }
+
+# A long text compacts better, and each of its probes costs more.
+LONG_TOKENS = 2048
+_STANDARD_WHEN_LONG = replace(
+    EFFORTS["standard"], passage_tokens=48, quoted_share=0.7, num_answered=8, prior=0.1, refine_steps=14
+)
+
+
+def effort_for(name: str, num_tokens: int) -> Effort:
+    return _STANDARD_WHEN_LONG if name == "standard" and num_tokens > LONG_TOKENS else EFFORTS[name]

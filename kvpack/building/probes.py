@@ -8,15 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from kvpack.building.effort import EFFORTS
+from kvpack.building.effort import EFFORTS, Effort, effort_for
 from kvpack.errors import OptionError
 from kvpack.format.header import Settings
 from kvpack.runtime.prompt import Prompt
 
-# In tokens. Each passage costs a question, which has to attend to the whole document, so past STRETCH_FROM tokens the
-# passages grow with the document, up to twice this length.
-SHORTEST_PASSAGE, LONGEST_PASSAGE = 24, 64
-STRETCH_FROM = 3600
+PASSAGE_RANGE = 8 / 3  # The longest passage, against the shortest.
 LONGEST_QUESTION = 48  # Tokens.
 NUM_CHECKS = 12
 
@@ -69,8 +66,8 @@ def make_probes(
     text: str, prompt: Prompt, questions: Sequence[str] = (), *, end: list[int], room: int, settings: Settings
 ) -> Probes:
     """end closes an answer, and room is the most tokens that a probe may have."""
-    rng, effort = random.Random(settings.seed), EFFORTS[settings.effort]
-    passages = split_passages(text, prompt)
+    rng, effort = random.Random(settings.seed), effort_for(settings.effort, len(prompt.document(text)[0]))
+    passages = split_passages(text, prompt, effort.passage_tokens)
     held_back = _distinct([prompt.question(question) for question in _hold_back(passages, prompt, settings, rng)])
 
     def ask(words: list[str]) -> list[int]:
@@ -81,7 +78,7 @@ def make_probes(
         return [turn for turn in _distinct([*map(ask, _spread(passages, count, rng))]) if turn not in held_back]
 
     overviews = [*map(prompt.question, _CHINESE_OVERVIEWS if _is_chinese(text) else _OVERVIEWS)]
-    asked = [(ask(words), words) for words in _richest(passages, math.ceil(effort.quoted_share * len(passages)))]
+    asked = [(ask(words), words) for words in _to_quote(passages, effort)]
     asked = [(turn if turn not in held_back else overviews[0], words) for turn, words in asked]
     quoted = [(turn + prompt.text("".join(words).strip()) + end)[:room] for turn, words in asked]
     return Probes(
@@ -98,21 +95,21 @@ def make_probes(
 
 def held_back_questions(text: str, prompt: Prompt, settings: Settings) -> list[str]:
     """The questions that make_probes holds back, as text."""
-    return _hold_back(split_passages(text, prompt), prompt, settings, random.Random(settings.seed))
+    passages = split_passages(text, prompt, effort_for(settings.effort, len(prompt.document(text)[0])).passage_tokens)
+    return _hold_back(passages, prompt, settings, random.Random(settings.seed))
 
 
-def split_passages(text: str, prompt: Prompt) -> list[list[str]]:
+def split_passages(text: str, prompt: Prompt, shortest: int) -> list[list[str]]:
     """Sentences as lists of words. Short ones are joined, long ones are cut, and repeats are dropped."""
-    stretch = min(max(len(prompt.text(text)) / STRETCH_FROM, 1), 2)
     sentences = [""]
     for sentence in _SENTENCE_END.split(text.strip()):
-        if len(prompt.text(sentences[-1])) >= stretch * SHORTEST_PASSAGE:
+        if len(prompt.text(sentences[-1])) >= shortest:
             sentences.append("")
         sentences[-1] += sentence
     passages = []
     for sentence in sentences:
         words = _WORD.findall(sentence.rstrip())
-        count = min(len(words), math.ceil(len(prompt.text(sentence)) / (stretch * LONGEST_PASSAGE)))
+        count = min(len(words), math.ceil(len(prompt.text(sentence)) / (PASSAGE_RANGE * shortest)))
         passages += [words[len(words) * i // count : len(words) * (i + 1) // count] for i in range(count)]
     return [list(words) for words in dict.fromkeys(map(tuple, passages))]
 
@@ -154,16 +151,23 @@ def _spread(passages: list[list[str]], count: int, rng: random.Random) -> list[l
     return [passages[int((index + rng.random()) * len(passages) / count) % len(passages)] for index in range(count)]
 
 
-def _richest(passages: list[list[str]], count: int) -> list[list[str]]:
-    """From each of count equal stretches, the passage with the most numbers and names that no other passage has."""
-    seen = Counter(word.strip(_PUNCTUATION) for words in passages for word in set(words))
+def _to_quote(passages: list[list[str]], effort: Effort) -> list[list[str]]:
+    """From each of some equal stretches, the passage with the most names and numbers that no other passage has."""
+    bare = [[word.strip().strip(_PUNCTUATION) for word in words] for words in passages]
+    seen = Counter(word for words in bare for word in {word.casefold() for word in words})
 
-    def facts(words: list[str]) -> int:
-        bare = (word.strip(_PUNCTUATION) for word in words[1:])
-        return sum(seen[word] == 1 and (word.istitle() or any(map(str.isdigit, word))) for word in bare)
+    def facts(words: list[str], bare: list[str]) -> int:
+        # A capital that starts a sentence marks no name. In a script without capitals, any word may be one.
+        starts = (True, *(_SENTENCE_END.search(f"{word} ") for word in words))
+        return sum(
+            seen[word.casefold()] == 1 and not word.islower() and not (is_start and word.istitle() and word.isalpha())
+            for word, is_start in zip(bare, starts, strict=False)
+        )
 
-    bounds = [len(passages) * index // count for index in range(count + 1)]
-    return [max(passages[start:end], key=facts) for start, end in pairwise(bounds)]
+    counts, num_quoted = list(map(facts, passages, bare)), math.ceil(effort.quoted_share * len(passages))
+    bounds = [len(passages) * index // num_quoted for index in range(num_quoted + 1)]
+    best = {max(range(start, end), key=counts.__getitem__) for start, end in pairwise(bounds)}
+    return [words for i, words in enumerate(passages) if i in best or (effort.quotes_every_fact and counts[i])]
 
 
 def _distinct(turns: list[list[int]]) -> list[list[int]]:

@@ -15,7 +15,7 @@ from kvpack.runtime.context import Context
 from kvpack.runtime.decoding import inputs_for
 from kvpack.runtime.recording import RecordingLayer
 
-BATCH_QUOTED = 12
+BATCH_TOKENS = 512  # Of quoted probes. Larger batches hold more padding.
 BATCH_ANSWERED = 48
 TEMPERATURE = 0.7
 EXPECTED_WEIGHT = 4.0  # How many made-up questions one of the user's own counts for.
@@ -32,7 +32,7 @@ class Answers(NamedTuple):
 
 def quote(model: PreTrainedModel, context: Context, turns: list[list[int]], progress: Progress) -> None:
     total, done = sum(map(len, turns)), 0
-    for batch in _batches(turns, BATCH_QUOTED):
+    for batch in _batches(turns, max(1, BATCH_TOKENS * len(turns) // max(total, 1))):
         progress("Probing the passages", done, total)
         model.base_model(**inputs_for(model, context, batch), use_cache=True)
         done += sum(map(len, batch))

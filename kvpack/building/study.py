@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from kvpack.building.document import SPARE_POSITIONS, Document, lay_out
-from kvpack.building.effort import EFFORTS
+from kvpack.building.effort import Effort, effort_for
 from kvpack.building.fidelity import mean_kl
 from kvpack.building.probes import Probes, make_probes
 from kvpack.building.probing import Answers, answer, quote
@@ -44,6 +44,7 @@ class Study:
     model: PreTrainedModel
     identity: ModelIdentity
     document: Document
+    effort: Effort
     full: FullCache
     prefill_seconds: float
     span: slice
@@ -81,8 +82,8 @@ def study_document(
     progress: Progress = silent,
 ) -> Study:
     """questions are those that the user expects."""
-    architecture, effort = architecture_of(model.config), EFFORTS[settings.effort]
     document = lay_out(model.config, tokenizer, text, settings)
+    architecture, effort = architecture_of(model.config), effort_for(settings.effort, len(document.token_ids))
     identity = identify(model, tokenizer)
     num_prefix, num_tokens = len(document.prefix_ids), len(document.token_ids)
     _check_memory(model, architecture, num_prefix + num_tokens)
@@ -122,7 +123,7 @@ def study_document(
             for index, layer in recorders.items()
             if not is_lossless
         }
-    return Study(model, identity, document, full, prefill_seconds, span, layers, answers, kl_without_document)
+    return Study(model, identity, document, effort, full, prefill_seconds, span, layers, answers, kl_without_document)
 
 
 def _check_memory(model: PreTrainedModel, architecture: Architecture, num_tokens: int) -> None:

@@ -56,13 +56,19 @@ def split(joined: Tensor) -> Slots:
 
 
 def refine_head(
-    references: References, slots: Slots, num_steps: int, generator: torch.Generator, softcap: float | None = None
+    references: References,
+    slots: Slots,
+    num_steps: int,
+    generator: torch.Generator,
+    softcap: float | None = None,
+    *,
+    moves_keys: bool = True,
 ) -> Slots:
     """The result is kept only if it does better on queries drawn afresh."""
     chances = (references.stake * references.weight).cpu()
     draws = torch.multinomial(chances, (num_steps + 2) * BATCH_QUERIES, replacement=True, generator=generator)
     draws, check = draws.to(slots.keys.device).split([num_steps * BATCH_QUERIES, 2 * BATCH_QUERIES])
-    descent = Descent(references, slots, num_steps)
+    descent = Descent(references, slots, num_steps, moves_keys=moves_keys)
     before = loss_and_gradient(references, check, descent.joined, softcap)[0]
     for batch in draws.split(BATCH_QUERIES):
         descent.step(loss_and_gradient(references, batch, descent.joined, softcap)[1])

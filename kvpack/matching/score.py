@@ -5,37 +5,37 @@ import math
 import torch
 from torch import Tensor
 
-from kvpack.matching.attention import Partial, logits_of, tile_rows
+from kvpack.matching.attention import logits_of, tile_rows
 
 # exp(-30) is nothing beside 1, and its square is still a normal float32. Denormal numbers slow many CPUs tenfold.
 LOWEST_LOGIT = -30.0
+# Every query that puts this share of its attention on the document is scored.
+SURE_SHARE = 0.3
+FEWEST_QUERIES = 16
 _LOG2_E = math.log2(math.e)
 
 
-def scan(
-    q: Tensor, k: Tensor, v: Tensor, rest_lse: Tensor, counts: Tensor, softcap: float | None = None
-) -> tuple[Partial, Tensor]:
-    """Attend to the document and score its tokens in one pass, a tile of queries at a time.
+def token_energy(
+    q: Tensor, k: Tensor, lse: Tensor, shares: Tensor, counts: Tensor, softcap: float | None = None
+) -> Tensor:
+    """Each token's energy [T]: the sum over the queries of count × P², a tile at a time.
 
-    q [Q, D], k and v [T, D], rest_lse and counts [Q] -> the attention, and each token's energy [T]: the sum of
-    count × P², where P is under the whole softmax, so that a head that ignores the document scores low.
+    q [Q, D] and k [T, D]. lse [Q] is of the whole softmax, so that a head that ignores the document scores low, and
+    shares [Q] is how much of it falls on the document.
     """
-    output = torch.empty_like(q, dtype=torch.float32)
-    lse = torch.empty_like(rest_lse)
-    energy = rest_lse.new_zeros(len(k))
-    rows = tile_rows(len(k), q.device)
+    # A query adds at most its share squared, so those with a small share are thinned out and weighted up to match.
+    chances = (shares / SURE_SHARE).square().clamp(max=1) * (counts > 0)
+    chances = (chances * (FEWEST_QUERIES / chances.sum().clamp(min=1e-20)).clamp(min=1)).clamp(max=1)
+    drawn = (chances.cumsum(dim=0) + 0.5).floor().diff(prepend=chances.new_zeros(1)).nonzero()[:, 0]
+    # Doubled for the square, and in base 2, where the exponential is a third faster.
+    q, shift, counts = q[drawn] * (2 * _LOG2_E), lse[drawn, None] * (2 * _LOG2_E), counts[drawn] / chances[drawn]
+    energy, rows = lse.new_zeros(len(k)), tile_rows(len(k), q.device)
     buffer = k.new_empty((min(rows, len(q)), len(k)))
     for start in range(0, len(q), rows):
         tile = slice(start, start + rows)
-        # In base 2, where the exponential is a third faster.
-        weights = logits_of(q[tile] * _LOG2_E, k, softcap and softcap * _LOG2_E, buffer=buffer[: len(q[tile])])
-        peak = weights.amax(dim=-1, keepdim=True)
-        total = weights.sub_(peak).clamp_(min=LOWEST_LOGIT * _LOG2_E).exp2_().sum(dim=-1, keepdim=True)
-        output[tile] = (weights.to(v.dtype) @ v) / total
-        lse[tile] = (peak / _LOG2_E + total.log())[:, 0]
-        scale = (lse[tile] - rest_lse[tile]).sigmoid() / total[:, 0]
-        energy += (counts[tile] * scale.square()) @ weights.square_()
-    return Partial(output, lse), energy
+        logits = logits_of(q[tile], k, softcap and 2 * softcap * _LOG2_E, buffer=buffer[: len(q[tile])])
+        energy += counts[tile] @ logits.sub_(shift[tile]).clamp_(2 * LOWEST_LOGIT * _LOG2_E, 0).exp2_()
+    return energy
 
 
 def token_scores(energy: Tensor, v: Tensor, projection: Tensor | None, prior: float = 0.0) -> Tensor:

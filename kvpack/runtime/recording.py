@@ -5,9 +5,9 @@ import dataclasses
 import torch
 from torch import Tensor
 
-from kvpack.matching.attention import Partial, merge, stack
+from kvpack.matching.attention import Partial, merge
 from kvpack.matching.references import Reservoir
-from kvpack.matching.score import scan, token_scores
+from kvpack.matching.score import token_energy, token_scores
 from kvpack.runtime.context import Context, Queries, exact_layer
 from kvpack.runtime.prefill import FullCache
 
@@ -20,6 +20,7 @@ class RecordingLayer:
         exact = [torch.cat([states[:, : span.start], states[:, span.stop :]], dim=1) for states in (keys, values)]
         self.exact = exact_layer(exact[0], exact[1], None, keys.shape[1])
         self.keys, self.values = keys[:, span], values[:, span]
+        self.document = exact_layer(self.keys, self.values, None, keys.shape[1])
         self.reservoir = reservoir
         self.energy = torch.zeros(self.keys.shape[:2], device=keys.device)
         self.first_held_back: int | None = None
@@ -36,14 +37,14 @@ class RecordingLayer:
         if self.first_held_back is not None:
             is_counted &= queries.rows < self.first_held_back
         counts = self.weight * is_counted
-        heads = zip(queries.q, self.keys, self.values, rest.lse, strict=True)
-        partials, energies = zip(*(scan(*head, counts, queries.softcap) for head in heads), strict=True)
-        document = stack(list(partials))
-        self.energy += torch.stack(energies)
+        document = self.document.partial(queries)
+        whole = merge(rest, document)
+        heads = zip(queries.q, self.keys, whole.lse, (document.lse - whole.lse).exp(), strict=True)
+        self.energy += torch.stack([token_energy(*head, counts, queries.softcap) for head in heads])
         if len(counted := is_counted.nonzero()[:, 0]):
             q, *attention = (tensor.index_select(1, counted) for tensor in (queries.q, *document, *rest))
             self.reservoir.add(q, Partial(*attention[:2]), Partial(*attention[2:]), self.weight)
-        return merge(rest, document).output
+        return whole.output
 
     def scores(self, num_query_heads: int, prior: float) -> Tensor:
         """[H, T]."""

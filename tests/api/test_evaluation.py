@@ -35,7 +35,8 @@ def test_every_measure_equals_its_definition_on_the_stock_model(pack, pack_path,
     assert packed.accuracy is None
 
 
-def test_without_questions_it_repeats_the_packs_own_estimate(pack, model, tokenizer):
+def test_without_questions_it_repeats_an_estimate_from_whole_answers(model, tokenizer):
+    pack = kvpack.build(model, tokenizer, TEXT, effort="best")
     evaluation = kvpack.evaluate(model, tokenizer, pack)
     assert evaluation.used_probes
     assert evaluation.packs[0].fidelity == pytest.approx(pack.fidelity, abs=1e-3)

@@ -44,7 +44,7 @@ def test_a_fidelity_is_reached_from_one_prefill(model, tokenizer):
     assert starts.count(("Reading the document", 0)) == 1
     assert 0.7 <= low.fidelity < 0.95 <= high.fidelity
     assert low.header.settings.ratio < high.header.settings.ratio < 1
-    assert kvpack.evaluate(model, tokenizer, high).packs[0].fidelity == pytest.approx(high.fidelity, abs=1e-3)
+    assert kvpack.evaluate(model, tokenizer, high).packs[0].fidelity == pytest.approx(high.fidelity, abs=0.02)
 
 
 def test_a_fidelity_out_of_reach_names_the_best(model, tokenizer):

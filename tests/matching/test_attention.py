@@ -40,11 +40,12 @@ def test_every_dtype_equals_the_portable_path_even_on_strided_rows(dtype, bias_s
     torch.testing.assert_close(attend(q, k, v, bias), expected, atol=1e-5 if dtype.itemsize > 2 else 0.02, rtol=0)
 
 
-def test_tiled_scan_equals_the_whole_matrix(monkeypatch):
-    monkeypatch.setattr(score, "tile_rows", lambda *_: 7)
-    q, k, v = randn(3, 30, 8)
-    rest_lse, is_counted = 3 * randn(30, seed=1), torch.arange(30) % 3 > 0
-    partial, energy = score.scan(q, k, v, rest_lse, is_counted)
-    whole = torch.cat([q @ k.T, rest_lse[:, None]], dim=1).softmax(-1)[:, :-1]
-    torch.testing.assert_close(partial, attend(q, k, v))
-    torch.testing.assert_close(energy, whole[is_counted].square().sum(0))
+@pytest.mark.parametrize(("sure_share", "tolerance"), [(1e-9, 1e-4), (0.3, 0.05)])
+def test_tiled_energy_equals_the_whole_matrix_or_nearly_when_thinned(monkeypatch, sure_share, tolerance):
+    monkeypatch.setattr(score, "tile_rows", lambda *_: 70)
+    monkeypatch.setattr(score, "SURE_SHARE", sure_share)
+    q, k, counts = randn(3000, 8), 0.5 * randn(10, 8, seed=2), (torch.arange(3000) % 3).float()
+    logits = torch.cat([q @ k.T, 3 + 3 * randn(3000, 1, seed=1)], dim=1)
+    whole = logits.softmax(-1)[:, :-1]
+    energy = score.token_energy(q, k, logits.logsumexp(-1), whole.sum(-1), counts)
+    torch.testing.assert_close(energy, counts @ whole.square(), rtol=tolerance, atol=0)

@@ -3,6 +3,7 @@ import torch
 
 from kvpack.matching import fit
 from kvpack.matching.attention import Partial, attend, merge, stack
+from kvpack.matching.cluster import cluster_head
 from kvpack.matching.fit import Slots
 from kvpack.matching.references import Reservoir
 from kvpack.matching.refine import loss_and_gradient, refine_head
@@ -68,7 +69,17 @@ def test_a_second_fit_makes_up_for_rounded_keys():
     references, unseen = record(k, v), record(k, v, seed=2)
     refined = refine_head(references, fit_head(references, k[:16], v[:16]), 30, seeded())
     rounded = refined._replace(keys=refined.keys.round())
-    assert error(unseen, fit.fit_head(references, rounded)) < 0.95 * error(unseen, rounded)
+    mended = refine_head(references, rounded, 15, seeded(), moves_keys=False)
+    assert torch.equal(mended.keys, rounded.keys)
+    assert error(unseen, mended) < 0.95 * error(unseen, rounded)
+
+
+def test_clusters_of_twin_keys_are_exact():
+    k, v = torch.randn(2, 12, 8, generator=seeded())
+    k = k[:3].repeat(4, 1)
+    slots = cluster_head(record(k, v), k, v, torch.ones(12), torch.arange(3))
+    expected = Slots(k[:3], v.view(4, 3, 8).mean(dim=0), torch.full((3,), 4.0).log())
+    torch.testing.assert_close(slots, expected, atol=1e-4, rtol=0)
 
 
 def test_refining_leaves_exact_slots_alone():
