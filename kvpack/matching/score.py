@@ -2,7 +2,6 @@
 
 import math
 
-import torch
 from torch import Tensor
 
 from kvpack.matching.attention import logits_of, tile_rows
