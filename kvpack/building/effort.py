@@ -27,13 +27,13 @@ class Effort:
 EFFORTS = {
     "fast": Effort(
         passage_tokens=24,
-        quoted_share=1 / 6,
+        quoted_share=0.5,
         quotes_every_fact=False,
         num_answered=4,
         num_sampled=0,
-        answer_tokens=12,
+        answer_tokens=16,
         num_held_back=8,
-        prior=0.3,
+        prior=0.2,
         references=1536,
         refine_steps=6,
         distil_steps=0,
@@ -68,10 +68,14 @@ EFFORTS = {
 
 # A long text compacts better, and each of its probes costs more.
 LONG_TOKENS = 2048
-_STANDARD_WHEN_LONG = replace(
-    EFFORTS["standard"], passage_tokens=48, quoted_share=0.7, num_answered=8, prior=0.1, refine_steps=14
-)
+_WHEN_LONG = {
+    "fast": replace(EFFORTS["fast"], quoted_share=1 / 6, answer_tokens=12, prior=0.3),
+    "standard": replace(
+        EFFORTS["standard"], passage_tokens=48, quoted_share=0.7, num_answered=8, prior=0.1, refine_steps=14
+    ),
+    "best": EFFORTS["best"],
+}
 
 
 def effort_for(name: str, num_tokens: int) -> Effort:
-    return _STANDARD_WHEN_LONG if name == "standard" and num_tokens > LONG_TOKENS else EFFORTS[name]
+    return (_WHEN_LONG if num_tokens > LONG_TOKENS else EFFORTS)[name]
