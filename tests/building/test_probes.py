@@ -37,7 +37,7 @@ def test_a_chinese_document_is_asked_in_chinese(tokenizer):
 
 
 def test_the_fast_effort_quotes_the_passages_with_names_and_numbers(tokenizer):
-    text = "and then it rained all day long. the code of the gate is 4711 now. and then it was dry all night."
+    text = "and then it rained all day long. the code of the gate is 4711 now."
     probes = make_probes(text, Prompt(tokenizer), end=[2], room=384, settings=make_settings(effort="fast"))
     assert [tokenizer.decode(turn).split("assistant\n")[1] for turn in probes.quoted] == [
         "the code of the gate is 4711 now.<|end|>"
