@@ -12,7 +12,7 @@ test: install
 
 # The tests of models, generation and stored packs again, on the oldest transformers that kvpack supports.
 test-oldest: .venv-oldest/installed
-	.venv-oldest/bin/pytest tests/runtime tests/api tests/format
+	.venv-oldest/bin/pytest tests/runtime tests/format tests/api/test_ask.py tests/api/test_evaluation.py
 
 lint: install
 	$(BIN)/ruff check .
@@ -30,5 +30,5 @@ install: .venv/installed
 .venv-oldest/installed: pyproject.toml requirements.lock
 	$(PYTHON) -m venv .venv-oldest
 	grep -v -E '^(transformers|huggingface.hub)==' requirements.lock > .venv-oldest/constraints
-	.venv-oldest/bin/pip install --quiet --constraint .venv-oldest/constraints --editable '.[dev]' transformers==5.17.0
+	.venv-oldest/bin/pip install --quiet --constraint .venv-oldest/constraints --editable '.[lora]' hypothesis pytest transformers==5.17.0
 	touch $@

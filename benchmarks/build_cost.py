@@ -11,11 +11,9 @@ from typing import Any
 import peers
 import torch
 from documents import make_parser, print_conditions, read_documents
-from fidelity import head_shares
+from fidelity import head_shares, layout_of
 
 import kvpack
-from kvpack.api.options import make_settings
-from kvpack.building.document import lay_out
 from kvpack.building.effort import EFFORTS
 from kvpack.matching.budget import slots_per_head
 from kvpack.runtime.prefill import prefill
@@ -45,7 +43,7 @@ def build_pack(model: Any, tokenizer: Any, text: str, ratio: float, effort: str)
 
 
 def build_paper(model: Any, tokenizer: Any, text: str, ratio: float, shares: torch.Tensor | None) -> None:
-    document = lay_out(model.config, tokenizer, text, make_settings())
+    document = layout_of(model, tokenizer, text)
     subject = peers.Subject(model, document, prefill(model, document.prefix_ids + document.token_ids), 0)
     shares = torch.ones(len(list(subject.heads()))) if shares is None else shares
     num_tokens = len(document.token_ids)

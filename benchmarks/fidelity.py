@@ -19,12 +19,13 @@ from report import Row, print_details
 
 import kvpack
 from kvpack.api.comparison import Contender, compare
+from kvpack.api.evaluation import only_part
 from kvpack.api.options import make_settings
-from kvpack.building.assembly import assemble
+from kvpack.building.assembly import assemble_one
 from kvpack.building.compaction import choose_tokens
-from kvpack.building.document import lay_out
 from kvpack.building.effort import EFFORTS
-from kvpack.building.study import study_document
+from kvpack.building.layout import Layout
+from kvpack.building.study import study_part
 from kvpack.matching.budget import slots_per_head
 from kvpack.runtime.cache import CACHE_ARGUMENT
 from kvpack.runtime.context import Context
@@ -57,6 +58,10 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
+def layout_of(model: Any, tokenizer: Any, text: str) -> Layout:
+    return only_part(model.config, tokenizer, kvpack.Document(text), make_settings())
+
+
 def timed(function: Callable[..., Any], *args: Any) -> tuple[Any, float]:
     start = time.perf_counter()
     return function(*args), time.perf_counter() - start
@@ -66,10 +71,10 @@ def packs(subject: peers.Subject, effort: str, mixes: list[Mix]) -> Iterator[Ent
     """The two steps of kvpack.build. The first does not depend on the ratio, so it is done once."""
     model, document = subject.model, subject.document
     tokenizer = document.prompt.tokenizer
-    study, study_seconds = timed(study_document, model, tokenizer, document.text, make_settings(effort=effort))
+    study, study_seconds = timed(study_part, model, document, make_settings(effort=effort))
     with tempfile.TemporaryDirectory() as folder:
         for ratio, bits in mixes:
-            contents, seconds = timed(assemble, study, make_settings(ratio=ratio, bits=bits, effort=effort))
+            contents, seconds = timed(assemble_one, study, make_settings(ratio=ratio, bits=bits, effort=effort))
             kvpack.Pack(contents).save(path := Path(folder, "pack.safetensors"))
             pack = kvpack.load(path)
             context = pack.prepare(model, tokenizer, "?")[CACHE_ARGUMENT].context
@@ -79,7 +84,7 @@ def packs(subject: peers.Subject, effort: str, mixes: list[Mix]) -> Iterator[Ent
 
 def head_shares(model: Any, tokenizer: Any, ratios: list[float]) -> dict[float, torch.Tensor]:
     """The authors publish no head budgets for these models, so the paper's method gets kvpack's from another text."""
-    study = study_document(model, tokenizer, (SAMPLES / CALIBRATION).read_text(), make_settings())
+    study = study_part(model, layout_of(model, tokenizer, (SAMPLES / CALIBRATION).read_text()), make_settings())
     return {ratio: choose_tokens(study, make_settings(ratio=ratio)).sum(dim=-1).flatten() for ratio in ratios}
 
 
@@ -109,7 +114,7 @@ def rivals(
 def measure(
     model: Any, tokenizer: Any, document: Document, arguments: argparse.Namespace, shares: dict[float, torch.Tensor]
 ) -> Iterator[Row]:
-    laid_out, identity = lay_out(model.config, tokenizer, document.text, make_settings()), identify(model, tokenizer)
+    laid_out, identity = layout_of(model, tokenizer, document.text), identify(model, tokenizer)
     num_prefix, num_tokens = len(laid_out.prefix_ids), len(laid_out.token_ids)
     subject = peers.Subject(model, laid_out, *timed(prefill, model, laid_out.prefix_ids + laid_out.token_ids))
 
@@ -131,7 +136,7 @@ def measure(
             replace(contender, writes_answers=contender.kind == "full" or (arguments.accuracy and has_gold))
             for contender, _ in entries
         ]
-        scores = compare(model, laid_out.prompt, contenders, questions)
+        scores = compare(model, laid_out.prompt, [(contenders, questions)])
         for score, (_, fields) in zip(scores, entries, strict=True):
             yield Row(
                 task=task or (arguments.data.stem if arguments.data else "samples"),

@@ -17,7 +17,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from kvpack.building.document import Document
+from kvpack.building.layout import Layout
 from kvpack.matching.attention import Partial
 from kvpack.matching.budget import keep_best
 from kvpack.matching.fit import Slots
@@ -37,7 +37,7 @@ PRESS_SETTINGS: dict[str, dict[str, Any]] = {
 @dataclass(frozen=True)
 class Subject:
     model: Any
-    document: Document
+    document: Layout
     full: FullCache
     prefill_seconds: float
 

@@ -9,37 +9,52 @@ from kvpack.errors import (
     KvpackError,
     ModelError,
     ModelMismatchError,
+    NoMatchError,
     OptionError,
     PackError,
 )
 
 if TYPE_CHECKING:
-    from kvpack.api.answers import Answer, AnswerStream, Source
+    from kvpack.api.answers import Answer, AnswerStream
     from kvpack.api.build import build
     from kvpack.api.comparison import Outcome, Score
+    from kvpack.api.composition import Composition, compose
     from kvpack.api.evaluation import Evaluation, evaluate, sweep
     from kvpack.api.files import BuildResult, build_file
+    from kvpack.api.folders import FileResult, build_folder
+    from kvpack.api.library import Library
     from kvpack.api.models import load_model
-    from kvpack.api.pack import Pack, Part, load
+    from kvpack.api.pack import Pack, load
+    from kvpack.api.part import Part
     from kvpack.format.container import find_packs, read_header
+    from kvpack.format.document import Document, Heading
     from kvpack.format.header import Header
+    from kvpack.library.passages import Passage, Source
     from kvpack.library.questions import Question, read_questions
+    from kvpack.library.reading import read_document
     from kvpack.runtime.hooks import detach
 
 __version__ = "0.1.0"
 
 # Imported on first use, since most of them bring in torch, which takes seconds.
 _MODULES = {
-    "api.answers": ("Answer", "AnswerStream", "Source"),
+    "api.answers": ("Answer", "AnswerStream"),
     "api.build": ("build",),
     "api.comparison": ("Outcome", "Score"),
+    "api.composition": ("Composition", "compose"),
     "api.evaluation": ("Evaluation", "evaluate", "sweep"),
     "api.files": ("BuildResult", "build_file"),
+    "api.folders": ("FileResult", "build_folder"),
+    "api.library": ("Library",),
     "api.models": ("load_model",),
-    "api.pack": ("Pack", "Part", "load"),
+    "api.pack": ("Pack", "load"),
+    "api.part": ("Part",),
     "format.container": ("find_packs", "read_header"),
+    "format.document": ("Document", "Heading"),
     "format.header": ("Header",),
+    "library.passages": ("Passage", "Source"),
     "library.questions": ("Question", "read_questions"),
+    "library.reading": ("read_document",),
     "runtime.hooks": ("detach",),
 }
 
@@ -47,28 +62,38 @@ __all__ = [
     "Answer",
     "AnswerStream",
     "BuildResult",
+    "Composition",
+    "Document",
     "DocumentError",
     "Evaluation",
+    "FileResult",
     "GenerationError",
     "Header",
+    "Heading",
     "KvpackError",
+    "Library",
     "ModelError",
     "ModelMismatchError",
+    "NoMatchError",
     "OptionError",
     "Outcome",
     "Pack",
     "PackError",
     "Part",
+    "Passage",
     "Question",
     "Score",
     "Source",
     "build",
     "build_file",
+    "build_folder",
+    "compose",
     "detach",
     "evaluate",
     "find_packs",
     "load",
     "load_model",
+    "read_document",
     "read_header",
     "read_questions",
     "sweep",

@@ -25,5 +25,9 @@ class ModelMismatchError(ModelError):
     """A pack was given other weights or another tokenizer than it was built with."""
 
 
+class NoMatchError(KvpackError):
+    """No part has any word of the question, so there is none to prepare."""
+
+
 class GenerationError(KvpackError):
     """A call to the model would have given a wrong answer from the pack."""

@@ -6,22 +6,20 @@ from typing import Any, Literal
 
 from tokenizers.decoders import DecodeStream
 
-
-@dataclass(frozen=True)
-class Source:
-    """A part that the model read for an answer."""
-
-    name: str | None
-    part: int
+from kvpack.library.passages import Source
 
 
 @dataclass(frozen=True)
 class Answer:
     text: str
     sources: tuple[Source, ...]
-    finish_reason: Literal["stop", "length"]
+    """The parts that the model read, the best match first."""
+    finish_reason: Literal["stop", "length", "no_match"]
     """"length" means that the answer was cut off, by max_new_tokens or at the model's last position."""
     token_ids: tuple[int, ...]
+
+
+NO_MATCH = Answer("Nothing in the documents matched the question.", (), "no_match", ())
 
 
 def make_answer(tokenizer: Any, token_ids: list[int], stop: set[int], sources: tuple[Source, ...]) -> Answer:
@@ -34,6 +32,7 @@ class AnswerStream(Iterator[str]):
     """Yields an answer's text piece by piece. The model runs only as far as it is read."""
 
     def __init__(self, tokenizer: Any, tokens: Iterator[int], stop: set[int], sources: tuple[Source, ...]) -> None:
+        self.sources = sources
         self.answer: Answer | None = None
         """The whole answer, once the stream has ended."""
         self._pieces = self._decode(tokenizer, tokens, stop, sources)
@@ -51,6 +50,6 @@ class AnswerStream(Iterator[str]):
             if token not in stop and (piece := decoder.step(tokenizer.backend_tokenizer, token)):
                 length += len(piece)
                 yield piece
-        self.answer = make_answer(tokenizer, token_ids, stop, sources)
+        self.answer = make_answer(tokenizer, token_ids, stop, sources) if sources else NO_MATCH
         if rest := self.answer.text[length:]:
             yield rest

@@ -1,29 +1,34 @@
 """Build a pack from text."""
 
-from collections.abc import Mapping, Sequence
-from functools import partial
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
-from msgspec.structs import replace
+import msgspec
 
-from kvpack.api.options import as_json, check_text, expected_questions, make_settings
+from kvpack.api.options import as_document, expected_questions, make_settings
 from kvpack.api.pack import Pack
-from kvpack.building.assembly import assemble
-from kvpack.building.document import lay_out
-from kvpack.building.sizing import ratio_for_size, smallest_reaching
-from kvpack.building.study import study_document
-from kvpack.errors import DocumentError
-from kvpack.format.file import Contents
+from kvpack.building.assembly import FittedPart, assemble, fit_part, source_of, stored_prefix
+from kvpack.building.layout import Layout, lay_out
+from kvpack.building.sizing import ratio_for_size, size_by_ratio, smallest_reaching
+from kvpack.building.study import study_part
+from kvpack.format.document import Document
+from kvpack.format.header import Settings
+from kvpack.format.tensors import PrefixTensors
+from kvpack.format.writing import Spool
 from kvpack.library.questions import Question
 from kvpack.progress import Progress, silent
 from kvpack.runtime.architecture import unwrap
 from kvpack.runtime.identity import identify
 
+PARTS_PER_QUESTION = 3  # An expected question is put to the parts that match it best.
+
 
 def build(
     model: Any,
     tokenizer: Any,
-    text: str,
+    text: str | Document,
     *,
     ratio: float | None = None,
     max_size: int | None = None,
@@ -31,6 +36,7 @@ def build(
     effort: str = "standard",
     questions: Sequence[str | Question] | None = None,
     keep_recent: int = 0,
+    part_tokens: int | None = None,
     bits: int = 16,
     seed: int = 0,
     system: str | None = None,
@@ -46,7 +52,8 @@ def build(
     pack whose own estimate reaches it.
 
     effort is "fast", "standard" or "best". questions are those that you expect, which the pack is then fitted to as
-    well. The last keep_recent tokens stay exact, within the budget.
+    well. The last keep_recent tokens stay exact, within the budget. A text that is longer than part_tokens, or by
+    default than the model's window, is cut into parts.
 
     system replaces the template's own system prompt, and template_args are variables for the template. name is the
     source's name, and fields are any JSON values of your own; both are stored in the header.
@@ -58,30 +65,84 @@ def build(
         effort=effort,
         questions=questions,
         keep_recent=keep_recent,
+        part_tokens=part_tokens,
         bits=bits,
         seed=seed,
         system=system,
         template_args=template_args,
     )
-    fields = as_json(fields, "fields")
-    check_text(text, "The document", DocumentError)
-    if name is not None:
-        check_text(name, "The name")
-    model = unwrap(model)
-    if max_size is not None:
-        document, identity = lay_out(model.config, tokenizer, text, settings), identify(model, tokenizer)
-        largest = ratio_for_size(document, identity, settings, keep_text=keep_text, labels=[name, fields])
-        settings = replace(settings, ratio=largest)
-    study = study_document(model, tokenizer, text, settings, expected_questions(questions), progress)
-    make = partial(assemble, study, name=name, keep_text=keep_text, fields=fields)
-    if min_fidelity is None:
-        return Pack(make(settings, progress=progress))
+    recipe = Recipe(settings, expected_questions(questions), keep_text)
+    return build_document(model, tokenizer, as_document(text, name, fields), recipe, progress=progress)
 
-    def attempt(ratio: float) -> Contents:
+
+@dataclass(frozen=True)
+class Recipe:
+    """All that the user chose, checked."""
+
+    settings: Settings
+    questions: Sequence[str] = ()
+    keep_text: bool = True
+
+
+def build_document(
+    model: Any,
+    tokenizer: Any,
+    document: Document,
+    recipe: Recipe,
+    *,
+    collection: str | None = None,
+    spool_folder: Path | None = None,
+    on_part: Callable[[float], None] = lambda share: None,
+    progress: Progress = silent,
+) -> Pack:
+    model, settings = unwrap(model), recipe.settings
+    layouts, identity = lay_out(model.config, tokenizer, document, settings), identify(model, tokenizer)
+    source = source_of(document, keep_text=recipe.keep_text, collection=collection)
+    if settings.max_size is not None:
+        labels = [source, document.fields]
+        size_at = size_by_ratio(layouts, identity, settings, keep_text=recipe.keep_text, labels=labels)
+        settings = msgspec.structs.replace(settings, ratio=ratio_for_size(layouts, size_at, settings.max_size))
+    recipe = replace(recipe, settings=settings)
+    if len(layouts) == 1:
+        prefix, part = _build_part(model, layouts[0], recipe, progress)
+        parts, ratio = [part], part.ratio
+    else:
+        parts, spool, stage = [], Spool(spool_folder), f"Building {len(layouts):,} parts"
+        progress(stage, 0, len(layouts))
+        for layout, questions in zip(layouts, _share_out(recipe.questions, layouts), strict=True):
+            prefix, part = _build_part(model, layout, replace(recipe, questions=questions), silent)
+            parts.append(replace(part, read=spool.add(part.read())))
+            progress(stage, len(parts), len(layouts))
+            on_part(len(parts) / len(layouts))
+        mean = sum(part.ratio * part.info.tokens for part in parts) / sum(part.info.tokens for part in parts)
+        ratio = settings.ratio if settings.min_fidelity is None else float(f"{mean:.3g}")
+    return Pack(assemble(identity, msgspec.structs.replace(settings, ratio=ratio), document, source, prefix, parts))
+
+
+def _build_part(model: Any, layout: Layout, recipe: Recipe, progress: Progress) -> tuple[PrefixTensors, FittedPart]:
+    settings = recipe.settings
+    study = study_part(model, layout, settings, recipe.questions, progress)
+    prefix = stored_prefix(study, settings.bits)
+    if settings.min_fidelity is None:
+        return prefix, fit_part(study, settings, keep_text=recipe.keep_text, progress=progress)
+
+    def attempt(ratio: float) -> FittedPart:
         def report(stage: str, done: int, total: int) -> None:
             progress(f"{stage} at {ratio:g}", done, total)
 
-        return make(replace(settings, ratio=ratio), progress=report)
+        tried = msgspec.structs.replace(settings, ratio=ratio)
+        return fit_part(study, tried, keep_text=recipe.keep_text, progress=report)
 
-    num_tokens, fewest = len(study.document.token_ids), min(keep_recent, len(study.document.token_ids))
-    return Pack(smallest_reaching(min_fidelity, settings.ratio, num_tokens, attempt, fewest))
+    return prefix, smallest_reaching(settings.min_fidelity, settings.ratio, layout, attempt)
+
+
+def _share_out(questions: Sequence[str], layouts: list[Layout]) -> list[list[str]]:
+    shares: list[list[str]] = [[] for _ in layouts]
+    if questions:
+        from kvpack.library.index import index_texts
+
+        index = index_texts([layout.text for layout in layouts])
+        for question in questions:
+            for key, _ in index.search(question, PARTS_PER_QUESTION):
+                shares[int(key)].append(question)
+    return shares

@@ -66,16 +66,24 @@ class Contender:
 def compare(
     model: Any,
     prompt: Prompt,
-    contenders: Sequence[Contender],
-    questions: Sequence[Question],
+    rounds: Iterable[tuple[Sequence[Contender], Sequence[Question]]],
+    num_questions: int = 0,
     progress: Progress = silent,
 ) -> tuple[Score, ...]:
-    """The first contender is the full cache, and the last has no document."""
-    tallies = [_Tally(contender) for contender in contenders]
-    stop, done, total = stop_ids(model, prompt.tokenizer), 0, len(tallies) * len(questions)
+    """A round is one part's contenders and questions. The first is the full cache, and the last has no document."""
+    tallies: list[_Tally] = []
+    stop, done = stop_ids(model, prompt.tokenizer), 0
+    batches = (
+        (contenders, questions[start : start + BATCH_QUESTIONS], start == 0)
+        for contenders, questions in rounds
+        for start in range(0, len(questions), BATCH_QUESTIONS)
+    )
     with evaluating(model):
-        for start in range(0, len(questions), BATCH_QUESTIONS):
-            batch = questions[start : start + BATCH_QUESTIONS]
+        for contenders, batch, is_new in batches:
+            tallies = tallies or [_Tally(contender) for contender in contenders]
+            for tally, contender in zip(tallies, contenders, strict=True):
+                tally.contender = contender
+                tally.build_seconds += is_new * (contender.build_seconds or 0)
             turns = [prompt.question(entry.question) for entry in batch]
             for tally in tallies:
                 own = tally.answer(model, turns, stop) if tally.contender.writes_answers else []
@@ -87,7 +95,7 @@ def compare(
                     text = make_answer(prompt.tokenizer, exchange.answer, stop, ()).text
                     tally.outcomes.append(Outcome(question.question, text, question.is_answered_by(text), kl))
                 done += len(batch)
-                progress("Asking the questions", done, total)
+                progress("Asking the questions", done, len(tallies) * num_questions)
     return tuple(tally.score(kl_without_document=tallies[-1].means()[0]) for tally in tallies)
 
 
@@ -96,7 +104,7 @@ class _Tally:
 
     def __init__(self, contender: Contender) -> None:
         self.contender = contender
-        self.answer_seconds = 0.0
+        self.build_seconds = self.answer_seconds = 0.0
         self.outcomes: list[Outcome] = []
         self.tokens: list[torch.Tensor] = []  # For each answer token: KL, agreement, and its log-probability.
 
@@ -132,7 +140,7 @@ class _Tally:
             perplexity=math.exp(-log_prob),
             accuracy=sum(judged) / len(judged) if judged else None,
             bytes=self.contender.bytes,
-            build_seconds=self.contender.build_seconds,
+            build_seconds=None if self.contender.build_seconds is None else self.build_seconds,
             answer_seconds=self.answer_seconds,
             outcomes=tuple(self.outcomes),
         )

@@ -6,18 +6,21 @@ from dataclasses import dataclass
 from typing import Any
 
 from kvpack.api.comparison import Contender, Kind, Score, compare
-from kvpack.api.options import check_questions, check_text, make_sweep_settings
+from kvpack.api.options import as_document, check_questions, make_sweep_settings
 from kvpack.api.pack import Pack
-from kvpack.building.assembly import assemble
+from kvpack.building.assembly import assemble_one
+from kvpack.building.layout import Layout, lay_out
 from kvpack.building.probes import held_back_questions
-from kvpack.building.study import evaluating, study_document
+from kvpack.building.study import study_part
 from kvpack.errors import DocumentError
+from kvpack.format.document import Document
+from kvpack.format.header import Settings
 from kvpack.library.questions import Question
 from kvpack.matching.budget import slots_per_head
 from kvpack.progress import Progress, silent
 from kvpack.runtime.architecture import unwrap
-from kvpack.runtime.cache import CACHE_ARGUMENT
 from kvpack.runtime.context import Context
+from kvpack.runtime.identity import check_identity, identify
 from kvpack.runtime.prefill import prefill
 from kvpack.runtime.prompt import Prompt
 
@@ -42,21 +45,34 @@ def evaluate(
     *,
     progress: Progress = silent,
 ) -> Evaluation:
-    """Measure a pack against its own text. Without questions, the probes that its fit never saw are used."""
+    """Measure a pack against its own text. Without questions, the probes that its fit never saw are used.
+
+    Of several parts, each is measured against its own full cache, on the questions that a search sends to it.
+    """
     asked = check_questions(questions)
-    token_ids = pack.prefix_ids + pack.parts[0].token_ids
-    pack.prepare(model, tokenizer, "?")  # Another model is refused before the prefill.
-    model, start = unwrap(model), time.perf_counter()
-    num_layers = len(pack.header.model.windows)
-    with evaluating(model):
-        full = prefill(model, token_ids, lambda layer: progress("Reading the document", layer + 1, num_layers))
-    return _compare(model, tokenizer, (full.context(), time.perf_counter() - start), [(pack, None)], asked, progress)
+    prompt = Prompt(tokenizer, pack.header.settings.system, pack.header.settings.template_args)
+    shares = _share_out(pack, asked, prompt)
+    model = unwrap(model)
+    check_identity(pack.header.model, identify(model, tokenizer))
+
+    def read(index: int) -> tuple[Context, float]:
+        def report(layer: int) -> None:
+            if len(pack.parts) == 1:
+                progress("Reading the document", layer + 1, len(pack.header.model.windows))
+
+        token_ids, start = pack.prefix_ids + pack.parts[index].token_ids, time.perf_counter()
+        return prefill(model, token_ids, report).context(), time.perf_counter() - start
+
+    packs = [(pack, pack.file_bytes, None)]
+    rounds = ((_contenders(model, read(index), packs, index), share) for index, share in shares.items())
+    scores = compare(model, prompt, rounds, sum(map(len, shares.values())), progress)
+    return Evaluation(scores, used_probes=asked is None)
 
 
 def sweep(
     model: Any,
     tokenizer: Any,
-    text: str,
+    text: str | Document,
     ratios: Sequence[float],
     questions: Sequence[str | Question] | None = None,
     *,
@@ -70,49 +86,67 @@ def sweep(
 ) -> Evaluation:
     """Measure the packs that build would make at these ratios, from one prefill and one round of probes."""
     asked = check_questions(questions)
-    check_text(text, "The document", DocumentError)
+    document = as_document(text)
     all_settings = make_sweep_settings(
         ratios, effort=effort, keep_recent=keep_recent, bits=bits, seed=seed, system=system, template_args=template_args
     )
     model, start = unwrap(model), time.perf_counter()
-    study = study_document(model, tokenizer, text, all_settings[-1], progress=progress)
+    layout = only_part(model.config, tokenizer, document, all_settings[-1])
+    study = study_part(model, layout, all_settings[-1], progress=progress)
     study_seconds = time.perf_counter() - start
-    packs: list[tuple[Pack, float | None]] = []
+    packs = []
     for index, settings in enumerate(all_settings):
         progress("Fitting the packs", index, len(all_settings))
         start = time.perf_counter()
-        packs.append((Pack(assemble(study, settings)), study_seconds + time.perf_counter() - start))
+        pack = Pack(assemble_one(study, settings))
+        packs.append((pack, pack.file_bytes, study_seconds + time.perf_counter() - start))
     progress("Fitting the packs", len(packs), len(packs))
-    return _compare(model, tokenizer, (study.full.context(), study.prefill_seconds), packs, asked, progress)
+    shares, full = _share_out(packs[0][0], asked, layout.prompt), (study.full.context(), study.prefill_seconds)
+    rounds = ((_contenders(model, full, packs, index), share) for index, share in shares.items())
+    return Evaluation(compare(model, layout.prompt, rounds, len(shares[0]), progress), used_probes=asked is None)
 
 
-def _compare(
-    model: Any,
-    tokenizer: Any,
-    full: tuple[Context, float],
-    packs: list[tuple[Pack, float | None]],
-    asked: list[Question] | None,
-    progress: Progress,
-) -> Evaluation:
-    """The full cache and each pack come with the seconds that they took to make."""
+def _share_out(pack: Pack, asked: list[Question] | None, prompt: Prompt) -> dict[int, list[Question]]:
+    """The questions of each part that has any."""
+    texts = [part.text for part in pack.parts]
+    if asked is None:
+        probes = (held_back_questions(text, prompt, pack.header.settings) for text in texts)
+        return {index: list(map(Question, questions)) for index, questions in enumerate(probes)}
+    shares: dict[int, list[Question]] = {}
+    for entry in asked:
+        found = pack.search(entry.question, top_k=1) if len(texts) > 1 else []
+        shares.setdefault(found[0].part if found else 0, []).append(entry)
+    return shares
+
+
+def _contenders(
+    model: Any, full: tuple[Context, float], packs: Sequence[tuple[Pack, int, float | None]], index: int
+) -> list[Contender]:
+    """For one part. The full cache comes with the seconds that it took, and each pack with its bytes and seconds."""
     first = packs[0][0]
-    header, token_ids = first.header, first.parts[0].token_ids
-    prompt = Prompt(tokenizer, header.settings.system, header.settings.template_args)
-    questions = asked or list(map(Question, held_back_questions(first.parts[0].text, prompt, header.settings)))
+    header, token_ids = first.header, first.parts[index].token_ids
 
     def opening(kind: Kind, ratio: float) -> Contender:
-        count, start = slots_per_head(ratio, len(token_ids)), time.perf_counter()
-        with evaluating(model):
-            context = prefill(model, first.prefix_ids + token_ids[:count]).context()
-        size = header.model.cache_bytes(header.prefix.tokens, header.model.full_slots(count))
+        start = time.perf_counter()
+        context = prefill(model, first.prefix_ids + token_ids[: slots_per_head(ratio, len(token_ids))]).context()
+        slots = sum(header.model.full_slots(slots_per_head(ratio, part.tokens)) for part in header.parts)
+        size = header.model.cache_bytes(header.prefix.tokens, slots)
         return Contender(kind, ratio, context, size, time.perf_counter() - start)
 
-    progress("Asking the questions", 0, 1)
     contenders = [Contender("full", 1.0, full[0], header.full_cache_bytes, full[1])]
-    for pack, seconds in packs:
-        context, ratio = pack.prepare(model, tokenizer, "?")[CACHE_ARGUMENT].context, pack.header.settings.ratio
-        contenders.append(Contender("pack", ratio, context, pack.file_bytes, seconds))
+    for pack, size, seconds in packs:
+        ratio = pack.header.settings.ratio
+        contenders.append(Contender("pack", ratio, pack.parts[index]._context(model), size, seconds))
         if ratio < 1:
             contenders.append(opening("cut", ratio))
-    contenders.append(opening("none", 0.0))
-    return Evaluation(compare(model, prompt, contenders, questions, progress), used_probes=asked is None)
+    return [*contenders, opening("none", 0.0)]
+
+
+def only_part(config: Any, tokenizer: Any, document: Document, settings: Settings) -> Layout:
+    layouts = lay_out(config, tokenizer, document, settings)
+    if len(layouts) > 1:
+        raise DocumentError(
+            "This document is longer than the model's window, and a sweep is for one part. Build its pack and evaluate "
+            "that, or sweep an excerpt."
+        )
+    return layouts[0]

@@ -6,15 +6,19 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kvpack.api.options import make_settings
+from kvpack.api.options import expected_questions, make_settings
 from kvpack.errors import PackError
-from kvpack.format.container import SUFFIX, StrPath
+from kvpack.format.container import SUFFIX, StrPath, read_header
 from kvpack.format.destination import check_destination
-from kvpack.library.reading import STDIN, read_text
+from kvpack.format.header import Settings
+from kvpack.library.reading import STDIN, is_pack, read_document
 from kvpack.progress import Progress, silent
 
 if TYPE_CHECKING:
     from kvpack.api.pack import Pack
+
+_GOALS = ("ratio", "max_size", "min_fidelity")
+_KEPT = ("effort", "keep_recent", "part_tokens", "bits", "seed", "system", "template_args")
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,8 @@ class BuildResult:
     replaced: bool
     seconds: float
     """Building and saving, without loading the model."""
+    notes: tuple[str, ...]
+    """What the user should know about how the document was read."""
 
 
 def build_file(
@@ -35,39 +41,73 @@ def build_file(
     adapter: str | None = None,
     device: str = "auto",
     dtype: str = "auto",
+    encoding: str | None = None,
     keep_text: bool = True,
     force: bool = False,
     progress: Progress = silent,
     **settings: Any,
 ) -> BuildResult:
-    """Read a text file ("-" is standard input), load the model, build the pack and save it.
+    """Read a document ("-" is standard input), load the model, build the pack and save it.
 
     The pack goes beside the document, unless output names a file or a folder. The settings are those of build, such as
     ratio, bits and system. All that can be checked is checked before the weights are loaded.
+
+    Given a pack, this rebuilds it from its own text and in its place, with its model and settings where none are given.
     """
+    old = read_header(document) if is_pack(document) else None
+    if old is not None:
+        settings = _inherited(old.settings, settings)
+        if model is None and old.model.name:
+            model, revision, adapter = old.model.name, revision or old.model.revision, adapter or old.model.adapter
     checked = make_settings(**settings)
-    text = read_text(document)
+    read = read_document(document, encoding=encoding)
     source = Path("stdin" if document == STDIN else document)
-    path = _destination(source, output)
+    path = destination(source if old else source.with_name(source.name + SUFFIX), output)
     if document != STDIN and path.resolve() == source.resolve():
-        raise PackError(f"{path} is the document itself. Choose another name for the pack.")
+        if old is None:
+            raise PackError(f"{path} is the document itself. Choose another name for the pack.")
+        if not (keep_text or force):
+            raise PackError(f"This would remove the text from {path} for good. Name another pack, or use --force.")
     replaced = check_destination(path, force=force)
 
-    from kvpack.api.build import build
-    from kvpack.api.models import load_model_for
+    from kvpack.api.build import Recipe, build_document
+    from kvpack.api.models import load_checked
+    from kvpack.api.pack import load
+    from kvpack.building.layout import lay_out
 
-    loaded, tokenizer = load_model_for(
-        text, checked, model, revision=revision, adapter=adapter, device=device, dtype=dtype, progress=progress
+    loaded, tokenizer = load_checked(
+        lambda config, tokenizer: lay_out(config, tokenizer, read, checked),
+        model,
+        revision=revision,
+        adapter=adapter,
+        device=device,
+        dtype=dtype,
+        progress=progress,
     )
     start = time.perf_counter()
-    source_name = os.fsencode(source.name).decode(errors="replace")
-    pack = build(loaded, tokenizer, text, name=source_name, keep_text=keep_text, progress=progress, **settings)
-    pack.save(path, force=force)
-    return BuildResult(pack, path, replaced, time.perf_counter() - start)
+    recipe = Recipe(checked, expected_questions(settings.get("questions")), keep_text)
+    collection = old.source.collection if old else None
+    build_document(
+        loaded, tokenizer, read, recipe, collection=collection, spool_folder=path.parent, progress=progress
+    ).save(path, force=force)
+    notes = read.notes
+    if old is not None and old.settings.questions_sha256 and not checked.questions_sha256:
+        notes += ("The earlier pack was fitted to expected questions, which it did not store. Give them again.",)
+    pack = load(path)
+    if len(pack.parts) > 1 and not keep_text:
+        notes += ("Without its text a pack of several parts cannot be searched, so it can only be asked with --all.",)
+    return BuildResult(pack, path, replaced, time.perf_counter() - start, notes)
 
 
-def _destination(source: Path, output: StrPath | None) -> Path:
+def destination(beside: Path, output: StrPath | None) -> Path:
     if output is None:
-        return source.with_name(source.name + SUFFIX)
+        return beside
     is_folder = os.path.isdir(output) or str(output).endswith(("/", os.sep))  # noqa: PTH112 (Path's can raise)
-    return Path(output, source.name + SUFFIX) if is_folder else Path(output)
+    return Path(output, beside.name) if is_folder else Path(output)
+
+
+def _inherited(old: Settings, given: dict[str, Any]) -> dict[str, Any]:
+    names = [*_KEPT]
+    if all(given.get(name) is None for name in _GOALS):
+        names += ["ratio"] if old.max_size is None and old.min_fidelity is None else ["max_size", "min_fidelity"]
+    return {name: getattr(old, name) for name in names} | {k: v for k, v in given.items() if v is not None}

@@ -10,7 +10,9 @@ from typing import Any, Literal, cast
 import msgspec
 
 from kvpack.building.effort import EFFORTS
-from kvpack.errors import KvpackError, OptionError
+from kvpack.building.limits import FEWEST_PART_TOKENS
+from kvpack.errors import DocumentError, KvpackError, OptionError
+from kvpack.format.document import Document
 from kvpack.format.header import Settings
 from kvpack.library.questions import Question
 
@@ -18,6 +20,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_RATIO = 0.2
 DEFAULT_MAX_NEW_TOKENS = 256
 MAX_EXPECTED = 1000
+MAX_TOP_K = 1000
 
 # Arguments of apply_chat_template itself, which would not reach the template.
 _RESERVED_TEMPLATE_ARGS = {
@@ -38,6 +41,7 @@ def make_settings(
     effort: str = "standard",
     questions: Sequence[str | Question] | None = None,
     keep_recent: int = 0,
+    part_tokens: int | None = None,
     bits: int = 16,
     seed: int = 0,
     system: str | None = None,
@@ -64,6 +68,8 @@ def make_settings(
         raise OptionError(f"effort must be fast, standard or best; got {effort!r}.")
     if isinstance(keep_recent, bool) or not isinstance(keep_recent, int) or not 0 <= keep_recent < 2**63:
         raise OptionError(f"keep_recent is a number of tokens, 0 or more; got {keep_recent!r}.")
+    if part_tokens is not None and not (isinstance(part_tokens, int) and FEWEST_PART_TOKENS <= part_tokens < 2**63):
+        raise OptionError(f"part_tokens is a number of tokens, {FEWEST_PART_TOKENS} or more; got {part_tokens!r}.")
     if len(expected := expected_questions(questions)) > MAX_EXPECTED:
         raise OptionError(f"A build takes up to {MAX_EXPECTED:,} questions; got {len(expected):,}. Keep the likeliest.")
     check_seed(seed)
@@ -79,6 +85,7 @@ def make_settings(
         template_args=as_json(template_args, "template_args"),
         effort=cast(Literal["fast", "standard", "best"], effort),
         keep_recent=keep_recent,
+        part_tokens=part_tokens,
         questions_sha256=questions_digest(questions),
         max_size=None if max_size is None else int(max_size),
         min_fidelity=None if min_fidelity is None else float(min_fidelity),
@@ -123,6 +130,27 @@ def as_json(mapping: Mapping[str, Any] | None, name: str) -> dict[str, Any]:
         return msgspec.json.decode(msgspec.json.encode(dict(mapping or {}), order="sorted"))
     except (TypeError, ValueError) as error:
         raise OptionError(f"{name} must be a mapping of plain JSON values: {error}.") from error
+
+
+def as_document(text: str | Document, name: str | None = None, fields: Mapping[str, Any] | None = None) -> Document:
+    """Checked. A name or fields that are given replace the document's own."""
+    document = text if isinstance(text, Document) else Document(text)
+    check_text(document.text, "The document", DocumentError)
+    name, fields = document.name if name is None else name, document.fields if fields is None else fields
+    if name is not None:
+        check_text(name, "The name")
+    for starts in (document.pages, [heading.start for heading in document.headings]):
+        if list(starts) != sorted(starts) or not all(0 <= start <= len(document.text) for start in starts):
+            raise OptionError("A document's pages and headings start at characters of its text, in ascending order.")
+    pages, headings = tuple(document.pages), tuple(document.headings)
+    return msgspec.structs.replace(
+        document, name=name, pages=pages, headings=headings, fields=as_json(fields, "fields")
+    )
+
+
+def check_top_k(top_k: int) -> None:
+    if isinstance(top_k, bool) or not isinstance(top_k, int) or not 1 <= top_k <= MAX_TOP_K:
+        raise OptionError(f"top_k is a number of parts, from 1 to {MAX_TOP_K:,}; got {top_k!r}.")
 
 
 def check_seed(seed: int) -> None:

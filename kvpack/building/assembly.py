@@ -1,8 +1,8 @@
-"""Make a pack's contents from a study, and measure its fidelity as it will be stored."""
+"""Make a pack's contents from its parts' studies, and measure each part's fidelity as it will be stored."""
 
-import hashlib
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any
 
 import torch
 
@@ -10,8 +10,9 @@ from kvpack.building.compaction import compact
 from kvpack.building.fidelity import fidelity_of, mean_kl
 from kvpack.building.study import Study, evaluating
 from kvpack.errors import ModelError
+from kvpack.format.document import Document
 from kvpack.format.file import Contents
-from kvpack.format.header import Estimate, Header, PartInfo, PrefixInfo, Settings, SourceInfo
+from kvpack.format.header import Estimate, Header, ModelIdentity, PartInfo, PrefixInfo, Settings, SourceInfo
 from kvpack.format.tensors import (
     PartTensors,
     PrefixTensors,
@@ -21,46 +22,77 @@ from kvpack.format.tensors import (
     stored_integers,
     stored_slots,
 )
+from kvpack.format.text import digest
 from kvpack.progress import Progress, silent
 from kvpack.runtime.placement import place
 
 
+@dataclass(frozen=True)
+class FittedPart:
+    ratio: float
+    info: PartInfo
+    text: str
+    read: Callable[[], PartTensors]
+
+
+def source_of(document: Document, *, keep_text: bool = True, collection: str | None = None) -> SourceInfo:
+    """Without its text, a pack has no title or headings either."""
+    return SourceInfo(
+        name=document.name,
+        sha256=digest(document.text),
+        has_text=keep_text,
+        collection=collection,
+        title=document.title if keep_text else None,
+        pages=document.pages,
+        headings=document.headings if keep_text else (),
+    )
+
+
 def assemble(
-    study: Study,
+    model: ModelIdentity,
     settings: Settings,
-    *,
-    name: str | None = None,
-    keep_text: bool = True,
-    fields: dict[str, Any] | None = None,
-    progress: Progress = silent,
+    document: Document,
+    source: SourceInfo,
+    prefix: PrefixTensors,
+    parts: Iterable[FittedPart],
 ) -> Contents:
-    document = study.document
+    infos, texts, readers = zip(*((part.info, part.text, part.read) for part in parts), strict=True)
+    header = Header(
+        model=model,
+        settings=settings,
+        source=source,
+        prefix=PrefixInfo(tokens=len(prefix.token_ids), checksum=checksum(named(prefix))),
+        parts=infos,
+        fields=document.fields,
+    )
+    return Contents(header, prefix, readers, lambda: texts)
+
+
+def assemble_one(study: Study, settings: Settings) -> Contents:
+    """A pack of this one part, for measuring."""
+    document, prefix = Document(study.layout.text), stored_prefix(study, settings.bits)
+    return assemble(study.identity, settings, document, source_of(document), prefix, [fit_part(study, settings)])
+
+
+def fit_part(study: Study, settings: Settings, *, keep_text: bool = True, progress: Progress = silent) -> FittedPart:
     with evaluating(study.model):
-        prefix = _prefix(study, settings.bits)
         part = _part(study, settings, keep_text, progress)
         progress("Measuring fidelity", 0, 1)
-        estimate = _estimate(study, prefix, part)
+        estimate = _estimate(study, stored_prefix(study, settings.bits), part)
         progress("Measuring fidelity", 1, 1)
     info = PartInfo(
         kind="document",
-        tokens=len(document.token_ids),
+        tokens=len(study.layout.token_ids),
         slots=len(part.bias),
         estimate=estimate,
         checksum=checksum(named(part)),
+        span=study.layout.span,
     )
-    header = Header(
-        model=study.identity,
-        settings=settings,
-        source=SourceInfo(name=name, sha256=hashlib.sha256(document.text.encode()).hexdigest(), has_text=keep_text),
-        prefix=PrefixInfo(tokens=len(document.prefix_ids), checksum=checksum(named(prefix))),
-        parts=(info,),
-        fields=fields or {},
-    )
-    return Contents(header, prefix, [lambda: part])
+    return FittedPart(settings.ratio, info, study.layout.text, lambda: part)
 
 
-def _prefix(study: Study, bits: int) -> PrefixTensors:
-    ids = study.document.prefix_ids
+def stored_prefix(study: Study, bits: int) -> PrefixTensors:
+    ids = study.layout.prefix_ids
     keys, values = (
         stored_floats(torch.stack([layer[:, : len(ids)].cpu() for layer in states]), bits)
         for states in (study.full.keys, study.full.values)
@@ -69,7 +101,7 @@ def _prefix(study: Study, bits: int) -> PrefixTensors:
 
 
 def _part(study: Study, settings: Settings, keep_text: bool, progress: Progress) -> PartTensors:
-    document = study.document
+    layout = study.layout
     heads, origins = zip(*compact(study, settings, progress), strict=True)
     keys, values, bias = zip(*heads, strict=True)
     if not all(tensor.isfinite().all() for tensor in (*keys, *values, *bias)):
@@ -79,9 +111,9 @@ def _part(study: Study, settings: Settings, keep_text: bool, progress: Progress)
         bias=torch.cat(bias),
         origins=stored_integers(torch.cat(origins)),
         offsets=stored_integers([0, *accumulate(map(len, origins))]),
-        text=torch.frombuffer(bytearray(document.text.encode()), dtype=torch.uint8) if keep_text else None,
-        token_ids=stored_integers(document.token_ids) if keep_text else None,
-        token_lengths=stored_integers(document.token_lengths) if keep_text else None,
+        text=torch.frombuffer(bytearray(layout.text.encode()), dtype=torch.uint8) if keep_text else None,
+        token_ids=stored_integers(layout.token_ids) if keep_text else None,
+        token_lengths=stored_integers(layout.token_lengths) if keep_text else None,
     )
 
 
@@ -90,7 +122,7 @@ def _estimate(study: Study, prefix: PrefixTensors, part: PartTensors) -> Estimat
         prefix,
         part,
         architecture=study.full.architecture,
-        num_document_tokens=len(study.document.token_ids),
+        num_document_tokens=len(study.layout.token_ids),
         frequencies=study.identity.frequencies,
         dtype=study.model.dtype,
     )

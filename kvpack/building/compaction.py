@@ -77,12 +77,12 @@ def _fit(study: Study, head: Head, positions: Tensor, settings: Settings) -> Slo
 def choose_tokens(study: Study, settings: Settings) -> Tensor:
     """A mask [L, H, T]. Sliding layers keep their window, outside the budget."""
     architecture = study.full.architecture
-    num_prefix, num_tokens = len(study.document.prefix_ids), len(study.document.token_ids)
+    num_prefix, num_tokens = len(study.layout.prefix_ids), len(study.layout.token_ids)
     kept = torch.zeros(architecture.num_layers, architecture.num_heads, num_tokens, dtype=torch.bool)
     for layer in range(architecture.num_layers):
         kept[layer, :, max(0, study.full.first_visible(layer) - num_prefix) :] = True
     if (per_head := slots_per_head(settings.ratio, num_tokens)) < num_tokens:
         scores = torch.stack([study.layers[layer].scores.cpu() for layer in architecture.full_layers])
-        num_slots = (per_head - settings.keep_recent) * len(scores) * architecture.num_heads
+        num_slots = (per_head - study.layout.num_recent) * len(scores) * architecture.num_heads
         kept[architecture.full_layers, :, : scores.shape[-1]] = keep_best(scores, num_slots)
     return kept

@@ -1,70 +1,77 @@
 """Choose the ratio from what the user needs: a size in bytes, or a fidelity."""
 
 import math
-from collections.abc import Callable
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import msgspec
 
-from kvpack.building.document import Document
+from kvpack.building.assembly import FittedPart
+from kvpack.building.layout import Layout
 from kvpack.errors import OptionError
-from kvpack.format.file import Contents
 from kvpack.format.header import ModelIdentity, Settings
 from kvpack.format.tensors import stored_integers
 from kvpack.matching.budget import slots_per_head
 
-# More than the safetensors table and the header's counts, checksums and estimate can take.
-_BOOKKEEPING_BYTES = 2200
+# More than the safetensors table and the header's counts, checksums and estimates can take.
+_PACK_BYTES, _PART_BYTES = 700, 1500
 # The search ends when it knows the number of slots to within this factor.
 _SEARCH_PRECISION = 1.1
 
 
-def ratio_for_size(
-    document: Document, model: ModelIdentity, settings: Settings, *, keep_text: bool, labels: Any
-) -> float:
-    """The largest ratio whose file fits in settings.max_size. labels is all else that the header will hold."""
-    assert settings.max_size is not None
-    num_tokens, num_heads = len(document.token_ids), len(model.windows) * model.heads
-    is_quantised = settings.bits < 16
-    slot = 2 * model.head_size * settings.bits // 8 + 4 + stored_integers([num_tokens - 1]).nbytes + 2 * is_quantised
-    pooled = model.windows.count(None) * model.heads
+def size_by_ratio(
+    layouts: Sequence[Layout], model: ModelIdentity, settings: Settings, *, keep_text: bool, labels: Any
+) -> Callable[[float], int]:
+    """A close upper bound on the file's bytes at each ratio. labels is all else that the header will hold."""
+    num_heads, num_prefix = len(model.windows) * model.heads, len(layouts[0].prefix_ids)
+    pooled, is_quantised = model.windows.count(None) * model.heads, settings.bits < 16
 
     # The header is JSON inside a JSON string.
     header = msgspec.json.encode([model, msgspec.structs.replace(settings, max_size=None), labels]).decode()
-    fixed = _BOOKKEEPING_BYTES + len(msgspec.json.encode(header))
-    fixed += model.cache_bytes(len(document.prefix_ids), 0) * (2 if settings.bits == 32 else 1)
-    fixed += 4 * (len(document.prefix_ids) + num_heads + 1) + 8 * num_heads * model.head_size * is_quantised
-    fixed += slot * (model.full_slots(num_tokens) - pooled * num_tokens)  # The sliding layers.
-    if keep_text:
-        fixed += len(document.text.encode())
-        fixed += stored_integers(document.token_ids).nbytes + stored_integers(document.token_lengths).nbytes
+    fixed = _PACK_BYTES + len(msgspec.json.encode(header))
+    fixed += model.cache_bytes(num_prefix, 0) * (2 if settings.bits == 32 else 1) + 4 * num_prefix
+    parts = []
+    for layout in layouts:
+        count = len(layout.token_ids)
+        slot = 2 * model.head_size * settings.bits // 8 + 4 + stored_integers([count - 1]).nbytes + 2 * is_quantised
+        fixed += _PART_BYTES + 4 * (num_heads + 1) + 8 * num_heads * model.head_size * is_quantised
+        fixed += slot * (model.full_slots(count) - pooled * count)  # The sliding layers.
+        if keep_text:
+            fixed += len(layout.text.encode())
+            fixed += stored_integers(layout.token_ids).nbytes + stored_integers(layout.token_lengths).nbytes
+        parts.append((count, pooled * slot))
+    return lambda ratio: fixed + sum(slots_per_head(ratio, count) * size for count, size in parts)
 
-    per_head = (settings.max_size - fixed) // (pooled * slot)
-    if per_head < (fewest := max(1, min(settings.keep_recent, num_tokens))):
+
+def ratio_for_size(layouts: Sequence[Layout], size_at: Callable[[float], int], max_size: int) -> float:
+    """The largest ratio whose file fits."""
+    longest, last = max(len(layout.token_ids) for layout in layouts), layouts[-1]
+    fewest = max(1, math.ceil(last.num_recent * longest / len(last.token_ids)))
+    per_head = bisect_right(range(1, longest + 1), max_size, key=lambda count: size_at(_ratio_of(count, longest)))
+    if per_head < fewest:
         raise OptionError(
-            f"No pack of this document fits in {settings.max_size:,} bytes. The smallest takes "
-            f"{fixed + fewest * pooled * slot:,}, and keeps next to nothing"
-            f"{' but the recent tokens' * bool(settings.keep_recent)}. Allow more."
+            f"No pack of this document fits in {max_size:,} bytes. The smallest takes "
+            f"{size_at(_ratio_of(fewest, longest)):,}, and keeps next to nothing"
+            f"{' but the recent tokens' * bool(last.num_recent)}. Allow more."
         )
-    return _ratio_of(min(per_head, num_tokens), num_tokens)
+    return _ratio_of(per_head, longest)
 
 
-def smallest_reaching(
-    fidelity: float, most: float, num_tokens: int, make: Callable[[float], Contents], fewest: int = 0
-) -> Contents:
-    """Bisect on the logarithm of the slots, from `fewest` a head up to the ratio `most`. make builds a pack."""
-    too_few, enough = max(fewest - 1, 0), slots_per_head(most, num_tokens)
+def smallest_reaching(fidelity: float, most: float, layout: Layout, make: Callable[[float], FittedPart]) -> FittedPart:
+    """Bisect on the logarithm of the slots, up to the ratio `most`."""
+    num_tokens = len(layout.token_ids)
+    too_few, enough = max(layout.num_recent - 1, 0), slots_per_head(most, num_tokens)
     best = None
     while enough > max(too_few + 1, too_few * _SEARCH_PRECISION):
         # Until one has failed, step down by thirds: the smallest packs are almost never the answer.
         middle = max(too_few + 1, int(math.sqrt(too_few * enough) if too_few else enough / 3))
-        contents = _measurable(make(_ratio_of(middle, num_tokens)))
-        if (contents.header.fidelity or 0) >= fidelity:
-            enough, best = middle, contents
+        if _fidelity(part := make(_ratio_of(middle, num_tokens))) >= fidelity:
+            enough, best = middle, part
         else:
             too_few = middle
-    best = best or _measurable(make(most))
-    if (reached := best.header.fidelity or 0) < fidelity:
+    best = best or make(most)
+    if (reached := _fidelity(best)) < fidelity:
         raise OptionError(
             f"No pack reaches a fidelity of {fidelity:g}. The best was {math.floor(reached * 1e4) / 1e4:g}, at ratio "
             f"{most:g}. Ask for that, or allow a larger size or more bits."
@@ -72,10 +79,10 @@ def smallest_reaching(
     return best
 
 
-def _measurable(contents: Contents) -> Contents:
-    if contents.header.fidelity is None:
+def _fidelity(part: FittedPart) -> float:
+    if part.info.estimate.fidelity is None:
         raise OptionError("This document makes almost no difference to the model, so it has no fidelity. Give a ratio.")
-    return contents
+    return part.info.estimate.fidelity
 
 
 def _ratio_of(per_head: int, num_tokens: int) -> float:

@@ -1,18 +1,18 @@
-"""Read a document once, and learn from probes how the model uses it. One study serves any number of ratios."""
+"""Read a part once, and learn from probes how the model uses it. One study serves any number of ratios."""
 
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from kvpack.building.document import SPARE_POSITIONS, Document, lay_out
 from kvpack.building.effort import Effort, effort_for
 from kvpack.building.fidelity import mean_kl
+from kvpack.building.layout import Layout
+from kvpack.building.limits import SPARE_POSITIONS
 from kvpack.building.probes import Probes, make_probes
 from kvpack.building.probing import Answers, answer, quote
 from kvpack.errors import ModelError
@@ -43,7 +43,7 @@ class LayerStudy:
 class Study:
     model: PreTrainedModel
     identity: ModelIdentity
-    document: Document
+    layout: Layout
     effort: Effort
     full: FullCache
     prefill_seconds: float
@@ -73,29 +73,28 @@ def evaluating(model: PreTrainedModel) -> Iterator[None]:
             module.training = True
 
 
-def study_document(
+def study_part(
     model: PreTrainedModel,
-    tokenizer: Any,
-    text: str,
+    layout: Layout,
     settings: Settings,
     questions: Sequence[str] = (),
     progress: Progress = silent,
 ) -> Study:
     """questions are those that the user expects."""
-    document = lay_out(model.config, tokenizer, text, settings)
-    architecture, effort = architecture_of(model.config), effort_for(settings.effort, len(document.token_ids))
+    tokenizer = layout.prompt.tokenizer
+    architecture, effort = architecture_of(model.config), effort_for(settings.effort, len(layout.token_ids))
     identity = identify(model, tokenizer)
-    num_prefix, num_tokens = len(document.prefix_ids), len(document.token_ids)
+    num_prefix, num_tokens = len(layout.prefix_ids), len(layout.token_ids)
     _check_memory(model, architecture, num_prefix + num_tokens)
     if effort.distil_steps and any(weight.is_inference() for weight in model.parameters()):
         raise ModelError("The best effort needs gradients. Load the model outside torch.inference_mode.")
     end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    probes = make_probes(text, document.prompt, questions, end=end, room=SPARE_POSITIONS, settings=settings)
+    probes = make_probes(layout.text, layout.prompt, questions, end=end, room=SPARE_POSITIONS, settings=settings)
     keeps_all = slots_per_head(settings.ratio, num_tokens) == num_tokens and settings.min_fidelity is None
     is_lossless = keeps_all and settings.bits >= 16
     if is_lossless:
         probes = Probes(held_back=probes.held_back)
-    span = slice(num_prefix, num_prefix + max(1, num_tokens - settings.keep_recent))
+    span = slice(num_prefix, num_prefix + max(1, num_tokens - layout.num_recent))
 
     with evaluating(model):
         check_family(model, architecture)
@@ -104,7 +103,7 @@ def study_document(
             progress("Reading the document", layer, architecture.num_layers)
 
         started = time.perf_counter()
-        full = prefill(model, document.prefix_ids + document.token_ids, report_layer)
+        full = prefill(model, layout.prefix_ids + layout.token_ids, report_layer)
         prefill_seconds = time.perf_counter() - started
         report_layer(architecture.num_layers)
 
@@ -114,7 +113,7 @@ def study_document(
         quote(model, context, probes.quoted, progress)
         stop = stop_ids(model, tokenizer)
         answers = answer(model, context, recorders.values(), probes, effort, stop, generator, progress)
-        no_document = prefill(model, document.prefix_ids).context()
+        no_document = prefill(model, layout.prefix_ids).context()
         kl_without_document = mean_kl(model, no_document, answers.held_back)
         layers = {
             index: LayerStudy(
@@ -123,7 +122,7 @@ def study_document(
             for index, layer in recorders.items()
             if not is_lossless
         }
-    return Study(model, identity, document, effort, full, prefill_seconds, span, layers, answers, kl_without_document)
+    return Study(model, identity, layout, effort, full, prefill_seconds, span, layers, answers, kl_without_document)
 
 
 def _check_memory(model: PreTrainedModel, architecture: Architecture, num_tokens: int) -> None:
@@ -132,7 +131,7 @@ def _check_memory(model: PreTrainedModel, architecture: Architecture, num_tokens
     cache = architecture.num_layers * numbers_per_token * 2 * num_tokens * model.dtype.itemsize
     references = len(architecture.full_layers) * numbers_per_token * 3 * num_tokens * 2
     device, what = input_device(model), f"A document of {num_tokens:,} tokens"
-    remedy = "Split the document, choose a smaller model, or use --dtype bfloat16."
+    remedy = "Use --part-tokens 1024, choose a smaller model, or use --dtype bfloat16."
     if device.type == "cuda":
         devices = {parameter.device for parameter in model.parameters()}
         require_memory(device, cache // len(devices), what, remedy)

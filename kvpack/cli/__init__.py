@@ -9,14 +9,18 @@ import kvpack
 from kvpack.cli.ask import ask
 from kvpack.cli.build import build
 from kvpack.cli.evaluate import evaluate
+from kvpack.cli.extract import extract
 from kvpack.cli.inspect import inspect
+from kvpack.cli.search import search
 from kvpack.cli.terminal import complain
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(build)
 app.command()(inspect)
 app.command()(ask)
+app.command()(search)
 app.command("eval")(evaluate)
+app.command()(extract)
 
 
 def _show_version(is_asked: bool) -> None:

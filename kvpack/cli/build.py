@@ -1,17 +1,28 @@
 """kvpack build"""
 
+import os
 import shlex
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Any
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 import kvpack
-from kvpack.cli import options, summary
-from kvpack.cli.terminal import out, print_json, printable, progress_bars
+from kvpack.cli import folders, options, summary
+from kvpack.cli.terminal import out, print_json, printable, progress_bars, warn
+from kvpack.library.reading import is_pack
+
+Patterns = list[str] | None
 
 
 def build(
-    document: Annotated[str, Argument(metavar="DOCUMENT", help="A UTF-8 text file, or - for standard input.")],
+    document: Annotated[
+        str,
+        Argument(
+            metavar="DOCUMENT | DIR | PACK",
+            help="Text, Markdown, code, HTML, PDF or DOCX; a folder of those; a pack to rebuild; - for standard input.",
+        ),
+    ],
     ratio: Annotated[
         str | None, Option(metavar="SHARE", help="The share of the cache to keep. The default, 0.2, keeps 20%.")
     ] = None,
@@ -22,59 +33,97 @@ def build(
         float | None,
         Option(metavar="SHARE", help="In place of a ratio: the smallest pack that reaches this, such as 0.98."),
     ] = None,
-    effort: options.Effort = "standard",
+    effort: options.Effort = None,
     questions_file: Annotated[
         str | None,
         Option("--questions", metavar="FILE", help="Questions that you expect, a line each or as JSON Lines."),
     ] = None,
-    keep_recent: options.KeepRecent = 0,
+    keep_recent: options.KeepRecent = None,
+    part_tokens: Annotated[
+        int | None,
+        Option(metavar="N", help="Cut into parts of at most N tokens. Default: 1,024, if it passes the window."),
+    ] = None,
     output: Annotated[
         str | None,
         Option("--output", "-o", metavar="PATH", help="A file or folder for the pack. Default: DOCUMENT.safetensors."),
     ] = None,
+    encoding: options.Encoding = None,
+    records: Annotated[
+        bool, Option("--records", help='Read JSON Lines of "id", "text" and your own fields: a pack for each.')
+    ] = False,
+    include: Annotated[Patterns, Option(metavar="GLOB", help="In a folder: only these files. Repeatable.")] = None,
+    exclude: Annotated[Patterns, Option(metavar="GLOB", help="In a folder: not these. Repeatable.")] = None,
+    prune: Annotated[bool, Option("--prune", help="Remove the packs whose source is gone.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Only show the tokens, disk and time it would take.")] = False,
+    ray: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Spread the documents over a Ray cluster; local starts one here.")
+    ] = None,
+    workers: Annotated[int | None, Option(metavar="N", help="With --ray: how many. Default: one a GPU.")] = None,
     model: options.Model = None,
     revision: options.Revision = None,
     adapter: options.Adapter = None,
     system: options.System = None,
     template_arg: options.TemplateArgs = None,
-    bits: options.Bits = 16,
-    seed: options.Seed = 0,
+    bits: options.Bits = None,
+    seed: options.Seed = None,
     no_text: Annotated[bool, Option("--no-text", help="Leave the text out. The pack is still confidential.")] = False,
-    force: Annotated[bool, Option("--force", help="Overwrite the output even if it is not a pack.")] = False,
+    force: Annotated[
+        bool, Option("--force", help="Overwrite a file that is not a pack, and rebuild what has not changed.")
+    ] = False,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
     as_json: options.Json = False,
 ) -> None:
-    """Read a document and save it as a pack.
+    """Read a document, or a folder of them, and save each as a pack.
 
     \b
     kvpack build doc.txt --ratio 0.2
+    kvpack build docs/ -o packs/ --dry-run
     """
     if document == questions_file == "-":
         raise kvpack.OptionError("Standard input can hold the document or the questions. Put one of them in a file.")
+    arguments = options.given(
+        model=model,
+        revision=revision,
+        adapter=adapter,
+        device=device,
+        dtype=dtype,
+        encoding=encoding,
+        keep_text=not no_text,
+        force=force,
+        ratio=None if ratio is None else options.parse_ratio(ratio),
+        max_size=None if max_size is None else options.parse_size(max_size),
+        min_fidelity=min_fidelity,
+        effort=effort,
+        questions=None if questions_file is None else kvpack.read_questions(questions_file),
+        keep_recent=keep_recent,
+        part_tokens=part_tokens,
+        bits=bits,
+        seed=seed,
+        system=system,
+        template_args=options.parse_template_args(template_arg),
+    )
+    many = options.given(include=include or None, exclude=exclude or None, ray=ray, workers=workers)
+    if not (many or records or prune or dry_run or os.path.isdir(document)):  # noqa: PTH112 (Path's can raise)
+        _build_one(document, output, arguments, as_json)
+        return
+    if is_pack(document):
+        raise kvpack.OptionError(f"{document} is a pack, which is rebuilt on its own. Leave out the folder options.")
+    many |= {"records": records, "prune": prune, "dry_run": dry_run}
     with progress_bars() as progress:
-        result = kvpack.build_file(
-            document,
-            output,
-            model=model,
-            revision=revision,
-            adapter=adapter,
-            device=device,
-            dtype=dtype,
-            keep_text=not no_text,
-            force=force,
-            progress=progress,
-            ratio=None if ratio is None else options.parse_ratio(ratio),
-            max_size=None if max_size is None else options.parse_size(max_size),
-            min_fidelity=min_fidelity,
-            effort=effort,
-            questions=None if questions_file is None else kvpack.read_questions(questions_file),
-            keep_recent=keep_recent,
-            bits=bits,
-            seed=seed,
-            system=system,
-            template_args=options.parse_template_args(template_arg),
+        results = kvpack.build_folder(
+            document, output, progress=progress, on_result=folders.print_result, **many, **arguments
         )
+    built = [result.path.parent for result in results if result.path and result.status == "built"]
+    folder = output or (str(built[0]) if built and not Path(document).is_dir() else document)
+    folders.print_results(results, is_dry=dry_run, as_json=as_json, folder=folder)
+    if any(result.status == "failed" for result in results):
+        raise Exit(1)
+
+
+def _build_one(document: str, output: str | None, arguments: dict[str, Any], as_json: bool) -> None:
+    with progress_bars() as progress:
+        result = kvpack.build_file(document, output, progress=progress, **arguments)
     header = result.pack.header
     if as_json:
         print_json({**summary.as_json(result.path, header), "seconds": result.seconds, "replaced": result.replaced})
@@ -82,6 +131,7 @@ def build(
         headline = f"Wrote {result.path}" + (", replacing the earlier file" if result.replaced else "")
         out.print(printable(headline), style="bold", soft_wrap=True)
         summary.print_rows({**summary.main_rows(result.path, header), "Time": f"{result.seconds:.1f} s"})
-        command = f'kvpack ask {shlex.quote(str(result.path))} "What is this document about?"'
-        out.print(printable(f"Try: {command}"), soft_wrap=True)
+        question = '"What is this document about?"' + " --all" * (len(header.parts) > 1)
+        out.print(printable(f"Try: kvpack ask {shlex.quote(str(result.path))} {question}"), soft_wrap=True)
+    warn(result.notes)
     summary.warn_if_low(header)

@@ -1,7 +1,7 @@
 """kvpack eval"""
 
 import dataclasses
-import os
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,9 +10,9 @@ from typer import Argument, Option
 import kvpack
 from kvpack.api.options import make_sweep_settings, questions_digest
 from kvpack.cli import options
-from kvpack.cli.terminal import print_json, progress_bars, tell
-from kvpack.format.container import SUFFIX, has_signature
-from kvpack.library.reading import read_text
+from kvpack.cli.terminal import print_json, progress_bars, tell, warn
+from kvpack.format.container import SUFFIX
+from kvpack.library.reading import is_pack
 
 DEFAULT_RATIOS = "0.2,0.1,0.05"
 
@@ -39,10 +39,11 @@ def evaluate(
     adapter: options.Adapter = None,
     system: options.System = None,
     template_arg: options.TemplateArgs = None,
-    effort: options.Effort = "standard",
-    keep_recent: options.KeepRecent = 0,
-    bits: options.Bits = 16,
-    seed: options.Seed = 0,
+    effort: options.Effort = None,
+    keep_recent: options.KeepRecent = None,
+    bits: options.Bits = None,
+    seed: options.Seed = None,
+    encoding: options.Encoding = None,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
     as_json: options.Json = False,
@@ -59,27 +60,32 @@ def evaluate(
     if plot is not None:
         plotting.check_plot(plot)
     arguments = options.parse_template_args(template_arg)
-    settings: dict[str, Any] = {"bits": bits, "seed": seed, "system": system, "template_args": arguments}
-    settings |= {"effort": effort, "keep_recent": keep_recent}
+    settings = options.given(
+        effort=effort, keep_recent=keep_recent, bits=bits, seed=seed, system=system, template_args=arguments
+    )
     loading: dict[str, Any] = {"revision": revision, "adapter": adapter, "device": device, "dtype": dtype}
     with progress_bars() as progress:
-        if _is_pack(target):
-            if ratios or system or template_arg or (effort, keep_recent, bits, seed) != ("standard", 0, 16, 0):
+        if target.endswith(SUFFIX) or is_pack(target):
+            if ratios or settings:
                 raise kvpack.OptionError(f"{target} is already built. To try other settings, evaluate its document.")
             pack = kvpack.load(target)
-            _ = pack.parts[0].token_ids  # A pack without its text is refused before the model is loaded.
+            _ = pack.parts[0].text  # A pack without its text is refused before the model is loaded.
             if questions and questions_digest(questions) == pack.header.settings.questions_sha256:
                 tell("Warning: the pack was built with these very questions. Others will score lower.", "yellow")
             loaded = pack.load_model(model, progress=progress, **loading)
             evaluation = kvpack.evaluate(*loaded, pack, questions, progress=progress)
         else:
             shares = [options.parse_ratio(share) for share in (ratios or DEFAULT_RATIOS).replace(",", " ").split()]
-            smallest, text = make_sweep_settings(shares, **settings)[-1], read_text(target)
+            smallest = make_sweep_settings(shares, **settings)[-1]
+            document = kvpack.read_document(target, encoding=encoding)
+            warn(document.notes)
 
-            from kvpack.api.models import load_model_for
+            from kvpack.api.evaluation import only_part
+            from kvpack.api.models import load_checked
 
-            loaded = load_model_for(text, smallest, model, progress=progress, **loading)
-            evaluation = kvpack.sweep(*loaded, text, shares, questions, progress=progress, **settings)
+            check = partial(only_part, document=document, settings=smallest)
+            loaded = load_checked(check, model, progress=progress, **loading)
+            evaluation = kvpack.sweep(*loaded, document, shares, questions, progress=progress, **settings)
     if as_json:
         print_json(dataclasses.asdict(evaluation))
     else:
@@ -87,8 +93,3 @@ def evaluate(
     if plot is not None:
         plotting.save_plot(evaluation, Path(target).name, plot)
         tell(f"Wrote {plot}")
-
-
-def _is_pack(target: str) -> bool:
-    is_readable = os.path.isfile(target) and os.access(target, os.R_OK)  # noqa: PTH113 (Path's can raise)
-    return target.endswith(SUFFIX) or (is_readable and has_signature(Path(target)))

@@ -25,11 +25,11 @@ def inspect(
     \b
     kvpack inspect doc.txt.safetensors --heads
     """
-    paths = paths or ["."]
+    paths, is_named = paths or ["."], bool(paths)
     found = [
         path
         for name in paths
-        for path in (kvpack.find_packs(name) if os.path.isdir(name) else [Path(name)])  # noqa: PTH112 (Path's can raise)
+        for path in (kvpack.find_packs(name, recursive=is_named) if os.path.isdir(name) else [Path(name)])  # noqa: PTH112 (Path's can raise)
     ]
     is_listing = found != [Path(paths[0])] or len(paths) > 1
     headers = {}
@@ -93,6 +93,7 @@ def _print_pack(path: Path, header: "kvpack.Header", heads: bool, text: bool) ->
     rows["Model"] += f", revision {model.revision[:7]}" if model.revision else ""
     words = [f"ratio {settings.ratio:g}", f"{settings.effort} effort", f"{settings.bits} bits", f"seed {settings.seed}"]
     words += [f"last {settings.keep_recent:,} tokens exact"] * bool(settings.keep_recent)
+    words += [f"parts of up to {settings.part_tokens} tokens"] * bool(settings.part_tokens)
     words += ["fitted to expected questions"] * bool(settings.questions_sha256)
     rows["Settings"] = ", ".join([*words, f"format {header.format}"])
     extras = {"System": settings.system, "Template": settings.template_args, "Fields": header.fields}

@@ -1,6 +1,7 @@
 """Options that mean the same in every verb."""
 
 import json
+import os
 import re
 from fractions import Fraction
 from typing import Annotated, Any
@@ -8,6 +9,8 @@ from typing import Annotated, Any
 from typer import Option
 
 from kvpack.errors import OptionError
+from kvpack.format.container import SUFFIX
+from kvpack.library.reading import is_pack
 
 Model = Annotated[
     str | None,
@@ -32,13 +35,30 @@ TemplateArgs = Annotated[
     Option(metavar="NAME=VALUE", help="A variable for the chat template, such as enable_thinking=true. Repeatable."),
 ]
 Bits = Annotated[
-    int, Option(metavar="N", help="Bits for each stored number: 4, 8, 16 or 32. Fewer save disk, not memory.")
+    int | None, Option(metavar="N", help="Bits a number: 4, 8, 16 (the default) or 32. Fewer save disk, not memory.")
 ]
 Effort = Annotated[
-    str, Option(metavar="NAME", help="fast, standard or best. More effort takes longer and loses less at one size.")
+    str | None, Option(metavar="NAME", help="fast, standard (the default) or best. More takes longer and loses less.")
 ]
-KeepRecent = Annotated[int, Option(metavar="N", help="Keep the document's last N tokens exact, within the budget.")]
-Seed = Annotated[int, Option(metavar="N", help="Seeds the probes. The same seed gives the same pack.")]
+KeepRecent = Annotated[
+    int | None, Option(metavar="N", help="Keep the document's last N tokens exact, within the budget.")
+]
+Encoding = Annotated[str | None, Option(metavar="NAME", help="Of text files, such as cp1252. Default: detected.")]
+Seed = Annotated[int | None, Option(metavar="N", help="Seeds the probes. The same seed gives the same pack.")]
+
+
+def given(**options: Any) -> dict[str, Any]:
+    """The library has the defaults of the others."""
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def split_question(arguments: list[str], example: str) -> tuple[list[str], str]:
+    """The paths, and the question that follows them."""
+    *paths, question = arguments
+    # The words of a question without quotes would be taken for packs, and a last pack for the question.
+    if not paths or is_pack(question) or any(not os.path.exists(path) and SUFFIX not in path for path in paths[1:]):  # noqa: PTH110
+        raise OptionError(f"Give packs or folders, then one question in quotes: {example}")
+    return paths, question
 
 
 def parse_ratio(text: str) -> Any:
@@ -57,7 +77,7 @@ def parse_size(text: str) -> int:
     return int(Fraction(number) * (1024 if is_binary else 1000) ** " KMG".index(unit or " "))
 
 
-def parse_template_args(texts: list[str] | None) -> dict[str, Any]:
+def parse_template_args(texts: list[str] | None) -> dict[str, Any] | None:
     arguments = {}
     for text in texts or ():
         name, equals, value = text.partition("=")
@@ -68,4 +88,4 @@ def parse_template_args(texts: list[str] | None) -> dict[str, Any]:
             arguments[name] = json.loads(value.lower() if value in ("True", "False") else value)
         except ValueError:
             arguments[name] = value
-    return arguments
+    return arguments or None

@@ -31,7 +31,13 @@ def as_json(path: Path, header: Header) -> dict[str, Any]:
         "full_cache_bytes": header.full_cache_bytes,
         "fidelity": header.fidelity,
         "parts": [
-            {"kind": part.kind, "tokens": part.tokens, "slots": part.slots, **msgspec.to_builtins(part.estimate)}
+            {
+                "kind": part.kind,
+                "tokens": part.tokens,
+                "slots": part.slots,
+                "span": part.span,
+                **msgspec.to_builtins(part.estimate),
+            }
             for part in header.parts
         ],
         "fields": header.fields,
@@ -47,8 +53,10 @@ def main_rows(path: Path, header: Header) -> dict[str, str]:
             f" in the {len(model.windows) - num_sliding} layers that can shrink; {num_sliding} sliding layers stay "
         )
         slots += f"exact, so {header.num_slots / header.full_slots:.0%} in all"
+    pages = f"{count_of(len(header.source.pages), 'page')}, " * bool(header.source.pages)
+    parts = f" in {len(header.parts):,} parts" * (len(header.parts) > 1)
     return {
-        "Document": f"{header.source.name or 'unnamed'}, {header.num_tokens:,} token{'s' * (header.num_tokens != 1)}",
+        "Document": f"{header.source.name or 'unnamed'}, {pages}{count_of(header.num_tokens, 'token')}{parts}",
         "Model": model.label,
         "Cache": f"{slots} ({header.num_slots:,} of {header.full_slots:,} slots)",
         "Size": f"{size_of(size)}, {size / header.full_cache_bytes:.0%} of the full 16-bit cache "
@@ -68,16 +76,26 @@ def print_rows(rows: dict[str, str]) -> None:
     out.print(table)
 
 
-def warn_if_low(header: Header) -> None:
-    if header.fidelity is not None and header.fidelity < LOW_FIDELITY:
+def warn_if_low(header: Header, path: Path | None = None) -> None:
+    """A pack of several parts goes by its worst."""
+    if (fidelity := _lowest(header)) is not None and fidelity < LOW_FIDELITY:
         ratio = min(1, max(2 * header.settings.ratio, 0.1))
         remedy = f"with --ratio {ratio:g}" if header.settings.bits > 4 else f"with --ratio {ratio:g} or --bits 8"
         remedy += "" if header.settings.effort == "best" else ", or try --effort best"
+        where = " in one part" * (len(header.parts) > 1)
         tell(
-            f"Warning: this pack's fidelity is low ({header.fidelity:.0%}), so its answers will often differ from "
-            f"those on the whole document. Rebuild it to keep more, {remedy}.",
+            f"Warning: {path or 'this pack'}'s fidelity is low ({fidelity:.0%}{where}), so its answers will often "
+            f"differ from those on the whole document. Rebuild it to keep more, {remedy}.",
             "yellow",
         )
+
+
+def _lowest(header: Header) -> float | None:
+    return min((part.estimate.fidelity for part in header.parts if part.estimate.fidelity is not None), default=None)
+
+
+def count_of(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def percent(ratio: float) -> str:

@@ -3,7 +3,7 @@
 import json
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -24,6 +24,11 @@ def printable(text: object) -> str:
 
 def tell(message: object, style: str = "") -> None:
     err.print(printable(message), style=style, soft_wrap=True)
+
+
+def warn(notes: Iterable[str]) -> None:
+    for note in notes:
+        tell(f"Warning: {note}", "yellow")
 
 
 def complain(error: Exception) -> None:
@@ -61,9 +66,9 @@ def progress_bars() -> Iterator[Progress]:
     with ExitStack() as stack:
 
         def report(stage: str, done: int, total: int) -> None:
-            if not tasks:
-                _hide_library_bars()  # Not sooner: a mistake in the arguments should not wait for their import.
             if stage not in tasks:
+                if "transformers" in sys.modules:  # A search, or a mistake in the arguments, should not wait for it.
+                    _hide_library_bars()
                 has_bar = total > 0 and err.is_terminal
                 tasks[stage] = bars.add_task(stage, total=total, visible=has_bar)
                 if not has_bar:

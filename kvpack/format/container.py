@@ -1,7 +1,7 @@
 """Tell packs from other files, and read their headers, without torch."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import msgspec
@@ -50,9 +50,25 @@ def read_header(path: StrPath) -> Header:
     return decode_header(table["__metadata__"].header, str(path))
 
 
-def find_packs(folder: StrPath) -> Iterator[Path]:
-    """The packs in a folder, whole or damaged, by name. Other safetensors files are passed over."""
-    for path in sorted(Path(folder).glob(f"*{SUFFIX}")):
+def find_packs(folder: StrPath, *, recursive: bool = True) -> Iterator[Path]:
+    """The packs in a folder and those below it, whole or damaged, by name. Other safetensors files are passed over."""
+    for path in map(Path, list_tensor_files(os.fspath(folder), recursive=recursive)):
         # A file that we may not read could be a pack, so it is left for the caller to report.
-        if path.is_file() and (not os.access(path, os.R_OK) or has_signature(path)):
+        if not os.access(path, os.R_OK) or has_signature(path):
             yield path
+
+
+def list_tensor_files(
+    folder: str, on_folder: Callable[[str], None] = lambda folder: None, *, recursive: bool = True
+) -> Iterator[str]:
+    """Opens none of them. on_folder hears of each folder before it is listed. Hidden and linked ones are left out."""
+    on_folder(folder)
+    try:
+        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+    except OSError:
+        return
+    for entry in entries:
+        if entry.name.endswith(SUFFIX) and entry.is_file():
+            yield entry.path
+        elif recursive and entry.name[0] != "." and entry.is_dir(follow_symlinks=False):
+            yield from list_tensor_files(entry.path, on_folder)

@@ -3,8 +3,12 @@
 import os
 import shutil
 import tempfile
+import time
 import uuid
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from kvpack.errors import PackError
 from kvpack.format.container import StrPath, has_signature
@@ -25,7 +29,7 @@ def check_destination(path: StrPath, *, force: bool = False) -> bool:
     return exists
 
 
-def write_whole(path: StrPath, data: bytes, *, force: bool = False) -> None:
+def write_whole(path: StrPath, write: Callable[[BinaryIO], object], *, force: bool = False) -> None:
     exists = check_destination(path, force=force)
     target = Path(path).resolve()  # Write through a symbolic link, not over it.
     draft = target.with_name(f".kvpack-{uuid.uuid4().hex}.tmp")
@@ -34,7 +38,7 @@ def write_whole(path: StrPath, data: bytes, *, force: bool = False) -> None:
         with draft.open("xb") as file:
             if exists:
                 shutil.copymode(target, draft)
-            file.write(data)
+            write(file)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(target)
@@ -42,6 +46,21 @@ def write_whole(path: StrPath, data: bytes, *, force: bool = False) -> None:
         raise _cannot_write(path, error) from error
     finally:
         draft.unlink(missing_ok=True)
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise _cannot_write(folder, error) from error
+
+
+def remove_old_drafts(folder: Path) -> None:
+    """Those that a killed build left. One that was written to lately may belong to a build that still runs."""
+    for draft in folder.glob(".kvpack-*.tmp"):
+        with suppress(OSError):
+            if draft.stat().st_mtime < time.time() - 600:
+                draft.unlink()
 
 
 def _cannot_write(path: StrPath, error: OSError) -> PackError:

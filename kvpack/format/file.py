@@ -1,16 +1,17 @@
 """A pack's contents, in memory or in a file."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import safetensors.torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from kvpack.format.container import read_header
-from kvpack.format.header import METADATA_KEY, Header, damaged, decode_header, encode_header
-from kvpack.format.tensors import PartTensors, PrefixTensors, checksum, named, part_shapes, prefix_shapes
+from kvpack.format.header import METADATA_KEY, Header, damaged, decode_header
+from kvpack.format.tensors import PartTensors, PrefixTensors, checksum, part_shapes, prefix_shapes
+from kvpack.format.text import texts_in
 
 
 @dataclass(frozen=True)
@@ -19,14 +20,8 @@ class Contents:
     prefix: PrefixTensors
     parts: Sequence[Callable[[], PartTensors]]
     """Each gives a part's tensors. From a file they are read and checked anew, so they take no memory in between."""
-
-
-def serialise(contents: Contents) -> bytes:
-    tensors = {f"prefix.{name}": tensor for name, tensor in named(contents.prefix).items()}
-    for index, read in enumerate(contents.parts):
-        tensors |= {f"parts.{index}.{name}": tensor for name, tensor in named(read()).items()}
-    # One key only: safetensors writes several in random order.
-    return safetensors.torch.save(tensors, {METADATA_KEY: encode_header(contents.header)})
+    texts: Callable[[], Sequence[str]]
+    """Gives every part's text, without reading the slots."""
 
 
 def open_contents(path: Path) -> Contents:
@@ -61,4 +56,5 @@ def open_contents(path: Path) -> Contents:
         return read
 
     prefix = PrefixTensors(**read_group("prefix", prefix_shapes(header), header.prefix.checksum))
-    return Contents(header, prefix, [reader(index) for index in range(len(header.parts))])
+    texts = functools.cache(lambda: texts_in(header, lambda name: file.get_tensor(name).numpy(), str(path)))
+    return Contents(header, prefix, [reader(index) for index in range(len(header.parts))], texts)

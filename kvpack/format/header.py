@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from kvpack.errors import PackError
+from kvpack.format.document import Heading
 
 FORMAT_VERSION = 1
 METADATA_KEY = "kvpack"
@@ -56,6 +57,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     template_args: dict[str, Any]
     effort: Literal["fast", "standard", "best"] = "standard"
     keep_recent: Count = 0
+    part_tokens: Size | None = None
+    """The most tokens in a part, where the user chose that."""
     questions_sha256: str | None = None
     """Of the questions that the build was told to expect."""
     # What was asked for, where the ratio was chosen to meet it.
@@ -67,6 +70,11 @@ class SourceInfo(Struct, frozen=True, kw_only=True):
     name: str | None
     sha256: str
     has_text: bool
+    collection: str | None = None
+    """The name of the folder, or of the file of records, that it was built with."""
+    title: str | None = None
+    pages: tuple[Count, ...] = ()
+    headings: tuple[Heading, ...] = ()
 
 
 class PrefixInfo(Struct, frozen=True, kw_only=True):
@@ -89,6 +97,8 @@ class PartInfo(Struct, frozen=True, kw_only=True):
     slots: Count
     estimate: Estimate
     checksum: str
+    span: tuple[Count, Count] | None = None
+    """The characters of the source that its text ends with. None where it is the whole source."""
 
 
 class Header(Struct, frozen=True, kw_only=True):

@@ -11,7 +11,7 @@ from torch import Tensor
 from kvpack.format.header import Header, PartInfo
 from kvpack.format.quantised import decode_keys, decode_values, encode_keys, encode_values
 
-_DTYPE_CODES = {
+DTYPE_CODES = {
     torch.float32: "F32",
     torch.float16: "F16",
     torch.bfloat16: "BF16",
@@ -66,10 +66,13 @@ def named(group: PrefixTensors | PartTensors) -> dict[str, Tensor]:
 def checksum(tensors: dict[str, Tensor]) -> str:
     digest = hashlib.sha256()
     for name, tensor in sorted(tensors.items()):
-        digest.update(f"{name} {_DTYPE_CODES.get(tensor.dtype)} {','.join(map(str, tensor.shape))}\n".encode())
-        if tensor.numel():
-            digest.update(tensor.contiguous().view(-1).view(torch.uint8).numpy().data)
+        digest.update(f"{name} {DTYPE_CODES.get(tensor.dtype)} {','.join(map(str, tensor.shape))}\n".encode())
+        digest.update(raw_bytes(tensor))
     return digest.hexdigest()
+
+
+def raw_bytes(tensor: Tensor) -> bytes | memoryview:
+    return tensor.contiguous().view(-1).view(torch.uint8).numpy().data if tensor.numel() else b""
 
 
 def stored_floats(tensor: Tensor, bits: int) -> Tensor:

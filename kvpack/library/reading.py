@@ -1,41 +1,143 @@
-"""Read text from a file or from standard input."""
+"""Read a file, or standard input, as text or as a document."""
 
+import os
 import sys
 from pathlib import Path
 
-from kvpack.errors import DocumentError
-from kvpack.format.container import StrPath
+import msgspec
+
+from kvpack.errors import DocumentError, OptionError
+from kvpack.format.container import StrPath, has_signature
+from kvpack.format.document import Document
 
 STDIN = "-"
-MAX_CHARACTERS = 2_000_000
+MAX_FILE_BYTES = 500_000_000
+MAX_CHARACTERS = 10_000_000
+
+MARKDOWN_SUFFIXES = (".md", ".markdown", ".mdx")
+HTML_SUFFIXES = (".html", ".htm", ".xhtml")
+UNREAD_SUFFIXES = (".doc", ".odt", ".rtf", ".pages", ".ppt", ".pptx", ".odp", ".xls", ".xlsx", ".ods", ".epub")
+
+# These differ from Windows-1252 in a few letters, so a detector often takes the one for the other.
+_LATIN_RIVALS = ("cp1250", "cp1254", "cp1257", "cp1258")
 
 
 def display_name(path: StrPath) -> str:
     return "standard input" if path == STDIN else str(path)
 
 
-def read_text(path: StrPath) -> str:
-    """UTF-8, with or without a BOM. Every kind of line end becomes a line feed."""
-    name, is_stdin = display_name(path), path == STDIN
-    try:
-        with open(sys.stdin.fileno() if is_stdin else Path(path), encoding="utf-8-sig", closefd=not is_stdin) as file:
-            text = file.read(MAX_CHARACTERS + 1)
-    except IsADirectoryError as error:
-        raise DocumentError(f"{name} is a folder. Name one text file.") from error
-    except OSError as error:
-        raise DocumentError(f"Cannot read {name}: {error.strerror}. Check the path.") from error
-    except UnicodeDecodeError as error:
-        raise _not_text(name) from error
-    if "\0" in text or text.startswith("%PDF-"):
-        raise _not_text(name)
-    if len(text) > MAX_CHARACTERS:
-        raise DocumentError(f"{name} has more than {MAX_CHARACTERS:,} characters. Split it into smaller files.")
+def storable(name: str) -> str:
+    """A file's name need not be valid Unicode."""
+    return os.fsencode(name).decode(errors="replace")
+
+
+def is_pack(path: StrPath) -> bool:
+    return os.path.isfile(path) and os.access(path, os.R_OK) and has_signature(Path(path))  # noqa: PTH113 (Path's can raise)
+
+
+def read_document(path: StrPath, *, encoding: str | None = None) -> Document:
+    """What the model will read from a file: text, Markdown, source code, HTML, PDF, Word, or a pack's own text.
+
+    "-" is standard input. The encoding of a text is detected unless it is given.
+    """
+    if is_pack(path):
+        from kvpack.format.text import document_of, read_texts
+
+        return document_of(*read_texts(Path(path)))
+    label, suffix = display_name(path), Path(path).suffix.lower()
+    data = read_bytes(path)
+    if suffix in UNREAD_SUFFIXES:
+        raise DocumentError(f"{label} is in a format that kvpack does not read. Save it as PDF, DOCX or text.")
+    document = _convert(data, suffix, label, encoding)
+    check_length(document.text, label)
+    return msgspec.structs.replace(document, name="stdin" if path == STDIN else storable(Path(path).name))
+
+
+def _convert(data: bytes, suffix: str, label: str, encoding: str | None) -> Document:
+    if suffix == ".pdf" or data.startswith(b"%PDF-"):
+        from kvpack.library.pdf import read_pdf
+
+        return read_pdf(data, label)
+    from kvpack.library import markup
+
+    if suffix == ".docx" or (not suffix and data.startswith(b"PK\3\4")):
+        return markup.read_docx(data, label)
+    text, notes = decode(data, label, encoding)
+    if suffix in HTML_SUFFIXES or (not suffix and text[:200].lstrip().lower().startswith(("<!doctype html", "<html"))):
+        document = markup.read_html(text, label)
+    else:
+        check_length(text, label)
+        document = markup.read_markdown(text) if suffix in MARKDOWN_SUFFIXES else Document(text)
+    return msgspec.structs.replace(document, notes=notes)
+
+
+def read_text(path: StrPath, encoding: str | None = None) -> str:
+    label = display_name(path)
+    text = decode(read_bytes(path), label, encoding)[0]
     if not text.strip():
-        raise DocumentError(f"{name} is empty. Give a file with some text in it.")
+        raise _empty(label)
     return text
 
 
-def _not_text(name: str) -> DocumentError:
+def read_bytes(path: StrPath) -> bytes:
+    label, is_stdin = display_name(path), path == STDIN
+    try:
+        with open(sys.stdin.fileno() if is_stdin else Path(path), "rb", closefd=not is_stdin) as file:
+            size = os.fstat(file.fileno()).st_size
+            data = b"" if size > MAX_FILE_BYTES else file.read((size or MAX_FILE_BYTES) + 1)
+    except IsADirectoryError as error:
+        raise DocumentError(f"{label} is a folder. Name one file.") from error
+    except OSError as error:
+        raise DocumentError(f"Cannot read {label}: {error.strerror}. Check the path.") from error
+    if max(size, len(data)) > MAX_FILE_BYTES:
+        raise DocumentError(f"{label} has more than {MAX_FILE_BYTES // 10**6} MB. Split it into smaller files.")
+    if not data:
+        raise _empty(label)
+    return data
+
+
+def decode(data: bytes, label: str, encoding: str | None) -> tuple[str, tuple[str, ...]]:
+    """The text, without a BOM and with line feeds for every kind of line end, and a note if the encoding is a guess."""
+    import chardet
+
+    check_encoding(encoding)
+    era = chardet.EncodingEra.MODERN_WEB
+    options = {"encoding_era": era, "exclude_encodings": _LATIN_RIVALS, "prefer_superset": True, "max_bytes": len(data)}
+    used = encoding or chardet.detect(data, **options)["encoding"] or "utf-8"  # type: ignore[arg-type]
+    try:
+        text = data.decode(used)
+        text.encode()
+    except UnicodeError as error:
+        raise _not_text(label, encoding) from error
+    if "\0" in text:
+        raise _not_text(label, encoding)
+    is_guess = encoding is None and not data.isascii() and not used.lower().startswith("utf")
+    notes = [f"{label} is not Unicode, and was read as {used}. If that is wrong, give --encoding."] * is_guess
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n"), tuple(notes)
+
+
+def check_encoding(encoding: str | None) -> None:
+    try:
+        "a".encode(encoding or "utf-8")
+    except (LookupError, ValueError) as error:
+        raise OptionError(f"{encoding!r} is not an encoding. Name one such as utf-8, cp1252 or gb18030.") from error
+
+
+def check_length(text: str, label: str) -> None:
+    if len(text) > MAX_CHARACTERS:
+        raise DocumentError(f"{label} has more than {MAX_CHARACTERS:,} characters. Split it into smaller files.")
+    if not text.strip():
+        raise _empty(label)
+
+
+def _empty(label: str) -> DocumentError:
+    return DocumentError(f"{label} is empty. Give a file with some text in it.")
+
+
+def _not_text(label: str, encoding: str | None) -> DocumentError:
+    if encoding is not None:
+        return DocumentError(f"{label} is not {encoding} text. Name another encoding, or leave --encoding out.")
     return DocumentError(
-        f"{name} is not UTF-8 text: it is binary (such as PDF or Word), or in another encoding. Save it as UTF-8 text."
+        f"{label} is binary, or in an encoding that was not recognised. kvpack reads text, HTML, PDF and DOCX; for "
+        "text, give --encoding."
     )

@@ -71,8 +71,19 @@ def merge(a: Partial, b: Partial) -> Partial:
     return Partial(torch.lerp(a.output, b.output, share_of_b[..., None]), torch.logaddexp(a.lse, b.lse))
 
 
+def blend(partials: Partial, log_weights: Tensor, sharpness: float) -> Partial:
+    """Attention over several documents, stacked in front, whose mass is a weighted power mean of theirs.
+
+    Adding the masses up would draw attention from the question with every document. With a sharpness above 1, a query
+    also leans to the document in which it finds the most.
+    """
+    logits = sharpness * partials.lse + log_weights
+    output = (logits.softmax(dim=0)[..., None] * partials.output).sum(dim=0)
+    return Partial(output, logits.logsumexp(dim=0) / sharpness)
+
+
 def stack(partials: list[Partial]) -> Partial:
-    """One result a head -> [H, Q, D] and [H, Q]."""
+    """Along a new first axis, such as the heads."""
     return Partial(torch.stack([p.output for p in partials]), torch.stack([p.lse for p in partials]))
 
 

@@ -96,7 +96,11 @@ class PackCache(DynamicCache):  # type: ignore[misc]
                 f"leaves {limit - self.context.num_tokens:,} for question and answer. Shorten one of them."
             )
         if self.token_ids is None:
-            self.rows = torch.arange(batch_size, device=token_ids.device)
+            # For beams and samples, generate has already repeated each question.
+            repeats, others = divmod(batch_size, self.context.num_questions or batch_size)
+            if others:
+                raise GenerationError(f"This cache is for {self.context.num_questions} questions. {ASK_AGAIN}")
+            self.rows = torch.arange(batch_size, device=token_ids.device) // repeats
         self.token_ids = token_ids.clone()
         self.step = self._plan(live, is_real, num_new)
         return new + self.context.num_tokens

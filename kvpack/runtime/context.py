@@ -68,6 +68,8 @@ class Context:
     dtype: torch.dtype
     frequencies: dict[str, list[float]] = field(default_factory=dict)
     """The rotary frequencies that the keys were made with, by buffer name."""
+    num_questions: int | None = None
+    """Set where the layers treat each question of the batch differently."""
 
 
 def exact_layer(keys: Tensor, values: Tensor, window: int | None, num_tokens: int) -> SlotLayer:

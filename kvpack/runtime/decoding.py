@@ -72,6 +72,17 @@ def decode(
         inputs = {"input_ids": input_ids, CACHE_ARGUMENT: cache}
 
 
+def decode_all(
+    model: PreTrainedModel, context: Context, turns: Sequence[Sequence[int]], **options: Any
+) -> list[list[int]]:
+    """Each turn's answer, with the options of decode."""
+    answers: list[list[int]] = [[] for _ in turns]
+    for step in decode(model, context, turns, **options):
+        for row, (token, _) in step.items():
+            answers[row].append(token)
+    return answers
+
+
 def _choose(logits: Tensor, temperature: float, generator: torch.Generator | None) -> Tensor:
     if temperature == 0:
         return logits.argmax(dim=-1)

@@ -59,22 +59,25 @@ def identify(model: PreTrainedModel, tokenizer: Any) -> ModelIdentity:
     )
 
 
-def check_identity(expected: ModelIdentity, model: PreTrainedModel, tokenizer: Any) -> None:
-    actual = identify(model, tokenizer)
-    remedy = "Use the pack's own model (pack.load_model(), or leave out -m), or rebuild the pack with this one."
-    if actual.weight_layout != expected.weight_layout or not _are_close(_samples(expected), _samples(actual)):
-        cause = "has other weights or another adapter"
-    elif _design(actual) != _design(expected) or not _are_close(_frequencies(expected), _frequencies(actual)):
-        cause = "has other attention or position settings"
-    elif actual.tokenizer != expected.tokenizer:
-        name = tokenizer.name_or_path or "the one given"
+def check_identity(expected: ModelIdentity, actual: ModelIdentity) -> None:
+    if mismatch := difference(expected, actual):
         raise ModelMismatchError(
-            f"This pack was built with the tokenizer of {expected.label}, and {name} has another vocabulary or chat "
-            f"template. {remedy}"
+            f"This pack was built with {mismatch}. Use the pack's own model (pack.load_model(), or leave out -m), or "
+            "rebuild the pack with this one."
         )
+
+
+def difference(first: ModelIdentity, second: ModelIdentity) -> str | None:
+    """The end of a sentence that names both, or None if they are the same model."""
+    if first.weight_layout != second.weight_layout or not _are_close(_samples(first), _samples(second)):
+        cause = "has other weights or another adapter"
+    elif _design(first) != _design(second) or not _are_close(_frequencies(first), _frequencies(second)):
+        cause = "has other attention or position settings"
+    elif first.tokenizer != second.tokenizer:
+        cause = "has a tokenizer with another vocabulary or chat template"
     else:
-        return
-    raise ModelMismatchError(f"This pack was built with {_revised(expected)}, and {_revised(actual)} {cause}. {remedy}")
+        return None
+    return f"{_revised(first)}, and {_revised(second)} {cause}"
 
 
 def _revised(identity: ModelIdentity) -> str:

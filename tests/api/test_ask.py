@@ -4,7 +4,7 @@ import sys
 import pytest
 
 import kvpack
-from kvpack.api import pack as pack_module
+from kvpack.api import answering
 from tests.tiny import QUESTIONS
 
 
@@ -21,7 +21,7 @@ def test_ask_equals_generate(pack, model, tokenizer):
 def test_a_batch_equals_its_questions_one_by_one_when_they_end_at_different_steps(
     pack, model, tokenizer, monkeypatch, max_batch
 ):
-    monkeypatch.setattr(pack_module, "MAX_BATCH", max_batch)
+    monkeypatch.setattr(answering, "MAX_BATCH", max_batch)
     model.generation_config.eos_token_id = [2, pack.ask(model, tokenizer, QUESTIONS[1], max_new_tokens=4).token_ids[-1]]
     answers = pack.ask_many(model, tokenizer, QUESTIONS, max_new_tokens=30)
     assert answers == [pack.ask(model, tokenizer, question, max_new_tokens=30) for question in QUESTIONS]

@@ -96,9 +96,9 @@ def test_any_text_gives_finite_slots_within_the_budget(tokenizer, text, ratio):
 
 def test_one_token_either_side_of_the_limit(exact, model, tokenizer):
     room = 1024 - 384 - len(exact.prefix_ids)
-    assert kvpack.build(model, tokenizer, "x" * room).header.num_tokens == room
-    with pytest.raises(kvpack.DocumentError, match=f"{room + 1} tokens, .* holds {room}"):
-        kvpack.build(model, tokenizer, "x" * (room + 1))
+    assert [part.num_tokens for part in kvpack.build(model, tokenizer, "x" * room).parts] == [room]
+    parts = kvpack.build(model, tokenizer, "x" * room + "!", ratio=1).parts
+    assert len(parts) > 1 and parts[-1].text.endswith("x!") and sum(part.num_tokens for part in parts) > room
 
 
 def test_a_pack_without_text_answers_alike_and_says_what_it_lacks(pack, model, tokenizer, tmp_path):

@@ -31,9 +31,11 @@ def test_the_search_ends_within_a_tenth_of_the_smallest_pack(needed):
 
     def make(ratio):
         tried.append(ratio)
-        return SimpleNamespace(header=SimpleNamespace(fidelity=0.99 if ratio >= needed / 1000 else 0.5), ratio=ratio)
+        estimate = SimpleNamespace(fidelity=0.99 if ratio >= needed / 1000 else 0.5)
+        return SimpleNamespace(info=SimpleNamespace(estimate=estimate), ratio=ratio)
 
-    assert needed / 1000 <= smallest_reaching(0.9, 1, 1000, make).ratio <= 1.1 * needed / 1000
+    layout = SimpleNamespace(token_ids=[0] * 1000, num_recent=0)
+    assert needed / 1000 <= smallest_reaching(0.9, 1, layout, make).ratio <= 1.1 * needed / 1000
     assert len(tried) == len(set(tried)) <= 10
 
 

@@ -18,9 +18,18 @@ def no_weights(monkeypatch):
     [
         ("build missing.txt", 1, "No such file"),
         ("build empty.txt", 1, "is empty"),
-        ("build ferry.safetensors", 1, "binary"),
-        ("build .", 1, "is a folder"),
-        ("build long.txt", 1, "Split the document"),
+        ("build cut.safetensors", 1, "cut short"),
+        ("build ferry.safetensors --no-text", 1, "for good"),
+        ("build ferry.safetensors --dry-run", 2, "is a pack"),
+        ("build bare", 1, "no document"),
+        ("build . -o doc.txt", 1, "Cannot write"),
+        ("build missing --records", 1, "No such file"),
+        ("build . --workers 2", 2, "needs --ray"),
+        ("build doc.txt --prune", 2, "Leave --prune out"),
+        ("build doc.txt --include *.txt", 2, "Leave them out"),
+        ("build doc.txt --encoding klingon", 2, "not an encoding"),
+        ("build long.txt --part-tokens 5", 2, "64 or more"),
+        ("build long.txt --part-tokens 700", 2, "holds up to"),
         ("build doc.txt --ratio 20", 2, "use 0.2"),
         ("build doc.txt --ratio 5", 2, "use 0.2"),
         ("build doc.txt --ratio 20%", 2, "use 0.2"),
@@ -44,12 +53,18 @@ def no_weights(monkeypatch):
         ("ask cut.safetensors Why?", 1, "cut short"),
         ("ask doc.txt Why?", 1, "not a pack"),
         ("ask missing Why?", 1, "No such file"),
-        ("ask . Why?", 1, "is a folder"),
+        ("ask bare Why?", 1, "No packs"),
+        ("ask ferry.safetensors ferry.safetensors", 2, "one question"),
+        ("ask ferry.safetensors Why? --top-k 0", 2, "from 1"),
+        ("ask ferry.safetensors Why? --all --top-k 2", 2, "Leave it out"),
+        ("search bare Why?", 1, "No packs"),
+        ("search missing Why?", 1, "No such file"),
+        ("extract bare", 1, "is a folder"),
         ("ask ferry.safetensors", 2, "one question"),
         ("ask ferry.safetensors Who won", 2, "in quotes"),
         ("ask ferry.safetensors Why? --temperature -1", 2, "temperature"),
         ("eval cut.safetensors", 1, "cut short"),
-        ("eval long.txt", 1, "Split the document"),
+        ("eval long.txt", 1, "Build its pack"),
         ("eval doc.txt --ratios 0.2,5", 2, "use 0.2"),
         ("eval doc.txt --ratios ,", 2, "at least one ratio"),
         ("eval doc.txt --plot doc.txt", 2, ".png"),
@@ -62,6 +77,7 @@ def no_weights(monkeypatch):
 )
 def test_one_clear_line_before_the_weights_are_loaded(run, no_weights, pack_path, arguments, status, words):
     Path("empty.txt").touch()
+    Path("bare").mkdir()
     Path("long.txt").write_text("word " * 1000)
     Path("cut.safetensors").write_bytes(pack_path.read_bytes()[:-10])
     result = run(*arguments.split())

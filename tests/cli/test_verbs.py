@@ -46,6 +46,7 @@ def test_build_passes_its_options_on(run, tmp_path):
     assert report["settings"] == {
         "effort": "fast",
         "keep_recent": 9,
+        "part_tokens": None,
         "questions_sha256": hashlib.sha256(b'["Who?","Why?"]').hexdigest(),
         "max_size": None,
         "min_fidelity": None,
@@ -124,7 +125,16 @@ def test_a_document_on_standard_input(tmp_path, model_folder):
 
 
 @pytest.mark.parametrize(
-    "arguments", [["--help"], ["build", "--help"], ["inspect"], ["inspect", "PACK"], ["build", "missing"]]
+    "arguments",
+    [
+        ["--help"],
+        ["build", "--help"],
+        ["inspect"],
+        ["inspect", "PACK"],
+        ["build", "missing"],
+        ["search", "PACK", "captain"],
+        ["extract", "PACK"],
+    ],
 )
 def test_quick_commands_never_import_torch(arguments, pack_path):
     arguments = [pack_path if argument == "PACK" else argument for argument in arguments]
@@ -133,7 +143,8 @@ def test_quick_commands_never_import_torch(arguments, pack_path):
         line.split("|")[-1].strip()
         for line in subprocess.run(command, capture_output=True, text=True).stderr.splitlines()
     ]
-    assert "typer" in imported and not {"torch", "transformers", "numpy"} & set(imported)
+    assert "typer" in imported and not {"torch", "transformers"} & set(imported)
+    assert arguments[0] in ("search", "extract") or "numpy" not in imported
 
 
 def test_eval_of_a_document_shows_table_chart_worst_questions_and_plot(run):

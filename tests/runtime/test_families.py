@@ -202,8 +202,7 @@ def test_longrope_is_exact_on_either_side_of_its_switch(repeats, tokenizer):
 
 def test_longrope_never_crosses_its_switch(tokenizer):
     model = longrope_model()
-    with pytest.raises(kvpack.DocumentError, match="window of 600"):
-        kvpack.build(model, tokenizer, TEXT * 2)
+    assert max(part.num_tokens for part in kvpack.build(model, tokenizer, TEXT * 2, ratio=1).parts) < 600 - 384
     pack = kvpack.build(model, tokenizer, TEXT, ratio=1)
     with pytest.raises(kvpack.GenerationError, match="allows 600 positions"):
         model.generate(**pack.prepare(model, tokenizer, "Why? " * 75), max_new_tokens=50, min_new_tokens=50)

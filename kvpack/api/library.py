@@ -1,0 +1,85 @@
+"""A folder of packs, to search and to ask."""
+
+import functools
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kvpack.api.reader import Choice, Reader
+from kvpack.errors import OptionError, PackError
+from kvpack.format.container import StrPath, read_header
+from kvpack.format.header import ModelIdentity
+from kvpack.library.catalogue import Catalogue, Stamp, stamp_of
+from kvpack.library.passages import source_of_part
+from kvpack.progress import Progress, silent
+
+if TYPE_CHECKING:
+    from kvpack.api.pack import Pack
+    from kvpack.api.part import Part
+
+PACKS_HELD = 8
+
+
+class Library(Reader):
+    """The packs in a folder and those below it, or in several folders and files. Threads may share it.
+
+    It notices packs that are added, changed or removed, and opens only those that a question reads.
+    """
+
+    def __init__(self, *paths: StrPath, progress: Progress = silent) -> None:
+        if not paths:
+            raise OptionError("Name the library's folder.")
+        self._roots = [Path(path) for path in paths]
+        for root in self._roots:
+            if stamp_of(root) is None:
+                raise PackError(f"Cannot read {root}: No such file or directory. Check the path.")
+        self._catalogue = Catalogue(self._roots, progress)
+        self._load = functools.lru_cache(PACKS_HELD)(_load)
+        self._catalogue.entries()
+
+    def __repr__(self) -> str:
+        return f"<Library of {self.num_parts:,} parts in {', '.join(map(str, self._roots))}>"
+
+    @property
+    def paths(self) -> list[Path]:
+        """The packs that can be searched, by name."""
+        return [Path(path) for path, entry in self._catalogue.entries() if entry.num_parts]
+
+    @property
+    def problems(self) -> dict[Path, str]:
+        """The packs that are left out, with the reason: they are damaged, or hold no text."""
+        return {Path(path): entry.problem for path, entry in self._catalogue.entries() if entry.problem}
+
+    @property
+    def num_parts(self) -> int:
+        return sum(entry.num_parts for _, entry in self._catalogue.entries())
+
+    def _model(self) -> ModelIdentity:
+        if not (paths := self.paths):
+            raise PackError(f"No pack to search in {', '.join(map(str, self._roots))}. Make some with `kvpack build`.")
+        return read_header(paths[0]).model
+
+    def _search(self, query: str, count: int) -> list[Choice]:
+        return [Choice((source.path, source.part), source) for source in self._catalogue.search(query, count)]
+
+    def _everything(self) -> list[Choice]:
+        headers = ((path, read_header(path)) for path in self.paths)
+        return [
+            Choice((path, index), source_of_part(header, index, path))
+            for path, header in headers
+            for index in range(len(header.parts))
+        ]
+
+    def _open(self, choice: Choice) -> "Part":
+        path = choice.source.path
+        assert path is not None
+        parts = self._load(path, stamp_of(path)).parts
+        if choice.source.part >= len(parts):
+            raise PackError(f"{path} was replaced while it was being asked. Ask again.")
+        return parts[choice.source.part]
+
+
+def _load(path: Path, stamp: Stamp | None) -> "Pack":
+    """The stamp only tells the versions of a file apart in the cache."""
+    from kvpack.api.pack import load
+
+    return load(path)

@@ -1,0 +1,89 @@
+"""A document as the tokens of its parts, behind the template's prefix and checked against the model's window."""
+
+import math
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any
+
+from transformers import PreTrainedConfig
+
+from kvpack.building.limits import DEFAULT_PART_TOKENS, FEWEST_PART_TOKENS, MAX_PART_TOKENS, SPARE_POSITIONS
+from kvpack.building.splitting import split
+from kvpack.errors import DocumentError, ModelError, OptionError
+from kvpack.format.document import Document
+from kvpack.format.header import Settings
+from kvpack.matching.budget import slots_per_head
+from kvpack.runtime.architecture import Architecture, architecture_of
+from kvpack.runtime.prompt import Prompt
+
+
+@dataclass(frozen=True)
+class Layout:
+    """One part."""
+
+    text: str
+    span: tuple[int, int] | None
+    """The characters of the document that the text ends with. None where it is the whole document."""
+    prompt: Prompt
+    prefix_ids: list[int]
+    token_ids: list[int]
+    token_lengths: list[int]
+    """In characters. They add up to the text, and are 0 for the later bytes of a character of several tokens."""
+    num_recent: int
+    """The tokens at its end that stay exact."""
+
+
+def lay_out(config: PreTrainedConfig, tokenizer: Any, document: Document, settings: Settings) -> list[Layout]:
+    architecture = architecture_of(config)
+    if settings.bits == 4 and architecture.head_size % 2:
+        raise ModelError(f"4 bits need an even head size, and this model's is {architecture.head_size}. Use 8.")
+    prompt = Prompt(tokenizer, settings.system, settings.template_args)
+    prefix_ids = prompt.prefix_ids()
+    token_ids, ends = prompt.document(document.text)
+    if not token_ids:
+        raise DocumentError("The model's tokenizer finds no token in this document. Check the model and the text.")
+    if max(prefix_ids + token_ids) >= config.get_text_config(decoder=True).vocab_size:
+        raise ModelError("The tokenizer gives tokens that the model does not have. Use the model's own tokenizer.")
+
+    def part(text: str, span: tuple[int, int] | None) -> Layout:
+        ids, own_ends = (token_ids, ends) if span is None else prompt.document(text)
+        lengths = [end - start for start, end in pairwise(accumulate([0, *own_ends[:-1], len(text)], max))]
+        num_recent = settings.keep_recent if span is None or span[1] == len(document.text) else 0
+        return Layout(text, span, prompt, prefix_ids, ids, lengths, min(num_recent, len(ids)))
+
+    room = room_for(architecture, len(prefix_ids), len(token_ids))
+    if len(token_ids) <= min(room, settings.part_tokens or room):
+        layouts = [part(document.text, None)]
+    else:
+        limit = _part_limit(architecture, len(prefix_ids), settings.part_tokens)
+        layouts = [part(*piece) for piece in split(document, prompt, ends, limit)]
+    _check_recent(layouts[-1], settings.ratio)
+    return layouts
+
+
+def room_for(architecture: Architecture, num_prefix: int, num_tokens: int) -> int:
+    """The most tokens that a part may have, on the side of LongRoPE's switch where num_tokens would end."""
+    return min(MAX_PART_TOKENS, architecture.position_limit(num_prefix + num_tokens) - SPARE_POSITIONS - num_prefix)
+
+
+def _part_limit(architecture: Architecture, num_prefix: int, chosen: int | None) -> int:
+    room = room_for(architecture, num_prefix, 0)
+    if room < FEWEST_PART_TOKENS:
+        raise DocumentError(
+            f"The template, with its system prompt, takes {num_prefix:,} of the model's positions and leaves too few "
+            "for the document. Shorten the system prompt, or choose a model with a longer window."
+        )
+    if chosen is not None and chosen > room:
+        raise OptionError(f"A part for this model holds up to {room:,} tokens; got {chosen:,}. Choose fewer.")
+    # Three parts fit in the window as text too, which --exact needs.
+    return chosen or max(FEWEST_PART_TOKENS, min(DEFAULT_PART_TOKENS, room // 3))
+
+
+def _check_recent(layout: Layout, ratio: float) -> None:
+    num_tokens, which = len(layout.token_ids), "" if layout.span is None else " in the last part"
+    if layout.num_recent > (budget := slots_per_head(ratio, num_tokens)):
+        raise OptionError(
+            f"The last {layout.num_recent:,} tokens do not fit in ratio {ratio:g}, which keeps {budget:,} of "
+            f"{num_tokens:,}{which}. Keep fewer recent tokens, or use a ratio of at least "
+            f"{math.ceil(1000 * layout.num_recent / num_tokens) / 1000:g}."
+        )

@@ -1,0 +1,101 @@
+"""Cut a long document into balanced parts, at its most natural breaks."""
+
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from operator import attrgetter
+from pathlib import PurePath
+
+from kvpack.format.document import Document, headings_at
+from kvpack.runtime.prompt import Prompt
+
+# Parts aim at this share of their room, which leaves a choice of breaks on either side.
+FILL = 0.85
+MOST_OVERLAP_TOKENS = 64
+
+# What a cut costs at each kind of break. Missing the balanced length by a tenth costs 0.1.
+_HEADING_COST = 0.02  # For each level.
+_BREAKS = (
+    (0.3, re.compile(r"\n[^\S\n]*\n\s*")),
+    (0.55, re.compile(r"""[.!?؟।]["'”’)]?\s+|[。！？]\s*""")),
+    (0.6, re.compile(r"\n\s*")),
+    (1.2, re.compile(r"\s+|[，；、]")),
+)
+_ANYWHERE_COST = 3.0
+_WORD_COST = _BREAKS[-1][0]
+_SPACE = re.compile(r"\s*")
+
+Span = tuple[int, int]
+
+
+def split(document: Document, prompt: Prompt, ends: list[int], limit: int) -> Iterator[tuple[str, Span]]:
+    """Each part's text, of at most `limit` tokens, and the span of the document that it ends with.
+
+    ends says where each token of the whole text ends. A part opens with the title and the headings above it. Unless it
+    starts at a heading it then repeats the end of the part before, so that a fact across the cut is whole in one part.
+    """
+    text, done, earlier = document.text, 0, 0
+    heading_starts = {heading.start for heading in document.headings}
+    while done < len(text):
+        start = done if done == 0 or done in heading_starts else _overlap(text, ends, earlier, done, limit)
+        context = _context(document, done, prompt, limit // 6)
+        room = limit - len(prompt.text(context + text[start:done]))
+        # The pieces can take a few more tokens on their own than in the whole.
+        while True:
+            end = _cut(document, ends, done, max(room, 1))
+            excess = len(prompt.document(context + text[start:end])[0]) - limit
+            if excess <= 0 or (room <= 1 and not context and start == done):
+                break
+            if room > excess:
+                room -= excess
+            else:
+                context, start, room = "", done, limit // 2 if context or start < done else 1
+        yield context + text[start:end], (start, end)
+        earlier, done = done, end
+
+
+def _cut(document: Document, ends: list[int], start: int, room: int) -> int:
+    """Where the part that starts here should end. White space goes with the part before it."""
+    text, first = document.text, bisect_right(ends, start)
+    if (left := len(ends) - first) <= room:
+        return len(text)
+    target = min(room, left / max(2, round(left / (FILL * room))))
+    low, high = ends[first + int(0.5 * target)], ends[first + room - 1]
+    costs = {ends[first + max(int(target) - 1, 0)]: _ANYWHERE_COST} | _breaks(text, low, high)
+    headings, where = document.headings, attrgetter("start")
+    near = headings[max(bisect_left(headings, low, key=where) - 1, 0) : bisect_right(headings, high, key=where)]
+    costs |= {heading.start: _HEADING_COST * heading.level for heading in near if heading.start >= low}
+    for heading in near:  # A heading stays with what follows it. Its line also has marks and line ends.
+        for place in costs.keys() & range(heading.start + 1, heading.start + len(heading.text) + heading.level + 4):
+            costs[place] += _ANYWHERE_COST
+    cut = min(costs, key=lambda place: costs[place] + abs(bisect_right(ends, place) - first - target) / target)
+    return _past_space(text, max(cut, _past_space(text, start) + 1))
+
+
+def _overlap(text: str, ends: list[int], earlier: int, cut: int, limit: int) -> int:
+    """The start of the last few sentences before a cut, or failing that of the last few words."""
+    count = min(MOST_OVERLAP_TOKENS, limit // 5)
+    low = max(earlier, ends[max(bisect_right(ends, cut) - count, 0)])
+    costs = {place: cost for place, cost in _breaks(text, low, cut).items() if place < cut}
+    return min(costs, key=lambda place: (costs[place] >= _WORD_COST, place), default=min(low, cut))
+
+
+def _breaks(text: str, low: int, high: int) -> dict[int, float]:
+    """Where a new piece could start, with the least that a cut there costs."""
+    return {match.end(): cost for cost, pattern in reversed(_BREAKS) for match in pattern.finditer(text, low, high)}
+
+
+def _past_space(text: str, place: int) -> int:
+    match = _SPACE.match(text, place)
+    return place if match is None else match.end()
+
+
+def _context(document: Document, place: int, prompt: Prompt, most_tokens: int) -> str:
+    """The title and the headings that the part does not have itself, without the outer ones if they are too long."""
+    trail = headings_at(document.headings, place)
+    title = document.title or (document.name and PurePath(document.name).stem)
+    own = [heading.text for heading in trail if heading.start == place]
+    lines = [line for line in dict.fromkeys([title, *(heading.text for heading in trail)]) if line and line not in own]
+    while lines and len(prompt.text(" > ".join(lines))) > most_tokens:
+        del lines[min(1, len(lines) - 1)]
+    return " > ".join(lines) + "\n\n" if lines else ""

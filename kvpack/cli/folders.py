@@ -1,0 +1,67 @@
+"""Report on a build of many documents."""
+
+import dataclasses
+import shlex
+from collections import Counter
+from pathlib import Path
+
+import kvpack
+from kvpack.cli import summary
+from kvpack.cli.terminal import out, print_json, printable, tell, warn
+
+
+def print_result(result: "kvpack.FileResult") -> None:
+    """As each one finishes, to standard error."""
+    if result.status == "failed":
+        error = " ".join(str(result.error).splitlines())
+        tell(f"Failed: {error if Path(result.name).name in error else f'{result.name}: {error}'}", "red")
+    elif result.status == "built":
+        is_low = result.fidelity is not None and result.fidelity < summary.LOW_FIDELITY
+        fidelity = f"fidelity {summary.fidelity_text(result.fidelity)}" + ", which is low: keep more" * is_low
+        tell(f"Built {result.name}: {_sizes(result)}, {fidelity}", "yellow" if is_low else "")
+    warn(result.notes)
+
+
+def print_results(results: "list[kvpack.FileResult]", *, is_dry: bool, as_json: bool, folder: str) -> None:
+    new = [result for result in results if result.status in ("built", "planned")]
+    counts = Counter(result.status for result in results)
+    sums = {name: sum(getattr(each, name) for each in new) for name in ("tokens", "parts", "bytes", "seconds")}
+    if as_json:
+        files = [dataclasses.asdict(result) | {"path": result.path and str(result.path)} for result in results]
+        print_json({"dry_run": is_dry, "counts": counts, **sums, "files": files})
+        return
+    for result in results:
+        if result.status == "planned":
+            print(printable(f"Would build {result.name}: {_sizes(result)}"))
+        elif result.status == "pruned":
+            print(printable(f"{'Would remove' if is_dry else 'Removed'} {result.path}: its source is gone"))
+    words = [f"{len(new):,} {'to build' if is_dry else 'built'}"]
+    words += [f"{counts[status]:,} {status}" for status in ("unchanged", "failed") if counts[status]]
+    words += [f"{counts['pruned']:,} {'to prune' if is_dry else 'pruned'}"] * bool(counts["pruned"])
+    out.print(", ".join(words), style="bold")
+    rows = {}
+    if new:
+        rows["Text"] = f"{sums['tokens']:,} tokens in {summary.count_of(sums['parts'], 'part')}"
+        rows["Disk"] = f"{'up to ' * is_dry}{summary.size_of(sums['bytes'])}"
+        rows["Disk"] += ". Packs are thousands of times larger than their text." * is_dry
+        rows["Time"] = _duration(sums["seconds"])
+        if is_dry:
+            rows["Time"] = f"roughly {rows['Time']} on this machine"
+    if ignored := Counter(Path(each.name).suffix or "no suffix" for each in results if each.status == "ignored"):
+        kinds = ", ".join(kind for kind, _ in ignored.most_common(5)) + ", ..." * (len(ignored) > 5)
+        rows["Ignored"] = f"{summary.count_of(ignored.total(), 'file')} of other types ({kinds}); see --include"
+    if rows:
+        summary.print_rows(rows)
+    if new and not is_dry:
+        out.print(printable(f'Try: kvpack ask {shlex.quote(folder)} "Your question?"'), soft_wrap=True)
+
+
+def _sizes(result: "kvpack.FileResult") -> str:
+    parts = f" in {result.parts:,} parts" * (result.parts > 1)
+    return f"{summary.count_of(result.tokens, 'token')}{parts}, {summary.size_of(result.bytes)}"
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} minutes" if seconds < 7200 else f"{seconds / 3600:,.1f} hours"

@@ -1,0 +1,48 @@
+"""kvpack search"""
+
+from typing import Annotated
+
+from typer import Argument, Exit, Option
+
+import kvpack
+from kvpack.api.options import check_text, check_top_k
+from kvpack.cli import options, sources
+from kvpack.cli.terminal import out, print_json, printable, progress_bars, tell
+
+_PASSAGE_LINES = 3
+
+
+def search(
+    arguments: Annotated[
+        list[str], Argument(metavar="(PACK | DIR)... QUERY", help="Where to look, then the query in quotes.")
+    ],
+    top_k: Annotated[int, Option(metavar="N", help="How many parts to show.")] = 5,
+    as_json: options.Json = False,
+) -> None:
+    """Find the parts whose words match a query. This loads no model.
+
+    \b
+    kvpack search packs/ "notice period"
+    """
+    paths, query = options.split_question(arguments, 'kvpack search packs/ "notice period"')
+    check_text(query, "The query")
+    check_top_k(top_k)
+    with progress_bars() as progress:
+        found = sources.open_library(paths, progress).search(query, top_k=top_k)
+    if as_json:
+        print_json([sources.as_json(source) for source in found])
+    else:
+        for rank, source in enumerate(found, 1):
+            _print_source(rank, source)
+    if not found:
+        tell("Nothing matched. Try other words.", "yellow")
+        raise Exit(1)
+
+
+def _print_source(rank: int, source: "kvpack.Source") -> None:
+    from rich.text import Text
+
+    out.print(printable(f"{rank}. {sources.describe(source)}  [{source.score:.1f}]"), style="bold", soft_wrap=True)
+    lines = Text(printable(" ".join(source.passages[0].text.split()))).wrap(out, max(out.width - 7, 20))
+    for number, line in enumerate(lines[:_PASSAGE_LINES], 1):
+        print(f"   {line.plain.rstrip()}{' ...' * (number == _PASSAGE_LINES < len(lines))}")

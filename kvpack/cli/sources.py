@@ -1,0 +1,44 @@
+"""Open what the user names, and show the parts that were found in it."""
+
+import dataclasses
+import os
+from typing import Any
+
+import kvpack
+from kvpack.cli.terminal import tell
+from kvpack.progress import Progress
+
+_PROBLEMS_SHOWN = 5
+
+
+def open_library(paths: list[str], progress: Progress) -> "kvpack.Library":
+    for path in paths:
+        if not os.path.isdir(path):  # noqa: PTH112 (Path's can raise)
+            kvpack.read_header(path)
+    library = kvpack.Library(*paths, progress=progress)
+    problems = list(library.problems.values())
+    if not library.num_parts:
+        raise kvpack.PackError(
+            problems[0] if problems else f"No packs in {', '.join(paths)}. Make some with: kvpack build FOLDER"
+        )
+    for problem in problems[:_PROBLEMS_SHOWN]:
+        tell(f"Warning: left out of the search: {problem}", "yellow")
+    if len(problems) > _PROBLEMS_SHOWN:
+        tell(f"Warning: {len(problems) - _PROBLEMS_SHOWN:,} more packs are left out.", "yellow")
+    return library
+
+
+def describe(source: "kvpack.Source") -> str:
+    """Such as: manual.pdf, part 3 of 9, pages 5-7 (best match: page 6, Leave)."""
+    words = [source.name or str(source.path or "unnamed")]
+    words += [f"part {source.part + 1} of {source.num_parts}"] * (source.num_parts > 1)
+    if pages := source.pages:
+        words.append(f"page {pages[0]}" if len(pages) == 1 else f"pages {pages[0]}-{pages[-1]}")
+    best = source.passages[0] if source.passages else None
+    place = [f"page {best.page}"] if best and len(pages) > 1 else []
+    place += [best.heading] if best and best.heading else []
+    return ", ".join(words) + (f" (best match: {', '.join(place)})" if place else "")
+
+
+def as_json(source: "kvpack.Source") -> dict[str, Any]:
+    return dataclasses.asdict(source) | {"path": source.path and str(source.path)}

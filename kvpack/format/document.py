@@ -1,0 +1,43 @@
+"""A document as the model will read it, with the places that an answer can cite."""
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from typing import Any
+
+from msgspec import Struct
+
+
+class Heading(Struct, frozen=True, array_like=True):
+    start: int
+    """In characters of the text."""
+    level: int
+    text: str
+
+
+class Document(Struct, frozen=True):
+    text: str
+    name: str | None = None
+    title: str | None = None
+    pages: tuple[int, ...] = ()
+    """Where each page starts, in characters of the text."""
+    headings: tuple[Heading, ...] = ()
+    fields: dict[str, Any] = {}
+    """The user's own JSON values."""
+    notes: tuple[str, ...] = ()
+    """What the user should know about how it was read. These are not stored."""
+
+
+def page_at(pages: Sequence[int], offset: int) -> int | None:
+    """Counted from 1."""
+    return bisect_right(pages, offset) or None
+
+
+def headings_at(headings: Sequence[Heading], offset: int) -> list[Heading]:
+    """Those of the sections that hold this character, the outermost first."""
+    trail: list[Heading] = []
+    for index in reversed(range(bisect_right(headings, offset, key=lambda heading: heading.start))):
+        if not trail or headings[index].level < trail[0].level:
+            trail.insert(0, headings[index])
+        if trail[0].level <= 1:
+            break
+    return trail

@@ -1,0 +1,51 @@
+"""Read the text that a pack holds, without torch and without its slots."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from kvpack.errors import PackError
+from kvpack.format.container import read_header
+from kvpack.format.document import Document
+from kvpack.format.header import METADATA_KEY, Header, damaged, decode_header
+
+
+def read_texts(path: Path) -> tuple[Header, list[str]]:
+    """The header and each part's text, checked against the source's hash."""
+    if not read_header(path).source.has_text:
+        raise PackError(f"{path} holds no text. To have it, rebuild it from its document without --no-text.")
+    try:
+        with safe_open(path, "np", backend="pread") as file:
+            header = decode_header((file.metadata() or {}).get(METADATA_KEY, ""), str(path))
+            return header, texts_in(header, file.get_tensor, str(path))
+    except (SafetensorError, OSError) as error:
+        raise damaged(str(path), f"its table is broken ({error})") from error
+
+
+def texts_in(header: Header, read: Callable[[str], Any], name: str) -> list[str]:
+    """read gives a tensor by its name, as an array."""
+    try:
+        texts = [read(f"parts.{index}.text").tobytes().decode() for index in range(len(header.parts))]
+    except (SafetensorError, OSError, TypeError, UnicodeDecodeError) as error:
+        raise damaged(name, f"its text cannot be read ({error})") from error
+    if digest(document_of(header, texts).text) != header.source.sha256:
+        raise damaged(name, "its text does not match its checksum")
+    return texts
+
+
+def document_of(header: Header, texts: Sequence[str]) -> Document:
+    """Put the parts together again, without the context and the overlap that each starts with."""
+    bodies, done = [], 0
+    for info, text in zip(header.parts, texts, strict=True):
+        end = len(text) if info.span is None else info.span[1]
+        bodies.append(text[len(text) - (end - done) :])
+        done = end
+    source = header.source
+    return Document("".join(bodies), source.name, source.title, source.pages, source.headings, header.fields)
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()

@@ -1,0 +1,81 @@
+"""Write a pack a part at a time, so that memory does not grow with the document.
+
+The safetensors library needs all tensors in memory at once, so the file is laid out here, in the way that it would be.
+"""
+
+import math
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import msgspec
+import safetensors.torch
+from torch import Tensor
+
+from kvpack.errors import PackError
+from kvpack.format.file import Contents
+from kvpack.format.header import METADATA_KEY, encode_header
+from kvpack.format.tensors import DTYPE_CODES, PartTensors, named, raw_bytes
+
+
+def write_contents(contents: Contents, file: BinaryIO) -> None:
+    opening, starts, _ = _lay_out(contents)
+    file.write(opening)
+    for name, tensor in _tensors(contents):
+        file.seek(len(opening) + starts[name])
+        file.write(raw_bytes(tensor))
+
+
+def file_size(contents: Contents) -> int:
+    opening, _, size = _lay_out(contents)
+    return len(opening) + size
+
+
+def _tensors(contents: Contents) -> Iterator[tuple[str, Tensor]]:
+    yield from ((f"prefix.{name}", tensor) for name, tensor in named(contents.prefix).items())
+    for index, read in enumerate(contents.parts):
+        yield from ((f"parts.{index}.{name}", tensor) for name, tensor in named(read()).items())
+
+
+def _lay_out(contents: Contents) -> tuple[bytes, dict[str, int], int]:
+    """The bytes before the tensors, where each tensor starts after those, and the size of all the tensors."""
+    table: dict[str, Any] = {"__metadata__": {METADATA_KEY: encode_header(contents.header)}}
+    entries = [(name, tensor.dtype, tensor.shape) for name, tensor in _tensors(contents)]
+    starts, size = {}, 0
+    # The widest types first, so that every tensor is aligned for readers that map the file.
+    for name, dtype, shape in sorted(entries, key=lambda entry: -entry[1].itemsize):
+        starts[name], size = size, size + math.prod(shape) * dtype.itemsize
+        table[name] = {"dtype": DTYPE_CODES[dtype], "shape": list(shape), "data_offsets": [starts[name], size]}
+    encoded = msgspec.json.encode(table)
+    encoded += b" " * (-len(encoded) % 8)
+    return len(encoded).to_bytes(8, "little") + encoded, starts, size
+
+
+class Spool:
+    """Holds finished parts on disk, in a file without a name, which even a killed process leaves no trace of."""
+
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder or Path(tempfile.gettempdir())
+        self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115 (It lives with the pack.)
+        self._lock = threading.Lock()
+        weakref.finalize(self, self._file.close)
+
+    def add(self, part: PartTensors) -> Callable[[], PartTensors]:
+        data = safetensors.torch.save(named(part))
+        with self._lock:
+            start, size = self._file.seek(0, 2), len(data)
+            try:
+                self._file.write(data)
+                self._file.flush()
+            except OSError as error:
+                raise PackError(f"Cannot write to {self._folder}: {error.strerror}. Make room there.") from error
+
+        def read() -> PartTensors:
+            with self._lock:
+                self._file.seek(start)
+                return PartTensors(**safetensors.torch.load(self._file.read(size)))
+
+        return read

@@ -1,0 +1,73 @@
+"""What a search finds and an answer cites: a part of a document, and passages in it."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from kvpack.format.document import headings_at, page_at
+from kvpack.format.header import Header, SourceInfo
+
+# In bytes of UTF-8, which follow tokens more closely than characters do, whatever the script.
+PASSAGE_BYTES = 600
+
+_SENTENCE = re.compile(r"""(?s).{1,200}?(?:[.!?؟।]["'”’)]?\s+|[。！？]\s*|\n\s*|\Z)|.{1,200}\s+|.{1,200}""")
+_PARAGRAPH_END = re.compile(r"\n[^\S\n]*\n\s*\Z")
+
+
+@dataclass(frozen=True)
+class Passage:
+    """A few sentences, exactly as the document has them."""
+
+    text: str
+    page: int | None
+    heading: str | None
+
+
+@dataclass(frozen=True)
+class Source:
+    """A part that a search found, or that the model read for an answer."""
+
+    name: str | None
+    part: int
+    num_parts: int = 1
+    """In its pack."""
+    pages: tuple[int, ...] = ()
+    """The pages that the part covers, counted from 1, where the document has pages."""
+    fields: dict[str, Any] = field(default_factory=dict, hash=False)
+    path: Path | None = field(default=None, compare=False)
+    """The pack's file."""
+    score: float | None = None
+    """How well it matches, where there was a search. Scores of different searches do not compare."""
+    passages: tuple[Passage, ...] = ()
+    """Those that match best, the best first."""
+
+
+def source_of_part(header: Header, index: int, path: Path | None) -> Source:
+    pages, span = header.source.pages, header.parts[index].span
+    first, last = (1, len(pages)) if span is None else (page_at(pages, span[0]), page_at(pages, span[1] - 1))
+    covered = tuple(range(first or 1, (last or 0) + 1))
+    return Source(header.source.name, index, len(header.parts), covered, header.fields, path)
+
+
+def passages_of(text: str, span: tuple[int, int] | None, source: SourceInfo) -> Iterator[tuple[Passage, str]]:
+    """Each passage of a part, with the title and headings that it stands under. A new page or heading ends one."""
+    start, end = span or (0, len(text))
+    body = text[len(text) - (end - start) :]
+    title = source.title or Path(source.name or "").stem
+    borders = {end, *source.pages, *(heading.start for heading in source.headings)}
+    first = size = 0
+    for match in _SENTENCE.finditer(body):
+        size += len(match[0].encode())
+        is_full = size >= (PASSAGE_BYTES / 2 if _PARAGRAPH_END.search(match[0]) else PASSAGE_BYTES)
+        if is_full or start + match.end() in borders:
+            trail = [heading.text for heading in headings_at(source.headings, start + first)]
+            words = body[first : match.end()].strip()
+            # A heading alone makes a poor quote, and is found through the passages under it.
+            is_bare = trail[-1:] == [words.strip("#=- \n")] and match.end() < len(body)
+            following = headings_at(source.headings, start + match.end()) if is_bare else []
+            if words and not any(heading.text == trail[-1] for heading in following):
+                passage = Passage(words, page_at(source.pages, start + first), trail[-1] if trail else None)
+                yield passage, " ".join(dict.fromkeys([title, *trail]))
+            first, size = match.end(), 0
