@@ -1,0 +1,168 @@
+"""Accuracy and time to the first token across documents, beside the right pack alone and ordinary RAG.
+
+Packs are built into the given folder, and kept there for the next run. The questions never feed a build.
+"""
+
+import argparse
+import random
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from statistics import mean, median
+from typing import Any
+
+import msgspec
+import torch
+from documents import Document, make_parser, print_conditions, read_documents
+from report import print_table
+
+import kvpack
+from kvpack.building.fidelity import ANSWER_TOKENS
+from kvpack.runtime.decoding import decode_all, stop_ids
+from kvpack.runtime.prefill import prefill
+from kvpack.runtime.prompt import Prompt
+
+WAYS = ("alone", "library", "quote", "rag", "long", "joined")
+RAG_PASSAGES = 3
+TIMED_QUESTIONS = 15
+
+Answerer = Callable[[Sequence[str], int], list[str]]  # From questions and the longest answer to the answers.
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = make_parser(__doc__)
+    parser.add_argument("--packs", type=Path, required=True, metavar="FOLDER")
+    parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
+    parser.add_argument("--ratio", type=float, default=0.2)
+    parser.add_argument("--part-tokens", nargs="+", type=int, default=[None], help='For "long".')
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="Ask every Nth question.")
+    parser.add_argument("--time", action="store_true", help="Measure the time to the first token, not accuracy.")
+    return parser.parse_args()
+
+
+def build(documents: dict[str, str], folder: Path, arguments: argparse.Namespace, **settings: Any) -> list[Path]:
+    folder.mkdir(parents=True, exist_ok=True)
+    records = [{"id": name, "text": text} for name, text in documents.items()]
+    (source := folder / "records.jsonl").write_bytes(msgspec.json.Encoder().encode_lines(records))
+    loading = {"model": arguments.model, "device": arguments.device, "dtype": arguments.dtype}
+    results = kvpack.build_folder(source, folder, records=True, ratio=arguments.ratio, **loading, **settings)
+    return [result.path for result in results]
+
+
+def asking(reader: Any, model: Any, tokenizer: Any, **options: Any) -> Answerer:
+    def answer(questions: Sequence[str], longest: int) -> list[str]:
+        answers = reader.ask_many(model, tokenizer, questions, max_new_tokens=longest, **options)
+        return [each.text if each.sources else "" for each in answers]
+
+    return answer
+
+
+def reading(text: str, model: Any, tokenizer: Any) -> Answerer:
+    """The full cache of a text."""
+    prompt = Prompt(tokenizer)
+    context = prefill(model, prompt.prefix_ids() + prompt.document(text)[0]).context()
+
+    def answer(questions: Sequence[str], longest: int) -> list[str]:
+        turns = [prompt.question(question) for question in questions]
+        answers = decode_all(model, context, turns, stop=stop_ids(model, tokenizer), max_new_tokens=longest)
+        return tokenizer.batch_decode(answers, skip_special_tokens=True)
+
+    return answer
+
+
+def rag(library: kvpack.Library, model: Any, tokenizer: Any) -> Answerer:
+    """The same search. The best part's passages, the best last, go to the stock model as text."""
+    tokenizer.padding_side = "left"
+
+    def prompt(question: str) -> str:
+        passages = [passage.text for source in library.search(question, top_k=3) for passage in source.passages]
+        content = "\n\n".join([*reversed(passages[:RAG_PASSAGES]), question])
+        turns = [{"role": "user", "content": content}]
+        return tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
+
+    def answer(questions: Sequence[str], longest: int) -> list[str]:
+        prompts, answers = [prompt(question) for question in questions], {}
+        distinct = sorted(set(prompts), key=len)
+        for batch in (distinct[start : start + 24] for start in range(0, len(distinct), 24)):
+            inputs = tokenizer(batch, return_tensors="pt", padding=True, add_special_tokens=False).to(model.device)
+            output = model.generate(**inputs, max_new_tokens=longest, do_sample=False)[:, inputs.input_ids.shape[1] :]
+            answers.update(zip(batch, tokenizer.batch_decode(output, skip_special_tokens=True), strict=True))
+        return [answers[each] for each in prompts]
+
+    return answer
+
+
+def measure(label: str, cases: list[tuple[Answerer, list[kvpack.Question]]], is_timed: bool) -> list[str]:
+    if is_timed:
+        pool = [(answer, entry.question) for answer, entries in cases for entry in entries]
+        times = []
+        for answer, question in random.Random(0).sample(pool, min(len(pool), TIMED_QUESTIONS)):
+            start = time.perf_counter()
+            answer([question], 1)
+            times.append(time.perf_counter() - start)
+        line = [label, str(len(times)), f"{median(times):.2f} s"]
+    else:
+        marks = [
+            bool(entry.is_answered_by(text))
+            for answer, entries in cases
+            if entries
+            for entry, text in zip(entries, answer([each.question for each in entries], ANSWER_TOKENS), strict=True)
+        ]
+        line = [label, str(len(marks)), f"{mean(marks):.1%}"]
+    print(*line, flush=True)
+    return line
+
+
+def joined(
+    documents: list[Document], packs: list[kvpack.Pack], model: Any, tokenizer: Any, every: int
+) -> list[list[str]]:
+    """Documents in threes. Each is asked about, so the right one stands in each place a third of the time."""
+    trios = [range(start, start + 3) for start in range(0, len(documents) - 2, 3)]
+    questions = [[entry for index in trio for entry in documents[index].questions][::every] for trio in trios]
+
+    def full(trio: range) -> Answerer:
+        text = "\n\n".join(documents[index].text for index in trio)
+        return lambda *arguments: reading(text, model, tokenizer)(*arguments)
+
+    ways = {
+        "Three packs joined": [asking(kvpack.compose([packs[i] for i in trio]), model, tokenizer) for trio in trios],
+        "The three texts prefilled": [full(trio) for trio in trios],
+    }
+    return [measure(label, list(zip(ways[label], questions, strict=True)), False) for label in ways]
+
+
+@torch.no_grad()
+def main() -> None:
+    arguments = parse_arguments()
+    documents, ways = read_documents(arguments), arguments.ways
+    questions = [document.questions[:: arguments.every] for document in documents]
+    everything = [entry for entries in questions for entry in entries]
+    model, tokenizer = kvpack.load_model(arguments.model, device=arguments.device, dtype=arguments.dtype)
+    print_conditions(model)
+    lines = []
+    if set(ways) != {"long"}:
+        paths = build({document.id: document.text for document in documents}, arguments.packs / "each", arguments)
+        library, packs = kvpack.Library(arguments.packs / "each"), [kvpack.load(path) for path in paths]
+        answerers = {
+            "library": ("The library, with the defaults", asking(library, model, tokenizer)),
+            "quote": ("The library, --quote", asking(library, model, tokenizer, quote=True)),
+            "rag": ("Ordinary RAG", rag(library, model, tokenizer)),
+        }
+        if "alone" in ways:
+            cases = list(zip((asking(pack, model, tokenizer) for pack in packs), questions, strict=True))
+            lines.append(measure("The right pack alone", cases, arguments.time))
+        for label, answer in (answerers[way] for way in ways if way in answerers):
+            lines.append(measure(label, [(answer, everything)], arguments.time))
+        if "joined" in ways and not arguments.time:
+            lines += joined(documents, packs, model, tokenizer, arguments.every)
+    for part_tokens in arguments.part_tokens if "long" in ways else ():
+        folder = arguments.packs / f"long-{arguments.ratio:g}-{part_tokens or 'default'}"
+        whole = {"all": "\n\n".join(document.text for document in documents)}
+        pack = kvpack.load(build(whole, folder, arguments, part_tokens=part_tokens)[0])
+        label = f"One long document, in {len(pack.parts)} parts"
+        lines.append(measure(label, [(asking(pack, model, tokenizer), everything)], arguments.time))
+    print_table(["Asked of", "Questions", "First token" if arguments.time else "Accuracy"], lines)
+
+
+if __name__ == "__main__":
+    main()
