@@ -12,7 +12,7 @@ from kvpack.format.header import Settings
 from kvpack.format.quantised import decode_keys, encode_keys
 from kvpack.matching.budget import keep_best, slots_per_head
 from kvpack.matching.cluster import cluster_head
-from kvpack.matching.fit import Slots, fit_head, join
+from kvpack.matching.fit import DAMPING, Slots, fit_head, join
 from kvpack.matching.refine import refine_head
 from kvpack.progress import Progress
 
@@ -20,6 +20,7 @@ from kvpack.progress import Progress
 # keeps half is close to exact already, and is the slowest to refine.
 CLUSTER_BELOW = 0.05
 REFINE_BELOW = 0.5
+DAMP_MORE_ABOVE = 0.05  # A ratio.
 # What a head costs whatever its size, in slots. It only paces the progress bar.
 _HEAD_OVERHEAD = 200
 
@@ -54,12 +55,13 @@ def _fit(study: Study, head: Head, positions: Tensor, settings: Settings) -> Slo
         return slots
     references = layer.references.head(head[1], slots.keys.device)
     num_steps, generator = study.effort.refine_steps, torch.Generator().manual_seed(settings.seed)
+    damping = DAMPING * min(max(settings.ratio / DAMP_MORE_ABOVE, 1), study.effort.most_damping)
     if share < CLUSTER_BELOW:
         k, v, _ = study.slots_at(head, span)
         seeds = (positions - span.start).to(k.device)
         slots = cluster_head(references, k, v, layer.scores[head[1]], seeds, layer.softcap)
     if share < 1:
-        slots = fit_head(references, slots, layer.softcap)
+        slots = fit_head(references, slots, layer.softcap, damping)
     refine = partial(refine_head, references, generator=generator, softcap=layer.softcap)
     if share < REFINE_BELOW:
         slots = refine(slots, num_steps)
@@ -70,7 +72,7 @@ def _fit(study: Study, head: Head, positions: Tensor, settings: Settings) -> Slo
         slots = slots._replace(keys=rounded)
         if share < REFINE_BELOW:  # Least squares would undo the refinement.
             return refine(slots, num_steps // 2, moves_keys=False)
-        return fit_head(references, slots, layer.softcap)
+        return fit_head(references, slots, layer.softcap, damping)
     return slots
 
 

@@ -22,6 +22,8 @@ class Effort:
     """The reference queries kept for each head, unless more tokens than that are quoted."""
     refine_steps: int
     distil_steps: int
+    most_damping: float = 1
+    """Against the usual. Where probes are sparse, a fit of many slots needs more, or it learns their noise."""
 
 
 EFFORTS = {
@@ -69,9 +71,15 @@ EFFORTS = {
 # A long text compacts better, and each of its probes costs more.
 LONG_TOKENS = 2048
 _WHEN_LONG = {
-    "fast": replace(EFFORTS["fast"], quoted_share=1 / 6, answer_tokens=12, prior=0.3),
+    "fast": replace(EFFORTS["fast"], quoted_share=1 / 6, answer_tokens=12, prior=0.3, most_damping=4),
     "standard": replace(
-        EFFORTS["standard"], passage_tokens=48, quoted_share=0.7, num_answered=8, prior=0.1, refine_steps=14
+        EFFORTS["standard"],
+        passage_tokens=48,
+        quoted_share=0.7,
+        num_answered=8,
+        prior=0.1,
+        refine_steps=14,
+        most_damping=4,
     ),
     "best": EFFORTS["best"],
 }

@@ -29,7 +29,7 @@ def join(*runs: Slots) -> Slots:
     return Slots(*map(torch.cat, zip(*runs, strict=True)))
 
 
-def fit_head(references: References, slots: Slots, softcap: float | None = None) -> Slots:
+def fit_head(references: References, slots: Slots, softcap: float | None = None, damping: float = DAMPING) -> Slots:
     """Leave the keys, and move bias and values from where they are. All in float32."""
     k, v, bias = slots
     root, has_bias = references.weight.sqrt(), bool(bias.any())
@@ -56,7 +56,7 @@ def fit_head(references: References, slots: Slots, softcap: float | None = None)
     weight = torch.ones_like(diagonal)
     output = rest_share[:, None] * references.rest_output
     for (block, p), gram in zip(held or columns(), grams, strict=True):
-        weight[block] = (1 + _solve(gram, p.T @ missing, diagonal.mean())).clamp(min=SMALLEST_WEIGHT)
+        weight[block] = (1 + _solve(gram, p.T @ missing, diagonal.mean(), damping)).clamp(min=SMALLEST_WEIGHT)
         missing -= p @ (weight[block] - 1)
         output.addmm_(p, weight[block, None] * v[block])
 
@@ -65,12 +65,12 @@ def fit_head(references: References, slots: Slots, softcap: float | None = None)
     values, mean = v.clone(), (diagonal * weight.square()).mean()
     for (block, p), gram in zip(held or columns(), grams, strict=True):
         w = weight[block, None]
-        change = _solve(gram * w * w.T, w * (p.T @ residual), mean)
+        change = _solve(gram * w * w.T, w * (p.T @ residual), mean, damping)
         values[block] += change
         residual.addmm_(p, w * change, alpha=-1)
     return Slots(k, values, bias + weight.log())
 
 
-def _solve(gram: Tensor, right: Tensor, mean_diagonal: Tensor) -> Tensor:
+def _solve(gram: Tensor, right: Tensor, mean_diagonal: Tensor, damping: float) -> Tensor:
     """The least-squares change, damped toward none. The constant keeps a head that no query looks at as it is."""
-    return torch.linalg.solve(gram + torch.diag(DAMPING * (gram.diagonal() + mean_diagonal) + 1e-12), right)
+    return torch.linalg.solve(gram + torch.diag(damping * (gram.diagonal() + mean_diagonal) + 1e-12), right)
