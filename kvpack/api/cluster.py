@@ -59,15 +59,14 @@ def run_on_ray(
     with _connected(address, num_workers) as ray, _marker(jobs) as marker:
         count, resources = _plan(ray, order, num_workers)
         actor = ray.remote(RemoteWorker).options(max_restarts=-1, **resources)
-        idle = [actor.remote(order, resources["num_cpus"]) for _ in range(min(count, len(jobs)))]
-        everyone = list(idle)
+        everyone = [actor.remote(order, resources["num_cpus"]) for _ in range(min(count, len(jobs)))]
+        idle: list[Any] = []
         running: dict[Any, tuple[Any, Job, int]] = {}
         # The largest first, so that no worker is left alone with one at the end.
         waiting = deque((job, 1) for job in sorted(jobs, key=lambda job: -job.size))
-        progress(f"Loading the model in {len(idle)} worker{'s' * (len(idle) != 1)}", 0, 0)
+        progress(f"Loading the model in {len(everyone)} worker{'s' * (len(everyone) != 1)}", 0, 0)
         try:
-            starting = {worker.__ray_ready__.remote(): worker for worker in idle}
-            idle = []
+            starting = {worker.__ray_ready__.remote(): worker for worker in everyone}
             while waiting or running:
                 while waiting and idle:
                     (job, attempt), worker = waiting.popleft(), idle.pop()

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from kvpack.building.effort import EFFORTS, Effort, effort_for
+from kvpack.building.effort import Effort, effort_for
 from kvpack.errors import OptionError
 from kvpack.format.header import Settings
 from kvpack.runtime.prompt import Prompt
@@ -66,9 +66,9 @@ def make_probes(
     text: str, prompt: Prompt, questions: Sequence[str] = (), *, end: list[int], room: int, settings: Settings
 ) -> Probes:
     """end closes an answer, and room is the most tokens that a probe may have."""
-    rng, effort = random.Random(settings.seed), effort_for(settings.effort, len(prompt.document(text)[0]))
-    passages = split_passages(text, prompt, effort.passage_tokens)
-    held_back = _distinct([prompt.question(question) for question in _hold_back(passages, prompt, settings, rng)])
+    rng = random.Random(settings.seed)
+    effort, passages, unseen = _hold_back(text, prompt, settings, rng)
+    held_back = _distinct([prompt.question(question) for question in unseen])
 
     def ask(words: list[str]) -> list[int]:
         return prompt.question(_question(words, prompt, rng))
@@ -95,8 +95,7 @@ def make_probes(
 
 def held_back_questions(text: str, prompt: Prompt, settings: Settings) -> list[str]:
     """The questions that make_probes holds back, as text."""
-    passages = split_passages(text, prompt, effort_for(settings.effort, len(prompt.document(text)[0])).passage_tokens)
-    return _hold_back(passages, prompt, settings, random.Random(settings.seed))
+    return _hold_back(text, prompt, settings, random.Random(settings.seed))[2]
 
 
 def split_passages(text: str, prompt: Prompt, shortest: int) -> list[list[str]]:
@@ -123,10 +122,16 @@ def _expect(question: str, prompt: Prompt, room: int) -> list[int]:
     return turn
 
 
-def _hold_back(passages: list[list[str]], prompt: Prompt, settings: Settings, rng: random.Random) -> list[str]:
+def _hold_back(
+    text: str, prompt: Prompt, settings: Settings, rng: random.Random
+) -> tuple[Effort, list[list[str]], list[str]]:
+    """The text's effort and passages, and the questions on them that the fit never sees."""
+    effort = effort_for(settings.effort, len(prompt.document(text)[0]))
+    passages = split_passages(text, prompt, effort.passage_tokens)
     # A search would chase the noise of a few.
-    count = EFFORTS[settings.effort].num_held_back * (1 if settings.min_fidelity is None else 3)
-    return list(dict.fromkeys(_question(words, prompt, rng) for words in _spread(passages, count, rng)))
+    count = effort.num_held_back * (1 if settings.min_fidelity is None else 3)
+    questions = (_question(words, prompt, rng) for words in _spread(passages, count, rng))
+    return effort, passages, list(dict.fromkeys(questions))
 
 
 def _question(words: list[str], prompt: Prompt, rng: random.Random) -> str:

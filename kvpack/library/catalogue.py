@@ -75,8 +75,8 @@ class Catalogue:
         return stamp_of(self._paths[key]) != self._entries[key].stamp
 
     def _refresh(self) -> Index:
-        is_unchanged = self._folders and all(stamp_of(path) == stamp for path, stamp in self._folders.items())
-        if self._index is not None and is_unchanged and len(self._paths) > _ALWAYS_SCANNED:
+        can_skip = len(self._paths) > _ALWAYS_SCANNED and self._folders
+        if self._index is not None and can_skip and all(stamp_of(path) == old for path, old in self._folders.items()):
             return self._index
         # An index on disk that fails is made anew. If that fails too, as in a read-only folder, one in memory serves.
         for home in (self._home, self._home, None):
