@@ -9,7 +9,7 @@ from report import print_table
 import kvpack
 from kvpack.building.fidelity import write_answers
 from kvpack.runtime.cache import CACHE_ARGUMENT
-from kvpack.runtime.decoding import stop_ids
+from kvpack.runtime.inputs import stop_ids
 from kvpack.runtime.prompt import Prompt
 
 FLAGGED = 0.25  # The share of the answers that a fallback would give again.

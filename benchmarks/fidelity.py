@@ -25,10 +25,10 @@ from kvpack.building.assembly import assemble_one
 from kvpack.building.compaction import choose_tokens
 from kvpack.building.effort import EFFORTS
 from kvpack.building.layout import Layout
-from kvpack.building.study import study_part
+from kvpack.building.study import Study, study_part
 from kvpack.matching.budget import slots_per_head
 from kvpack.runtime.cache import CACHE_ARGUMENT
-from kvpack.runtime.context import Context
+from kvpack.runtime.context import Context, SlotLayer
 from kvpack.runtime.identity import identify
 from kvpack.runtime.prefill import prefill
 
@@ -49,6 +49,8 @@ def parse_arguments() -> argparse.Namespace:
     parser = make_parser(__doc__)
     parser.add_argument("--methods", nargs="+", choices=[*EFFORTS, *PEERS], default=["standard"])
     parser.add_argument("--ratios", nargs="+", type=mix, default=[(0.2, 16), (0.1, 16)], metavar="RATIO[:BITS]")
+    parser.add_argument("--portable", action="store_true", help="Build portable packs.")
+    parser.add_argument("--evict", action="store_true", help="Also keep each pack's tokens as they are, unfitted.")
     parser.add_argument("--accuracy", action="store_true", help="Also let each method write its own answers.")
     parser.add_argument("--kvpress", type=Path, metavar="PYTHON", help="The Python of an environment with kvpress.")
     parser.add_argument("--save", type=Path, metavar="FILE", help="Append the results, for report.py.")
@@ -67,19 +69,39 @@ def timed(function: Callable[..., Any], *args: Any) -> tuple[Any, float]:
     return function(*args), time.perf_counter() - start
 
 
-def packs(subject: peers.Subject, effort: str, mixes: list[Mix]) -> Iterator[Entry]:
+def packs(subject: peers.Subject, effort: str, mixes: list[Mix], portable: bool, evicts: bool) -> Iterator[Entry]:
     """The two steps of kvpack.build. The first does not depend on the ratio, so it is done once."""
     model, document = subject.model, subject.document
     tokenizer = document.prompt.tokenizer
     study, study_seconds = timed(study_part, model, document, make_settings(effort=effort))
     with tempfile.TemporaryDirectory() as folder:
         for ratio, bits in mixes:
-            contents, seconds = timed(assemble_one, study, make_settings(ratio=ratio, bits=bits, effort=effort))
+            contents, seconds = timed(
+                assemble_one, study, make_settings(ratio=ratio, bits=bits, effort=effort, portable=portable)
+            )
             kvpack.Pack(contents).save(path := Path(folder, "pack.safetensors"))
             pack = kvpack.load(path)
             context = pack.prepare(model, tokenizer, "?")[CACHE_ARGUMENT].context
             fields = {"method": effort, "bits": bits, "estimate": pack.fidelity}
             yield Contender("pack", ratio, context, path.stat().st_size, study_seconds + seconds), fields
+            if evicts:
+                kept = choose_tokens(study, pack.header.settings)
+                yield (
+                    Contender("pack", ratio, evicted(study, kept), path.stat().st_size, study_seconds),
+                    {"method": "eviction"},
+                )
+
+
+def evicted(study: Study, kept: torch.Tensor) -> Context:
+    """The tokens that a pack starts from, with their own keys and values, and nothing fitted."""
+    kept = torch.nn.functional.pad(kept, (study.span.start, 0), value=True)
+    heads = range(kept.shape[1])
+    return study.full.context(
+        {
+            layer: SlotLayer([study.slots_at((layer, head), kept[layer, head]) for head in heads])
+            for layer in study.layers
+        }
+    )
 
 
 def head_shares(model: Any, tokenizer: Any, ratios: list[float]) -> dict[float, torch.Tensor]:
@@ -123,7 +145,7 @@ def measure(
 
     entries = [(Contender("full", 1, subject.full.context(), size(1), subject.prefill_seconds), {"method": "full"})]
     for effort in (method for method in arguments.methods if method in EFFORTS):
-        entries += packs(subject, effort, arguments.ratios)
+        entries += packs(subject, effort, arguments.ratios, arguments.portable, arguments.evict)
     for method, ratio, context, seconds in rivals(subject, arguments, [ratio for ratio, _ in arguments.ratios], shares):
         entries.append((Contender("pack", ratio, context, size(ratio), seconds), {"method": method}))
     entries.append(

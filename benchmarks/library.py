@@ -18,9 +18,11 @@ from report import print_table
 
 import kvpack
 from kvpack.building.fidelity import ANSWER_TOKENS
-from kvpack.runtime.decoding import decode_all, stop_ids
+from kvpack.runtime.decoding import decode
+from kvpack.runtime.inputs import stop_ids
 from kvpack.runtime.prefill import prefill
 from kvpack.runtime.prompt import Prompt
+from kvpack.runtime.sampling import Sampling
 
 WAYS = ("alone", "library", "quote", "rag", "long", "joined")
 RAG_PASSAGES = 3
@@ -64,7 +66,7 @@ def reading(text: str, model: Any, tokenizer: Any) -> Answerer:
 
     def answer(questions: Sequence[str], longest: int) -> list[str]:
         turns = [prompt.question(question) for question in questions]
-        answers = decode_all(model, context, turns, stop=stop_ids(model, tokenizer), max_new_tokens=longest)
+        answers = decode(model, context, turns, Sampling(stop_ids(model, tokenizer), longest))
         return tokenizer.batch_decode(answers, skip_special_tokens=True)
 
     return answer

@@ -22,7 +22,7 @@ from kvpack.matching.attention import Partial
 from kvpack.matching.budget import keep_best
 from kvpack.matching.fit import Slots
 from kvpack.runtime.context import Context, Layer, Queries, SlotLayer
-from kvpack.runtime.decoding import inputs_for
+from kvpack.runtime.inputs import inputs_for
 from kvpack.runtime.prefill import FullCache, prefill
 
 # Each peer's settings are the best of those that docs/benchmarks.md lists.

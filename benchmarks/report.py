@@ -13,6 +13,7 @@ LABELS = {
     "best": "kvpack, best",
     "standard": "kvpack, standard",
     "fast": "kvpack, fast",
+    "eviction": "Eviction",
     "paper-budgets": "The paper, fixed head budgets",
     "paper": "The paper, equal budgets",
     "kvzip": "KVzip",

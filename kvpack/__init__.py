@@ -17,10 +17,11 @@ from kvpack.errors import (
 if TYPE_CHECKING:
     from kvpack.api.answers import Answer, AnswerStream
     from kvpack.api.build import build
+    from kvpack.api.chat import Chat
     from kvpack.api.comparison import Outcome, Score
     from kvpack.api.composition import Composition, compose
     from kvpack.api.evaluation import Evaluation, evaluate, sweep
-    from kvpack.api.files import BuildResult, build_file
+    from kvpack.api.files import BuildResult, append_file, build_file
     from kvpack.api.folders import FileResult, build_folder
     from kvpack.api.library import Library
     from kvpack.api.models import load_model
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from kvpack.library.questions import Question, read_questions
     from kvpack.library.reading import read_document
     from kvpack.runtime.hooks import detach
+    from kvpack.serving.server import serve
 
 __version__ = "0.1.0"
 
@@ -40,10 +42,11 @@ __version__ = "0.1.0"
 _MODULES = {
     "api.answers": ("Answer", "AnswerStream"),
     "api.build": ("build",),
+    "api.chat": ("Chat",),
     "api.comparison": ("Outcome", "Score"),
     "api.composition": ("Composition", "compose"),
     "api.evaluation": ("Evaluation", "evaluate", "sweep"),
-    "api.files": ("BuildResult", "build_file"),
+    "api.files": ("BuildResult", "append_file", "build_file"),
     "api.folders": ("FileResult", "build_folder"),
     "api.library": ("Library",),
     "api.models": ("load_model",),
@@ -56,12 +59,14 @@ _MODULES = {
     "library.questions": ("Question", "read_questions"),
     "library.reading": ("read_document",),
     "runtime.hooks": ("detach",),
+    "serving.server": ("serve",),
 }
 
 __all__ = [
     "Answer",
     "AnswerStream",
     "BuildResult",
+    "Chat",
     "Composition",
     "Document",
     "DocumentError",
@@ -84,6 +89,7 @@ __all__ = [
     "Question",
     "Score",
     "Source",
+    "append_file",
     "build",
     "build_file",
     "build_folder",
@@ -96,6 +102,7 @@ __all__ = [
     "read_document",
     "read_header",
     "read_questions",
+    "serve",
     "sweep",
 ]
 

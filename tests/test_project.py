@@ -10,13 +10,13 @@ import kvpack
 from kvpack.cli import app
 
 ROOT = Path(__file__).parents[1]
-PACKAGES = ["matching", "format", "runtime", "building", "library", "api", "cli"]
+PACKAGES = ["matching", "format", "runtime", "building", "library", "api", "serving", "cli"]
 
 
 @pytest.mark.parametrize("package", PACKAGES)
 def test_imports_run_one_way(package):
     source = "\n".join(path.read_text() for path in (ROOT / "kvpack" / package).glob("*.py"))
-    allowed = {"errors", "progress", *PACKAGES[: PACKAGES.index(package) + 1]}
+    allowed = {"errors", "extras", "progress", *PACKAGES[: PACKAGES.index(package) + 1]}
     assert set(re.findall(r"(?m)^ *(?:from|import) kvpack\.(\w+)", source)) <= allowed
     assert package == "cli" or not re.search(r"(?:from|import) (?:typer|rich)\b", source)
 

@@ -1,6 +1,6 @@
 """Build a pack from text."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -22,6 +22,7 @@ from kvpack.progress import Progress, silent
 from kvpack.runtime.architecture import unwrap
 from kvpack.runtime.identity import identify
 
+PARTS_STAGE = "Building the parts"
 PARTS_PER_QUESTION = 3  # An expected question is put to the parts that match it best.
 
 
@@ -34,6 +35,7 @@ def build(
     max_size: int | None = None,
     min_fidelity: float | None = None,
     effort: str = "standard",
+    portable: bool = False,
     questions: Sequence[str | Question] | None = None,
     keep_recent: int = 0,
     part_tokens: int | None = None,
@@ -53,7 +55,8 @@ def build(
 
     effort is "fast", "standard" or "best". questions are those that you expect, which the pack is then fitted to as
     well. The last keep_recent tokens stay exact, within the budget. A text that is longer than part_tokens, or by
-    default than the model's window, is cut into parts.
+    default than the model's window, is cut into parts. A portable pack can be exported to other engines, at some cost
+    in fidelity.
 
     system replaces the template's own system prompt, and template_args are variables for the template. name is the
     source's name, and fields are any JSON values of your own; both are stored in the header.
@@ -63,6 +66,7 @@ def build(
         max_size=max_size,
         min_fidelity=min_fidelity,
         effort=effort,
+        portable=portable,
         questions=questions,
         keep_recent=keep_recent,
         part_tokens=part_tokens,
@@ -92,7 +96,6 @@ def build_document(
     *,
     collection: str | None = None,
     spool_folder: Path | None = None,
-    on_part: Callable[[float], None] = lambda share: None,
     progress: Progress = silent,
 ) -> Pack:
     model, settings = unwrap(model), recipe.settings
@@ -102,21 +105,27 @@ def build_document(
         labels = [source, document.fields]
         size_at = size_by_ratio(layouts, identity, settings, keep_text=recipe.keep_text, labels=labels)
         settings = msgspec.structs.replace(settings, ratio=ratio_for_size(layouts, size_at, settings.max_size))
-    recipe = replace(recipe, settings=settings)
+    prefix, parts = build_parts(model, layouts, replace(recipe, settings=settings), spool_folder, progress)
+    if settings.min_fidelity is not None:
+        mean = sum(part.ratio * part.info.tokens for part in parts) / sum(part.info.tokens for part in parts)
+        settings = msgspec.structs.replace(settings, ratio=parts[0].ratio if len(parts) == 1 else float(f"{mean:.3g}"))
+    return Pack(assemble(identity, settings, document, source, prefix, parts))
+
+
+def build_parts(
+    model: Any, layouts: list[Layout], recipe: Recipe, spool_folder: Path | None, progress: Progress
+) -> tuple[PrefixTensors, list[FittedPart]]:
+    """Several parts are reported as one stage, and wait on disk."""
     if len(layouts) == 1:
         prefix, part = _build_part(model, layouts[0], recipe, progress)
-        parts, ratio = [part], part.ratio
-    else:
-        parts, spool, stage = [], Spool(spool_folder), f"Building {len(layouts):,} parts"
-        progress(stage, 0, len(layouts))
-        for layout, questions in zip(layouts, _share_out(recipe.questions, layouts), strict=True):
-            prefix, part = _build_part(model, layout, replace(recipe, questions=questions), silent)
-            parts.append(replace(part, read=spool.add(part.read())))
-            progress(stage, len(parts), len(layouts))
-            on_part(len(parts) / len(layouts))
-        mean = sum(part.ratio * part.info.tokens for part in parts) / sum(part.info.tokens for part in parts)
-        ratio = settings.ratio if settings.min_fidelity is None else float(f"{mean:.3g}")
-    return Pack(assemble(identity, msgspec.structs.replace(settings, ratio=ratio), document, source, prefix, parts))
+        return prefix, [part]
+    parts, spool = [], Spool(spool_folder)
+    progress(PARTS_STAGE, 0, len(layouts))
+    for layout, questions in zip(layouts, _share_out(recipe.questions, layouts), strict=True):
+        prefix, part = _build_part(model, layout, replace(recipe, questions=questions), silent)
+        parts.append(replace(part, read=spool.add(part.read())))
+        progress(PARTS_STAGE, len(parts), len(layouts))
+    return prefix, parts
 
 
 def _build_part(model: Any, layout: Layout, recipe: Recipe, progress: Progress) -> tuple[PrefixTensors, FittedPart]:

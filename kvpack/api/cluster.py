@@ -1,7 +1,6 @@
 """Spread the documents of a build over a Ray cluster, with one model in each worker."""
 
 import dataclasses
-import importlib.util
 import logging
 import os
 import tempfile
@@ -15,6 +14,7 @@ from unittest import mock
 from kvpack.api.folders import FileResult
 from kvpack.api.worker import Order, Worker
 from kvpack.errors import KvpackError, ModelError, OptionError
+from kvpack.extras import require_extra
 from kvpack.library.sources import Job
 from kvpack.progress import Progress
 from kvpack.runtime.origin import portable_name
@@ -127,8 +127,7 @@ def _plan(ray: Any, order: Order, num_workers: int | None) -> tuple[int, dict[st
 
 @contextmanager
 def _connected(address: str, num_workers: int | None) -> Iterator[Any]:
-    if importlib.util.find_spec("ray") is None:
-        raise OptionError('--ray needs Ray. Install it, in the folder of kvpack, with: pip install ".[ray]"')
+    require_extra("ray", "--ray")
     is_local = address == "local"
     with mock.patch.dict(os.environ, _QUIET | (_LOCAL if is_local else {})):
         import ray

@@ -1,13 +1,16 @@
 """Answer from every part in turn, and then from those answers."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from kvpack.api.answers import make_answer
+from kvpack.api.answers import text_of
 from kvpack.api.planning import Planner, Request
 from kvpack.building.layout import room_for
 from kvpack.runtime.architecture import architecture_of
 from kvpack.runtime.context import Context
-from kvpack.runtime.decoding import decode_all, stop_ids
+from kvpack.runtime.decoding import decode
+from kvpack.runtime.inputs import stop_ids
+from kvpack.runtime.sampling import Sampling
 
 NOTE_TOKENS = 128
 # More notes than this are combined in groups first. Small models lose track of a longer list.
@@ -25,8 +28,8 @@ def plan_combined(planner: Planner, requests: Sequence[Request]) -> list[tuple[C
     longest = max(2, min(NOTE_TOKENS, room // 4))
 
     def write_notes(context: Context, turns: list[list[int]]) -> list[list[int]]:
-        answers = decode_all(model, context, turns, stop=stop, max_new_tokens=longest)
-        texts = (make_answer(planner.tokenizer, token_ids, stop, ()).text.strip() for token_ids in answers)
+        answers = decode(model, context, turns, Sampling(stop, longest))
+        texts = (text_of(planner.tokenizer, token_ids, stop).strip() for token_ids in answers)
         return [prompt.text(f"\n\n{text}")[:longest] for text in texts]
 
     def read(notes: Sequence[list[int]]) -> Context:
@@ -35,7 +38,7 @@ def plan_combined(planner: Planner, requests: Sequence[Request]) -> list[tuple[C
     by_part = []
     for done, choice in enumerate(choices):
         progress("Asking each part", done, len(choices))
-        by_part.append(write_notes(*planner.plan([Request(request.conversation, [choice]) for request in requests])))
+        by_part.append(write_notes(*planner.plan([replace(request, choices=[choice]) for request in requests])))
     progress("Asking each part", len(choices), len(choices))
     plans = []
     for request, notes in zip(requests, map(list, zip(*by_part, strict=True)), strict=True):

@@ -8,13 +8,13 @@ from typing import Any, Literal
 
 import torch
 
-from kvpack.api.answers import make_answer
+from kvpack.api.answers import text_of
 from kvpack.building.fidelity import Exchange, divergence, fidelity_of, follow, write_answers
 from kvpack.building.study import evaluating
 from kvpack.library.questions import Question
 from kvpack.progress import Progress, silent
 from kvpack.runtime.context import Context
-from kvpack.runtime.decoding import stop_ids
+from kvpack.runtime.inputs import stop_ids
 from kvpack.runtime.prompt import Prompt
 
 Kind = Literal["full", "pack", "cut", "none"]
@@ -92,7 +92,7 @@ def compare(
                 else:
                     kls = tally.add(full, follow(model, tally.contender.context, full))
                 for question, exchange, kl in zip(batch, own, kls, strict=False):
-                    text = make_answer(prompt.tokenizer, exchange.answer, stop, ()).text
+                    text = text_of(prompt.tokenizer, exchange.answer, stop)
                     tally.outcomes.append(Outcome(question.question, text, question.is_answered_by(text), kl))
                 done += len(batch)
                 progress("Asking the questions", done, len(tallies) * num_questions)

@@ -14,7 +14,7 @@ from kvpack.building.probes import held_back_questions
 from kvpack.building.study import study_part
 from kvpack.errors import DocumentError
 from kvpack.format.document import Document
-from kvpack.format.header import Settings
+from kvpack.format.header import Settings, require_document
 from kvpack.library.questions import Question
 from kvpack.matching.budget import slots_per_head
 from kvpack.progress import Progress, silent
@@ -49,6 +49,7 @@ def evaluate(
 
     Of several parts, each is measured against its own full cache, on the questions that a search sends to it.
     """
+    require_document(pack.header, pack._store.path or "This pack")
     asked = check_questions(questions)
     prompt = Prompt(tokenizer, pack.header.settings.system, pack.header.settings.template_args)
     shares = _share_out(pack, asked, prompt)
@@ -77,6 +78,7 @@ def sweep(
     questions: Sequence[str | Question] | None = None,
     *,
     effort: str = "standard",
+    portable: bool = False,
     keep_recent: int = 0,
     bits: int = 16,
     seed: int = 0,
@@ -88,7 +90,14 @@ def sweep(
     asked = check_questions(questions)
     document = as_document(text)
     all_settings = make_sweep_settings(
-        ratios, effort=effort, keep_recent=keep_recent, bits=bits, seed=seed, system=system, template_args=template_args
+        ratios,
+        effort=effort,
+        portable=portable,
+        keep_recent=keep_recent,
+        bits=bits,
+        seed=seed,
+        system=system,
+        template_args=template_args,
     )
     model, start = unwrap(model), time.perf_counter()
     layout = only_part(model.config, tokenizer, document, all_settings[-1])

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 from kvpack.api.options import expected_questions, make_settings
 from kvpack.errors import PackError
 from kvpack.format.container import SUFFIX, StrPath, read_header
-from kvpack.format.destination import check_destination
-from kvpack.format.header import Settings
+from kvpack.format.destination import check_destination, updating
+from kvpack.format.header import Settings, require_document
+from kvpack.format.text import read_texts
 from kvpack.library.reading import STDIN, is_pack, read_document
 from kvpack.progress import Progress, silent
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from kvpack.api.pack import Pack
 
 _GOALS = ("ratio", "max_size", "min_fidelity")
-_KEPT = ("effort", "keep_recent", "part_tokens", "bits", "seed", "system", "template_args")
+_KEPT = ("effort", "portable", "keep_recent", "part_tokens", "bits", "seed", "system", "template_args")
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,7 @@ def build_file(
     """
     old = read_header(document) if is_pack(document) else None
     if old is not None:
+        require_document(old, document)
         settings = _inherited(old.settings, settings)
         if model is None and old.model.name:
             model, revision, adapter = old.model.name, revision or old.model.revision, adapter or old.model.adapter
@@ -97,6 +99,41 @@ def build_file(
     if len(pack.parts) > 1 and not keep_text:
         notes += ("Without its text a pack of several parts cannot be searched, so it can only be asked with --all.",)
     return BuildResult(pack, path, replaced, time.perf_counter() - start, notes)
+
+
+def append_file(
+    pack: StrPath,
+    document: StrPath,
+    *,
+    model: str | None = None,
+    revision: str | None = None,
+    adapter: str | None = None,
+    device: str = "auto",
+    dtype: str = "auto",
+    encoding: str | None = None,
+    progress: Progress = silent,
+) -> BuildResult:
+    """Add a document's text ("-" is standard input) to a pack, and replace the pack's file, whole or not at all."""
+    path = Path(pack)
+    require_document(read_texts(path)[0], path)
+    addition = read_document(document, encoding=encoding)
+    check_destination(path)
+
+    from kvpack.api.appending import append_document
+    from kvpack.api.pack import load
+
+    loaded = load(path).load_model(
+        model, revision=revision, adapter=adapter, device=device, dtype=dtype, progress=progress
+    )
+    with updating(path, progress) as check_unchanged:
+        start, old = time.perf_counter(), load(path)
+        new = append_document(old, *loaded, addition, spool_folder=path.parent, progress=progress)
+        check_unchanged()
+        new.save(path)
+        notes, settings = addition.notes, old.header.settings
+        if settings.max_size is not None or settings.min_fidelity is not None:
+            notes += (f"The pack keeps its ratio, {settings.ratio:g}, and no longer the size or fidelity behind it.",)
+        return BuildResult(load(path), path, True, time.perf_counter() - start, notes)
 
 
 def destination(beside: Path, output: StrPath | None) -> Path:

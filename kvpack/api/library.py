@@ -1,10 +1,13 @@
 """A folder of packs, to search and to ask."""
 
 import functools
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from kvpack.api.options import check_count
 from kvpack.api.reader import Choice, Reader
+from kvpack.api.shelf import Shelf
 from kvpack.errors import OptionError, PackError
 from kvpack.format.container import StrPath, read_header
 from kvpack.format.header import ModelIdentity
@@ -16,24 +19,29 @@ if TYPE_CHECKING:
     from kvpack.api.pack import Pack
     from kvpack.api.part import Part
 
-PACKS_HELD = 8
+PACKS_OPEN = 32  # Each holds a file, its header and its prefix.
+PARTS_HELD = 8
 
 
 class Library(Reader):
     """The packs in a folder and those below it, or in several folders and files. Threads may share it.
 
-    It notices packs that are added, changed or removed, and opens only those that a question reads.
+    It notices packs that are added, changed or removed, and opens only those that a question reads. It holds the
+    slots of its latest few parts, or as many as fit in max_memory bytes.
     """
 
-    def __init__(self, *paths: StrPath, progress: Progress = silent) -> None:
+    def __init__(self, *paths: StrPath, max_memory: int | None = None, progress: Progress = silent) -> None:
         if not paths:
             raise OptionError("Name the library's folder.")
+        if max_memory is not None:
+            check_count(max_memory, "max_memory", "bytes")
         self._roots = [Path(path) for path in paths]
         for root in self._roots:
             if stamp_of(root) is None:
                 raise PackError(f"Cannot read {root}: No such file or directory. Check the path.")
         self._catalogue = Catalogue(self._roots, progress)
-        self._load = functools.lru_cache(PACKS_HELD)(_load)
+        self._shelf = Shelf(max_memory, PARTS_HELD)
+        self._load = functools.lru_cache(PACKS_OPEN)(functools.partial(_load, self._shelf))
         self._catalogue.entries()
 
     def __repr__(self) -> str:
@@ -53,10 +61,15 @@ class Library(Reader):
     def num_parts(self) -> int:
         return sum(entry.num_parts for _, entry in self._catalogue.entries())
 
+    def load(self, path: StrPath) -> "Pack":
+        """One of its packs, as the file is now. It shares the library's memory."""
+        return self._load(Path(path), stamp_of(Path(path)))
+
     def _model(self) -> ModelIdentity:
-        if not (paths := self.paths):
-            raise PackError(f"No pack to search in {', '.join(map(str, self._roots))}. Make some with `kvpack build`.")
-        return read_header(paths[0]).model
+        for path in (*self.paths, *self.problems):
+            with suppress(PackError):
+                return read_header(path).model
+        raise PackError(f"No pack in {', '.join(map(str, self._roots))}. Make some with `kvpack build`.")
 
     def _search(self, query: str, count: int) -> list[Choice]:
         return [Choice((source.path, source.part), source) for source in self._catalogue.search(query, count)]
@@ -72,14 +85,15 @@ class Library(Reader):
     def _open(self, choice: Choice) -> "Part":
         path = choice.source.path
         assert path is not None
-        parts = self._load(path, stamp_of(path)).parts
+        parts = self.load(path).parts
         if choice.source.part >= len(parts):
             raise PackError(f"{path} was replaced while it was being asked. Ask again.")
         return parts[choice.source.part]
 
 
-def _load(path: Path, stamp: Stamp | None) -> "Pack":
-    """The stamp only tells the versions of a file apart in the cache."""
-    from kvpack.api.pack import load
+def _load(shelf: Shelf, path: Path, stamp: Stamp | None) -> "Pack":
+    """The stamp tells the versions of a file apart."""
+    from kvpack.api.pack import Pack
+    from kvpack.format.file import open_contents
 
-    return load(path)
+    return Pack(open_contents(path), path, shelf, key=(path, stamp))

@@ -19,6 +19,7 @@ from kvpack.library.questions import Question
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 DEFAULT_RATIO = 0.2
 DEFAULT_MAX_NEW_TOKENS = 256
+DEFAULT_MAX_LIVE_TOKENS = 2048
 MAX_EXPECTED = 1000
 MAX_TOP_K = 1000
 
@@ -39,6 +40,7 @@ def make_settings(
     max_size: int | None = None,
     min_fidelity: float | None = None,
     effort: str = "standard",
+    portable: bool = False,
     questions: Sequence[str | Question] | None = None,
     keep_recent: int = 0,
     part_tokens: int | None = None,
@@ -66,10 +68,9 @@ def make_settings(
         raise OptionError(f"bits must be 4, 8, 16 or 32; got {bits!r}.")
     if not isinstance(effort, str) or effort not in EFFORTS:
         raise OptionError(f"effort must be fast, standard or best; got {effort!r}.")
-    if isinstance(keep_recent, bool) or not isinstance(keep_recent, int) or not 0 <= keep_recent < 2**63:
-        raise OptionError(f"keep_recent is a number of tokens, 0 or more; got {keep_recent!r}.")
-    if part_tokens is not None and not (isinstance(part_tokens, int) and FEWEST_PART_TOKENS <= part_tokens < 2**63):
-        raise OptionError(f"part_tokens is a number of tokens, {FEWEST_PART_TOKENS} or more; got {part_tokens!r}.")
+    check_count(keep_recent, "keep_recent", "tokens", 0)
+    if part_tokens is not None:
+        check_count(part_tokens, "part_tokens", "tokens", FEWEST_PART_TOKENS)
     if len(expected := expected_questions(questions)) > MAX_EXPECTED:
         raise OptionError(f"A build takes up to {MAX_EXPECTED:,} questions; got {len(expected):,}. Keep the likeliest.")
     check_seed(seed)
@@ -84,6 +85,7 @@ def make_settings(
         system=system,
         template_args=as_json(template_args, "template_args"),
         effort=cast(Literal["fast", "standard", "best"], effort),
+        portable=bool(portable),
         keep_recent=keep_recent,
         part_tokens=part_tokens,
         questions_sha256=questions_digest(questions),
@@ -148,6 +150,11 @@ def as_document(text: str | Document, name: str | None = None, fields: Mapping[s
     )
 
 
+def check_count(count: object, name: str, unit: str, least: int = 1) -> None:
+    if isinstance(count, bool) or not isinstance(count, int) or not least <= count < 2**63:
+        raise OptionError(f"{name} is a number of {unit}, {least} or more; got {count!r}.")
+
+
 def check_top_k(top_k: int) -> None:
     if isinstance(top_k, bool) or not isinstance(top_k, int) or not 1 <= top_k <= MAX_TOP_K:
         raise OptionError(f"top_k is a number of parts, from 1 to {MAX_TOP_K:,}; got {top_k!r}.")
@@ -158,11 +165,13 @@ def check_seed(seed: int) -> None:
         raise OptionError(f"seed must be a whole number from 0 to 2**63 - 1; got {seed!r}.")
 
 
-def check_sampling(max_new_tokens: int, temperature: float, seed: int | None) -> None:
+def check_sampling(max_new_tokens: int, temperature: float, top_p: float, seed: int | None) -> None:
     if not isinstance(max_new_tokens, int) or max_new_tokens < 1:
         raise OptionError(f"max_new_tokens must be at least 1; got {max_new_tokens!r}.")
     if not 0 <= temperature < math.inf:
         raise OptionError(f"temperature must be 0 (the likeliest token) or more; got {temperature!r}.")
+    if not 0 <= top_p <= 1:
+        raise OptionError(f"top_p is the share of probability to draw from, 0 to 1; got {top_p!r}.")
     if seed is not None:
         check_seed(seed)
 

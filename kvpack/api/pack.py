@@ -1,25 +1,32 @@
 """A pack: load it and save it."""
 
+from collections.abc import Hashable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from kvpack.api.composition import Composition
 from kvpack.api.part import Part, Store
+from kvpack.api.shelf import Shelf
 from kvpack.format.container import StrPath
 from kvpack.format.destination import write_whole
+from kvpack.format.document import Document
 from kvpack.format.file import Contents, open_contents
 from kvpack.format.header import Header
 from kvpack.format.writing import file_size, write_contents
+from kvpack.progress import Progress, silent
 
 
 class Pack(Composition):
-    """The compacted cache of one document for one model. It never changes, and threads may share it.
+    """The compacted cache of one document, or one conversation, for one model.
 
-    Get one from kvpack.build or kvpack.load.
+    It never changes, and threads may share it. Get one from kvpack.build or kvpack.load.
     """
 
-    def __init__(self, contents: Contents, path: Path | None = None) -> None:
-        self._contents, self._store = contents, Store(contents, path)
+    def __init__(
+        self, contents: Contents, path: Path | None = None, shelf: Shelf | None = None, key: Hashable = None
+    ) -> None:
+        self._contents, self._store = contents, Store(contents, path, shelf or Shelf(), key)
         super().__init__([[Part(self._store, index) for index in range(len(contents.parts))]])
 
     def __repr__(self) -> str:
@@ -39,6 +46,12 @@ class Pack(Composition):
     def file_bytes(self) -> int:
         """The size of the file that save writes."""
         return file_size(self._contents)
+
+    def append(self, model: Any, tokenizer: Any, text: str | Document, *, progress: Progress = silent) -> "Pack":
+        """A new pack, with this text added. Only the new text is read. The settings are this pack's."""
+        from kvpack.api.appending import append_document
+
+        return append_document(self, model, tokenizer, text, progress=progress)
 
     def save(self, path: StrPath, *, force: bool = False) -> None:
         """Write the pack whole or not at all. It replaces another pack, but any other file only with force."""

@@ -1,13 +1,14 @@
 """One part of a pack."""
 
-import threading
-from collections import OrderedDict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from kvpack.api.shelf import Shelf
 from kvpack.errors import PackError
 from kvpack.format.file import Contents
 from kvpack.format.tensors import PartTensors
@@ -16,36 +17,18 @@ from kvpack.runtime.architecture import architecture_of
 from kvpack.runtime.context import Context
 from kvpack.runtime.placement import place
 
-PARTS_HELD = 4
 
-
+@dataclass(eq=False)
 class Store:
-    """A pack's contents, and its latest parts' slots in the model's dtype. Threads may share it."""
+    """What the parts of one pack share."""
 
-    def __init__(self, contents: Contents, path: Path | None) -> None:
-        self.contents, self.path = contents, path
-        self.just_read: dict[int, PartTensors] = {}  # Spares the first question a second reading of the file.
-        self._contexts: OrderedDict[int, tuple[object, Context]] = OrderedDict()
-        self._lock = threading.Lock()
-
-    def context(self, index: int, model: Any) -> Context:
-        architecture, header = architecture_of(model.config), self.contents.header
-        key = (architecture, model.dtype, model.device)
-        with self._lock:
-            if index not in self._contexts or self._contexts[index][0] != key:
-                context = place(
-                    self.contents.prefix,
-                    self.just_read.pop(index) if index in self.just_read else self.contents.parts[index](),
-                    architecture=architecture,
-                    num_document_tokens=header.parts[index].tokens,
-                    frequencies=header.model.frequencies,
-                    dtype=model.dtype,
-                )
-                self._contexts[index] = key, context
-            self._contexts.move_to_end(index)
-            if len(self._contexts) > PARTS_HELD:
-                self._contexts.popitem(last=False)
-            return self._contexts[index][1]
+    contents: Contents
+    path: Path | None
+    shelf: Shelf
+    key: Hashable
+    """What the shelf knows this pack by."""
+    just_read: dict[int, PartTensors] = field(default_factory=dict)
+    """Spares the first question a second reading of the file."""
 
 
 class Part:
@@ -89,8 +72,30 @@ class Part:
     def _prefix_ids(self) -> list[int]:
         return self._store.contents.prefix.token_ids.tolist()
 
+    @property
+    def _key(self) -> Hashable:
+        return self._store.key, self._index
+
+    def _memory(self, model: Any) -> int:
+        """The bytes of its keys, values and biases, with the prefix."""
+        own = self._header.model
+        num_slots = self.num_slots + self._header.prefix.tokens * own.heads * len(own.windows)
+        return num_slots * (2 * own.head_size * model.dtype.itemsize + 4)
+
     def _context(self, model: Any) -> Context:
-        return self._store.context(self._index, model)
+        store, architecture = self._store, architecture_of(model.config)
+
+        def load() -> Context:
+            return place(
+                store.contents.prefix,
+                store.just_read.pop(self._index) if self._index in store.just_read else self._read(),
+                architecture=architecture,
+                num_document_tokens=self.num_tokens,
+                frequencies=self._header.model.frequencies,
+                dtype=model.dtype,
+            )
+
+        return store.shelf.get(self._key, (architecture, model.dtype, model.device), self._memory(model), load)
 
     def _tokens(self, tensors: PartTensors) -> tuple[list[int], list[int]]:
         self._require_text()

@@ -1,18 +1,19 @@
 """From questions to what the model is given: the chosen parts as one context, and each question's turn."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from kvpack.api.composition import check_joinable
-from kvpack.api.options import check_text
+from kvpack.api.messages import behind_document, checked
 from kvpack.api.part import Part
 from kvpack.api.reader import Choice, Messages, Options, Reader
 from kvpack.building.layout import room_for
 from kvpack.building.study import evaluating
 from kvpack.errors import OptionError
+from kvpack.format.header import ModelIdentity, require_document
 from kvpack.library.passages import Source
 from kvpack.runtime.architecture import architecture_of, unwrap
 from kvpack.runtime.context import Context
@@ -43,15 +44,19 @@ class Request:
 class Planner:
     """Serves one call."""
 
-    def __init__(self, reader: Reader, model: Any, tokenizer: Any, options: Options) -> None:
+    def __init__(
+        self, reader: Reader, model: Any, tokenizer: Any, options: Options, identity: ModelIdentity | None = None
+    ) -> None:
+        """Only one who owns the model, and so knows that it has not changed, may give its identity."""
         self.reader, self.model, self.tokenizer, self.options = reader, unwrap(model), tokenizer, options
-        self._identity = identify(self.model, tokenizer)
+        self._identity = identity or identify(self.model, tokenizer)
+        self._opened: dict[Hashable, Part] = {}  # The latest. They stay the same, even if a file is replaced.
 
     def requests(self, questions: Sequence[str | None]) -> list[Request]:
         if isinstance(questions, str) or not isinstance(questions, Sequence) or not questions:
             raise OptionError(f"Expected a list of one or more questions; got {questions!r}.")
-        conversations = [_conversation(self.options.messages, question) for question in questions]
-        return [Request(conversation, self._choose(conversation)) for conversation in conversations]
+        conversations = [checked(self.options.messages, question) for question in questions]
+        return [Request(behind_document(conversation), self._choose(conversation)) for conversation in conversations]
 
     def _choose(self, conversation: Messages) -> list[Choice]:
         asked = [turn["content"] for turn in conversation if turn["role"] == "user"]
@@ -61,7 +66,10 @@ class Planner:
         return choices
 
     def open(self, choices: Sequence[Choice]) -> list[Part]:
-        parts = [self.reader._open(choice) for choice in choices]
+        self._opened = {each.key: self._opened.get(each.key) or self.reader._open(each) for each in choices}
+        parts = list(self._opened.values())
+        for part in parts:
+            require_document(part._header, part.source.path or "This pack")
         check_joinable(parts)
         check_identity(parts[0]._header.model, self._identity)
         return parts
@@ -69,8 +77,8 @@ class Planner:
     def prompt(self, part: Part) -> Prompt:
         return Prompt(self.tokenizer, part._header.settings.system, part._header.settings.template_args)
 
-    def plan(self, requests: Sequence[Request]) -> tuple[Context, list[list[int]]]:
-        """One context for the batch, and its turns."""
+    def plan(self, requests: Sequence[Request], like: Context | None = None) -> tuple[Context, list[list[int]]]:
+        """One context for the batch, and its turns. They stand as they would behind `like`, if that is given."""
         choices = {choice.key: choice for request in requests for choice in request.choices}
         parts = self.open(list(choices.values()))
         prompt = self.prompt(parts[0])
@@ -81,8 +89,8 @@ class Planner:
         else:
             weights = [[_weight(request, key) for request in requests] for key in choices]
             with evaluating(self.model):
-                context = join(self.model, [part._context(self.model) for part in parts], torch.tensor(weights))
-        room = context.architecture.position_limit(context.num_tokens) - context.num_tokens - ANSWER_POSITIONS
+                context = join(self.model, [part._context(self.model) for part in parts], torch.tensor(weights), like)
+        room = context.room - ANSWER_POSITIONS
         return context, [self._turn(request, prompt, room) for request in requests]
 
     def read_text(self, part: Part, token_ids: list[int]) -> Context:
@@ -127,20 +135,3 @@ def _best_passages(request: Request) -> list[str]:
     """Each part's best passage, and then each one's second."""
     passages = [source.passages[rank].text for rank in range(2) for source in request.sources if source.passages[rank:]]
     return [*dict.fromkeys(passages)][:NUM_QUOTES]
-
-
-def _conversation(messages: Messages | None, question: str | None) -> Messages:
-    turns = [*(messages or ()), *([] if question is None else [{"role": "user", "content": question}])]
-    for turn in turns:
-        if not isinstance(turn, Mapping) or not isinstance(turn.get("content"), str):
-            raise OptionError("A question is a string, and a message has a role and a string as its content.")
-        if turn.get("role") not in ("user", "assistant"):
-            raise OptionError(
-                f"A message's role must be user or assistant; got {turn.get('role')!r}. "
-                "A system prompt stands before the document, so give it when you build the pack."
-            )
-        if turn["content"] or turn["role"] == "user":
-            check_text(turn["content"], "The question" if turn["role"] == "user" else "An earlier answer")
-    if not turns or turns[0]["role"] != "user" or turns[-1]["role"] != "user":
-        raise OptionError("Give a question, or messages that start and end with the user's turn.")
-    return turns

@@ -13,6 +13,8 @@ from kvpack.progress import Progress, silent
 
 if TYPE_CHECKING:
     from kvpack.api.answers import Answer, AnswerStream
+    from kvpack.api.chat import Chat
+    from kvpack.api.pack import Pack
     from kvpack.api.part import Part
 
 Messages = Sequence[Mapping[str, str]]
@@ -40,11 +42,18 @@ class Reading(TypedDict, total=False):
     exact: bool
 
 
-class Answering(Reading, total=False):
-    all_parts: bool
+class Writing(TypedDict, total=False):
+    """The options that say how the model writes."""
+
     max_new_tokens: int
     temperature: float
+    top_p: float
+    stop: str | Sequence[str]
     seed: int | None
+
+
+class Answering(Reading, Writing, total=False):
+    all_parts: bool
     progress: Progress
 
 
@@ -58,11 +67,15 @@ class Options:
     all_parts: bool = False
     max_new_tokens: int = DEFAULT_MAX_NEW_TOKENS
     temperature: float = 0.0
+    top_p: float = 1.0
+    stop: str | Sequence[str] = ()
     seed: int | None = None
     progress: Progress = silent
 
     def __post_init__(self) -> None:
-        check_sampling(self.max_new_tokens, self.temperature, self.seed)
+        check_sampling(self.max_new_tokens, self.temperature, self.top_p, self.seed)
+        if not all(isinstance(text, str) and text for text in self.stop_texts):
+            raise OptionError(f"stop is a text, or a list of texts, and none may be empty; got {self.stop!r}.")
         if self.top_k is not None:
             check_top_k(self.top_k)
         if self.top_k is not None and (self.all_parts or self.parts is not None):
@@ -71,6 +84,10 @@ class Options:
             raise OptionError(
                 "Quotes come from a search, and reading all parts makes none. Leave out one or the other."
             )
+
+    @property
+    def stop_texts(self) -> Sequence[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop
 
 
 class Reader(ABC):
@@ -141,6 +158,26 @@ class Reader(ABC):
         from kvpack.api.answering import stream
 
         return stream(self, model, tokenizer, question, Options(**options))
+
+    def chat(
+        self,
+        model: Any,
+        tokenizer: Any,
+        *,
+        max_live_tokens: int | None = None,
+        ratio: float | None = None,
+        effort: str | None = None,
+        top_k: int | None = None,
+        resume: "Pack | None" = None,
+        progress: Progress = silent,
+    ) -> "Chat":
+        """Hold a conversation. Past max_live_tokens, its older exchanges are compacted at this ratio and effort.
+
+        The pack of a saved conversation goes on with it. Pass that as resume to go on over these documents instead.
+        """
+        from kvpack.api.chat import Chat
+
+        return Chat(self, model, tokenizer, max_live_tokens, ratio, effort, top_k, resume, progress)
 
     def _choose(self, query: str, options: Options) -> list[Choice]:
         """The parts to read, the best first."""

@@ -9,7 +9,7 @@ from typing import Any
 
 import msgspec
 
-from kvpack.api.build import Recipe, build_document
+from kvpack.api.build import PARTS_STAGE, Recipe, build_document
 from kvpack.api.folders import FileResult
 from kvpack.api.models import load_model
 from kvpack.building.assembly import source_of
@@ -66,7 +66,7 @@ class Worker:
                 self._order.recipe,
                 collection=job.collection,
                 spool_folder=job.pack.parent,
-                on_part=on_part,
+                progress=lambda stage, done, total: on_part(done / total) if stage == PARTS_STAGE else None,
             )
             pack.save(job.pack, force=self._order.force)
         except KvpackError as error:

@@ -1,15 +1,15 @@
 """Make a pack's contents from its parts' studies, and measure each part's fidelity as it will be stored."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from itertools import accumulate
+from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 
 from kvpack.building.compaction import compact
 from kvpack.building.fidelity import fidelity_of, mean_kl
+from kvpack.building.layout import Layout
 from kvpack.building.study import Study, evaluating
-from kvpack.errors import ModelError
 from kvpack.format.document import Document
 from kvpack.format.file import Contents
 from kvpack.format.header import Estimate, Header, ModelIdentity, PartInfo, PrefixInfo, Settings, SourceInfo
@@ -20,10 +20,10 @@ from kvpack.format.tensors import (
     named,
     stored_floats,
     stored_integers,
-    stored_slots,
 )
 from kvpack.format.text import digest
 from kvpack.progress import Progress, silent
+from kvpack.runtime.context import Context
 from kvpack.runtime.placement import place
 
 
@@ -75,20 +75,49 @@ def assemble_one(study: Study, settings: Settings) -> Contents:
 
 
 def fit_part(study: Study, settings: Settings, *, keep_text: bool = True, progress: Progress = silent) -> FittedPart:
+    layout = study.layout
     with evaluating(study.model):
-        part = _part(study, settings, keep_text, progress)
+        tensors = compact(study, settings, progress).tensors(settings.bits)
         progress("Measuring fidelity", 0, 1)
-        estimate = _estimate(study, stored_prefix(study, settings.bits), part)
+        context = place(
+            stored_prefix(study, settings.bits),
+            tensors,
+            architecture=study.full.architecture,
+            num_document_tokens=len(layout.token_ids),
+            frequencies=study.identity.frequencies,
+            dtype=study.model.dtype,
+        )
+        estimate = estimate_of(study, context)
         progress("Measuring fidelity", 1, 1)
+    return finish_part(tensors, layout, estimate, settings.ratio, keep_text=keep_text)
+
+
+def finish_part(
+    tensors: PartTensors,
+    layout: Layout,
+    estimate: Estimate,
+    ratio: float,
+    *,
+    keep_text: bool = True,
+    kind: Literal["document", "conversation"] = "document",
+) -> FittedPart:
+    """Give the slots their text and their entry in the header."""
+    if keep_text:
+        tensors = replace(
+            tensors,
+            text=torch.frombuffer(bytearray(layout.text.encode()), dtype=torch.uint8),
+            token_ids=stored_integers(layout.token_ids),
+            token_lengths=stored_integers(layout.token_lengths),
+        )
     info = PartInfo(
-        kind="document",
-        tokens=len(study.layout.token_ids),
-        slots=len(part.bias),
+        kind=kind,
+        tokens=len(layout.token_ids),
+        slots=len(tensors.bias),
         estimate=estimate,
-        checksum=checksum(named(part)),
-        span=study.layout.span,
+        checksum=checksum(named(tensors)),
+        span=layout.span,
     )
-    return FittedPart(settings.ratio, info, study.layout.text, lambda: part)
+    return FittedPart(ratio, info, layout.text, lambda: tensors)
 
 
 def stored_prefix(study: Study, bits: int) -> PrefixTensors:
@@ -100,36 +129,17 @@ def stored_prefix(study: Study, bits: int) -> PrefixTensors:
     return PrefixTensors(keys, values, stored_integers(ids))
 
 
-def _part(study: Study, settings: Settings, keep_text: bool, progress: Progress) -> PartTensors:
-    layout = study.layout
-    heads, origins = zip(*compact(study, settings, progress), strict=True)
-    keys, values, bias = zip(*heads, strict=True)
-    if not all(tensor.isfinite().all() for tensor in (*keys, *values, *bias)):
-        raise ModelError(f"The model overflowed in {study.model.dtype} on the probes. Use bfloat16 or float32.")
-    return PartTensors(
-        **stored_slots(keys, values, settings.bits),
-        bias=torch.cat(bias),
-        origins=stored_integers(torch.cat(origins)),
-        offsets=stored_integers([0, *accumulate(map(len, origins))]),
-        text=torch.frombuffer(bytearray(layout.text.encode()), dtype=torch.uint8) if keep_text else None,
-        token_ids=stored_integers(layout.token_ids) if keep_text else None,
-        token_lengths=stored_integers(layout.token_lengths) if keep_text else None,
-    )
-
-
-def _estimate(study: Study, prefix: PrefixTensors, part: PartTensors) -> Estimate:
-    context = place(
-        prefix,
-        part,
-        architecture=study.full.architecture,
-        num_document_tokens=len(study.layout.token_ids),
-        frequencies=study.identity.frequencies,
-        dtype=study.model.dtype,
-    )
-    kl = mean_kl(study.model, context, study.answers.held_back)
+def estimate_of(study: Study, context: Context) -> Estimate:
+    kl, without = mean_kl(study.model, context, study.answers.held_back), study.kl_without_document
     return Estimate(
-        fidelity=fidelity_of(kl, study.kl_without_document),
-        kl=kl,
-        kl_without_document=study.kl_without_document,
-        probes=len(study.answers.held_back),
+        fidelity=fidelity_of(kl, without), kl=kl, kl_without_document=without, probes=len(study.answers.held_back)
     )
+
+
+def mean_estimate(*weighted: tuple[Estimate, int]) -> Estimate:
+    """That of several stretches, each with its number of tokens."""
+    total = sum(count for _, count in weighted)
+    kl = sum(estimate.kl * count for estimate, count in weighted) / total
+    without = sum(estimate.kl_without_document * count for estimate, count in weighted) / total
+    probes = sum(estimate.probes for estimate, _ in weighted)
+    return Estimate(fidelity=fidelity_of(kl, without), kl=kl, kl_without_document=without, probes=probes)

@@ -11,8 +11,9 @@ from kvpack.building.effort import effort_for
 from kvpack.building.study import evaluating
 from kvpack.format.header import Settings
 from kvpack.runtime.architecture import architecture_of
-from kvpack.runtime.decoding import decode_all
+from kvpack.runtime.decoding import decode
 from kvpack.runtime.prefill import prefill
+from kvpack.runtime.sampling import Sampling
 
 _TRIAL_TOKENS, _TRIAL_STEPS, _TRIAL_BATCH = 256, 3, 16
 _QUESTION_TOKENS = 22
@@ -38,7 +39,7 @@ class Pace:
             context = prefill(model, [0] * count).context()  # This also warms the model up.
             reading = _seconds(lambda: prefill(model, [0] * count))
             turns = [[0]] * _TRIAL_BATCH
-            decoding = _seconds(lambda: decode_all(model, context, turns, stop=set(), max_new_tokens=_TRIAL_STEPS))
+            decoding = _seconds(lambda: decode(model, context, turns, Sampling((), _TRIAL_STEPS)))
         per_token = 2 * architecture.num_layers * architecture.num_query_heads * architecture.head_size
         return cls(reading / count, decoding / _TRIAL_STEPS, model.num_parameters(exclude_embeddings=True) / per_token)
 

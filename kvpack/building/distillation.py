@@ -3,7 +3,6 @@
 A head's own fit sees neither which of its errors matter, nor the errors that earlier layers pass on.
 """
 
-import dataclasses
 import random
 
 import torch
@@ -19,7 +18,7 @@ from kvpack.runtime.context import Context, SlotLayer
 
 BATCH_LESSONS = 4
 # A step's size, against that of a head's own refinement. A few answers give a far noisier gradient.
-STEP_SCALE = 0.2
+STEP_SCALE, PORTABLE_STEP_SCALE = 0.2, 0.06
 WARM_UP_STEPS = 3
 # Above this fidelity there is less left to gain than the steps' own noise.
 ENOUGH = 0.99
@@ -34,10 +33,16 @@ def distil(
         return {}
     descents = {
         # Keys that are rounded already stay where they are.
-        head: Descent(_references(study, head, slots), slots[head], num_steps, moves_keys=settings.bits >= 16)
+        head: Descent(
+            _references(study, head, slots),
+            slots[head],
+            num_steps,
+            moves_keys=not settings.fits_rounding,
+            has_bias=not settings.portable,
+        )
         for head in moved
     }
-    rng = random.Random(settings.seed)
+    rng, scale = random.Random(settings.seed), PORTABLE_STEP_SCALE if settings.portable else STEP_SCALE
     order: list[Lesson] = []
     for step in range(num_steps):
         progress("Distilling", step, num_steps)
@@ -52,7 +57,7 @@ def distil(
             # Unlike backward, this leaves no gradient on the user's weights.
             gradients = torch.autograd.grad(loss, list(leaves.values()))
         for descent, gradient in zip(descents.values(), gradients, strict=True):
-            descent.step(gradient, STEP_SCALE * min(1, (step + 1) / WARM_UP_STEPS))
+            descent.step(gradient, scale * min(1, (step + 1) / WARM_UP_STEPS))
     result = {head: split(descent.joined) for head, descent in descents.items()}
     is_better = _kl(study, slots | result) < before
     progress("Distilling", num_steps, num_steps)
@@ -69,10 +74,10 @@ def _kl(study: Study, slots: dict[Head, Slots]) -> float:
 
 def _context(study: Study, slots: dict[Head, Slots]) -> Context:
     """The full cache, with the slots in place of the span in the layers that can shrink."""
-    context, before, after = study.full.context(), slice(study.span.start), slice(study.span.stop, None)
-    layers = list(context.layers)
+    full, before, after = study.full, slice(study.span.start), slice(study.span.stop, None)
+    layers = {}
     for layer in study.layers:
-        heads = [(layer, index) for index in range(context.architecture.num_heads)]
+        heads = [(layer, index) for index in range(full.architecture.num_heads)]
         whole = [join(study.slots_at(head, before), slots[head], study.slots_at(head, after)) for head in heads]
-        layers[layer] = SlotLayer([(k.to(context.dtype), v.to(context.dtype), bias) for k, v, bias in whole])
-    return dataclasses.replace(context, layers=layers)
+        layers[layer] = SlotLayer([(k.to(full.dtype), v.to(full.dtype), bias) for k, v, bias in whole])
+    return full.context(layers)

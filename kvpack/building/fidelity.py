@@ -9,7 +9,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from kvpack.runtime.context import Context
-from kvpack.runtime.decoding import decode, inputs_for
+from kvpack.runtime.decoding import run, turns_behind
+from kvpack.runtime.inputs import inputs_for
+from kvpack.runtime.sampling import Sampling
 
 ANSWER_TOKENS = 32
 LESSON_TOKENS = 64
@@ -58,15 +60,14 @@ def write_answers(
     **sampling: Any,
 ) -> list[Exchange]:
     """Answer the turns in one batch, greedily by default, and return the exchanges of those from first_kept on."""
-    tokens: dict[int, list[int]] = {row: [] for row in range(first_kept, len(turns))}
-    log_probs: dict[int, list[Tensor]] = {row: [] for row in tokens}
-    for step in decode(model, context, turns, stop=stop, max_new_tokens=max_new_tokens, **sampling):
-        for row in tokens.keys() & step.keys():
-            token, logits = step[row]
-            tokens[row].append(token)
-            log_probs[row].append(logits.log_softmax(dim=-1))
+    seated = turns_behind(context, turns, Sampling(stop, max_new_tokens, **sampling))
+    kept = range(first_kept, len(turns))
+    log_probs: dict[int, list[Tensor]] = {row: [] for row in kept}
+    for step in run(model, seated):
+        for row in log_probs.keys() & step.keys():
+            log_probs[row].append(step[row].log_softmax(dim=-1))
         on_step()
-    return [Exchange(turns[row], tokens[row], torch.stack(log_probs.pop(row))) for row in tokens]
+    return [Exchange(turns[row], seated[row].answer, torch.stack(log_probs.pop(row))) for row in kept]
 
 
 def follow(model: PreTrainedModel, context: Context, exchanges: Sequence[Exchange | Lesson]) -> Iterator[Tensor]:

@@ -1,14 +1,15 @@
 """A document as the tokens of its parts, behind the template's prefix and checked against the model's window."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Any
 
 from transformers import PreTrainedConfig
 
 from kvpack.building.limits import DEFAULT_PART_TOKENS, FEWEST_PART_TOKENS, MAX_PART_TOKENS, SPARE_POSITIONS
-from kvpack.building.splitting import split
+from kvpack.building.splitting import Span, split
 from kvpack.errors import DocumentError, ModelError, OptionError
 from kvpack.format.document import Document
 from kvpack.format.header import Settings
@@ -45,20 +46,48 @@ def lay_out(config: PreTrainedConfig, tokenizer: Any, document: Document, settin
     if max(prefix_ids + token_ids) >= config.get_text_config(decoder=True).vocab_size:
         raise ModelError("The tokenizer gives tokens that the model does not have. Use the model's own tokenizer.")
 
-    def part(text: str, span: tuple[int, int] | None) -> Layout:
-        ids, own_ends = (token_ids, ends) if span is None else prompt.document(text)
-        lengths = [end - start for start, end in pairwise(accumulate([0, *own_ends[:-1], len(text)], max))]
-        num_recent = settings.keep_recent if span is None or span[1] == len(document.text) else 0
-        return Layout(text, span, prompt, prefix_ids, ids, lengths, min(num_recent, len(ids)))
-
     room = room_for(architecture, len(prefix_ids), len(token_ids))
     if len(token_ids) <= min(room, settings.part_tokens or room):
-        layouts = [part(document.text, None)]
+        num_recent = min(settings.keep_recent, len(token_ids))
+        layouts = [
+            Layout(document.text, None, prompt, prefix_ids, token_ids, token_lengths(ends, document.text), num_recent)
+        ]
     else:
-        limit = _part_limit(architecture, len(prefix_ids), settings.part_tokens)
-        layouts = [part(*piece) for piece in split(document, prompt, ends, limit)]
+        limit = part_limit(architecture, len(prefix_ids), settings.part_tokens)
+        layouts = _parts(split(document, prompt, ends, limit), prompt, prefix_ids, settings.keep_recent)
     _check_recent(layouts[-1], settings.ratio)
     return layouts
+
+
+def lay_out_more(
+    architecture: Architecture,
+    prompt: Prompt,
+    prefix_ids: list[int],
+    document: Document,
+    last: Span,
+    settings: Settings,
+) -> list[Layout]:
+    """Parts for the text after the span of the last one. The recent tokens are as many as the budget allows."""
+    ends = [last[0] + end for end in prompt.document(document.text[last[0] :])[1]]
+    limit = part_limit(architecture, len(prefix_ids), settings.part_tokens)
+    *others, final = _parts(split(document, prompt, ends, limit, last), prompt, prefix_ids, settings.keep_recent)
+    return [
+        *others,
+        replace(final, num_recent=min(final.num_recent, slots_per_head(settings.ratio, len(final.token_ids)))),
+    ]
+
+
+def _parts(pieces: Iterable[tuple[str, Span]], prompt: Prompt, prefix_ids: list[int], keep_recent: int) -> list[Layout]:
+    layouts = []
+    for text, span in pieces:
+        token_ids, ends = prompt.document(text)
+        layouts.append(Layout(text, span, prompt, prefix_ids, token_ids, token_lengths(ends, text), 0))
+    return [*layouts[:-1], replace(layouts[-1], num_recent=min(keep_recent, len(layouts[-1].token_ids)))]
+
+
+def token_lengths(ends: list[int], text: str) -> list[int]:
+    """From where each token ends. The first and the last take the white space around the text."""
+    return [end - start for start, end in pairwise(accumulate([0, *ends[:-1], len(text)], max))]
 
 
 def room_for(architecture: Architecture, num_prefix: int, num_tokens: int) -> int:
@@ -66,7 +95,7 @@ def room_for(architecture: Architecture, num_prefix: int, num_tokens: int) -> in
     return min(MAX_PART_TOKENS, architecture.position_limit(num_prefix + num_tokens) - SPARE_POSITIONS - num_prefix)
 
 
-def _part_limit(architecture: Architecture, num_prefix: int, chosen: int | None) -> int:
+def part_limit(architecture: Architecture, num_prefix: int, chosen: int | None) -> int:
     room = room_for(architecture, num_prefix, 0)
     if room < FEWEST_PART_TOKENS:
         raise DocumentError(

@@ -63,11 +63,18 @@ class Probes:
 
 
 def make_probes(
-    text: str, prompt: Prompt, questions: Sequence[str] = (), *, end: list[int], room: int, settings: Settings
+    text: str,
+    prompt: Prompt,
+    questions: Sequence[str] = (),
+    *,
+    end: list[int],
+    room: int,
+    settings: Settings,
+    effort: Effort,
 ) -> Probes:
     """end closes an answer, and room is the most tokens that a probe may have."""
     rng = random.Random(settings.seed)
-    effort, passages, unseen = _hold_back(text, prompt, settings, rng)
+    passages, unseen = _hold_back(text, prompt, settings, effort, rng)
     held_back = _distinct([prompt.question(question) for question in unseen])
 
     def ask(words: list[str]) -> list[int]:
@@ -95,7 +102,8 @@ def make_probes(
 
 def held_back_questions(text: str, prompt: Prompt, settings: Settings) -> list[str]:
     """The questions that make_probes holds back, as text."""
-    return _hold_back(text, prompt, settings, random.Random(settings.seed))[2]
+    effort = effort_for(settings.effort, len(prompt.document(text)[0]))
+    return _hold_back(text, prompt, settings, effort, random.Random(settings.seed))[1]
 
 
 def split_passages(text: str, prompt: Prompt, shortest: int) -> list[list[str]]:
@@ -123,15 +131,14 @@ def _expect(question: str, prompt: Prompt, room: int) -> list[int]:
 
 
 def _hold_back(
-    text: str, prompt: Prompt, settings: Settings, rng: random.Random
-) -> tuple[Effort, list[list[str]], list[str]]:
-    """The text's effort and passages, and the questions on them that the fit never sees."""
-    effort = effort_for(settings.effort, len(prompt.document(text)[0]))
+    text: str, prompt: Prompt, settings: Settings, effort: Effort, rng: random.Random
+) -> tuple[list[list[str]], list[str]]:
+    """The text's passages, and the questions on them that the fit never sees."""
     passages = split_passages(text, prompt, effort.passage_tokens)
     # A search would chase the noise of a few.
     count = effort.num_held_back * (1 if settings.min_fidelity is None else 3)
     questions = (_question(words, prompt, rng) for words in _spread(passages, count, rng))
-    return effort, passages, list(dict.fromkeys(questions))
+    return passages, list(dict.fromkeys(questions))
 
 
 def _question(words: list[str], prompt: Prompt, rng: random.Random) -> str:

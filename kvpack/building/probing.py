@@ -12,7 +12,7 @@ from kvpack.building.fidelity import ANSWER_TOKENS, Exchange, Lesson, write_answ
 from kvpack.building.probes import Probes
 from kvpack.progress import Progress
 from kvpack.runtime.context import Context
-from kvpack.runtime.decoding import inputs_for
+from kvpack.runtime.inputs import inputs_for
 from kvpack.runtime.recording import RecordingLayer
 
 BATCH_TOKENS = 512  # Of quoted probes. Larger batches hold more padding.

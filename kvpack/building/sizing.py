@@ -12,7 +12,7 @@ from kvpack.building.layout import Layout
 from kvpack.errors import OptionError
 from kvpack.format.header import ModelIdentity, Settings
 from kvpack.format.tensors import stored_integers
-from kvpack.matching.budget import slots_per_head
+from kvpack.matching.budget import ratio_of, slots_per_head
 
 # More than the safetensors table and the header's counts, checksums and estimates can take.
 _PACK_BYTES, _PART_BYTES = 700, 1500
@@ -48,14 +48,14 @@ def ratio_for_size(layouts: Sequence[Layout], size_at: Callable[[float], int], m
     """The largest ratio whose file fits."""
     longest, last = max(len(layout.token_ids) for layout in layouts), layouts[-1]
     fewest = max(1, math.ceil(last.num_recent * longest / len(last.token_ids)))
-    per_head = bisect_right(range(1, longest + 1), max_size, key=lambda count: size_at(_ratio_of(count, longest)))
+    per_head = bisect_right(range(1, longest + 1), max_size, key=lambda count: size_at(ratio_of(count, longest)))
     if per_head < fewest:
         raise OptionError(
             f"No pack of this document fits in {max_size:,} bytes. The smallest takes "
-            f"{size_at(_ratio_of(fewest, longest)):,}, and keeps next to nothing"
+            f"{size_at(ratio_of(fewest, longest)):,}, and keeps next to nothing"
             f"{' but the recent tokens' * bool(last.num_recent)}. Allow more."
         )
-    return _ratio_of(per_head, longest)
+    return ratio_of(per_head, longest)
 
 
 def smallest_reaching(fidelity: float, most: float, layout: Layout, make: Callable[[float], FittedPart]) -> FittedPart:
@@ -66,7 +66,7 @@ def smallest_reaching(fidelity: float, most: float, layout: Layout, make: Callab
     while enough > max(too_few + 1, too_few * _SEARCH_PRECISION):
         # Until one has failed, step down by thirds: the smallest packs are almost never the answer.
         middle = max(too_few + 1, int(math.sqrt(too_few * enough) if too_few else enough / 3))
-        if _fidelity(part := make(_ratio_of(middle, num_tokens))) >= fidelity:
+        if _fidelity(part := make(ratio_of(middle, num_tokens))) >= fidelity:
             enough, best = middle, part
         else:
             too_few = middle
@@ -83,9 +83,3 @@ def _fidelity(part: FittedPart) -> float:
     if part.info.estimate.fidelity is None:
         raise OptionError("This document makes almost no difference to the model, so it has no fidelity. Give a ratio.")
     return part.info.estimate.fidelity
-
-
-def _ratio_of(per_head: int, num_tokens: int) -> float:
-    """The shortest decimal that gives exactly this budget."""
-    ratios = (per_head * 10**digits // num_tokens / 10**digits for digits in range(8))
-    return next(ratio for ratio in ratios if slots_per_head(ratio, num_tokens) == per_head)

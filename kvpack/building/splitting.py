@@ -28,13 +28,16 @@ _SPACE = re.compile(r"\s*")
 Span = tuple[int, int]
 
 
-def split(document: Document, prompt: Prompt, ends: list[int], limit: int) -> Iterator[tuple[str, Span]]:
+def split(
+    document: Document, prompt: Prompt, ends: list[int], limit: int, after: Span = (0, 0)
+) -> Iterator[tuple[str, Span]]:
     """Each part's text, of at most `limit` tokens, and the span of the document that it ends with.
 
     ends says where each token of the whole text ends. A part opens with the title and the headings above it. Unless it
     starts at a heading it then repeats the end of the part before, so that a fact across the cut is whole in one part.
+    after is the span of the last part that there is already.
     """
-    text, done, earlier = document.text, 0, 0
+    text, (earlier, done) = document.text, after
     heading_starts = {heading.start for heading in document.headings}
     while done < len(text):
         start = done if done == 0 or done in heading_starts else _overlap(text, ends, earlier, done, limit)

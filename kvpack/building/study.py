@@ -22,9 +22,9 @@ from kvpack.matching.fit import Slots
 from kvpack.matching.references import References
 from kvpack.progress import Progress, silent
 from kvpack.runtime.architecture import Architecture, architecture_of
-from kvpack.runtime.decoding import input_device, stop_ids
 from kvpack.runtime.devices import require_memory
 from kvpack.runtime.identity import identify
+from kvpack.runtime.inputs import input_device, stop_ids
 from kvpack.runtime.prefill import FullCache, prefill
 from kvpack.runtime.recording import recording
 from kvpack.runtime.selfcheck import check_family
@@ -79,19 +79,27 @@ def study_part(
     settings: Settings,
     questions: Sequence[str] = (),
     progress: Progress = silent,
+    *,
+    full: FullCache | None = None,
+    effort: Effort | None = None,
 ) -> Study:
-    """questions are those that the user expects."""
+    """questions are those that the user expects.
+
+    The layout's tokens are read behind the prefix, unless they are given as the first of `full`, behind earlier slots.
+    """
     tokenizer = layout.prompt.tokenizer
-    architecture, effort = architecture_of(model.config), effort_for(settings.effort, len(layout.token_ids))
+    architecture, effort = architecture_of(model.config), effort or effort_for(settings.effort, len(layout.token_ids))
     identity = identify(model, tokenizer)
-    num_prefix, num_tokens = len(layout.prefix_ids), len(layout.token_ids)
+    num_prefix, num_tokens = len(layout.prefix_ids) if full is None else 0, len(layout.token_ids)
     _check_memory(model, architecture, num_prefix + num_tokens)
     if effort.distil_steps and any(weight.is_inference() for weight in model.parameters()):
         raise ModelError("The best effort needs gradients. Load the model outside torch.inference_mode.")
     end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-    probes = make_probes(layout.text, layout.prompt, questions, end=end, room=SPARE_POSITIONS, settings=settings)
+    probes = make_probes(
+        layout.text, layout.prompt, questions, end=end, room=SPARE_POSITIONS, settings=settings, effort=effort
+    )
     keeps_all = slots_per_head(settings.ratio, num_tokens) == num_tokens and settings.min_fidelity is None
-    is_lossless = keeps_all and settings.bits >= 16
+    is_lossless = keeps_all and not settings.fits_rounding
     if is_lossless:
         probes = Probes(held_back=probes.held_back)
     span = slice(num_prefix, num_prefix + max(1, num_tokens - layout.num_recent))
@@ -103,7 +111,7 @@ def study_part(
             progress("Reading the document", layer, architecture.num_layers)
 
         started = time.perf_counter()
-        full = prefill(model, layout.prefix_ids + layout.token_ids, report_layer)
+        full = full or prefill(model, layout.prefix_ids + layout.token_ids, report_layer)
         prefill_seconds = time.perf_counter() - started
         report_layer(architecture.num_layers)
 
@@ -113,7 +121,7 @@ def study_part(
         quote(model, context, probes.quoted, progress)
         stop = stop_ids(model, tokenizer)
         answers = answer(model, context, recorders.values(), probes, effort, stop, generator, progress)
-        no_document = prefill(model, layout.prefix_ids).context()
+        no_document = full.earlier or prefill(model, layout.prefix_ids).context()
         kl_without_document = mean_kl(model, no_document, answers.held_back)
         layers = {
             index: LayerStudy(

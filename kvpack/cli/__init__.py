@@ -6,19 +6,25 @@ import sys
 import typer
 
 import kvpack
+from kvpack.cli.append import append
 from kvpack.cli.ask import ask
 from kvpack.cli.build import build
+from kvpack.cli.chat import chat
 from kvpack.cli.evaluate import evaluate
 from kvpack.cli.extract import extract
 from kvpack.cli.inspect import inspect
 from kvpack.cli.search import search
+from kvpack.cli.serve import serve
 from kvpack.cli.terminal import complain
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(build)
 app.command()(inspect)
 app.command()(ask)
+app.command()(chat)
 app.command()(search)
+app.command()(append)
+app.command()(serve)
 app.command("eval")(evaluate)
 app.command()(extract)
 

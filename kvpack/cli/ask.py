@@ -1,7 +1,6 @@
 """kvpack ask"""
 
 import dataclasses
-import os
 from pathlib import Path
 from typing import Annotated, Any, NoReturn
 
@@ -11,10 +10,8 @@ import kvpack
 from kvpack.api.options import DEFAULT_MAX_NEW_TOKENS, check_text
 from kvpack.api.reader import Options
 from kvpack.cli import options, sources, summary
+from kvpack.cli.answers import note_cuts, print_stream, source_lines
 from kvpack.cli.terminal import out, print_json, printable, progress_bars, tell
-from kvpack.progress import Progress
-
-_SOURCES_SHOWN = 5
 
 
 def ask(
@@ -26,15 +23,13 @@ def ask(
         str | None,
         Option("--questions", metavar="FILE", help="Answer many in one batch: a question a line, or JSON Lines."),
     ] = None,
-    top_k: Annotated[
-        int | None, Option(metavar="N", help="Read the N best parts. Default: up to 3, of those close to the best.")
-    ] = None,
+    top_k: options.TopK = None,
     all_parts: Annotated[bool, Option("--all", help="Answer from each part, and combine the answers.")] = False,
     quote: Annotated[bool, Option("--quote", help="Put the best passages, exact, beside the question.")] = False,
     exact: Annotated[bool, Option("--exact", help="Read the stored text in place of the slots. Slower.")] = False,
-    max_new_tokens: Annotated[int, Option(metavar="N", help="The longest answer.")] = DEFAULT_MAX_NEW_TOKENS,
-    temperature: Annotated[float, Option(metavar="T", help="0 takes the likeliest token; more is more random.")] = 0.0,
-    seed: Annotated[int | None, Option(metavar="N", help="Makes sampling repeatable.")] = None,
+    max_new_tokens: options.MaxNewTokens = DEFAULT_MAX_NEW_TOKENS,
+    temperature: options.Temperature = 0.0,
+    seed: options.SamplingSeed = None,
     model: options.Model = None,
     revision: options.Revision = None,
     adapter: options.Adapter = None,
@@ -60,7 +55,7 @@ def ask(
     is_streamed = questions_file is None and not as_json
 
     with progress_bars() as progress:
-        reader = _open(paths, progress)
+        reader = sources.open_reader(paths, progress)
         is_searched = isinstance(reader, kvpack.Library) and not all_parts
         if is_searched and is_streamed and not reader.search(questions[0], top_k=1):
             _no_match(1, 1)  # Not worth loading the model for.
@@ -72,8 +67,8 @@ def ask(
         else:
             answers = reader.ask_many(*loaded, questions, progress=progress, **asking)
     if is_streamed:
-        answers = [_print_stream(stream)] if stream.sources else _no_match(1, 1)
-        for line in _source_lines(answers[0], reader.num_parts, quote):
+        answers = [print_stream(stream)] if stream.sources else _no_match(1, 1)
+        for line in source_lines(answers[0], reader.num_parts, quote):
             tell(line, "dim")
     elif as_json:
         records = [_record(*pair, reader.num_parts) for pair in zip(questions, answers, strict=True)]
@@ -81,43 +76,14 @@ def ask(
     else:
         for question, answer in zip(questions, answers, strict=True):
             out.print(printable(question), style="bold", soft_wrap=True)
-            lines = [answer.text.strip(), *_source_lines(answer, reader.num_parts, quote)]
+            lines = [answer.text.strip(), *source_lines(answer, reader.num_parts, quote)]
             print(printable("\n".join(lines)), end="\n\n")
     if not exact:
         for path in dict.fromkeys(source.path for answer in answers for source in answer.sources if source.path):
             summary.warn_if_low(kvpack.read_header(path), None if [path] == [*map(Path, paths)] else path)
-    _note_cuts(answers, max_new_tokens)
+    note_cuts(answers, max_new_tokens)
     if unmatched := sum(answer.finish_reason == "no_match" for answer in answers):
         _no_match(unmatched, len(answers))
-
-
-def _open(paths: list[str], progress: Progress) -> "kvpack.Library | kvpack.Composition":
-    if any(map(os.path.isdir, paths)):
-        return sources.open_library(paths, progress)
-    for path in paths:
-        kvpack.read_header(path)  # Its errors need no torch.
-    return kvpack.compose([kvpack.load(path) for path in paths])
-
-
-def _print_stream(stream: "kvpack.AnswerStream") -> "kvpack.Answer":
-    for piece in stream:
-        print(printable(piece), end="", flush=True)
-    print()
-    assert stream.answer is not None
-    return stream.answer
-
-
-def _source_lines(answer: "kvpack.Answer", num_parts: int, quote: bool) -> list[str]:
-    """None for one plain pack, where the source goes without saying."""
-    read = answer.sources
-    if not read or (num_parts == 1 and not read[0].passages):
-        return []
-    lines = [f"Sources (read {len(read):,} of {summary.count_of(num_parts, 'part')}):"]
-    for source in read[:_SOURCES_SHOWN]:
-        lines.append(f"  {sources.describe(source)}")
-        if quote and source.passages and source is read[0]:
-            lines.append(f"    > {' '.join(source.passages[0].text.split())}")
-    return lines + [f"  and {len(read) - _SOURCES_SHOWN:,} more"] * (len(read) > _SOURCES_SHOWN)
 
 
 def _record(question: str, answer: "kvpack.Answer", num_parts: int) -> dict[str, Any]:
@@ -129,12 +95,3 @@ def _no_match(count: int, total: int) -> NoReturn:
     which = "the question" if total == 1 else f"{count:,} of {total:,} questions"
     tell(f"Nothing matched {which}. Try other words, or --all to read every part.", "yellow")
     raise Exit(1)
-
-
-def _note_cuts(answers: "list[kvpack.Answer]", max_new_tokens: int) -> None:
-    lengths = [len(answer.token_ids) for answer in answers if answer.finish_reason == "length"]
-    which = "The answer was" if len(answers) == 1 else f"{len(lengths)} of {len(answers)} answers were"
-    if lengths and min(lengths) < max_new_tokens:
-        tell(f"{which} cut off: the model has no more positions. Rebuild with --part-tokens 1024.", "yellow")
-    elif lengths:
-        tell(f"{which} cut off at {max_new_tokens} tokens. Raise --max-new-tokens for more.", "yellow")

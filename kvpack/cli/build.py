@@ -1,7 +1,6 @@
 """kvpack build"""
 
 import os
-import shlex
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,7 +8,7 @@ from typer import Argument, Exit, Option
 
 import kvpack
 from kvpack.cli import folders, options, summary
-from kvpack.cli.terminal import out, print_json, printable, progress_bars, warn
+from kvpack.cli.terminal import progress_bars
 from kvpack.library.reading import is_pack
 
 Patterns = list[str] | None
@@ -34,6 +33,7 @@ def build(
         Option(metavar="SHARE", help="In place of a ratio: the smallest pack that reaches this, such as 0.98."),
     ] = None,
     effort: options.Effort = None,
+    portable: options.Portable = None,
     questions_file: Annotated[
         str | None,
         Option("--questions", metavar="FILE", help="Questions that you expect, a line each or as JSON Lines."),
@@ -95,6 +95,7 @@ def build(
         max_size=None if max_size is None else options.parse_size(max_size),
         min_fidelity=min_fidelity,
         effort=effort,
+        portable=portable,
         questions=None if questions_file is None else kvpack.read_questions(questions_file),
         keep_recent=keep_recent,
         part_tokens=part_tokens,
@@ -124,14 +125,4 @@ def build(
 def _build_one(document: str, output: str | None, arguments: dict[str, Any], as_json: bool) -> None:
     with progress_bars() as progress:
         result = kvpack.build_file(document, output, progress=progress, **arguments)
-    header = result.pack.header
-    if as_json:
-        print_json({**summary.as_json(result.path, header), "seconds": result.seconds, "replaced": result.replaced})
-    else:
-        headline = f"Wrote {result.path}" + (", replacing the earlier file" if result.replaced else "")
-        out.print(printable(headline), style="bold", soft_wrap=True)
-        summary.print_rows({**summary.main_rows(result.path, header), "Time": f"{result.seconds:.1f} s"})
-        question = '"What is this document about?"' + " --all" * (len(header.parts) > 1)
-        out.print(printable(f"Try: kvpack ask {shlex.quote(str(result.path))} {question}"), soft_wrap=True)
-    warn(result.notes)
-    summary.warn_if_low(header)
+    summary.print_result(result, f"Wrote {result.path}" + ", replacing the earlier file" * result.replaced, as_json)

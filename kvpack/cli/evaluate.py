@@ -40,6 +40,7 @@ def evaluate(
     system: options.System = None,
     template_arg: options.TemplateArgs = None,
     effort: options.Effort = None,
+    portable: options.Portable = None,
     keep_recent: options.KeepRecent = None,
     bits: options.Bits = None,
     seed: options.Seed = None,
@@ -61,7 +62,13 @@ def evaluate(
         plotting.check_plot(plot)
     arguments = options.parse_template_args(template_arg)
     settings = options.given(
-        effort=effort, keep_recent=keep_recent, bits=bits, seed=seed, system=system, template_args=arguments
+        effort=effort,
+        portable=portable,
+        keep_recent=keep_recent,
+        bits=bits,
+        seed=seed,
+        system=system,
+        template_args=arguments,
     )
     loading: dict[str, Any] = {"revision": revision, "adapter": adapter, "device": device, "dtype": dtype}
     with progress_bars() as progress:

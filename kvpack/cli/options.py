@@ -40,11 +40,21 @@ Bits = Annotated[
 Effort = Annotated[
     str | None, Option(metavar="NAME", help="fast, standard (the default) or best. More takes longer and loses less.")
 ]
+Portable = Annotated[
+    bool | None,
+    Option("--portable/--no-portable", help="Fit for export to llama.cpp. It costs fidelity, so keep more."),
+]
 KeepRecent = Annotated[
     int | None, Option(metavar="N", help="Keep the document's last N tokens exact, within the budget.")
 ]
 Encoding = Annotated[str | None, Option(metavar="NAME", help="Of text files, such as cp1252. Default: detected.")]
 Seed = Annotated[int | None, Option(metavar="N", help="Seeds the probes. The same seed gives the same pack.")]
+MaxNewTokens = Annotated[int, Option(metavar="N", help="The longest answer.")]
+Temperature = Annotated[float, Option(metavar="T", help="0 takes the likeliest token; more is more random.")]
+SamplingSeed = Annotated[int | None, Option(metavar="N", help="Makes sampling repeatable.")]
+TopK = Annotated[
+    int | None, Option(metavar="N", help="Read the N best parts. Default: up to 3, of those close to the best.")
+]
 
 
 def given(**options: Any) -> dict[str, Any]:

@@ -1,6 +1,5 @@
 """Fidelity against size, as a picture."""
 
-import importlib.util
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -8,6 +7,7 @@ from typing import TYPE_CHECKING
 from kvpack.cli.summary import percent
 from kvpack.cli.terminal import printable
 from kvpack.errors import KvpackError, OptionError
+from kvpack.extras import require_extra
 
 if TYPE_CHECKING:
     from kvpack import Evaluation
@@ -15,8 +15,7 @@ if TYPE_CHECKING:
 
 def check_plot(path: Path) -> None:
     """Before the work, not after it."""
-    if importlib.util.find_spec("matplotlib") is None:
-        raise KvpackError("--plot needs matplotlib. Install it with: pip install matplotlib")
+    require_extra("plot", "--plot")
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise OptionError(f"--plot takes a .png, .svg or .pdf file; got {path}.")
     if not os.access(path.parent, os.W_OK):

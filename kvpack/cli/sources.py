@@ -6,9 +6,18 @@ from typing import Any
 
 import kvpack
 from kvpack.cli.terminal import tell
+from kvpack.format.header import require_document
 from kvpack.progress import Progress
 
 _PROBLEMS_SHOWN = 5
+
+
+def open_reader(paths: list[str], progress: Progress) -> "kvpack.Library | kvpack.Composition":
+    if any(map(os.path.isdir, paths)):
+        return open_library(paths, progress)
+    for path in paths:
+        require_document(kvpack.read_header(path), path)  # Its errors need no torch.
+    return kvpack.compose([kvpack.load(path) for path in paths])
 
 
 def open_library(paths: list[str], progress: Progress) -> "kvpack.Library":

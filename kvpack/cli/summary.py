@@ -1,18 +1,20 @@
 """Describe a pack, to scripts and to people."""
 
+import shlex
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from kvpack.cli.terminal import out, printable, tell
+import kvpack
+from kvpack.cli.terminal import out, print_json, printable, tell, warn
 from kvpack.format.header import Header
 
 LOW_FIDELITY = 0.9
 
 
 def as_json(path: Path, header: Header) -> dict[str, Any]:
-    model = header.model
+    model, talk = header.model, header.conversation
     return {
         "path": str(path),
         "format": header.format,
@@ -41,6 +43,12 @@ def as_json(path: Path, header: Header) -> dict[str, Any]:
             for part in header.parts
         ],
         "fields": header.fields,
+        "conversation": talk
+        and {
+            "messages": talk.messages,
+            "compacted": talk.compacted,
+            "documents": [document.source.name for document in talk.documents],
+        },
     }
 
 
@@ -53,9 +61,10 @@ def main_rows(path: Path, header: Header) -> dict[str, str]:
             f" in the {len(model.windows) - num_sliding} layers that can shrink; {num_sliding} sliding layers stay "
         )
         slots += f"exact, so {header.num_slots / header.full_slots:.0%} in all"
+    slots += ", portable" * header.settings.portable
     pages = f"{count_of(len(header.source.pages), 'page')}, " * bool(header.source.pages)
     parts = f" in {len(header.parts):,} parts" * (len(header.parts) > 1)
-    return {
+    rows = {
         "Document": f"{header.source.name or 'unnamed'}, {pages}{count_of(header.num_tokens, 'token')}{parts}",
         "Model": model.label,
         "Cache": f"{slots} ({header.num_slots:,} of {header.full_slots:,} slots)",
@@ -63,6 +72,28 @@ def main_rows(path: Path, header: Header) -> dict[str, str]:
         f"({size_of(header.full_cache_bytes)})",
         "Fidelity": _explain_fidelity(header.fidelity),
     }
+    if talk := header.conversation:
+        exchanges, names = (
+            count_of(len(talk.ends), "exchange"),
+            (each.source.name or "unnamed" for each in talk.documents),
+        )
+        rows["Document"] = f"a conversation of {exchanges}, {header.num_tokens:,} tokens, over {', '.join(names)}"
+        rows["Cache"] = f"{talk.compacted:,} of {exchanges} compacted, the others exact; {rows['Cache']}"
+        rows["Size"] = f"{size_of(size)}, with the packs that it was held over"
+    return rows
+
+
+def print_result(result: "kvpack.BuildResult", headline: str, is_json: bool) -> None:
+    header = result.pack.header
+    if is_json:
+        print_json({**as_json(result.path, header), "seconds": result.seconds, "replaced": result.replaced})
+    else:
+        out.print(printable(headline), style="bold", soft_wrap=True)
+        print_rows({**main_rows(result.path, header), "Time": f"{result.seconds:.1f} s"})
+        question = '"What is this document about?"' + " --all" * (len(header.parts) > 1)
+        out.print(printable(f"Try: kvpack ask {shlex.quote(str(result.path))} {question}"), soft_wrap=True)
+    warn(result.notes)
+    warn_if_low(header)
 
 
 def print_rows(rows: dict[str, str]) -> None:
@@ -82,10 +113,11 @@ def warn_if_low(header: Header, path: Path | None = None) -> None:
         ratio = min(1, max(2 * header.settings.ratio, 0.1))
         remedy = f"with --ratio {ratio:g}" if header.settings.bits > 4 else f"with --ratio {ratio:g} or --bits 8"
         remedy += "" if header.settings.effort == "best" else ", or try --effort best"
+        verb = "Rebuild it" if header.conversation is None else "Start again"
         where = " in one part" * (len(header.parts) > 1)
         tell(
             f"Warning: {path or 'this pack'}'s fidelity is low ({fidelity:.0%}{where}), so its answers will often "
-            f"differ from those on the whole document. Rebuild it to keep more, {remedy}.",
+            f"differ from those on the whole document. {verb} to keep more, {remedy}.",
             "yellow",
         )
 

@@ -5,13 +5,14 @@ import shutil
 import tempfile
 import time
 import uuid
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from kvpack.errors import PackError
 from kvpack.format.container import StrPath, has_signature
+from kvpack.progress import Progress
 
 
 def check_destination(path: StrPath, *, force: bool = False) -> bool:
@@ -46,6 +47,34 @@ def write_whole(path: StrPath, write: Callable[[BinaryIO], object], *, force: bo
         raise _cannot_write(path, error) from error
     finally:
         draft.unlink(missing_ok=True)
+
+
+@contextmanager
+def updating(path: Path, progress: Progress) -> Iterator[Callable[[], None]]:
+    """Updates of one pack take turns. Yields a check that nothing else, such as a build, has replaced it since."""
+    import fcntl
+
+    def is_current(file: BinaryIO) -> bool:
+        return path.exists() and os.path.samestat(os.fstat(file.fileno()), path.stat())
+
+    def check_unchanged() -> None:
+        if not is_current(file):
+            raise PackError(f"{path} was replaced or removed meanwhile, and is left as it is. Run the command again.")
+
+    while True:  # The lock is on the pack itself, which the update before this one replaces.
+        with ExitStack() as stack:
+            try:
+                file = stack.enter_context(path.open("rb+"))
+                try:
+                    fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                except BlockingIOError:
+                    progress("Waiting for another append", 0, 0)
+                    fcntl.flock(file, fcntl.LOCK_EX)
+            except OSError as error:
+                raise _cannot_write(path, error) from error
+            if is_current(file):
+                yield check_unchanged
+                return
 
 
 def make_folder(folder: Path) -> None:

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from typing import Any
 
-from msgspec import Struct
+from msgspec import Struct, structs
 
 
 class Heading(Struct, frozen=True, array_like=True):
@@ -25,6 +25,16 @@ class Document(Struct, frozen=True):
     """The user's own JSON values."""
     notes: tuple[str, ...] = ()
     """What the user should know about how it was read. These are not stored."""
+
+
+def joined(document: Document, addition: Document) -> Document:
+    """A blank line goes between them, unless there is white space already. Where there are pages, they count on."""
+    start = len(document.text)
+    gap = "" if document.text[-1].isspace() or addition.text[0].isspace() else "\n\n"
+    shift = start + len(gap)
+    pages = (*document.pages, start, *(shift + page for page in addition.pages[1:])) if document.pages else ()
+    headings = (*document.headings, *(structs.replace(each, start=shift + each.start) for each in addition.headings))
+    return structs.replace(document, text=document.text + gap + addition.text, pages=pages, headings=headings)
 
 
 def page_at(pages: Sequence[int], offset: int) -> int | None:

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
@@ -22,6 +23,8 @@ class Contents:
     """Each gives a part's tensors. From a file they are read and checked anew, so they take no memory in between."""
     texts: Callable[[], Sequence[str]]
     """Gives every part's text, without reading the slots."""
+    documents: Sequence["Contents"] = ()
+    """Those that a conversation was held over."""
 
 
 def open_contents(path: Path) -> Contents:
@@ -31,11 +34,15 @@ def open_contents(path: Path) -> Contents:
         file = safe_open(path, "pt", backend="pread")  # Read, not mapped, so that a file that shrinks cannot crash us.
     except (SafetensorError, OSError) as error:
         raise damaged(str(path), f"its table is broken ({error})") from error
-    header = decode_header((file.metadata() or {}).get(METADATA_KEY, ""), str(path))
+    return _contents(file, path, decode_header((file.metadata() or {}).get(METADATA_KEY, ""), str(path)))
+
+
+def _contents(file: Any, path: Path, header: Header, root: str = "") -> Contents:
+    """root is what the names of its tensors start with."""
 
     def read_group(group: str, shapes: Mapping[str, tuple[int, ...] | None], expected: str) -> dict[str, Tensor]:
         try:
-            tensors = {name: file.get_tensor(f"{group}.{name}") for name in shapes}
+            tensors = {name: file.get_tensor(f"{root}{group}.{name}") for name in shapes}
         except (SafetensorError, OSError) as error:
             raise damaged(str(path), f"{group} cannot be read ({error})") from error
         if checksum(tensors) != expected:
@@ -56,5 +63,7 @@ def open_contents(path: Path) -> Contents:
         return read
 
     prefix = PrefixTensors(**read_group("prefix", prefix_shapes(header), header.prefix.checksum))
-    texts = functools.cache(lambda: texts_in(header, lambda name: file.get_tensor(name).numpy(), str(path)))
-    return Contents(header, prefix, [reader(index) for index in range(len(header.parts))], texts)
+    texts = functools.cache(lambda: texts_in(header, lambda name: file.get_tensor(root + name).numpy(), str(path)))
+    held = header.conversation.documents if header.conversation else ()
+    documents = [_contents(file, path, each, f"documents.{index}.") for index, each in enumerate(held)]
+    return Contents(header, prefix, [reader(index) for index in range(len(header.parts))], texts, documents)

@@ -56,6 +56,8 @@ class Settings(Struct, frozen=True, kw_only=True):
     system: str | None
     template_args: dict[str, Any]
     effort: Literal["fast", "standard", "best"] = "standard"
+    portable: bool = False
+    """Every head has as many slots, and no bias, which is all that other engines can hold."""
     keep_recent: Count = 0
     part_tokens: Size | None = None
     """The most tokens in a part, where the user chose that."""
@@ -64,6 +66,11 @@ class Settings(Struct, frozen=True, kw_only=True):
     # What was asked for, where the ratio was chosen to meet it.
     max_size: int | None = None
     min_fidelity: float | None = None
+
+    @property
+    def fits_rounding(self) -> bool:
+        """Whether bias and values make up for keys of few bits. A portable pack has no bias to do that with."""
+        return self.bits < 16 and not self.portable
 
 
 class SourceInfo(Struct, frozen=True, kw_only=True):
@@ -92,13 +99,28 @@ class Estimate(Struct, frozen=True, kw_only=True):
 
 
 class PartInfo(Struct, frozen=True, kw_only=True):
-    kind: Literal["document"]
+    kind: Literal["document", "conversation"]
     tokens: Size
     slots: Count
     estimate: Estimate
     checksum: str
     span: tuple[Count, Count] | None = None
     """The characters of the source that its text ends with. None where it is the whole source."""
+
+
+class ConversationInfo(Struct, frozen=True, kw_only=True):
+    messages: tuple[dict[str, str], ...]
+    start: Size
+    """The position of its first token."""
+    ends: tuple[Size, ...]
+    """For each exchange that has been read, the number of tokens up to its end."""
+    compacted: Count
+    """Exchanges. The later ones are exact."""
+    max_live_tokens: Count
+    is_searched: bool
+    """Whether a search chooses among the documents, as in a library."""
+    documents: Annotated[tuple["Header", ...], Meta(min_length=1)]
+    """The packs that it was held over. Their tensors are in this file too."""
 
 
 class Header(Struct, frozen=True, kw_only=True):
@@ -110,6 +132,7 @@ class Header(Struct, frozen=True, kw_only=True):
     parts: Annotated[tuple[PartInfo, ...], Meta(min_length=1)]
     fields: dict[str, Any] = {}
     """The user's own."""
+    conversation: ConversationInfo | None = None
 
     @property
     def num_tokens(self) -> int:
@@ -156,6 +179,11 @@ def decode_header(text: str, name: str) -> Header:
         return msgspec.json.decode(text, type=Header)
     except msgspec.DecodeError as error:
         raise damaged(name, f"its header is not valid ({error})") from error
+
+
+def require_document(header: Header, name: object) -> None:
+    if header.conversation is not None:
+        raise PackError(f"{name} is a conversation, not a document. Go on with it in: kvpack chat {name}")
 
 
 def damaged(name: str, cause: str) -> PackError:

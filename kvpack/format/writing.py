@@ -38,6 +38,8 @@ def _tensors(contents: Contents) -> Iterator[tuple[str, Tensor]]:
     yield from ((f"prefix.{name}", tensor) for name, tensor in named(contents.prefix).items())
     for index, read in enumerate(contents.parts):
         yield from ((f"parts.{index}.{name}", tensor) for name, tensor in named(read()).items())
+    for index, document in enumerate(contents.documents):
+        yield from ((f"documents.{index}.{name}", tensor) for name, tensor in _tensors(document))
 
 
 def _lay_out(contents: Contents) -> tuple[bytes, dict[str, int], int]:

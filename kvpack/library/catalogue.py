@@ -29,7 +29,7 @@ Stamp = tuple[int, int, int]
 
 
 class Entry(msgspec.Struct, array_like=True):
-    """What is known of one file. One that is not a pack has no parts and no problem."""
+    """What is known of one file. One that is not a document's pack has no parts and no problem."""
 
     key: str
     stamp: Stamp
@@ -156,6 +156,8 @@ class Catalogue:
             header, texts = read_texts(path)
         except (PackError, OSError) as error:
             return Entry(key, stamp, problem=str(error).encode(errors="replace").decode())
+        if header.conversation is not None:
+            return Entry(key, stamp)
         for index, text in enumerate(texts):
             writer.add(key, header, index, text)
         return Entry(key, stamp, len(texts))

@@ -16,10 +16,16 @@ def slots_per_head(ratio: float, num_tokens: int) -> int:
     return math.ceil(Fraction(str(ratio)) * num_tokens)
 
 
-def keep_best(scores: Tensor, num_slots: int) -> Tensor:
+def ratio_of(per_head: int, num_tokens: int) -> float:
+    """The shortest decimal that gives exactly this budget."""
+    ratios = (per_head * 10**digits // num_tokens / 10**digits for digits in range(8))
+    return next(ratio for ratio in ratios if slots_per_head(ratio, num_tokens) == per_head)
+
+
+def keep_best(scores: Tensor, num_slots: int, floor_share: float = FLOOR) -> Tensor:
     """scores [L, H, T] -> a mask of the same shape with exactly num_slots set. Ties go to the earlier token."""
     num_heads = scores.shape[0] * scores.shape[1]
-    floor = math.ceil(FLOOR * (num_slots // num_heads))
+    floor = math.ceil(floor_share * (num_slots // num_heads))
     scores = scores.scatter(-1, scores.argsort(descending=True, stable=True)[..., :floor], math.inf)
     best = scores.flatten().argsort(descending=True, stable=True)[:num_slots]
     kept = torch.zeros(scores.numel(), dtype=torch.bool, device=scores.device)

@@ -12,6 +12,7 @@ BATCH_QUERIES = 384
 # A step's size for keys (in logits of a typical query), values (as a share of their size) and bias.
 KEY_RATE, VALUE_RATE, BIAS_RATE = 0.025, 0.07, 0.14
 MOMENTUM, SQUARE_MOMENTUM = 0.8, 0.95
+CARRIER_DAMPING = 0.1
 
 
 class Descent:
@@ -20,10 +21,15 @@ class Descent:
     It departs from Adam twice. A key and a value each have one second moment, so a step keeps its gradient's
     direction. And a key's step leaves the mean query's logit as it was, since queries share a large mean, and moving
     along it would only disturb the bias.
+
+    Slots that may have no bias still descend on one, which their keys carry.
     """
 
-    def __init__(self, references: References, slots: Slots, num_steps: int, *, moves_keys: bool = True) -> None:
-        self.joined = torch.cat([slots.keys, slots.values, slots.bias[:, None]], dim=1)
+    def __init__(
+        self, references: References, slots: Slots, num_steps: int, *, moves_keys: bool = True, has_bias: bool = True
+    ) -> None:
+        self._carrier = None if has_bias else bias_carrier(references)
+        self.joined = self._carried(joined(slots))
         chances = references.stake * references.weight
         chances /= chances.sum()
         self._mean_query = chances @ references.q
@@ -41,13 +47,34 @@ class Descent:
     def step(self, gradient: Tensor, scale: float = 1.0) -> None:
         size, left = len(self._mean_query), 1 - self._steps_taken / self._num_steps
         self._steps_taken += 1
+        if self._carrier is not None:
+            gradient[:, -1] = gradient[:, :size] @ self._carrier
         gradient[:, :size].addr_(gradient[:, -1], self._mean_query, alpha=-1)
         self._mean.lerp_(gradient, 1 - MOMENTUM)
         self._square.lerp_(gradient.square_() @ self._averages, 1 - SQUARE_MOMENTUM)
         change = self._mean * ((self._rates / self._square.sqrt().add_(1e-14)) @ self._groups.T)
         change[:, -1] -= change[:, :size] @ self._mean_query
         unbiased = (1 - SQUARE_MOMENTUM**self._steps_taken) ** 0.5 / (1 - MOMENTUM**self._steps_taken)
-        self.joined.sub_(change, alpha=scale * left * unbiased)
+        self.joined.sub_(self._carried(change), alpha=scale * left * unbiased)
+
+    def _carried(self, joined: Tensor) -> Tensor:
+        if self._carrier is not None:
+            joined[:, : len(self._carrier)].addr_(joined[:, -1], self._carrier)
+            joined[:, -1] = 0
+        return joined
+
+
+def bias_carrier(references: References) -> Tensor:
+    """The direction w [D] with q · w ≈ 1 for every query, so that the key k + b w acts as k does with the bias b."""
+    chances = references.stake * references.weight
+    weighted = references.q * (chances / chances.sum())[:, None]
+    moment = weighted.T @ references.q
+    ridge = CARRIER_DAMPING * moment.diagonal().mean() + 1e-12
+    return torch.linalg.solve(moment + ridge * torch.eye(len(moment), device=moment.device), weighted.sum(dim=0))
+
+
+def joined(slots: Slots) -> Tensor:
+    return torch.cat([slots.keys, slots.values, slots.bias[:, None]], dim=1)
 
 
 def split(joined: Tensor) -> Slots:
@@ -63,12 +90,14 @@ def refine_head(
     softcap: float | None = None,
     *,
     moves_keys: bool = True,
+    has_bias: bool = True,
 ) -> Slots:
     """The result is kept only if it does better on queries drawn afresh."""
     chances = (references.stake * references.weight).cpu()
     draws = torch.multinomial(chances, (num_steps + 2) * BATCH_QUERIES, replacement=True, generator=generator)
     draws, check = draws.to(slots.keys.device).split([num_steps * BATCH_QUERIES, 2 * BATCH_QUERIES])
-    descent = Descent(references, slots, num_steps, moves_keys=moves_keys)
+    descent = Descent(references, slots, num_steps, moves_keys=moves_keys, has_bias=has_bias)
+    slots = slots if has_bias else split(descent.joined.clone())
     before = loss_and_gradient(references, check, descent.joined, softcap)[0]
     for batch in draws.split(BATCH_QUERIES):
         descent.step(loss_and_gradient(references, batch, descent.joined, softcap)[1])

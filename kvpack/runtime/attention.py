@@ -37,8 +37,7 @@ def attention(
         live = merge(live, Partial(torch.zeros_like(live.output), sink_lse))
 
     queries = Queries(_fold(q), step.positions.to(q.device), step.rows.to(q.device), softcap, module)
-    output = context.layers[key.layer].attend(queries, Partial(_fold(live.output), _fold(live.lse)))
-    step.layers_read.append(key.layer)
+    output = step.attend(key.layer, queries, Partial(_fold(live.output), _fold(live.lse)))
     output = output.view(num_heads, batch_size, group, num_new, head_size).permute(1, 3, 0, 2, 4)
     return output.reshape(batch_size, num_new, -1, head_size).to(query.dtype), None
 

@@ -1,17 +1,19 @@
-"""The cache that transformers is handed: the live tokens of one batch, in front of a shared context."""
+"""The cache that transformers is handed: the live tokens of one batch, each sequence behind a shared context."""
 
 import copy
 import inspect
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers import DynamicCache, GenerationMixin
 
 from kvpack.errors import GenerationError
-from kvpack.matching.attention import NEVER
-from kvpack.runtime.context import Context
+from kvpack.matching.attention import NEVER, Partial
+from kvpack.runtime.context import Context, Queries
 
 # transformers 5.27 renamed past_key_values to cache. 5.17 would silently ignore the new name.
 _GENERATION_PARAMETERS = inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
@@ -20,14 +22,35 @@ CACHE_ARGUMENT = "cache" if "cache" in _GENERATION_PARAMETERS else "past_key_val
 ASK_AGAIN = "Call pack.prepare again: each call hands out a fresh cache."
 
 
+class Seat(NamedTuple):
+    """What one sequence of a batch reads."""
+
+    context: Context
+    row: int = 0
+    """Which of the context's questions it is."""
+
+
 @dataclass
 class Step:
     """One forward pass."""
 
     positions: Tensor  # [B × G × N]
-    rows: Tensor  # [B × G × N], each token's row in the batch as it first was, or -1 for padding
+    rows: Tensor  # [B × G × N], the row of each token's seat, or -1 for padding
     masks: dict[int | None, Tensor]  # for each window size, [B, 1, G × N, live tokens] to add to the logits
+    readers: dict[Context, Tensor]  # for each context, the indices of its queries
     layers_read: list[int] = field(default_factory=list)
+
+    def attend(self, layer: int, queries: Queries, live: Partial) -> Tensor:
+        """Finish each query's attention in its own context -> [H, Q, D]."""
+        self.layers_read.append(layer)
+        if len(self.readers) == 1:
+            return next(iter(self.readers)).layers[layer].attend(queries, live).output
+        output = torch.empty_like(live.output)
+        for context, index in self.readers.items():
+            index = index.to(output.device)
+            own = Partial(live.output[:, index], live.lse[:, index])
+            output[:, index] = context.layers[layer].attend(queries.select(index), own).output
+        return output
 
 
 @dataclass(frozen=True)
@@ -51,13 +74,14 @@ class Handle:
 class PackCache(DynamicCache):  # type: ignore[misc]
     """Holds and reports the live tokens alone. If it reported the logical length, generate would cut the question."""
 
-    def __init__(self, context: Context, owner: Any) -> None:
+    def __init__(self, context: Context, owner: Any, seats: Sequence[Seat] = ()) -> None:
+        """Without seats, all sequences read `context`. With them it only stands for their model and rotation."""
         super().__init__()
         self.context = context
         self.owner = owner
         self.step: Step | None = None
         self.token_ids: Tensor | None = None  # [B, live tokens], with -1 for padding
-        self.rows = torch.arange(0)  # [B], where each sequence stood in the batch of the first forward pass
+        self.seats, self._has_seats = list(seats), bool(seats)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackCache":
         """Copy the live tokens, as users of transformers do to branch a conversation, but not the model or pack."""
@@ -89,24 +113,21 @@ class PackCache(DynamicCache):  # type: ignore[misc]
         new = live[:, -num_new:]
         if position_ids is not None and ((position_ids.to(new.device) != new) & is_real[:, -num_new:]).any():
             raise GenerationError("Leave position_ids out: kvpack places the question behind the document itself.")
-        limit = self.context.architecture.position_limit(self.context.num_tokens)
-        if self.context.num_tokens + int(new.max()) >= limit:
-            raise GenerationError(
-                f"The model allows {limit:,} positions here and the document takes {self.context.num_tokens:,}, which "
-                f"leaves {limit - self.context.num_tokens:,} for question and answer. Shorten one of them."
-            )
-        if self.token_ids is None:
+        if self.token_ids is None and not self._has_seats:
             # For beams and samples, generate has already repeated each question.
             repeats, others = divmod(batch_size, self.context.num_questions or batch_size)
             if others:
                 raise GenerationError(f"This cache is for {self.context.num_questions} questions. {ASK_AGAIN}")
-            self.rows = torch.arange(batch_size, device=token_ids.device) // repeats
+            self.seats = [Seat(self.context, row // repeats) for row in range(batch_size)]
+        for seat, last in zip(self.seats, new[:, -1].tolist(), strict=True):
+            seat.context.check_room(last + 1)
         self.token_ids = token_ids.clone()
-        self.step = self._plan(live, is_real, num_new)
-        return new + self.context.num_tokens
+        positions = live + live.new_tensor([[seat.context.num_tokens] for seat in self.seats])
+        self.step = self._plan(positions, is_real, num_new)
+        return positions[:, -num_new:]
 
     def _plan(self, live: Tensor, is_real: Tensor, num_new: int) -> Step:
-        """What every layer would otherwise work out again. live [B, live tokens] has the positions from 0."""
+        """What every layer would otherwise work out again. live [B, live tokens] has the positions."""
         architecture = self.context.architecture
         group = architecture.num_query_heads // architecture.num_heads
         new = live[:, -num_new:].repeat(1, group)
@@ -116,12 +137,17 @@ class PackCache(DynamicCache):  # type: ignore[misc]
             window: torch.where(is_seen if window is None else is_seen & (distance < window), 0.0, NEVER)
             for window in set(architecture.windows)
         }
-        rows = torch.where(is_real[:, -num_new:], self.rows[:, None], -1).repeat(1, group)
-        return Step(new.flatten() + self.context.num_tokens, rows.flatten(), masks)
+        rows = torch.where(is_real[:, -num_new:], live.new_tensor([[seat.row] for seat in self.seats]), -1)
+        sequences: dict[Context, list[int]] = {}
+        for number, seat in enumerate(self.seats):
+            sequences.setdefault(seat.context, []).append(number)
+        indices = torch.arange(new.numel(), device=new.device).view_as(new)
+        readers = {context: indices[numbers].flatten() for context, numbers in sequences.items()}
+        return Step(new.flatten(), rows.repeat(1, group).flatten(), masks, readers)
 
     def end(self) -> None:
         assert self.step is not None
-        if self.step.layers_read != list(range(len(self.context.layers))):
+        if self.step.layers_read != list(range(self.context.architecture.num_layers)):
             raise GenerationError("Not every layer of this model read the pack, so its answer cannot be trusted.")
         self.step = None
 
@@ -160,4 +186,28 @@ class PackCache(DynamicCache):  # type: ignore[misc]
         if self.token_ids is not None:
             rows = torch.arange(len(self.token_ids))[torch.as_tensor(indices).cpu()]
             super().reorder_cache(rows)
-            self.token_ids, self.rows = self.token_ids[rows], self.rows[rows]
+            self.token_ids, self.seats = self.token_ids[rows], [self.seats[row] for row in rows.tolist()]
+
+    def keep(self, rows: list[int]) -> None:
+        """Drop the other sequences, and the padding that only they needed."""
+        self.batch_select_indices(torch.tensor(rows))
+        assert self.token_ids is not None
+        self._resize(int((self.token_ids >= 0).sum(dim=1).max()))
+
+    def absorb(self, other: "PackCache") -> None:
+        """Take over another batch's sequences, behind this one's."""
+        length = max(self.num_live, other.num_live)
+        self._resize(length)
+        other._resize(length)
+        assert self.token_ids is not None and other.token_ids is not None
+        self.token_ids, self.seats = torch.cat([self.token_ids, other.token_ids]), self.seats + other.seats
+        for ours, theirs in zip(self.layers, other.layers, strict=True):
+            ours.keys, ours.values = torch.cat([ours.keys, theirs.keys]), torch.cat([ours.values, theirs.values])
+
+    def _resize(self, length: int) -> None:
+        """Add or cut padding on the left."""
+        if more := length - self.num_live:
+            assert self.token_ids is not None
+            self.token_ids = pad(self.token_ids, (more, 0), value=-1)
+            for layer in self.layers:
+                layer.keys, layer.values = pad(layer.keys, (0, 0, more, 0)), pad(layer.values, (0, 0, more, 0))

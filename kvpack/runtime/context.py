@@ -1,11 +1,13 @@
 """What stands before the live tokens, ready to be attended to. It is read-only, and shared by all questions."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
+from kvpack.errors import GenerationError
 from kvpack.matching.attention import NEVER, Partial, attend, merge, stack, tile_rows
 from kvpack.runtime.architecture import Architecture
 
@@ -20,10 +22,13 @@ class Queries:
     softcap: float | None
     module: torch.nn.Module
 
+    def select(self, index: Tensor) -> "Queries":
+        return replace(self, q=self.q[:, index], positions=self.positions[index], rows=self.rows[index])
+
 
 class Layer(Protocol):
-    def attend(self, queries: Queries, live: Partial) -> Tensor:
-        """Finish the attention that began on the live tokens -> [H, Q, D]."""
+    def attend(self, queries: Queries, live: Partial) -> Partial:
+        """Go on with the attention that began on the later tokens [H, Q, ...]."""
 
 
 @dataclass
@@ -34,8 +39,8 @@ class SlotLayer:
     last_seen_at: Tensor | None = None
     """In a sliding layer, the last position whose window still holds each slot [S]."""
 
-    def attend(self, queries: Queries, live: Partial) -> Tensor:
-        return merge(live, self.partial(queries)).output
+    def attend(self, queries: Queries, live: Partial) -> Partial:
+        return merge(live, self.partial(queries))
 
     def partial(self, queries: Queries) -> Partial:
         self._follow(queries.q.device)
@@ -60,6 +65,17 @@ class SlotLayer:
 
 
 @dataclass(frozen=True)
+class StackedLayer:
+    """Refers to the earlier layer, which so stays in memory once however many go on from it."""
+
+    earlier: Layer
+    later: Layer
+
+    def attend(self, queries: Queries, live: Partial) -> Partial:
+        return self.earlier.attend(queries, self.later.attend(queries, live))
+
+
+@dataclass(frozen=True, eq=False)
 class Context:
     architecture: Architecture
     layers: list[Layer]
@@ -70,6 +86,32 @@ class Context:
     """The rotary frequencies that the keys were made with, by buffer name."""
     num_questions: int | None = None
     """Set where the layers treat each question of the batch differently."""
+
+    @property
+    def room(self) -> int:
+        """The positions that are left for live tokens."""
+        return self.architecture.position_limit(self.num_tokens) - self.num_tokens
+
+    @property
+    def rotation_key(self) -> tuple[bool, str]:
+        """Equal for contexts behind which the model turns live tokens alike."""
+        switch = self.architecture.rope_switch
+        return switch is not None and self.num_tokens > switch, repr(self.frequencies)
+
+    def then(self, layers: Sequence[Layer], num_tokens: int) -> "Context":
+        """This context, followed by layers that stand for num_tokens more."""
+        stacked: list[Layer] = [StackedLayer(*pair) for pair in zip(self.layers, layers, strict=True)]
+        return replace(self, layers=stacked, num_tokens=self.num_tokens + num_tokens) if num_tokens else self
+
+    def without_slots(self) -> "Context":
+        return replace(self, layers=[])
+
+    def check_room(self, num_live: int) -> None:
+        if num_live > self.room:
+            raise GenerationError(
+                f"The model allows {self.num_tokens + self.room:,} positions here and the document takes "
+                f"{self.num_tokens:,}, which leaves {self.room:,} for question and answer. Shorten one of them."
+            )
 
 
 def exact_layer(keys: Tensor, values: Tensor, window: int | None, num_tokens: int) -> SlotLayer:

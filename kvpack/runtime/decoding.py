@@ -1,91 +1,139 @@
-"""Run a batch of turns behind a context."""
+"""Answer turns side by side, each behind its own context. They can join and leave the batch at any step."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from kvpack.runtime.cache import CACHE_ARGUMENT, PackCache
+from kvpack.errors import ModelError
+from kvpack.runtime.cache import CACHE_ARGUMENT, PackCache, Seat
 from kvpack.runtime.context import Context
-from kvpack.runtime.hooks import attach
+from kvpack.runtime.inputs import input_device, inputs_for
+from kvpack.runtime.prefill import FullCache, prefill, read_on
+from kvpack.runtime.sampling import Sampling
+
+# A longer turn is read this many tokens a step, into a context of its own. So it neither stalls the others for long,
+# nor pads them all to its length.
+CHUNK_TOKENS = 256
 
 
-def inputs_for(model: PreTrainedModel, context: Context, turns: Sequence[Sequence[int]]) -> dict[str, Any]:
-    """Keyword arguments for model.generate or model(...): the turns padded on the left, and a fresh cache."""
-    attach(model)
-    width = max(map(len, turns))
-    pad = min(stop_ids(model), default=0)
-    input_ids = [[pad] * (width - len(turn)) + list(turn) for turn in turns]
-    mask = [[0] * (width - len(turn)) + [1] * len(turn) for turn in turns]
-    device = input_device(model)
-    return {
-        "input_ids": torch.tensor(input_ids, device=device),
-        "attention_mask": torch.tensor(mask, device=device),
-        CACHE_ARGUMENT: PackCache(context, model.base_model),
-    }
+@dataclass(eq=False)
+class Turn:
+    seat: Seat
+    token_ids: Sequence[int]
+    sampling: Sampling
+    answer: list[int] = field(default_factory=list)
+    is_done: bool = False
+    """After a stop token, max_new_tokens, or the model's last position. Set it to take the turn out of its batch."""
+    failure: ModelError | None = None
+
+    def __post_init__(self) -> None:
+        self.seat.context.check_room(len(self.token_ids))
+
+    def write(self, token: int) -> None:
+        self.answer.append(token)
+        most = min(self.sampling.max_new_tokens, self.seat.context.room - len(self.token_ids) + 1)
+        if token in self.sampling.stop or len(self.answer) >= most:
+            self.is_done = True
 
 
-def input_device(model: PreTrainedModel) -> torch.device:
-    """Offloaded weights report the meta device; accelerate then moves the inputs itself."""
-    device = model.get_input_embeddings().weight.device
-    return torch.device("cpu") if device.type == "meta" else device
+class Batch:
+    """For one thread."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        self._model = model
+        self._waiting: dict[Turn, FullCache] = {}  # With what has been read of each.
+        # Only turns that the model rotates alike can share a forward pass. There is nearly always one such lane.
+        self._lanes: dict[Hashable, tuple[PackCache, list[Turn]]] = {}
+
+    def add(self, turn: Turn) -> None:
+        self._waiting[turn] = prefill(self._model, []).behind(turn.seat.context)
+
+    @torch.no_grad()
+    def step(self) -> list[tuple[Turn, Tensor]]:
+        """Give each turn that is ready its next token, and return those turns with their logits."""
+        self.drop_done()
+        advanced = []
+        for cache, turns in self._lanes.values():
+            input_ids = torch.tensor([turn.answer[-1:] for turn in turns], device=input_device(self._model))
+            advanced += self._advance(turns, {"input_ids": input_ids, CACHE_ARGUMENT: cache})
+        for key, turns in self._ready().items():
+            read = [self._waiting.pop(turn) for turn in turns]
+            seats = [Seat(each.context(), turn.seat.row) for turn, each in zip(turns, read, strict=True)]
+            unread = [turn.token_ids[each.num_tokens :] for turn, each in zip(turns, read, strict=True)]
+            # The cache outlives these turns, so it must not hold on to the slots of any.
+            inputs = inputs_for(self._model, seats[0].context.without_slots(), unread, seats)
+            advanced += self._advance(turns, inputs)
+            if key in self._lanes:
+                self._lanes[key][0].absorb(inputs[CACHE_ARGUMENT])
+                self._lanes[key][1].extend(turns)
+            else:
+                self._lanes[key] = inputs[CACHE_ARGUMENT], turns
+        self.drop_done()
+        return advanced
+
+    def _ready(self) -> dict[Hashable, list[Turn]]:
+        """Read on in one long turn, and return by lane those that one more pass will finish reading."""
+        ready: dict[Hashable, list[Turn]] = {}
+        has_read = False
+        for turn, read in self._waiting.items():
+            if len(turn.token_ids) - read.num_tokens <= CHUNK_TOKENS:
+                ready.setdefault(turn.seat.context.rotation_key, []).append(turn)
+            elif not has_read:
+                chunk = turn.token_ids[read.num_tokens : read.num_tokens + CHUNK_TOKENS]
+                self._waiting[turn], has_read = read_on(self._model, read, chunk, row=turn.seat.row), True
+        return ready
+
+    def _advance(self, turns: list[Turn], inputs: dict[str, Any]) -> list[tuple[Turn, Tensor]]:
+        logits = self._model(**inputs, logits_to_keep=1, use_cache=True).logits[:, -1].float()
+        peaks, likeliest = logits.max(dim=-1)
+        for turn, row, token, is_sound in zip(
+            turns, logits, likeliest.tolist(), peaks.isfinite().tolist(), strict=True
+        ):
+            if is_sound:
+                turn.write(turn.sampling.draw(row) if turn.sampling.temperature else token)
+            else:
+                cause = f"The model overflowed in {self._model.dtype}. Use bfloat16 or float32, or rebuild the pack."
+                turn.is_done, turn.failure = True, ModelError(cause)
+        return list(zip(turns, logits, strict=True))
+
+    def drop_done(self) -> None:
+        """Let go of the turns that are done, and of their contexts. Each step does this too."""
+        self._waiting = {turn: read for turn, read in self._waiting.items() if not turn.is_done}
+        for key, (cache, turns) in list(self._lanes.items()):
+            if not (going := [row for row, turn in enumerate(turns) if not turn.is_done]):
+                del self._lanes[key]
+            elif len(going) < len(turns):
+                cache.keep(going)
+                turns[:] = [turns[row] for row in going]
 
 
-def stop_ids(model: PreTrainedModel, tokenizer: Any = None) -> set[int]:
-    ids = model.generation_config.eos_token_id
-    ids = [*(ids if isinstance(ids, list) else [ids]), getattr(tokenizer, "eos_token_id", None)]
-    return {token for token in ids if token is not None}
+def run(model: PreTrainedModel, turns: Sequence[Turn]) -> Iterator[dict[int, Tensor]]:
+    """Yield, step by step, the index of each turn that got a token, with its logits."""
+    batch, indices = Batch(model), {turn: index for index, turn in enumerate(turns)}
+    for turn in turns:
+        batch.add(turn)
+    while not all(turn.is_done for turn in turns):
+        advanced = batch.step()
+        for turn, _ in advanced:
+            if turn.failure is not None:
+                raise turn.failure
+        if advanced:
+            yield {indices[turn]: logits for turn, logits in advanced}
 
 
-@torch.no_grad()
+def turns_behind(context: Context, turns: Sequence[Sequence[int]], sampling: Sampling) -> list[Turn]:
+    return [Turn(Seat(context, row), token_ids, sampling) for row, token_ids in enumerate(turns)]
+
+
 def decode(
-    model: PreTrainedModel,
-    context: Context,
-    turns: Sequence[Sequence[int]],
-    *,
-    stop: set[int],
-    max_new_tokens: int,
-    temperature: float = 0.0,
-    generator: torch.Generator | None = None,
-) -> Iterator[dict[int, tuple[int, Tensor]]]:
-    """Yield, step by step, each unfinished turn's index with its next token and logits.
-
-    A turn ends with its stop token, at max_new_tokens, or at the model's last position, and then leaves the batch.
-    """
-    inputs = inputs_for(model, context, turns)
-    cache = inputs[CACHE_ARGUMENT]
-    room = context.architecture.position_limit(context.num_tokens) - context.num_tokens
-    rows = list(range(len(turns)))
-    for count in range(1, max_new_tokens + 1):
-        logits = model(**inputs, logits_to_keep=1, use_cache=True).logits[:, -1].float()
-        tokens = _choose(logits, temperature, generator).tolist()
-        yield dict(zip(rows, zip(tokens, logits, strict=True), strict=True))
-        going = [i for i, row in enumerate(rows) if tokens[i] not in stop and len(turns[row]) + count <= room]
-        if not going:
-            return
-        if len(going) < len(rows):
-            cache.batch_select_indices(torch.tensor(going))
-            rows = [rows[i] for i in going]
-        input_ids = torch.tensor([[tokens[i]] for i in going], device=inputs["input_ids"].device)
-        inputs = {"input_ids": input_ids, CACHE_ARGUMENT: cache}
-
-
-def decode_all(
-    model: PreTrainedModel, context: Context, turns: Sequence[Sequence[int]], **options: Any
+    model: PreTrainedModel, context: Context, turns: Sequence[Sequence[int]], sampling: Sampling
 ) -> list[list[int]]:
-    """Each turn's answer, with the options of decode."""
-    answers: list[list[int]] = [[] for _ in turns]
-    for step in decode(model, context, turns, **options):
-        for row, (token, _) in step.items():
-            answers[row].append(token)
-    return answers
-
-
-def _choose(logits: Tensor, temperature: float, generator: torch.Generator | None) -> Tensor:
-    if temperature == 0:
-        return logits.argmax(dim=-1)
-    # Drawn on the CPU, so that one generator serves every device.
-    weights = ((logits - logits.amax(dim=-1, keepdim=True)) / max(temperature, 1e-6)).softmax(dim=-1)
-    return torch.multinomial(weights.cpu(), 1, generator=generator)[:, 0]
+    """Each turn's answer."""
+    seated = turns_behind(context, turns, sampling)
+    for _ in run(model, seated):
+        pass
+    return [turn.answer for turn in seated]

@@ -1,6 +1,5 @@
 """Load a model and its tokenizer, refusing early what will not work."""
 
-import importlib.util
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +11,7 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
 
 from kvpack.errors import ModelError
+from kvpack.extras import require_extra
 from kvpack.progress import Progress, silent
 from kvpack.runtime.architecture import architecture_of, unwrap
 from kvpack.runtime.devices import check_dtype, choose_device, choose_dtype, require_memory
@@ -81,8 +81,7 @@ def _count_weights(config: PreTrainedConfig) -> int:
 
 
 def _check_adapter(adapter: str, progress: Progress) -> None:
-    if importlib.util.find_spec("peft") is None:
-        raise ModelError("Adapters need peft. Install it with: pip install peft")
+    require_extra("lora", "An adapter")
     from peft import PeftConfig
 
     if not Path(adapter).is_dir() and not cached_file(adapter, "adapter_config.json", None):

@@ -1,7 +1,7 @@
 """Read a prompt with the model's own attention, and keep its whole cache."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -10,9 +10,11 @@ from transformers import DynamicCache, PreTrainedModel
 
 from kvpack.errors import ModelError
 from kvpack.runtime.architecture import Architecture, architecture_of, unsupported
-from kvpack.runtime.cache import CACHE_ARGUMENT
-from kvpack.runtime.context import Context, exact_layer
-from kvpack.runtime.decoding import input_device
+from kvpack.runtime.cache import CACHE_ARGUMENT, Seat
+from kvpack.runtime.context import Context, Layer, exact_layer
+from kvpack.runtime.inputs import input_device, inputs_for
+
+_READ_TOKENS = 512  # A pass behind a context holds a mask of its tokens squared.
 
 
 @dataclass(frozen=True)
@@ -23,22 +25,33 @@ class FullCache:
     keys: list[Tensor]
     values: list[Tensor]
     dtype: torch.dtype
+    earlier: Context | None = None
+    """What stands before these tokens, if they are not the first."""
 
     @property
     def num_tokens(self) -> int:
         return self.keys[0].shape[1]
 
     def first_visible(self, layer: int) -> int:
-        """The first position that a later token can still see in this layer."""
+        """The first of its tokens that a later token can still see in this layer."""
         window = self.architecture.windows[layer]
         return 0 if window is None else max(0, self.num_tokens - window + 1)
 
-    def context(self) -> Context:
-        layers = []
-        for layer, window in enumerate(self.architecture.windows):
-            seen = slice(self.first_visible(layer), None)
-            layers.append(exact_layer(self.keys[layer][:, seen], self.values[layer][:, seen], window, self.num_tokens))
-        return Context(self.architecture, list(layers), self.num_tokens, self.dtype)
+    def behind(self, earlier: Context) -> "FullCache":
+        return replace(self, earlier=earlier)
+
+    def context(self, replaced: Mapping[int, Layer] | None = None) -> Context:
+        """Some layers can be given in place of this cache's own."""
+        if self.earlier is not None and not self.num_tokens:
+            return self.earlier
+        layers, end = [], self.num_tokens + (0 if self.earlier is None else self.earlier.num_tokens)
+        for index, window in enumerate(self.architecture.windows):
+            seen = slice(self.first_visible(index), None)
+            exact = exact_layer(self.keys[index][:, seen], self.values[index][:, seen], window, end)
+            layers.append((replaced or {}).get(index, exact))
+        if self.earlier is None:
+            return Context(self.architecture, layers, self.num_tokens, self.dtype)
+        return self.earlier.then(layers, self.num_tokens)
 
 
 class _ReportingCache(DynamicCache):  # type: ignore[misc]
@@ -71,3 +84,21 @@ def prefill(
     if not all(states.isfinite().all() for states in (*keys, *values)):
         raise ModelError(f"The model overflowed in {model.dtype} on this document. Use bfloat16 or float32.")
     return FullCache(architecture, keys, values, model.dtype)
+
+
+@torch.no_grad()
+def read_on(model: PreTrainedModel, full: FullCache, token_ids: Sequence[int], *, row: int = 0) -> FullCache:
+    """The cache with these tokens added. row is the question that they belong to, where the context has several."""
+    for start in range(0, len(token_ids), _READ_TOKENS):
+        context = full.context()
+        inputs = inputs_for(model, context, [token_ids[start : start + _READ_TOKENS]], [Seat(context, row)])
+        model.base_model(**inputs, use_cache=True)
+        layers = inputs[CACHE_ARGUMENT].layers
+        keys = [_joined(old, layer.keys[0]) for old, layer in zip(full.keys, layers, strict=True)]
+        values = [_joined(old, layer.values[0]) for old, layer in zip(full.values, layers, strict=True)]
+        full = replace(full, keys=keys, values=values)
+    return full
+
+
+def _joined(old: Tensor, new: Tensor) -> Tensor:
+    return torch.cat([old.to(new.device), new], dim=1)

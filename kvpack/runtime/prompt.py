@@ -16,6 +16,8 @@ _DOCUMENT = f"document{uuid.uuid4().hex}"
 _BREAK = f"break{uuid.uuid4().hex}"
 # SentencePiece puts a space before whatever it encodes. Behind a digit, which merges with nothing, it does not.
 _ANCHOR = "0"
+_STAND_INS = (("user", "Who?"), ("assistant", "Nobody."), ("user", "And then?"))
+_MERGING_TOKENS = 2  # Of the template's, right before a question. Its first characters can merge with them.
 
 
 class Prompt:
@@ -65,6 +67,17 @@ class Prompt:
     def text(self, text: str) -> list[int]:
         """Plain text in the middle of a prompt."""
         return self._encode(self._escape(text))[0]
+
+    def continuation(self, text: str) -> tuple[list[int], list[int]]:
+        """The token ids of more of the document, and where each ends in text. White space at its end is left out."""
+        return self._encode(self._escape(text.rstrip()))
+
+    def settled(self, messages: Sequence[Message]) -> list[int]:
+        """What follows the document in these exchanges, as far as no later turn will change it."""
+        first, answer, second = ({"role": role, "content": text} for role, text in _STAND_INS)
+        ids, longer = self.turn([*messages, second]), self.turn([*messages, first, answer, second])
+        common = next((index for index, pair in enumerate(zip(ids, longer, strict=False)) if pair[0] != pair[1]), 0)
+        return ids[: max(common - _MERGING_TOKENS, 0)]
 
     def _render(self, messages: Sequence[Message]) -> tuple[str, str]:
         """The text before the document, and the text after it."""
@@ -121,6 +134,18 @@ class Prompt:
 
     def _tokenize(self, text: str) -> Any:
         return self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+
+
+class FollowUp(Prompt):
+    """Words each question as it would follow the settled tokens of a conversation."""
+
+    def __init__(self, prompt: Prompt) -> None:
+        super().__init__(prompt.tokenizer, prompt.system, prompt.template_args)
+        self._earlier = [{"role": role, "content": text} for role, text in _STAND_INS[:2]]
+        self._num_settled = len(self.settled(self._earlier))
+
+    def question(self, question: str) -> list[int]:
+        return self.turn([*self._earlier, {"role": "user", "content": question}])[self._num_settled :]
 
 
 def _starts_of(tokens: list[str]) -> re.Pattern[str]:

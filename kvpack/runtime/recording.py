@@ -8,20 +8,20 @@ from torch import Tensor
 from kvpack.matching.attention import Partial, merge
 from kvpack.matching.references import Reservoir
 from kvpack.matching.score import token_energy, token_scores
-from kvpack.runtime.context import Context, Queries, exact_layer
+from kvpack.runtime.context import Context, Layer, Queries, exact_layer
 from kvpack.runtime.prefill import FullCache
 
 
 class RecordingLayer:
     """Attends to the full cache exactly, and keeps each token's energy and a sample of the queries."""
 
-    def __init__(self, keys: Tensor, values: Tensor, span: slice, reservoir: Reservoir) -> None:
+    def __init__(self, keys: Tensor, values: Tensor, span: slice, reservoir: Reservoir, earlier: Layer | None) -> None:
         """span has the positions that will be compacted. Those on either side of it stay exact."""
         exact = [torch.cat([states[:, : span.start], states[:, span.stop :]], dim=1) for states in (keys, values)]
         self.exact = exact_layer(exact[0], exact[1], None, keys.shape[1])
         self.keys, self.values = keys[:, span], values[:, span]
         self.document = exact_layer(self.keys, self.values, None, keys.shape[1])
-        self.reservoir = reservoir
+        self.reservoir, self.earlier = reservoir, earlier
         self.energy = torch.zeros(self.keys.shape[:2], device=keys.device)
         self.first_held_back: int | None = None
         """Rows of the batch from this one on are answered but not recorded."""
@@ -30,9 +30,11 @@ class RecordingLayer:
         self.softcap: float | None = None
         self._module: torch.nn.Module | None = None
 
-    def attend(self, queries: Queries, live: Partial) -> Tensor:
+    def attend(self, queries: Queries, live: Partial) -> Partial:
         self.softcap, self._module = queries.softcap, queries.module
-        rest = merge(live, self.exact.partial(queries))
+        rest = self.exact.attend(queries, live)
+        if self.earlier is not None:
+            rest = self.earlier.attend(queries, rest)
         is_counted = queries.rows >= 0
         if self.first_held_back is not None:
             is_counted &= queries.rows < self.first_held_back
@@ -44,7 +46,7 @@ class RecordingLayer:
         if len(counted := is_counted.nonzero()[:, 0]):
             q, *attention = (tensor.index_select(1, counted) for tensor in (queries.q, *document, *rest))
             self.reservoir.add(q, Partial(*attention[:2]), Partial(*attention[2:]), self.weight)
-        return whole.output
+        return whole
 
     def scores(self, num_query_heads: int, prior: float) -> Tensor:
         """[H, T]."""
@@ -64,8 +66,11 @@ def recording(
     full: FullCache, span: slice, capacity: int, generator: torch.Generator
 ) -> tuple[Context, dict[int, RecordingLayer]]:
     """The full cache as a context, and its recorders: one for each layer that can shrink."""
+    earlier = {} if full.earlier is None else dict(enumerate(full.earlier.layers))
     recorders = {
-        layer: RecordingLayer(full.keys[layer], full.values[layer], span, Reservoir(capacity, generator))
+        layer: RecordingLayer(
+            full.keys[layer], full.values[layer], span, Reservoir(capacity, generator), earlier.get(layer)
+        )
         for layer in full.architecture.full_layers
     }
     context = full.context()

@@ -9,8 +9,8 @@ from transformers import PreTrainedModel
 from kvpack.errors import ModelError
 from kvpack.runtime.architecture import TESTED_FAMILIES, Architecture, unsupported
 from kvpack.runtime.context import SlotLayer
-from kvpack.runtime.decoding import input_device, inputs_for
 from kvpack.runtime.hooks import attach, detach
+from kvpack.runtime.inputs import input_device, inputs_for
 from kvpack.runtime.prefill import prefill
 
 _TURN_TOKENS = 6

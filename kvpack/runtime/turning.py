@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 from kvpack.errors import ModelError
 from kvpack.runtime.cache import CACHE_ARGUMENT
 from kvpack.runtime.context import Context
-from kvpack.runtime.decoding import inputs_for
+from kvpack.runtime.inputs import inputs_for
 from kvpack.runtime.prefill import prefill
 from kvpack.runtime.rotary import rotary_modules
 
@@ -45,11 +45,9 @@ _found: weakref.WeakKeyDictionary[PreTrainedModel, dict[Hashable, list[Rotation]
 
 def rotations_for(model: PreTrainedModel, context: Context) -> list[Rotation]:
     """Each layer's rotation of the tokens that follow this context."""
-    switch = context.architecture.rope_switch
-    is_past_switch = switch is not None and context.num_tokens > switch
-    key, known = (is_past_switch, repr(context.frequencies)), _found.setdefault(model, {})
+    key, known = context.rotation_key, _found.setdefault(model, {})
     if key not in known:
-        known[key] = _discover(model, context, is_past_switch)
+        known[key] = _discover(model, context, is_past_switch=key[0])
     return known[key]
 
 
@@ -57,7 +55,7 @@ def rotations_for(model: PreTrainedModel, context: Context) -> list[Rotation]:
 def _discover(model: PreTrainedModel, context: Context, is_past_switch: bool) -> list[Rotation]:
     """A token that sees only itself has the same keys wherever it stands, but for their rotation."""
     if not context.frequencies:  # Learned positions are added to the input, and no rotation moves them.
-        return [_NONE] * len(context.layers)
+        return [_NONE] * context.architecture.num_layers
     empty = dataclasses.replace(context, layers=prefill(model, []).context().layers)
     runs = []
     for position in (context.num_tokens, context.num_tokens + _STEP):

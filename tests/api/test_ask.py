@@ -53,7 +53,7 @@ def test_the_seed_decides_a_sampled_answer(pack, model, tokenizer):
         {"question": "Why?", "parts": [1]},
         {"question": "Why?", "temperature": -1},
         {"question": "Why?", "max_new_tokens": 0},
-        {"question": "Why?", "messages": [{"role": "system", "content": "Be brief."}]},
+        {"question": "Why?", "messages": [{"role": "tool", "content": "Be brief."}]},
         {"messages": [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}]},
     ],
 )

@@ -1,6 +1,7 @@
 import pytest
 
 from kvpack.api.options import make_settings
+from kvpack.building.effort import EFFORTS
 from kvpack.building.probes import make_probes, split_passages
 from kvpack.runtime.prompt import Prompt
 from tests.tiny import TEXT
@@ -24,7 +25,7 @@ def test_passages_cover_the_text_in_any_script(tokenizer, text):
 @pytest.mark.parametrize("text", [*SCRIPTS.values(), "Hi", "?", "🙂" * 200], ids=[*SCRIPTS, "word", "mark", "emoji"])
 @pytest.mark.parametrize("effort", ["fast", "standard", "best"])
 def test_the_fit_never_sees_a_held_back_question(tokenizer, text, effort):
-    probes = make_probes(text, Prompt(tokenizer), end=[2], room=384, settings=make_settings(effort=effort))
+    probes = make_probes(text, Prompt(tokenizer), end=[2], room=384, settings=make_settings(), effort=EFFORTS[effort])
     assert probes.quoted and probes.answered and probes.held_back
     for turn in probes.quoted + probes.answered + probes.sampled + probes.checks:
         assert len(turn) <= 384 and "\ufffd" not in tokenizer.decode(turn)
@@ -32,13 +33,15 @@ def test_the_fit_never_sees_a_held_back_question(tokenizer, text, effort):
 
 
 def test_a_chinese_document_is_asked_in_chinese(tokenizer):
-    probes = make_probes(SCRIPTS["chinese"], Prompt(tokenizer), end=[2], room=384, settings=make_settings())
+    probes = make_probes(
+        SCRIPTS["chinese"], Prompt(tokenizer), end=[2], room=384, settings=make_settings(), effort=EFFORTS["standard"]
+    )
     assert all("？" in tokenizer.decode(turn) for turn in probes.held_back)
 
 
 def test_the_fast_effort_quotes_the_passages_with_names_and_numbers(tokenizer):
     text = "and then it rained all day long. the code of the gate is 4711 now."
-    probes = make_probes(text, Prompt(tokenizer), end=[2], room=384, settings=make_settings(effort="fast"))
+    probes = make_probes(text, Prompt(tokenizer), end=[2], room=384, settings=make_settings(), effort=EFFORTS["fast"])
     assert [tokenizer.decode(turn).split("assistant\n")[1] for turn in probes.quoted] == [
         "the code of the gate is 4711 now.<|end|>"
     ]
@@ -46,6 +49,8 @@ def test_the_fast_effort_quotes_the_passages_with_names_and_numbers(tokenizer):
 
 def test_every_row_of_a_long_table_is_quoted(tokenizer):
     text = "\n".join(f"| clerk | {1000 + 7 * row} | in the office by the river |" for row in range(80))
-    probes = make_probes(text, Prompt(tokenizer), end=[2], room=384, settings=make_settings())
+    probes = make_probes(
+        text, Prompt(tokenizer), end=[2], room=384, settings=make_settings(), effort=EFFORTS["standard"]
+    )
     answers = " ".join(tokenizer.decode(turn).split("assistant\n")[1] for turn in probes.quoted)
     assert len(text) > 2048 and all(str(1000 + 7 * row) in answers for row in range(80))

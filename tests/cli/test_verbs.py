@@ -54,6 +54,7 @@ def test_build_passes_its_options_on(run, tmp_path):
         "bits": 32,
         "seed": 3,
         "system": "Be brief.",
+        "portable": False,
         "template_args": arguments,
     }
     assert (report["path"], report["replaced"], report["model"]["dtype"]) == (f"out/{PACK}", False, "bfloat16")

@@ -5,8 +5,8 @@ import torch
 
 import kvpack
 from kvpack.matching.attention import Partial, blend
-from kvpack.runtime.decoding import inputs_for
 from kvpack.runtime.identity import identify
+from kvpack.runtime.inputs import inputs_for
 from kvpack.runtime.joining import join
 from kvpack.runtime.prefill import prefill
 from tests.runtime.test_families import VARIANTS, longrope_model, make

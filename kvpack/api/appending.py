@@ -1,0 +1,60 @@
+"""Add text to a pack."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from kvpack.api.build import Recipe, build_parts
+from kvpack.api.options import as_document
+from kvpack.api.pack import Pack
+from kvpack.building.assembly import FittedPart, assemble, source_of
+from kvpack.building.extension import continuation, extend_part
+from kvpack.building.layout import lay_out_more, part_limit, room_for
+from kvpack.format.document import Document, joined
+from kvpack.format.header import require_document
+from kvpack.format.text import document_of
+from kvpack.library.reading import check_length
+from kvpack.progress import Progress
+from kvpack.runtime.architecture import architecture_of, unwrap
+from kvpack.runtime.identity import check_identity, identify
+from kvpack.runtime.prompt import Prompt
+
+
+def append_document(
+    pack: Pack,
+    model: Any,
+    tokenizer: Any,
+    text: str | Document,
+    *,
+    spool_folder: Path | None = None,
+    progress: Progress,
+) -> Pack:
+    header, model, addition = pack.header, unwrap(model), as_document(text)
+    require_document(header, pack._store.path or "This pack")
+    texts = [part.text for part in pack.parts]
+    check_identity(header.model, identify(model, tokenizer))
+    # The ratio stays. A size or a fidelity that it was chosen for may no longer hold.
+    settings = msgspec.structs.replace(header.settings, max_size=None, min_fidelity=None)
+    old = document_of(header, texts)
+    document = joined(old, addition)
+    check_length(document.text, "The document with this text")
+    parts = [FittedPart(settings.ratio, *each) for each in zip(header.parts, texts, pack._contents.parts, strict=True)]
+
+    prompt, last = Prompt(tokenizer, settings.system, settings.template_args), parts[-1]
+    new = continuation(last, document.text[len(old.text) :], prompt, pack.prefix_ids)
+    architecture, num_prefix = architecture_of(model.config), header.prefix.tokens
+    limit = room_for(architecture, num_prefix, last.info.tokens)
+    if len(parts) > 1 or settings.part_tokens is not None:
+        limit = min(limit, settings.part_tokens or part_limit(architecture, num_prefix, None))
+    # New keys widen their head's range, and at 4 bits the old ones would not survive being rounded to it again.
+    if last.info.tokens + len(new.token_ids) <= limit and settings.bits > 4:
+        parts[-1] = extend_part(model, last, pack.parts[-1]._context(model), new, settings, progress)
+    else:
+        span = last.info.span or (0, len(old.text))
+        parts[-1] = replace(last, info=msgspec.structs.replace(last.info, span=span))
+        layouts = lay_out_more(architecture, prompt, pack.prefix_ids, document, span, settings)
+        parts += build_parts(model, layouts, Recipe(settings), spool_folder, progress)[1]
+    source = source_of(document, collection=header.source.collection)
+    return Pack(assemble(header.model, settings, document, source, pack._contents.prefix, parts))

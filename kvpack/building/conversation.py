@@ -1,0 +1,51 @@
+"""Store a conversation's history as the contents of a pack, and restore it."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import msgspec
+import torch
+from tokenizers.decoders import DecodeStream
+
+from kvpack.building.assembly import assemble, finish_part, source_of
+from kvpack.building.history import History
+from kvpack.building.layout import Layout
+from kvpack.building.stretch import Stretch
+from kvpack.format.document import Document
+from kvpack.format.file import Contents
+from kvpack.format.header import ConversationInfo, ModelIdentity, Settings
+from kvpack.runtime.architecture import Architecture
+from kvpack.runtime.prompt import Prompt
+
+
+def stored(
+    history: History,
+    info: ConversationInfo,
+    documents: Sequence[Contents],
+    first: Contents,
+    model: ModelIdentity,
+    settings: Settings,
+    tokenizer: Any,
+) -> Contents:
+    """The prefix, and what made it, are those of `first`. The text is what the model read, template and all."""
+    own = first.header.settings
+    settings = msgspec.structs.replace(
+        settings, system=own.system, template_args=own.template_args, bits=32 if own.bits == 32 else 16
+    )
+    decoder = DecodeStream(skip_special_tokens=False)
+    pieces = [decoder.step(tokenizer.backend_tokenizer, token) or "" for token in history.token_ids]
+    document = Document("".join(pieces), "conversation")
+    layout = Layout(document.text, None, Prompt(tokenizer), [], list(history.token_ids), list(map(len, pieces)), 0)
+    tensors = history.slots.tensors(settings.bits)
+    part = finish_part(tensors, layout, history.estimate, settings.ratio, kind="conversation")
+    contents = assemble(model, settings, document, source_of(document), first.prefix, [part])
+    header = msgspec.structs.replace(contents.header, conversation=info)
+    return dataclasses.replace(contents, header=header, documents=documents)
+
+
+def restored(contents: Contents, architecture: Architecture, dtype: torch.dtype) -> History:
+    info, part, tensors = contents.header.conversation, contents.header.parts[0], contents.parts[0]()
+    assert info is not None and tensors.token_ids is not None
+    slots = Stretch.stored(tensors, architecture, part.tokens, dtype)
+    return History(slots, tensors.token_ids.tolist(), info.ends, info.compacted, part.estimate)

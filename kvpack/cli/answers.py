@@ -1,0 +1,37 @@
+"""Show answers, with their sources."""
+
+import kvpack
+from kvpack.cli import sources, summary
+from kvpack.cli.terminal import printable, tell
+
+_SOURCES_SHOWN = 5
+
+
+def print_stream(stream: "kvpack.AnswerStream") -> "kvpack.Answer":
+    for piece in stream:
+        print(printable(piece), end="", flush=True)
+    print()
+    assert stream.answer is not None
+    return stream.answer
+
+
+def source_lines(answer: "kvpack.Answer", num_parts: int, quote: bool) -> list[str]:
+    """None for one plain pack, where the source goes without saying."""
+    read = answer.sources
+    if not read or (num_parts == 1 and not read[0].passages):
+        return []
+    lines = [f"Sources (read {len(read):,} of {summary.count_of(num_parts, 'part')}):"]
+    for source in read[:_SOURCES_SHOWN]:
+        lines.append(f"  {sources.describe(source)}")
+        if quote and source.passages and source is read[0]:
+            lines.append(f"    > {' '.join(source.passages[0].text.split())}")
+    return lines + [f"  and {len(read) - _SOURCES_SHOWN:,} more"] * (len(read) > _SOURCES_SHOWN)
+
+
+def note_cuts(answers: "list[kvpack.Answer]", max_new_tokens: int) -> None:
+    lengths = [len(answer.token_ids) for answer in answers if answer.finish_reason == "length"]
+    which = "The answer was" if len(answers) == 1 else f"{len(lengths)} of {len(answers)} answers were"
+    if lengths and min(lengths) < max_new_tokens:
+        tell(f"{which} cut off: the model has no more positions. Rebuild with --part-tokens 1024.", "yellow")
+    elif lengths:
+        tell(f"{which} cut off at {max_new_tokens} tokens. Raise --max-new-tokens for more.", "yellow")

@@ -1,0 +1,166 @@
+"""kvpack chat"""
+
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Annotated, Any
+
+from typer import Argument, Exit, Option
+
+import kvpack
+from kvpack.api.options import DEFAULT_MAX_NEW_TOKENS, check_count, make_settings
+from kvpack.api.reader import Options
+from kvpack.cli import options, sources, summary
+from kvpack.cli.answers import source_lines
+from kvpack.cli.terminal import complain, printable, progress_bars, tell
+from kvpack.format.destination import check_destination
+from kvpack.library.reading import is_pack
+
+_FEW_POSITIONS = 256
+
+
+def chat(
+    paths: Annotated[
+        list[str],
+        Argument(metavar="(PACK | DIR)...", help="Packs to join, folders to search, or a saved conversation."),
+    ],
+    save: Annotated[
+        str | None, Option(metavar="FILE", help="Store the conversation as a pack, after each answer.")
+    ] = None,
+    max_live_tokens: Annotated[
+        int | None, Option(metavar="N", help="Past this many exact tokens, compact the older turns. Default: 2,048.")
+    ] = None,
+    ratio: Annotated[
+        str | None, Option(metavar="SHARE", help="The share of those turns to keep. Default: 0.2.")
+    ] = None,
+    effort: options.Effort = None,
+    top_k: options.TopK = None,
+    max_new_tokens: options.MaxNewTokens = DEFAULT_MAX_NEW_TOKENS,
+    temperature: options.Temperature = 0.0,
+    seed: options.SamplingSeed = None,
+    force: Annotated[bool, Option("--force", help="Let --save overwrite another file.")] = False,
+    model: options.Model = None,
+    revision: options.Revision = None,
+    adapter: options.Adapter = None,
+    device: options.Device = "auto",
+    dtype: options.Dtype = "auto",
+) -> None:
+    """Hold a conversation over packs, a line at a time. Ctrl-D ends it.
+
+    \b
+    kvpack chat doc.txt.safetensors --save talk.safetensors
+    kvpack chat talk.safetensors --save talk.safetensors
+    """
+    fitting = options.given(ratio=None if ratio is None else options.parse_ratio(ratio), effort=effort)
+    writing: dict[str, Any] = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
+    # A mistake in these is reported before the model is loaded.
+    make_settings(**fitting)
+    Options(top_k=top_k, **writing)
+    check_count(max_live_tokens or 0, "max_live_tokens", "tokens", 0)
+    saved = [path for path in paths if is_pack(path) and kvpack.read_header(path).conversation is not None]
+    if len(saved) > 1:
+        raise kvpack.OptionError("A chat goes on with one conversation. Name only one.")
+    if save is not None:
+        _check_save(save, saved, force)
+
+    with progress_bars() as progress:
+        resume, documents = kvpack.load(saved[0]) if saved else None, [path for path in paths if path not in saved]
+        reader = resume if resume and not documents else sources.open_reader(documents, progress)
+        loaded = reader.load_model(
+            model, revision=revision, adapter=adapter, device=device, dtype=dtype, progress=progress
+        )
+    screen = _Screen()
+    talk = reader.chat(
+        *loaded, max_live_tokens=max_live_tokens, top_k=top_k, resume=resume, progress=screen.report, **fitting
+    )
+    if resume:
+        tell(f"Going on after {summary.count_of(len(talk.messages) // 2, 'exchange')}.", "dim")
+    has_failed = False
+    for question in _questions():
+        try:
+            screen.answer(talk, question, reader.num_parts, writing)
+            if save is not None and talk.messages:
+                talk.save(save, force=force)
+        except kvpack.KvpackError as error:
+            if not sys.stdin.isatty():
+                raise
+            complain(error)  # A person can shorten the question, or make room on the disk, and go on.
+            has_failed = True
+    if save is not None and talk.messages and not has_failed:
+        talk.save(save, force=force)
+        tell(f"Saved the conversation in {save}.", "dim")
+    raise Exit(has_failed)
+
+
+def _check_save(path: str, resumed: list[str], force: bool) -> None:
+    if check_destination(path, force=force) and not force and not any(os.path.samefile(path, each) for each in resumed):  # noqa: PTH121
+        is_talk = kvpack.read_header(path).conversation is not None
+        advice = "To go on with it, name it before --save too. Or choose" if is_talk else "Choose"
+        raise kvpack.PackError(f"{path} exists. {advice} another name, or overwrite it with --force.")
+
+
+def _questions() -> Iterator[str]:
+    is_typed = sys.stdin.isatty()
+    if is_typed:
+        with suppress(ImportError):
+            import readline  # noqa: F401 (It gives input its line editing.)
+        tell("Ask away. Ctrl-C stops an answer, and Ctrl-D ends the chat.", "dim")
+    while True:
+        try:
+            line = input("\n> " if is_typed else "")
+        except (EOFError, KeyboardInterrupt):
+            print(end="\n" * is_typed)
+            return
+        except UnicodeDecodeError as error:
+            raise kvpack.OptionError("The question is not valid text. Give it as UTF-8.") from error
+        if line := line.removeprefix("\ufeff").strip():
+            yield line
+
+
+class _Screen:
+    """An answer, then its sources and notes. Compacting starts while its last line is still open."""
+
+    def __init__(self) -> None:
+        self._is_line_open = self._has_reported = False
+        self._sources: list[str] = []
+
+    def report(self, stage: str, done: int, total: int) -> None:
+        if not self._has_reported:
+            self._end_line()
+            self._has_reported = True
+            tell("Compacting the older turns...", "dim")
+
+    def answer(self, talk: "kvpack.Chat", question: str, num_parts: int, writing: dict[str, Any]) -> None:
+        self._has_reported, num_messages = False, len(talk.messages)
+        try:
+            stream = talk.stream(question, **writing)
+            for piece in stream:
+                self._is_line_open = True
+                print(printable(piece), end="", flush=True)
+        except KeyboardInterrupt:
+            self._end_line()
+            if not sys.stdin.isatty():
+                raise
+            tell(
+                "Stopped." + " That turn is not part of the conversation." * (len(talk.messages) == num_messages), "dim"
+            )
+            return
+        finally:
+            self._end_line()
+        assert stream.answer is not None
+        if (lines := source_lines(stream.answer, num_parts, quote=False)) != self._sources:
+            self._sources = lines
+            for line in lines:
+                tell(line, "dim")
+        if talk.positions_left == 0:
+            tell("The conversation has reached the model's last position. Start a new one.", "yellow")
+        elif stream.answer.finish_reason == "length":
+            tell("The answer was cut off. Raise --max-new-tokens for more.", "yellow")
+        if talk.positions_left and talk.positions_left < _FEW_POSITIONS:
+            tell(f"The model has only {talk.positions_left} positions left for this conversation.", "yellow")
+
+    def _end_line(self) -> None:
+        if self._is_line_open:
+            self._is_line_open = False
+            print(flush=True)

@@ -1,0 +1,17 @@
+"""Features whose libraries are installed only on request."""
+
+import importlib.util
+
+from kvpack.errors import KvpackError
+
+_MODULES = {
+    "lora": ("peft",),
+    "plot": ("matplotlib",),
+    "ray": ("ray",),
+    "serve": ("fastapi", "uvicorn", "prometheus_client"),
+}
+
+
+def require_extra(extra: str, what: str) -> None:
+    if not all(map(importlib.util.find_spec, _MODULES[extra])):
+        raise KvpackError(f'{what} needs the {extra} extra. In kvpack\'s folder, run: pip install ".[{extra}]"')

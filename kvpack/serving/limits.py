@@ -1,0 +1,24 @@
+"""What a server takes on."""
+
+from dataclasses import dataclass
+
+from kvpack.api.options import check_count
+
+MAX_BODY_BYTES = 1_000_000
+BODY_SECONDS = 30
+MAX_STOP_TEXTS = 16
+USUAL_NEW_TOKENS = 1024  # For a request that names no length.
+
+
+@dataclass(frozen=True)
+class Limits:
+    max_batch: int = 16
+    max_queue: int = 64
+    max_prompt_tokens: int = 4096
+    max_new_tokens: int = 4096
+
+    def __post_init__(self) -> None:
+        check_count(self.max_batch, "max_batch", "requests")
+        check_count(self.max_queue, "max_queue", "requests", 0)
+        check_count(self.max_prompt_tokens, "max_prompt_tokens", "tokens")
+        check_count(self.max_new_tokens, "max_new_tokens", "tokens")

@@ -1,0 +1,117 @@
+"""Start the server. All that can be checked is checked before the weights are loaded."""
+
+import ipaddress
+import signal
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+from kvpack.api.library import Library
+from kvpack.errors import KvpackError, OptionError
+from kvpack.extras import require_extra
+from kvpack.format.container import StrPath, read_header
+from kvpack.progress import Progress, silent
+from kvpack.serving.limits import Limits
+
+DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 8000
+_LOCAL_NAMES = {"localhost", "127.0.0.1", "::1", "host.docker.internal"}
+
+
+def serve(
+    packs: StrPath,
+    *,
+    host: str = DEFAULT_HOST,
+    port: int = DEFAULT_PORT,
+    api_key: str | None = None,
+    no_auth: bool = False,
+    max_memory: int | None = None,
+    max_batch: int = Limits.max_batch,
+    max_queue: int = Limits.max_queue,
+    max_prompt_tokens: int = Limits.max_prompt_tokens,
+    max_new_tokens: int = Limits.max_new_tokens,
+    model: str | None = None,
+    revision: str | None = None,
+    adapter: str | None = None,
+    device: str = "auto",
+    dtype: str = "auto",
+    on_ready: Callable[[str], None] = lambda url: None,
+    progress: Progress = silent,
+) -> None:
+    """Serve a folder of packs, or one, until SIGTERM or Ctrl-C. Requests that it has taken are then finished.
+
+    on_ready is given the base URL for clients. Port 0 takes any free one.
+    """
+    require_extra("serve", "Serving")
+    limits = Limits(max_batch, max_queue, max_prompt_tokens, max_new_tokens)
+    if api_key is not None and (no_auth or not api_key.strip()):
+        raise OptionError("Give an API key that is not empty, or --no-auth, and not both.")
+    with ExitStack() as stack:
+        listener = stack.enter_context(_bind(host, port, is_guarded=bool(api_key) or no_auth))
+        if not Path(packs).is_dir():
+            read_header(packs)
+        library = Library(packs, max_memory=max_memory, progress=progress)
+        loading: dict[str, Any] = {"revision": revision, "adapter": adapter, "device": device, "dtype": dtype}
+        if model is not None and not library.paths:  # The packs may come later.
+            from kvpack.api.models import load_model
+
+            loaded = load_model(model, **loading, progress=progress)
+        else:
+            loaded = library.load_model(model, **loading, progress=progress)
+
+        from kvpack.runtime.devices import free_bytes
+        from kvpack.runtime.inputs import input_device
+        from kvpack.serving.app import make_app
+        from kvpack.serving.names import Names
+        from kvpack.serving.scheduler import Scheduler
+
+        library._shelf.max_bytes = max_memory or free_bytes(input_device(loaded[0])) // 2
+        names = Names(library, Path(packs))
+        scheduler = stack.enter_context(closing(Scheduler(library, names, *loaded, limits)))
+        address, port = listener.getsockname()[:2]
+        hosts = None if api_key or no_auth else {*_LOCAL_NAMES, host.lower(), address}
+        url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
+        _run(make_app(scheduler, names, limits, api_key, hosts), listener, lambda: on_ready(url))
+
+
+def _bind(host: str, port: int, *, is_guarded: bool) -> socket.socket:
+    """It does not listen yet, so clients are turned away at once while the model loads."""
+    if not 0 <= port < 2**16:
+        raise OptionError(f"port is a number from 0 to 65535; got {port}.")
+    try:
+        # Where a name has both kinds of address, as localhost does, IPv4 sorts first.
+        family, kind, protocol, _, address = min(socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_STREAM))
+    except (OSError, UnicodeError) as error:
+        raise OptionError(f"{host!r} is not an address of this machine. Use one such as 127.0.0.1.") from error
+    if not (is_guarded or ipaddress.ip_address(address[0]).is_loopback):
+        raise OptionError(
+            f"On {address[0]}, anyone who can reach this machine could read every document. Give --api-key, or "
+            "--no-auth if something else guards it."
+        )
+    listener = socket.socket(family, kind, protocol)
+    try:
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except OSError as error:
+        listener.close()
+        raise KvpackError(f"Cannot serve on {host}, port {port}: {error.strerror}. Choose another --port.") from error
+    return listener
+
+
+def _run(app: Any, listener: socket.socket, on_ready: Callable[[], None]) -> None:
+    import uvicorn
+
+    server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", ws="none"))
+    with ExitStack() as stack:
+        # After its shutdown uvicorn raises the signal again, which would kill the process or look like a failure.
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                stack.callback(signal.signal, number, signal.signal(number, server.handle_exit))
+        try:
+            listener.listen()
+        except OSError as error:  # Another server bound the port while this one loaded its model.
+            raise KvpackError(f"Cannot serve on this port: {error.strerror}. Choose another --port.") from error
+        on_ready()
+        server.run([listener])

@@ -1,0 +1,94 @@
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import openai
+import pytest
+
+import kvpack
+from tests.tiny import TEXT, tiny_model
+
+LONG = {"max_tokens": 780}
+MEMORY = 60_000  # The ferry's pack fits, and the two others together, but neither of those beside the ferry's.
+
+
+@pytest.fixture(scope="module")
+def server(start):
+    return start("--max-batch", "2", "--max-queue", "1", "--max-memory", str(MEMORY), key="sesame")
+
+
+def test_the_key_guards_all_but_health(server):
+    for route, status in {"/v1/models": 401, "/metrics": 401, "/health": 200}.items():
+        assert server.http.get(route, headers={"Authorization": "Bearer sesam"}).status_code == status
+    with pytest.raises(openai.AuthenticationError):
+        server.ask(extra_headers={"Authorization": "sesame"})
+
+
+def test_a_full_queue_refuses_and_those_who_leave_free_their_places(server):
+    written = server.metric("completion_tokens_total")
+    streams = [server.ask(stream=True, **LONG) for _ in range(2)]
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(server.ask)
+        server.wait_for("requests_waiting", 1)
+        with pytest.raises(openai.RateLimitError):
+            server.ask()
+        for stream in streams:
+            stream.close()
+    assert waiting.result().usage.completion_tokens == 12
+    with pytest.raises(openai.APITimeoutError):
+        server.ask(timeout=httpx.Timeout(10, read=0.1), **LONG)
+    server.wait_for("requests_running", 0)
+    assert server.metric('requests_total{status="499"}') == 3
+    assert server.metric("completion_tokens_total") - written < 2 * 780
+
+
+def test_memory_is_bounded_and_a_pack_in_use_makes_others_wait(server):
+    stream = server.ask(stream=True, **LONG)
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(server.ask, "zebra.txt")
+        server.wait_for("requests_waiting", 1)
+        assert server.metric("requests_running") == 1
+        stream.close()
+    waiting.result()
+    loads = server.metric("part_loads")
+    for name, more in [("city/tram.txt", 1), ("zebra.txt", 1), ("ferry.txt", 2)]:
+        server.ask(name)
+        assert server.metric("part_loads") == loads + more and 0 < server.metric("pack_bytes") <= MEMORY
+
+
+def test_packs_that_come_change_and_break(server, endless):
+    path = server.folder / "new.safetensors"
+    for text in ("Wombats dig.", "Otters swim all day."):
+        pack = kvpack.build(*endless, text, keep_text=False)
+        pack.save(path)
+        assert server.ask("new").choices[0].message.content == pack.ask(*endless, "Why?", max_new_tokens=12).text
+    whole = path.read_bytes()
+    breakages = [
+        ("pack_unusable", lambda: path.write_bytes(whole[:-9])),
+        ("pack_unusable", lambda: path.write_bytes(whole[:-1] + bytes([whole[-1] ^ 1]))),
+        ("wrong_model", lambda: kvpack.build(tiny_model(seed=1), endless[1], "Otters.").save(path)),
+        ("pack_too_large", lambda: kvpack.build(*endless, TEXT * 2, ratio=1).save(path)),
+    ]
+    for code, spoil in breakages:
+        spoil()
+        with pytest.raises(openai.UnprocessableEntityError) as raised:
+            server.ask("new", stream=True)
+        assert raised.value.code == code and str(server.folder) not in raised.value.message
+        assert server.ask("zebra.txt").usage.completion_tokens == 12
+    path.unlink()
+    with pytest.raises(openai.NotFoundError):
+        server.ask("new")
+
+
+def test_sigterm_finishes_what_is_running(server):
+    stream = server.ask(stream=True, stream_options={"include_usage": True}, max_tokens=300)
+    server.process.terminate()
+    assert list(stream)[-1].usage.completion_tokens == 300
+    assert server.process.wait(60) == 0
+
+
+def test_an_open_address_or_a_taken_port_is_refused_before_anything_is_loaded(tmp_path):
+    with pytest.raises(kvpack.OptionError, match="--api-key"):
+        kvpack.serve(tmp_path, host="0.0.0.0")
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(kvpack.KvpackError, match="--port"):
+        kvpack.serve(tmp_path, port=taken.getsockname()[1])
