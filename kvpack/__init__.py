@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from kvpack.errors import (
     DocumentError,
+    ExportError,
     GenerationError,
     KvpackError,
     ModelError,
@@ -15,11 +16,12 @@ from kvpack.errors import (
 )
 
 if TYPE_CHECKING:
-    from kvpack.api.answers import Answer, AnswerStream
+    from kvpack.api.answers import Answer
     from kvpack.api.build import build
     from kvpack.api.chat import Chat
     from kvpack.api.comparison import Outcome, Score
     from kvpack.api.composition import Composition, compose
+    from kvpack.api.drafts import AnswerStream
     from kvpack.api.evaluation import Evaluation, evaluate, sweep
     from kvpack.api.files import BuildResult, append_file, build_file
     from kvpack.api.folders import FileResult, build_folder
@@ -27,6 +29,8 @@ if TYPE_CHECKING:
     from kvpack.api.models import load_model
     from kvpack.api.pack import Pack, load
     from kvpack.api.part import Part
+    from kvpack.export.asking import LlamaState
+    from kvpack.export.files import ExportResult, export_file
     from kvpack.format.container import find_packs, read_header
     from kvpack.format.document import Document, Heading
     from kvpack.format.header import Header
@@ -40,7 +44,8 @@ __version__ = "0.1.0"
 
 # Imported on first use, since most of them bring in torch, which takes seconds.
 _MODULES = {
-    "api.answers": ("Answer", "AnswerStream"),
+    "api.answers": ("Answer",),
+    "api.drafts": ("AnswerStream",),
     "api.build": ("build",),
     "api.chat": ("Chat",),
     "api.comparison": ("Outcome", "Score"),
@@ -52,6 +57,8 @@ _MODULES = {
     "api.models": ("load_model",),
     "api.pack": ("Pack", "load"),
     "api.part": ("Part",),
+    "export.asking": ("LlamaState",),
+    "export.files": ("ExportResult", "export_file"),
     "format.container": ("find_packs", "read_header"),
     "format.document": ("Document", "Heading"),
     "format.header": ("Header",),
@@ -71,12 +78,15 @@ __all__ = [
     "Document",
     "DocumentError",
     "Evaluation",
+    "ExportError",
+    "ExportResult",
     "FileResult",
     "GenerationError",
     "Header",
     "Heading",
     "KvpackError",
     "Library",
+    "LlamaState",
     "ModelError",
     "ModelMismatchError",
     "NoMatchError",
@@ -96,6 +106,7 @@ __all__ = [
     "compose",
     "detach",
     "evaluate",
+    "export_file",
     "find_packs",
     "load",
     "load_model",

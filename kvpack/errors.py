@@ -31,3 +31,7 @@ class NoMatchError(KvpackError):
 
 class GenerationError(KvpackError):
     """A call to the model would have given a wrong answer from the pack."""
+
+
+class ExportError(KvpackError):
+    """Another engine cannot hold a pack correctly, or did not answer from it."""

@@ -10,7 +10,7 @@ import kvpack
 from kvpack.cli import app
 
 ROOT = Path(__file__).parents[1]
-PACKAGES = ["matching", "format", "runtime", "building", "library", "api", "serving", "cli"]
+PACKAGES = ["matching", "format", "runtime", "building", "library", "api", "serving", "export", "cli"]
 
 
 @pytest.mark.parametrize("package", PACKAGES)

@@ -5,8 +5,9 @@ from typing import Any
 
 import torch
 
-from kvpack.api.answers import NO_MATCH, Answer, AnswerStream, Draft
+from kvpack.api.answers import NO_MATCH, Answer
 from kvpack.api.combining import plan_combined
+from kvpack.api.drafts import AnswerStream, Draft
 from kvpack.api.planning import Planner, Request
 from kvpack.api.reader import Options, Reader
 from kvpack.errors import NoMatchError

@@ -5,8 +5,9 @@ from typing import Any, Unpack
 import msgspec
 
 from kvpack.api.answering import drafts_for, stream_of
-from kvpack.api.answers import Answer, AnswerStream
+from kvpack.api.answers import Answer
 from kvpack.api.composition import Composition, check_joinable
+from kvpack.api.drafts import AnswerStream
 from kvpack.api.messages import checked
 from kvpack.api.options import DEFAULT_MAX_LIVE_TOKENS, check_count, make_settings
 from kvpack.api.pack import Pack

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from kvpack.api.answers import text_of
+from kvpack.api.drafts import text_of
 from kvpack.api.planning import Planner, Request
 from kvpack.building.layout import room_for
 from kvpack.runtime.architecture import architecture_of

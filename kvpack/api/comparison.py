@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import torch
 
-from kvpack.api.answers import text_of
+from kvpack.api.drafts import text_of
 from kvpack.building.fidelity import Exchange, divergence, fidelity_of, follow, write_answers
 from kvpack.building.study import evaluating
 from kvpack.library.questions import Question

@@ -12,8 +12,9 @@ from kvpack.library.passages import Source
 from kvpack.progress import Progress, silent
 
 if TYPE_CHECKING:
-    from kvpack.api.answers import Answer, AnswerStream
+    from kvpack.api.answers import Answer
     from kvpack.api.chat import Chat
+    from kvpack.api.drafts import AnswerStream
     from kvpack.api.pack import Pack
     from kvpack.api.part import Part
 

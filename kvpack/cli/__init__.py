@@ -11,6 +11,7 @@ from kvpack.cli.ask import ask
 from kvpack.cli.build import build
 from kvpack.cli.chat import chat
 from kvpack.cli.evaluate import evaluate
+from kvpack.cli.export import export
 from kvpack.cli.extract import extract
 from kvpack.cli.inspect import inspect
 from kvpack.cli.search import search
@@ -26,6 +27,7 @@ app.command()(search)
 app.command()(append)
 app.command()(serve)
 app.command("eval")(evaluate)
+app.command()(export)
 app.command()(extract)
 
 

@@ -12,6 +12,8 @@ from kvpack.api.reader import Options
 from kvpack.cli import options, sources, summary
 from kvpack.cli.answers import note_cuts, print_stream, source_lines
 from kvpack.cli.terminal import out, print_json, printable, progress_bars, tell
+from kvpack.export.asking import STATE_SUFFIX
+from kvpack.export.server import DEFAULT_SERVER
 
 
 def ask(
@@ -30,6 +32,9 @@ def ask(
     max_new_tokens: options.MaxNewTokens = DEFAULT_MAX_NEW_TOKENS,
     temperature: options.Temperature = 0.0,
     seed: options.SamplingSeed = None,
+    server: Annotated[
+        str | None, Option(metavar="URL", help=f"For an exported {STATE_SUFFIX} file. Default: {DEFAULT_SERVER}.")
+    ] = None,
     model: options.Model = None,
     revision: options.Revision = None,
     adapter: options.Adapter = None,
@@ -49,10 +54,20 @@ def ask(
         questions = [question]
     else:
         paths, questions = arguments, [entry.question for entry in kvpack.read_questions(questions_file)]
-    asking: dict[str, Any] = {"top_k": top_k, "all_parts": all_parts, "quote": quote, "exact": exact}
-    asking |= {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
+    reading: dict[str, Any] = {"top_k": top_k, "all_parts": all_parts, "quote": quote, "exact": exact}
+    writing: dict[str, Any] = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
+    asking = reading | writing
     Options(**asking)  # A mistake in them is reported before the model is loaded.
     is_streamed = questions_file is None and not as_json
+
+    if server is not None or paths[0].endswith(STATE_SUFFIX):
+        if len(paths) > 1 or not paths[0].endswith(STATE_SUFFIX) or any([*reading.values(), model, revision, adapter]):
+            raise kvpack.OptionError(f"llama-server answers from one {STATE_SUFFIX} file as it is. Leave out the rest.")
+        state = kvpack.LlamaState(paths[0], server or DEFAULT_SERVER)
+        answers = [state.ask(question, **writing) for question in questions]
+        _print_answers(questions, answers, 1, is_list=questions_file is not None, as_json=as_json, quote=False)
+        note_cuts(answers, max_new_tokens)
+        return
 
     with progress_bars() as progress:
         reader = sources.open_reader(paths, progress)
@@ -70,20 +85,30 @@ def ask(
         answers = [print_stream(stream)] if stream.sources else _no_match(1, 1)
         for line in source_lines(answers[0], reader.num_parts, quote):
             tell(line, "dim")
-    elif as_json:
-        records = [_record(*pair, reader.num_parts) for pair in zip(questions, answers, strict=True)]
-        print_json(records[0] if questions_file is None else records)
     else:
-        for question, answer in zip(questions, answers, strict=True):
-            out.print(printable(question), style="bold", soft_wrap=True)
-            lines = [answer.text.strip(), *source_lines(answer, reader.num_parts, quote)]
-            print(printable("\n".join(lines)), end="\n\n")
+        _print_answers(
+            questions, answers, reader.num_parts, is_list=questions_file is not None, as_json=as_json, quote=quote
+        )
     if not exact:
         for path in dict.fromkeys(source.path for answer in answers for source in answer.sources if source.path):
             summary.warn_if_low(kvpack.read_header(path), None if [path] == [*map(Path, paths)] else path)
     note_cuts(answers, max_new_tokens)
     if unmatched := sum(answer.finish_reason == "no_match" for answer in answers):
         _no_match(unmatched, len(answers))
+
+
+def _print_answers(
+    questions: list[str], answers: "list[kvpack.Answer]", num_parts: int, *, is_list: bool, as_json: bool, quote: bool
+) -> None:
+    if as_json:
+        records = [_record(*pair, num_parts) for pair in zip(questions, answers, strict=True)]
+        print_json(records if is_list else records[0])
+        return
+    for question, answer in zip(questions, answers, strict=True):
+        if is_list:
+            out.print(printable(question), style="bold", soft_wrap=True)
+        lines = [answer.text.strip(), *source_lines(answer, num_parts, quote)]
+        print(printable("\n".join(lines)), end="\n\n" if is_list else "\n")
 
 
 def _record(question: str, answer: "kvpack.Answer", num_parts: int) -> dict[str, Any]:

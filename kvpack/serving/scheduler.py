@@ -14,7 +14,8 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from kvpack.api.answering import drafts_for
-from kvpack.api.answers import NO_MATCH, Answer, Draft
+from kvpack.api.answers import NO_MATCH, Answer
+from kvpack.api.drafts import Draft
 from kvpack.api.library import Library
 from kvpack.api.planning import Planner, Request
 from kvpack.errors import KvpackError

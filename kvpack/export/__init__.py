@@ -1,0 +1,1 @@
+"""Portable packs in other engines: so far, llama.cpp. docs/llama-cpp.md says how and why."""
