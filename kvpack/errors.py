@@ -1,5 +1,21 @@
 """Everything a user can cause. Each message names the value at fault and the remedy."""
 
+import errno
+
+OUT_OF_MEMORY = (
+    "Memory ran out. Close other programs, choose a smaller model or --dtype bfloat16, or give it less at once: "
+    "--part-tokens 1024 for a build, fewer questions, or a smaller file."
+)
+# How torch, the loader of its libraries and Python's threads say so.
+_NO_MEMORY = ("out of memory", "t allocate memory", "bad_alloc", "failed to map segment", "can't start new thread")
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    if error is None or isinstance(error, KvpackError):
+        return False
+    is_plain = isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM
+    return is_plain or any(words in str(error).lower() for words in _NO_MEMORY) or is_out_of_memory(error.__cause__)
+
 
 class KvpackError(Exception):
     """The base of all of kvpack's errors."""

@@ -11,11 +11,10 @@ from kvpack.api.options import as_document
 from kvpack.api.pack import Pack
 from kvpack.building.assembly import FittedPart, assemble, source_of
 from kvpack.building.extension import continuation, extend_part
-from kvpack.building.layout import lay_out_more, part_limit, room_for
-from kvpack.format.document import Document, joined
+from kvpack.building.layout import check_num_parts, lay_out_more, part_limit, room_for
+from kvpack.format.document import Document, check_length, joined
 from kvpack.format.header import require_document
 from kvpack.format.text import document_of
-from kvpack.library.reading import check_length
 from kvpack.progress import Progress
 from kvpack.runtime.architecture import architecture_of, unwrap
 from kvpack.runtime.identity import check_identity, identify
@@ -39,7 +38,7 @@ def append_document(
     settings = msgspec.structs.replace(header.settings, max_size=None, min_fidelity=None)
     old = document_of(header, texts)
     document = joined(old, addition)
-    check_length(document.text, "The document with this text")
+    check_length(len(document.text), "The document with this text")
     parts = [FittedPart(settings.ratio, *each) for each in zip(header.parts, texts, pack._contents.parts, strict=True)]
 
     prompt, last = Prompt(tokenizer, settings.system, settings.template_args), parts[-1]
@@ -55,6 +54,7 @@ def append_document(
         span = last.info.span or (0, len(old.text))
         parts[-1] = replace(last, info=msgspec.structs.replace(last.info, span=span))
         layouts = lay_out_more(architecture, prompt, pack.prefix_ids, document, span, settings)
+        check_num_parts(len(parts) + len(layouts))
         parts += build_parts(model, layouts, Recipe(settings), spool_folder, progress)[1]
     source = source_of(document, collection=header.source.collection)
     return Pack(assemble(header.model, settings, document, source, pack._contents.prefix, parts))

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from kvpack.api.options import expected_questions, make_settings
 from kvpack.errors import PackError
 from kvpack.format.container import SUFFIX, StrPath, read_header
-from kvpack.format.destination import check_destination, updating
+from kvpack.format.destination import check_destination, remove_old_drafts, updating
 from kvpack.format.header import Settings, require_document
 from kvpack.format.text import read_texts
 from kvpack.library.reading import STDIN, is_pack, read_document
@@ -71,6 +71,7 @@ def build_file(
         if not (keep_text or force):
             raise PackError(f"This would remove the text from {path} for good. Name another pack, or use --force.")
     replaced = check_destination(path, force=force)
+    remove_old_drafts(path.parent)
 
     from kvpack.api.build import Recipe, build_document
     from kvpack.api.models import load_checked
@@ -118,6 +119,7 @@ def append_file(
     require_document(read_texts(path)[0], path)
     addition = read_document(document, encoding=encoding)
     check_destination(path)
+    remove_old_drafts(path.parent)
 
     from kvpack.api.appending import append_document
     from kvpack.api.pack import load
@@ -139,7 +141,7 @@ def append_file(
 def destination(beside: Path, output: StrPath | None) -> Path:
     if output is None:
         return beside
-    is_folder = os.path.isdir(output) or str(output).endswith(("/", os.sep))  # noqa: PTH112 (Path's can raise)
+    is_folder = os.path.isdir(output) or str(output).endswith(("/", os.sep))
     return Path(output, beside.name) if is_folder else Path(output)
 
 

@@ -72,7 +72,7 @@ def build_folder(
         raise OptionError('include and exclude are lists of patterns, such as ["*.pdf"].')
     if workers is not None and (ray is None or not isinstance(workers, int) or workers < 1):
         raise OptionError(f"workers is the number of Ray workers, 1 or more, and needs --ray; got {workers!r}.")
-    source, is_folder = Path(source), os.path.isdir(source)  # noqa: PTH112 (Path's can raise)
+    source, is_folder = Path(source), os.path.isdir(source)
     if prune and not (is_folder or records):
         raise OptionError("Only a folder's or records' packs can be pruned. Leave --prune out.")
     root, jobs, others = _find_jobs(source, is_folder, output, Selection(include, exclude, records), encoding)
@@ -107,7 +107,7 @@ def _find_jobs(
         raise OptionError(
             f"--include and --exclude choose among a folder's files, and {source} is none. Leave them out."
         )
-    if str(source) != STDIN and not os.path.exists(source):  # noqa: PTH110 (Path's can raise)
+    if str(source) != STDIN and not os.path.exists(source):
         raise DocumentError(f"Cannot read {source}: No such file or directory. Check the path.")
     others: list[str] = []
     if is_folder:

@@ -12,8 +12,9 @@ import msgspec
 from kvpack.building.effort import EFFORTS
 from kvpack.building.limits import FEWEST_PART_TOKENS
 from kvpack.errors import DocumentError, KvpackError, OptionError
-from kvpack.format.document import Document
+from kvpack.format.document import Document, check_length
 from kvpack.format.header import Settings
+from kvpack.format.limits import MAX_DEPTH, MAX_FIELDS_BYTES, MAX_HEADING_LEVEL, RESERVED_TEMPLATE_ARGS, is_too_deep
 from kvpack.library.questions import Question
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -22,12 +23,6 @@ DEFAULT_MAX_NEW_TOKENS = 256
 DEFAULT_MAX_LIVE_TOKENS = 2048
 MAX_EXPECTED = 1000
 MAX_TOP_K = 1000
-
-# Arguments of apply_chat_template itself, which would not reach the template.
-_RESERVED_TEMPLATE_ARGS = {
-    *("conversation", "messages", "tokenize", "add_generation_prompt", "continue_final_message", "chat_template"),
-    *("padding", "truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask"),
-}
 
 
 def default_model() -> str:
@@ -76,7 +71,7 @@ def make_settings(
     check_seed(seed)
     if system is not None:
         check_text(system, "The system prompt")
-    if reserved := _RESERVED_TEMPLATE_ARGS & set(template_args or ()):
+    if reserved := RESERVED_TEMPLATE_ARGS & set(template_args or ()):
         raise OptionError(f"{min(reserved)} is not a variable of the chat template. Leave it out.")
     return Settings(
         ratio=float(ratio),
@@ -129,21 +124,27 @@ def make_sweep_settings(ratios: Sequence[float], **settings: Any) -> list[Settin
 def as_json(mapping: Mapping[str, Any] | None, name: str) -> dict[str, Any]:
     """The mapping as it will come back from a pack's header."""
     try:
-        return msgspec.json.decode(msgspec.json.encode(dict(mapping or {}), order="sorted"))
-    except (TypeError, ValueError) as error:
+        values = msgspec.json.decode(encoded := msgspec.json.encode(dict(mapping or {}), order="sorted"))
+    except (TypeError, ValueError, RecursionError) as error:
         raise OptionError(f"{name} must be a mapping of plain JSON values: {error}.") from error
+    if len(encoded) > MAX_FIELDS_BYTES or is_too_deep(values):
+        raise OptionError(f"{name} may have {MAX_FIELDS_BYTES:,} bytes of JSON, {MAX_DEPTH} levels deep. Give less.")
+    return values
 
 
 def as_document(text: str | Document, name: str | None = None, fields: Mapping[str, Any] | None = None) -> Document:
     """Checked. A name or fields that are given replace the document's own."""
     document = text if isinstance(text, Document) else Document(text)
     check_text(document.text, "The document", DocumentError)
+    check_length(len(document.text), "The document")
     name, fields = document.name if name is None else name, document.fields if fields is None else fields
     if name is not None:
         check_text(name, "The name")
     for starts in (document.pages, [heading.start for heading in document.headings]):
         if list(starts) != sorted(starts) or not all(0 <= start <= len(document.text) for start in starts):
             raise OptionError("A document's pages and headings start at characters of its text, in ascending order.")
+    if not all(0 <= heading.level <= MAX_HEADING_LEVEL for heading in document.headings):
+        raise OptionError(f"A heading's level is at most {MAX_HEADING_LEVEL}, with 1 for the outermost.")
     pages, headings = tuple(document.pages), tuple(document.headings)
     return msgspec.structs.replace(
         document, name=name, pages=pages, headings=headings, fields=as_json(fields, "fields")

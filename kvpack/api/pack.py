@@ -8,13 +8,16 @@ from typing import Any
 from kvpack.api.composition import Composition
 from kvpack.api.part import Part, Store
 from kvpack.api.shelf import Shelf
+from kvpack.errors import OptionError
 from kvpack.format.container import StrPath
 from kvpack.format.destination import write_whole
 from kvpack.format.document import Document
-from kvpack.format.file import Contents, open_contents
+from kvpack.format.file import Contents, check_whole, open_contents
 from kvpack.format.header import Header
 from kvpack.format.writing import file_size, write_contents
 from kvpack.progress import Progress, silent
+from kvpack.runtime.architecture import unwrap
+from kvpack.runtime.identity import check_identity, identify
 
 
 class Pack(Composition):
@@ -52,6 +55,16 @@ class Pack(Composition):
         from kvpack.api.appending import append_document
 
         return append_document(self, model, tokenizer, text, progress=progress)
+
+    def verify(self, model: Any = None, tokenizer: Any = None) -> None:
+        """Raise unless every part is whole and well-formed, with finite numbers. Given a model, check that too."""
+        if (model is None) != (tokenizer is None):
+            raise OptionError("Give the model and its tokenizer, or neither.")
+        check_whole(self._contents)
+        if model is not None:
+            identity = identify(unwrap(model), tokenizer)
+            for contents in (self._contents, *self._contents.documents):
+                check_identity(contents.header.model, identity)
 
     def save(self, path: StrPath, *, force: bool = False) -> None:
         """Write the pack whole or not at all. It replaces another pack, but any other file only with force."""

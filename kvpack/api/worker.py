@@ -12,11 +12,12 @@ import msgspec
 from kvpack.api.build import PARTS_STAGE, Recipe, build_document
 from kvpack.api.folders import FileResult
 from kvpack.api.models import load_model
+from kvpack.api.options import as_document
 from kvpack.building.assembly import source_of
 from kvpack.building.costs import Pace
 from kvpack.building.layout import lay_out
 from kvpack.building.sizing import size_by_ratio
-from kvpack.errors import KvpackError, PackError
+from kvpack.errors import OUT_OF_MEMORY, KvpackError, PackError, is_out_of_memory
 from kvpack.format.container import read_header
 from kvpack.format.destination import check_destination, make_folder
 from kvpack.format.document import Document
@@ -52,7 +53,7 @@ class Worker:
         """Whatever is wrong with this one document is its result. on_part hears the share of its parts that is done."""
         start = time.perf_counter()
         try:
-            document = job.read(self._order.encoding)
+            document = as_document(job.read(self._order.encoding))
             if not self._order.force and (header := self._current(job, document)):
                 return _result(job, "unchanged", header)
             if self._order.dry_run:
@@ -71,6 +72,10 @@ class Worker:
             pack.save(job.pack, force=self._order.force)
         except KvpackError as error:
             return FileResult(job.name, job.pack, "failed", error=str(error))
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise
+            return FileResult(job.name, job.pack, "failed", error=OUT_OF_MEMORY)
         seconds = time.perf_counter() - start
         return dataclasses.replace(_result(job, "built", pack.header), seconds=seconds, notes=document.notes)
 

@@ -12,7 +12,16 @@ from kvpack.building.layout import Layout
 from kvpack.building.study import Study, evaluating
 from kvpack.format.document import Document
 from kvpack.format.file import Contents
-from kvpack.format.header import Estimate, Header, ModelIdentity, PartInfo, PrefixInfo, Settings, SourceInfo
+from kvpack.format.header import (
+    ConversationInfo,
+    Estimate,
+    Header,
+    ModelIdentity,
+    PartInfo,
+    PrefixInfo,
+    Settings,
+    SourceInfo,
+)
 from kvpack.format.tensors import (
     PartTensors,
     PrefixTensors,
@@ -55,6 +64,7 @@ def assemble(
     source: SourceInfo,
     prefix: PrefixTensors,
     parts: Iterable[FittedPart],
+    conversation: ConversationInfo | None = None,
 ) -> Contents:
     infos, texts, readers = zip(*((part.info, part.text, part.read) for part in parts), strict=True)
     header = Header(
@@ -64,6 +74,7 @@ def assemble(
         prefix=PrefixInfo(tokens=len(prefix.token_ids), checksum=checksum(named(prefix))),
         parts=infos,
         fields=document.fields,
+        conversation=conversation,
     )
     return Contents(header, prefix, readers, lambda: texts)
 

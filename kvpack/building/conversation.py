@@ -39,9 +39,8 @@ def stored(
     layout = Layout(document.text, None, Prompt(tokenizer), [], list(history.token_ids), list(map(len, pieces)), 0)
     tensors = history.slots.tensors(settings.bits)
     part = finish_part(tensors, layout, history.estimate, settings.ratio, kind="conversation")
-    contents = assemble(model, settings, document, source_of(document), first.prefix, [part])
-    header = msgspec.structs.replace(contents.header, conversation=info)
-    return dataclasses.replace(contents, header=header, documents=documents)
+    contents = assemble(model, settings, document, source_of(document), first.prefix, [part], info)
+    return dataclasses.replace(contents, documents=documents)
 
 
 def restored(contents: Contents, architecture: Architecture, dtype: torch.dtype) -> History:

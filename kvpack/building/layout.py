@@ -13,6 +13,7 @@ from kvpack.building.splitting import Span, split
 from kvpack.errors import DocumentError, ModelError, OptionError
 from kvpack.format.document import Document
 from kvpack.format.header import Settings
+from kvpack.format.limits import MAX_PARTS
 from kvpack.matching.budget import slots_per_head
 from kvpack.runtime.architecture import Architecture, architecture_of
 from kvpack.runtime.prompt import Prompt
@@ -54,6 +55,7 @@ def lay_out(config: PreTrainedConfig, tokenizer: Any, document: Document, settin
         ]
     else:
         limit = part_limit(architecture, len(prefix_ids), settings.part_tokens)
+        check_num_parts(len(token_ids) / limit)
         layouts = _parts(split(document, prompt, ends, limit), prompt, prefix_ids, settings.keep_recent)
     _check_recent(layouts[-1], settings.ratio)
     return layouts
@@ -78,11 +80,17 @@ def lay_out_more(
 
 
 def _parts(pieces: Iterable[tuple[str, Span]], prompt: Prompt, prefix_ids: list[int], keep_recent: int) -> list[Layout]:
-    layouts = []
+    layouts: list[Layout] = []
     for text, span in pieces:
+        check_num_parts(len(layouts) + 1)
         token_ids, ends = prompt.document(text)
         layouts.append(Layout(text, span, prompt, prefix_ids, token_ids, token_lengths(ends, text), 0))
     return [*layouts[:-1], replace(layouts[-1], num_recent=min(keep_recent, len(layouts[-1].token_ids)))]
+
+
+def check_num_parts(count: float) -> None:
+    if count > MAX_PARTS:
+        raise DocumentError(f"A pack holds up to {MAX_PARTS:,} parts. Raise --part-tokens, or split the document.")
 
 
 def token_lengths(ends: list[int], text: str) -> list[int]:

@@ -17,6 +17,8 @@ from kvpack.cli.inspect import inspect
 from kvpack.cli.search import search
 from kvpack.cli.serve import serve
 from kvpack.cli.terminal import complain
+from kvpack.cli.verify import verify
+from kvpack.errors import OUT_OF_MEMORY, is_out_of_memory
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(build)
@@ -27,6 +29,7 @@ app.command()(search)
 app.command()(append)
 app.command()(serve)
 app.command("eval")(evaluate)
+app.command()(verify)
 app.command()(export)
 app.command()(extract)
 
@@ -57,3 +60,8 @@ def main() -> None:
     except kvpack.KvpackError as error:
         complain(error)
         sys.exit(2 if isinstance(error, kvpack.OptionError) else 1)
+    except Exception as error:
+        if not is_out_of_memory(error):
+            raise
+        complain(OUT_OF_MEMORY)
+        sys.exit(1)

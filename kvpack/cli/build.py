@@ -105,7 +105,7 @@ def build(
         template_args=options.parse_template_args(template_arg),
     )
     many = options.given(include=include or None, exclude=exclude or None, ray=ray, workers=workers)
-    if not (many or records or prune or dry_run or os.path.isdir(document)):  # noqa: PTH112 (Path's can raise)
+    if not (many or records or prune or dry_run or os.path.isdir(document)):
         _build_one(document, output, arguments, as_json)
         return
     if is_pack(document):

@@ -9,6 +9,7 @@ from typer import Argument
 import kvpack
 from kvpack.cli import options
 from kvpack.cli.terminal import print_json, printable, warn
+from kvpack.library.reading import is_pack
 
 
 def extract(
@@ -28,5 +29,7 @@ def extract(
         print_json(msgspec.structs.asdict(document) | {"headings": headings})
     elif sys.stdout.isatty():
         print(printable(document.text.rstrip("\n")))
-    else:  # Exactly, and whatever the locale.
-        sys.stdout.buffer.write(document.text.encode())
+    else:  # Whatever the locale. A pipe may end at a terminal, so only a file gets a pack's control codes.
+        text = printable(document.text) if is_pack(file) and not sys.stdout.seekable() else document.text
+        sys.stdout.buffer.write(text.encode())
+        warn(["Control codes were replaced. For the exact text, redirect to a file."] * (text != document.text))

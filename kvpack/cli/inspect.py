@@ -1,14 +1,13 @@
 """kvpack inspect"""
 
 import json
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
 import kvpack
-from kvpack.cli import options, summary
+from kvpack.cli import options, sources, summary
 from kvpack.cli.terminal import complain, out, print_json, printable, tell
 
 
@@ -26,11 +25,7 @@ def inspect(
     kvpack inspect doc.txt.safetensors --heads
     """
     paths, is_named = paths or ["."], bool(paths)
-    found = [
-        path
-        for name in paths
-        for path in (kvpack.find_packs(name, recursive=is_named) if os.path.isdir(name) else [Path(name)])  # noqa: PTH112 (Path's can raise)
-    ]
+    found = sources.packs_in(paths, recursive=is_named)
     is_listing = found != [Path(paths[0])] or len(paths) > 1
     headers = {}
     for path in found:

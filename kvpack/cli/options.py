@@ -66,7 +66,7 @@ def split_question(arguments: list[str], example: str) -> tuple[list[str], str]:
     """The paths, and the question that follows them."""
     *paths, question = arguments
     # The words of a question without quotes would be taken for packs, and a last pack for the question.
-    if not paths or is_pack(question) or any(not os.path.exists(path) and SUFFIX not in path for path in paths[1:]):  # noqa: PTH110
+    if not paths or is_pack(question) or any(not os.path.exists(path) and SUFFIX not in path for path in paths[1:]):
         raise OptionError(f"Give packs or folders, then one question in quotes: {example}")
     return paths, question
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+from pathlib import Path
 from typing import Any
 
 import kvpack
@@ -10,6 +11,12 @@ from kvpack.format.header import require_document
 from kvpack.progress import Progress
 
 _PROBLEMS_SHOWN = 5
+
+
+def packs_in(names: list[str], *, recursive: bool = True) -> list[Path]:
+    """Those that are named, and those in the folders that are."""
+    by_name = (kvpack.find_packs(name, recursive=recursive) if os.path.isdir(name) else [Path(name)] for name in names)
+    return [path for paths in by_name for path in paths]
 
 
 def open_reader(paths: list[str], progress: Progress) -> "kvpack.Library | kvpack.Composition":
@@ -22,7 +29,7 @@ def open_reader(paths: list[str], progress: Progress) -> "kvpack.Library | kvpac
 
 def open_library(paths: list[str], progress: Progress) -> "kvpack.Library":
     for path in paths:
-        if not os.path.isdir(path):  # noqa: PTH112 (Path's can raise)
+        if not os.path.isdir(path):
             kvpack.read_header(path)
     library = kvpack.Library(*paths, progress=progress)
     problems = list(library.problems.values())

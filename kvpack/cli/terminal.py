@@ -31,7 +31,7 @@ def warn(notes: Iterable[str]) -> None:
         tell(f"Warning: {note}", "yellow")
 
 
-def complain(error: Exception) -> None:
+def complain(error: Exception | str) -> None:
     tell(f"Error: {' '.join(str(error).splitlines())}", "red")
 
 

@@ -5,19 +5,22 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import msgspec
+from safetensors import SafetensorError, safe_open
 
 from kvpack.errors import PackError
 from kvpack.format.header import METADATA_KEY, Header, damaged, decode_header
+from kvpack.format.limits import MAX_TABLE_BYTES
 
 SUFFIX = ".safetensors"
 StrPath = str | os.PathLike[str]
 
 # kvpack writes this straight after safetensors' 8-byte length. It marks a pack even when the rest is cut off.
 _SIGNATURE = b'{"__metadata__":{' + msgspec.json.encode(METADATA_KEY)
-_MAX_TABLE_BYTES = 100_000_000  # safetensors' own limit.
 
 
 def has_signature(path: Path) -> bool:
+    if path.is_fifo():  # Opening one can wait for ever, and a pack is read at many places.
+        return False
     with path.open("rb") as file:
         return file.read(8 + len(_SIGNATURE))[8:] == _SIGNATURE
 
@@ -38,16 +41,27 @@ def read_header(path: StrPath) -> Header:
             raise PackError(f"{path} is not a pack. Make one from a document with `kvpack build`.")
         with path.open("rb") as file:
             size, length = os.fstat(file.fileno()).st_size, int.from_bytes(file.read(8), "little")
-            table = msgspec.json.decode(file.read(min(length, size, _MAX_TABLE_BYTES)), type=dict[str, _Entry])
+            if length > MAX_TABLE_BYTES:
+                raise damaged(str(path), f"its table claims more than {MAX_TABLE_BYTES // 10**6} MB")
+            table = msgspec.json.decode(file.read(length), type=dict[str, _Entry])
     except IsADirectoryError as error:
         raise PackError(f"{path} is a folder. Name one pack; `kvpack inspect {path}` lists them.") from error
     except OSError as error:
         raise PackError(f"Cannot read {path}: {error.strerror}. Check the path of the pack.") from error
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
         raise damaged(str(path), "it is cut short, or its table is broken") from error
     if size != 8 + length + max(entry.data_offsets[1] for entry in table.values()):
         raise damaged(str(path), "it is cut short, or has bytes added")
     return decode_header(table["__metadata__"].header, str(path))
+
+
+def is_foreign(path: Path) -> bool:
+    """Whether it is a whole safetensors file of something else, such as a model, and so no damaged pack."""
+    try:
+        with safe_open(path, "np", backend="pread") as file:
+            return not any(name.startswith("prefix.") for name in file.keys())  # noqa: SIM118 (It is no dict.)
+    except (SafetensorError, OSError):
+        return False
 
 
 def find_packs(folder: StrPath, *, recursive: bool = True) -> Iterator[Path]:

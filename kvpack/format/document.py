@@ -6,6 +6,10 @@ from typing import Any
 
 from msgspec import Struct, structs
 
+from kvpack.errors import DocumentError
+
+MAX_CHARACTERS = 10_000_000
+
 
 class Heading(Struct, frozen=True, array_like=True):
     start: int
@@ -25,6 +29,11 @@ class Document(Struct, frozen=True):
     """The user's own JSON values."""
     notes: tuple[str, ...] = ()
     """What the user should know about how it was read. These are not stored."""
+
+
+def check_length(num_characters: int, label: str) -> None:
+    if num_characters > MAX_CHARACTERS:
+        raise DocumentError(f"{label} has more than {MAX_CHARACTERS:,} characters. Split it into smaller files.")
 
 
 def joined(document: Document, addition: Document) -> Document:

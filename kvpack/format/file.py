@@ -9,9 +9,10 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from kvpack.format.checks import Form, part_fault, part_forms, prefix_fault, prefix_forms
 from kvpack.format.container import read_header
 from kvpack.format.header import METADATA_KEY, Header, damaged, decode_header
-from kvpack.format.tensors import PartTensors, PrefixTensors, checksum, part_shapes, prefix_shapes
+from kvpack.format.tensors import PartTensors, PrefixTensors, checksum
 from kvpack.format.text import texts_in
 
 
@@ -40,30 +41,41 @@ def open_contents(path: Path) -> Contents:
 def _contents(file: Any, path: Path, header: Header, root: str = "") -> Contents:
     """root is what the names of its tensors start with."""
 
-    def read_group(group: str, shapes: Mapping[str, tuple[int, ...] | None], expected: str) -> dict[str, Tensor]:
+    def read_group(group: str, forms: Mapping[str, Form], expected: str) -> dict[str, Tensor]:
         try:
-            tensors = {name: file.get_tensor(f"{root}{group}.{name}") for name in shapes}
+            entries = {name: file.get_slice(f"{root}{group}.{name}") for name in forms}
+            if not all(forms[name].admits(entry.get_dtype(), entry.get_shape()) for name, entry in entries.items()):
+                raise damaged(str(path), f"the shapes or types in {root}{group} do not match its header")
+            tensors = {name: file.get_tensor(f"{root}{group}.{name}") for name in forms}
         except (SafetensorError, OSError) as error:
-            raise damaged(str(path), f"{group} cannot be read ({error})") from error
+            raise damaged(str(path), f"{root}{group} cannot be read ({error})") from error
         if checksum(tensors) != expected:
-            raise damaged(str(path), f"{group} does not match its checksum")
-        if any(shape not in (None, tensors[name].shape) for name, shape in shapes.items()):
-            raise damaged(str(path), f"the shapes in {group} do not match its header")
+            raise damaged(str(path), f"{root}{group} does not match its checksum")
         return tensors
 
     def reader(index: int) -> Callable[[], PartTensors]:
         def read() -> PartTensors:
             info = header.parts[index]
-            part = PartTensors(**read_group(f"parts.{index}", part_shapes(header, info), info.checksum))
-            counts = part.slots_per_head()
-            if min(counts) < 0 or sum(counts) != info.slots:
-                raise damaged(str(path), f"the offsets in parts.{index} do not match its slots")
+            part = PartTensors(**read_group(f"parts.{index}", part_forms(header, info), info.checksum))
+            if fault := part_fault(header, info, part):
+                raise damaged(str(path), f"{root}parts.{index} {fault}")
             return part
 
         return read
 
-    prefix = PrefixTensors(**read_group("prefix", prefix_shapes(header), header.prefix.checksum))
+    prefix = PrefixTensors(**read_group("prefix", prefix_forms(header), header.prefix.checksum))
+    if fault := prefix_fault(prefix):
+        raise damaged(str(path), f"{root}prefix {fault}")
     texts = functools.cache(lambda: texts_in(header, lambda name: file.get_tensor(root + name).numpy(), str(path)))
     held = header.conversation.documents if header.conversation else ()
     documents = [_contents(file, path, each, f"documents.{index}.") for index, each in enumerate(held)]
     return Contents(header, prefix, [reader(index) for index in range(len(header.parts))], texts, documents)
+
+
+def check_whole(contents: Contents) -> None:
+    """Read all that it holds, a part at a time."""
+    for each in (contents, *contents.documents):
+        for read in each.parts:
+            read()
+        if each.header.source.has_text:
+            each.texts()

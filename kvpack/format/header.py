@@ -1,6 +1,8 @@
 """The header: all that can be known of a pack without reading a tensor."""
 
 import hashlib
+from collections.abc import Iterable
+from itertools import pairwise
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -8,30 +10,38 @@ from msgspec import Meta, Struct
 
 from kvpack.errors import PackError
 from kvpack.format.document import Heading
+from kvpack.format.limits import MAX_HEADING_LEVEL, MAX_PARTS, RESERVED_TEMPLATE_ARGS, is_too_deep
 
 FORMAT_VERSION = 1
 METADATA_KEY = "kvpack"
 
-Count = Annotated[int, Meta(ge=0)]
-Size = Annotated[int, Meta(ge=1)]
+Count = Annotated[int, Meta(ge=0, le=2**40)]
+Size = Annotated[int, Meta(ge=1, le=2**31 - 1)]
+Name = Annotated[str, Meta(max_length=4096, pattern=r"\A[^\x00]*\Z")]
+Digest = Annotated[str, Meta(max_length=64)]
 
 
 class ModelIdentity(Struct, frozen=True, kw_only=True):
     # Where to find the model. These never decide whether a model is accepted.
-    name: str
-    revision: str | None
-    adapter: str | None
+    name: Name
+    revision: Annotated[str, Meta(pattern=r"\A\w[\w.-]{0,200}\Z")] | None  # The hub's cache makes a file name of it.
+    adapter: Name | None
     dtype: str
     # What the model is.
     family: str
     heads: Size
     head_size: Size
-    windows: Annotated[tuple[Size | None, ...], Meta(min_length=1)]
+    windows: Annotated[tuple[Size | None, ...], Meta(min_length=1, max_length=1000)]
     attention: dict[str, Any]
     frequencies: dict[str, list[float]]
     tokenizer: str
     weight_layout: str
     weight_samples: bytes
+
+    def __post_init__(self) -> None:
+        _require(len(self.weight_samples) > 0 == len(self.weight_samples) % 2, "the weight samples are cut")
+        _require(None in self.windows, "no layer can shrink")
+        _require(not is_too_deep(self.attention), "the attention settings are nested too deeply")
 
     @property
     def label(self) -> str:
@@ -52,20 +62,24 @@ class ModelIdentity(Struct, frozen=True, kw_only=True):
 class Settings(Struct, frozen=True, kw_only=True):
     ratio: Annotated[float, Meta(gt=0, le=1)]
     bits: Literal[4, 8, 16, 32]
-    seed: int
+    seed: Annotated[int, Meta(ge=0, le=2**63 - 1)]
     system: str | None
     template_args: dict[str, Any]
     effort: Literal["fast", "standard", "best"] = "standard"
     portable: bool = False
     """Every head has as many slots, and no bias, which is all that other engines can hold."""
-    keep_recent: Count = 0
-    part_tokens: Size | None = None
+    keep_recent: Annotated[int, Meta(ge=0)] = 0
+    part_tokens: Annotated[int, Meta(ge=64)] | None = None
     """The most tokens in a part, where the user chose that."""
     questions_sha256: str | None = None
     """Of the questions that the build was told to expect."""
     # What was asked for, where the ratio was chosen to meet it.
-    max_size: int | None = None
-    min_fidelity: float | None = None
+    max_size: Annotated[int, Meta(ge=0)] | None = None
+    min_fidelity: Annotated[float, Meta(gt=0, lt=1)] | None = None
+
+    def __post_init__(self) -> None:
+        _require(not RESERVED_TEMPLATE_ARGS & self.template_args.keys(), "a template argument is no variable")
+        _require(not is_too_deep(self.template_args), "the template arguments are nested too deeply")
 
     @property
     def fits_rounding(self) -> bool:
@@ -83,18 +97,23 @@ class SourceInfo(Struct, frozen=True, kw_only=True):
     pages: tuple[Count, ...] = ()
     headings: tuple[Heading, ...] = ()
 
+    def __post_init__(self) -> None:
+        starts = [0, *(heading.start for heading in self.headings), 2**40]
+        _require(_ascend(self.pages) and _ascend(starts), "pages or headings are out of order")
+        _require(all(0 <= each.level <= MAX_HEADING_LEVEL for each in self.headings), "a heading has no such level")
+
 
 class PrefixInfo(Struct, frozen=True, kw_only=True):
     tokens: Count
-    checksum: str
+    checksum: Digest
 
 
 class Estimate(Struct, frozen=True, kw_only=True):
     """Measured on probes that the fit never saw."""
 
-    fidelity: float | None
-    kl: float
-    kl_without_document: float
+    fidelity: Annotated[float, Meta(ge=-1e9, le=1)] | None
+    kl: Annotated[float, Meta(ge=0, le=1e9)]
+    kl_without_document: Annotated[float, Meta(ge=0, le=1e9)]
     probes: Count
 
 
@@ -103,7 +122,7 @@ class PartInfo(Struct, frozen=True, kw_only=True):
     tokens: Size
     slots: Count
     estimate: Estimate
-    checksum: str
+    checksum: Digest
     span: tuple[Count, Count] | None = None
     """The characters of the source that its text ends with. None where it is the whole source."""
 
@@ -116,23 +135,43 @@ class ConversationInfo(Struct, frozen=True, kw_only=True):
     """For each exchange that has been read, the number of tokens up to its end."""
     compacted: Count
     """Exchanges. The later ones are exact."""
-    max_live_tokens: Count
+    max_live_tokens: Annotated[int, Meta(ge=0)]
     is_searched: bool
     """Whether a search chooses among the documents, as in a library."""
     documents: Annotated[tuple["Header", ...], Meta(min_length=1)]
     """The packs that it was held over. Their tensors are in this file too."""
 
+    def __post_init__(self) -> None:
+        turns = [(turn.get("role"), "content" in turn) for turn in self.messages]
+        _require(turns == [("user", True), ("assistant", True)] * len(self.ends), "the messages are no exchanges")
+        _require(self.compacted <= len(self.ends) == len(set(self.ends)) and _ascend(self.ends), "exchanges overlap")
+        _require(not any(each.conversation for each in self.documents), "a conversation holds another")
+
 
 class Header(Struct, frozen=True, kw_only=True):
-    format: int = FORMAT_VERSION
+    format: Size = FORMAT_VERSION
     model: ModelIdentity
     settings: Settings
     source: SourceInfo
     prefix: PrefixInfo
-    parts: Annotated[tuple[PartInfo, ...], Meta(min_length=1)]
+    parts: Annotated[tuple[PartInfo, ...], Meta(min_length=1, max_length=MAX_PARTS)]
     fields: dict[str, Any] = {}
     """The user's own."""
     conversation: ConversationInfo | None = None
+
+    def __post_init__(self) -> None:
+        _require(not is_too_deep(self.fields), "the fields are nested too deeply")
+        _require(all(part.slots <= self.model.full_slots(part.tokens) for part in self.parts), "too many slots")
+        spans = [(0, 0), *(part.span or (0, 1) for part in self.parts)]
+        _require(all(start <= done < end for (_, done), (start, end) in pairwise(spans)), "the parts leave a gap")
+        _require(len(self.parts) == 1 or all(part.span for part in self.parts), "a part has no span")
+        if self.conversation is None:
+            _require(all(part.kind == "document" for part in self.parts), "a conversation has no messages")
+        else:
+            is_whole = [(part.kind, (part.tokens,)) for part in self.parts] == [
+                ("conversation", self.conversation.ends[-1:])
+            ]
+            _require(is_whole and self.source.has_text, "the messages do not match their part")
 
     @property
     def num_tokens(self) -> int:
@@ -159,6 +198,15 @@ class Header(Struct, frozen=True, kw_only=True):
         return self.model.cache_bytes(self.prefix.tokens, self.full_slots)
 
 
+def _require(holds: bool, fault: str) -> None:
+    if not holds:
+        raise ValueError(fault)  # While decoding, msgspec reports it as it does a wrong type.
+
+
+def _ascend(numbers: Iterable[int]) -> bool:
+    return all(a <= b for a, b in pairwise(numbers))
+
+
 class _Versioned(Struct):
     format: int
 
@@ -177,7 +225,7 @@ def decode_header(text: str, name: str) -> Header:
                 f"{name} has format {version}, and this kvpack reads up to {FORMAT_VERSION}. Upgrade kvpack."
             )
         return msgspec.json.decode(text, type=Header)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, RecursionError) as error:
         raise damaged(name, f"its header is not valid ({error})") from error
 
 

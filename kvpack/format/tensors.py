@@ -8,7 +8,6 @@ from dataclasses import dataclass, fields
 import torch
 from torch import Tensor
 
-from kvpack.format.header import Header, PartInfo
 from kvpack.format.quantised import decode_keys, decode_values, encode_keys, encode_values
 
 DTYPE_CODES = {
@@ -107,28 +106,3 @@ def stored_integers(values: Sequence[int] | Tensor) -> Tensor:
     tensor = torch.as_tensor(values, dtype=torch.int64, device="cpu")
     largest = int(tensor.max()) if tensor.numel() else 0
     return tensor.to(torch.uint8 if largest < 1 << 8 else torch.uint16 if largest < 1 << 16 else torch.uint32)
-
-
-def prefix_shapes(header: Header) -> dict[str, tuple[int, ...]]:
-    model, tokens = header.model, header.prefix.tokens
-    states = (len(model.windows), model.heads, tokens, model.head_size)
-    return {"keys": states, "values": states, "token_ids": (tokens,)}
-
-
-def part_shapes(header: Header, part: PartInfo) -> dict[str, tuple[int, ...] | None]:
-    """The tensors that a part must have. None stands for any shape."""
-    model, slots, bits = header.model, part.slots, header.settings.bits
-    num_heads, width = len(model.windows) * model.heads, model.head_size // 2 if bits == 4 else model.head_size
-    shapes: dict[str, tuple[int, ...] | None] = {
-        "keys": (slots, width),
-        "values": (slots, width),
-        "bias": (slots,),
-        "origins": (slots,),
-        "offsets": (num_heads + 1,),
-    }
-    if bits < 16:
-        ranges = (num_heads, model.head_size)
-        shapes |= {"key_lows": ranges, "key_steps": ranges, "value_steps": (slots,)}
-    if header.source.has_text:
-        shapes |= {"text": None, "token_ids": (part.tokens,), "token_lengths": (part.tokens,)}
-    return shapes

@@ -31,8 +31,14 @@ def texts_in(header: Header, read: Callable[[str], Any], name: str) -> list[str]
         texts = [read(f"parts.{index}.text").tobytes().decode() for index in range(len(header.parts))]
     except (SafetensorError, OSError, TypeError, UnicodeDecodeError) as error:
         raise damaged(name, f"its text cannot be read ({error})") from error
-    if digest(document_of(header, texts).text) != header.source.sha256:
+    whole = document_of(header, texts).text
+    if digest(whole) != header.source.sha256:
         raise damaged(name, "its text does not match its checksum")
+    spans = [part.span or (0, len(whole)) for part in header.parts]
+    starts = (0, *header.source.pages, *(heading.start for heading in header.source.headings))
+    has_spans = all(text.endswith(whole[slice(*span)]) for text, span in zip(texts, spans, strict=True))
+    if not (has_spans and max(starts) <= spans[-1][1] == len(whole)):
+        raise damaged(name, "its parts, pages or headings do not match its text")
     return texts
 
 

@@ -18,6 +18,7 @@ from torch import Tensor
 from kvpack.errors import PackError
 from kvpack.format.file import Contents
 from kvpack.format.header import METADATA_KEY, encode_header
+from kvpack.format.limits import MAX_TABLE_BYTES
 from kvpack.format.tensors import DTYPE_CODES, PartTensors, named, raw_bytes
 
 
@@ -53,6 +54,10 @@ def _lay_out(contents: Contents) -> tuple[bytes, dict[str, int], int]:
         table[name] = {"dtype": DTYPE_CODES[dtype], "shape": list(shape), "data_offsets": [starts[name], size]}
     encoded = msgspec.json.encode(table)
     encoded += b" " * (-len(encoded) % 8)
+    if len(encoded) > MAX_TABLE_BYTES:
+        raise PackError(
+            f"A pack's list of parts and headings may take {MAX_TABLE_BYTES // 10**6} MB. Split the document."
+        )
     return len(encoded).to_bytes(8, "little") + encoded, starts, size
 
 

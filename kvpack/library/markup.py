@@ -12,7 +12,7 @@ import msgspec
 from kvpack.errors import DocumentError
 from kvpack.format.document import Document, Heading
 
-MAX_UNPACKED_BYTES = 300_000_000
+MAX_UNPACKED_BYTES = 100_000_000
 LONGEST_HEADING = 200  # Characters.
 
 _FRONT_MATTER = re.compile(r"(?s)---\n.*?\n---\n")
@@ -67,12 +67,13 @@ def read_docx(data: bytes, label: str) -> Document:
         raise DocumentError(f"{label} is locked with a password, or is an old .doc file. Save it as a plain DOCX.")
     try:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            if sum(item.file_size for item in archive.infolist() if ".xml" in item.filename) > MAX_UNPACKED_BYTES:
+            # Any part can be named as the text, so all count but what is mostly stored as it is, such as pictures.
+            if sum(item.file_size - item.compress_size for item in archive.infolist()) > MAX_UNPACKED_BYTES:
                 raise DocumentError(f"{label} unpacks to over {MAX_UNPACKED_BYTES // 10**6} MB of text. Split it.")
         no_image = mammoth.images.img_element(lambda image: {})
         style_map = "p[style-name='Title'] => h1:fresh"
         html = mammoth.convert_to_html(io.BytesIO(data), convert_image=no_image, style_map=style_map).value
-    except DocumentError:
+    except (DocumentError, MemoryError):
         raise
     except Exception as error:  # mammoth has no errors of its own, and lets through whatever its parts raise.
         raise DocumentError(f"{label} is damaged, or is not a Word file. Save it again as DOCX.") from error

@@ -3,12 +3,13 @@
 import re
 import threading
 import unicodedata
+from collections.abc import Iterator
 from itertools import accumulate
 
 import pypdfium2 as pdfium
 
 from kvpack.errors import DocumentError
-from kvpack.format.document import Document, Heading
+from kvpack.format.document import Document, Heading, check_length
 from kvpack.library.markup import LONGEST_HEADING
 
 MAX_PAGES = 20_000
@@ -26,7 +27,7 @@ def read_pdf(data: bytes, label: str) -> Document:
         with _lock, pdfium.PdfDocument(data) as pdf:
             if len(pdf) > MAX_PAGES:
                 raise DocumentError(f"{label} has more than {MAX_PAGES:,} pages. Split it into smaller files.")
-            texts, are_scans = zip(*map(_read_page, pdf), strict=True)
+            texts, are_scans = zip(*_read_pages(pdf, label), strict=True)
             starts = tuple(accumulate((len(text) for text in texts[:-1]), initial=0))
             headings = _headings(pdf, texts, starts)
             title = " ".join(pdf.get_metadata_value("Title").split())[:LONGEST_HEADING]
@@ -45,6 +46,13 @@ def read_pdf(data: bytes, label: str) -> Document:
     listed = ", ".join(map(str, scans[:10])) + ", ..." * (len(scans) > 10)
     notes = [f"{label} has pages that are only pictures, which the model will not see: {listed}."] * bool(scans)
     return Document("".join(texts), title=title or None, pages=starts, headings=headings, notes=tuple(notes))
+
+
+def _read_pages(pdf: pdfium.PdfDocument, label: str) -> Iterator[tuple[str, bool]]:
+    length = 0
+    for text, is_scan in map(_read_page, pdf):
+        check_length(length := length + len(text), label)  # Many pages can share one stream of text.
+        yield text, is_scan
 
 
 def _read_page(page: pdfium.PdfPage) -> tuple[str, bool]:

@@ -8,11 +8,11 @@ import msgspec
 
 from kvpack.errors import DocumentError, OptionError
 from kvpack.format.container import StrPath, has_signature
-from kvpack.format.document import Document
+from kvpack.format.document import Document, check_length
 
 STDIN = "-"
 MAX_FILE_BYTES = 500_000_000
-MAX_CHARACTERS = 10_000_000
+MAX_TEXT_BYTES = 50_000_000  # Of a document that is text or HTML. No encoding takes more than 4 for a character.
 
 MARKDOWN_SUFFIXES = (".md", ".markdown", ".mdx")
 HTML_SUFFIXES = (".html", ".htm", ".xhtml")
@@ -32,7 +32,7 @@ def storable(name: str) -> str:
 
 
 def is_pack(path: StrPath) -> bool:
-    return os.path.isfile(path) and os.access(path, os.R_OK) and has_signature(Path(path))  # noqa: PTH113 (Path's can raise)
+    return os.path.isfile(path) and os.access(path, os.R_OK) and has_signature(Path(path))
 
 
 def read_document(path: StrPath, *, encoding: str | None = None) -> Document:
@@ -45,11 +45,11 @@ def read_document(path: StrPath, *, encoding: str | None = None) -> Document:
 
         return document_of(*read_texts(Path(path)))
     label, suffix = display_name(path), Path(path).suffix.lower()
-    data = read_bytes(path)
     if suffix in UNREAD_SUFFIXES:
         raise DocumentError(f"{label} is in a format that kvpack does not read. Save it as PDF, DOCX or text.")
+    data = read_bytes(path, MAX_FILE_BYTES if suffix in (".pdf", ".docx", "") else MAX_TEXT_BYTES)
     document = _convert(data, suffix, label, encoding)
-    check_length(document.text, label)
+    check_contents(document.text, label)
     return msgspec.structs.replace(document, name="stdin" if path == STDIN else storable(Path(path).name))
 
 
@@ -62,35 +62,37 @@ def _convert(data: bytes, suffix: str, label: str, encoding: str | None) -> Docu
 
     if suffix == ".docx" or (not suffix and data.startswith(b"PK\3\4")):
         return markup.read_docx(data, label)
+    if len(data) > MAX_TEXT_BYTES:
+        raise _too_large(label, MAX_TEXT_BYTES)
     text, notes = decode(data, label, encoding)
     if suffix in HTML_SUFFIXES or (not suffix and text[:200].lstrip().lower().startswith(("<!doctype html", "<html"))):
         document = markup.read_html(text, label)
     else:
-        check_length(text, label)
+        check_contents(text, label)
         document = markup.read_markdown(text) if suffix in MARKDOWN_SUFFIXES else Document(text)
     return msgspec.structs.replace(document, notes=notes)
 
 
 def read_text(path: StrPath, encoding: str | None = None) -> str:
     label = display_name(path)
-    text = decode(read_bytes(path), label, encoding)[0]
+    text = decode(read_bytes(path, MAX_FILE_BYTES), label, encoding)[0]
     if not text.strip():
         raise _empty(label)
     return text
 
 
-def read_bytes(path: StrPath) -> bytes:
+def read_bytes(path: StrPath, most: int) -> bytes:
     label, is_stdin = display_name(path), path == STDIN
     try:
         with open(sys.stdin.fileno() if is_stdin else Path(path), "rb", closefd=not is_stdin) as file:
             size = os.fstat(file.fileno()).st_size
-            data = b"" if size > MAX_FILE_BYTES else file.read((size or MAX_FILE_BYTES) + 1)
+            data = b"" if size > most else file.read((size or most) + 1)
     except IsADirectoryError as error:
         raise DocumentError(f"{label} is a folder. Name one file.") from error
     except OSError as error:
         raise DocumentError(f"Cannot read {label}: {error.strerror}. Check the path.") from error
-    if max(size, len(data)) > MAX_FILE_BYTES:
-        raise DocumentError(f"{label} has more than {MAX_FILE_BYTES // 10**6} MB. Split it into smaller files.")
+    if max(size, len(data)) > most:
+        raise _too_large(label, most)
     if not data:
         raise _empty(label)
     return data
@@ -123,11 +125,14 @@ def check_encoding(encoding: str | None) -> None:
         raise OptionError(f"{encoding!r} is not an encoding. Name one such as utf-8, cp1252 or gb18030.") from error
 
 
-def check_length(text: str, label: str) -> None:
-    if len(text) > MAX_CHARACTERS:
-        raise DocumentError(f"{label} has more than {MAX_CHARACTERS:,} characters. Split it into smaller files.")
+def check_contents(text: str, label: str) -> None:
+    check_length(len(text), label)
     if not text.strip():
         raise _empty(label)
+
+
+def _too_large(label: str, most: int) -> DocumentError:
+    return DocumentError(f"{label} has more than {most // 10**6} MB. Split it into smaller files.")
 
 
 def _empty(label: str) -> DocumentError:

@@ -19,7 +19,7 @@ from kvpack.library.reading import (
     MARKDOWN_SUFFIXES,
     STDIN,
     UNREAD_SUFFIXES,
-    check_length,
+    check_contents,
     display_name,
     is_pack,
     read_document,
@@ -145,9 +145,9 @@ def _read_record(line: str, label: str) -> Document:
     try:
         fields = msgspec.json.decode(line, type=dict[str, Any])
         record = msgspec.convert(fields, _Record)
-    except msgspec.DecodeError as error:
+    except (msgspec.DecodeError, RecursionError) as error:
         raise DocumentError(f'{label}: {error}. Write one {{"id": ..., "text": "..."}} a line.') from error
-    check_length(record.text, f"The text of {label}")
+    check_contents(record.text, f"The text of {label}")
     if not str(record.id).strip():
         raise DocumentError(f"{label} has an empty id. Give each record its own.")
     title, own = fields.get("title"), {key: fields[key] for key in sorted(fields) if key not in ("id", "text")}

@@ -85,7 +85,8 @@ def _revised(identity: ModelIdentity) -> str:
 
 
 def _design(identity: ModelIdentity) -> tuple[Any, ...]:
-    return identity.family, identity.heads, identity.head_size, identity.windows, identity.attention
+    tables = [len(table) for _, table in sorted(identity.frequencies.items())]
+    return identity.family, identity.heads, identity.head_size, identity.windows, identity.attention, tables
 
 
 def _samples(identity: ModelIdentity) -> Tensor:

@@ -1,8 +1,8 @@
 """Load a model and its tokenizer, refusing early what will not work."""
 
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -10,27 +10,32 @@ from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedConfig
 
-from kvpack.errors import ModelError
+from kvpack.errors import OUT_OF_MEMORY, ModelError, is_out_of_memory
 from kvpack.extras import require_extra
 from kvpack.progress import Progress, silent
-from kvpack.runtime.architecture import architecture_of, unwrap
+from kvpack.runtime.architecture import architecture_of, unsupported, unwrap
 from kvpack.runtime.devices import check_dtype, choose_device, choose_dtype, require_memory
 from kvpack.runtime.origin import Origin, cached_commit, cached_file, portable_name
+
+_WEIGHT_FILES = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
+_KERNEL_SETTINGS = ("_attn_implementation", "_experts_implementation")
 
 
 def load_tokenizer(name: str, revision: str | None, progress: Progress = silent) -> tuple[PreTrainedConfig, Any]:
     """The small files of a model: enough to tell whether it is supported and whether a document fits."""
     with _explained(name, revision):
-        config = AutoConfig.from_pretrained(name, revision=revision, trust_remote_code=False)
+        config = _fetch(AutoConfig, name, revision)
         architecture_of(config)
-        weight_files = ("model.safetensors", "model.safetensors.index.json", "pytorch_model.bin")
-        if not Path(name).is_dir() and not any(cached_file(name, file, revision) for file in weight_files):
+        # A configuration can name a kernel on the hub, which transformers would download and run.
+        if any("/" in str(getattr(config, setting, None)) for setting in _KERNEL_SETTINGS):
+            raise unsupported(config, "it asks for code from the hub")
+        if not os.path.isdir(name) and not _is_downloaded(name, revision):
             progress(
                 f"Downloading {name} ({_count_weights(config) / 1e6:,.0f} million weights) from Hugging Face, once",
                 0,
                 0,
             )
-        return config, AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+        return config, _fetch(AutoTokenizer, name, revision)
 
 
 def load_weights(
@@ -55,12 +60,12 @@ def load_weights(
             remedy = "Choose a smaller model, --dtype bfloat16, or --device spread to use several GPUs."
             require_memory(target, num_weights * chosen.itemsize, name, remedy)
         progress(f"Loading {name}", 0, 0)
-        model, report = AutoModelForCausalLM.from_pretrained(
+        model, report = _fetch(
+            AutoModelForCausalLM,
             name,
-            revision=revision,
+            revision,
             dtype=chosen,
             device_map="auto" if is_spread else target,
-            trust_remote_code=False,
             output_loading_info=True,
         )
     if report["missing_keys"]:  # transformers would fill them with random numbers.
@@ -75,6 +80,19 @@ def load_weights(
     return model.eval()
 
 
+def _fetch(loader: Any, name: str, revision: str | None, **options: Any) -> Any:
+    """A model that has been downloaded is used as it is. Without a network, asking the hub would take minutes."""
+    options |= {"revision": revision, "trust_remote_code": False}
+    if _is_downloaded(name, revision):
+        with suppress(OSError):  # The download may have been cut short.
+            return loader.from_pretrained(name, local_files_only=True, **options)
+    return loader.from_pretrained(name, **options)
+
+
+def _is_downloaded(name: str, revision: str | None) -> bool:
+    return any(cached_file(name, file, revision) for file in _WEIGHT_FILES)
+
+
 def _count_weights(config: PreTrainedConfig) -> int:
     with torch.device("meta"):
         return AutoModelForCausalLM.from_config(config, trust_remote_code=False).num_parameters()
@@ -84,7 +102,7 @@ def _check_adapter(adapter: str, progress: Progress) -> None:
     require_extra("lora", "An adapter")
     from peft import PeftConfig
 
-    if not Path(adapter).is_dir() and not cached_file(adapter, "adapter_config.json", None):
+    if not os.path.isdir(adapter) and not cached_file(adapter, "adapter_config.json", None):
         progress(f"Downloading the adapter {adapter}", 0, 0)
     with _explained(adapter, None):
         PeftConfig.from_pretrained(adapter)
@@ -96,11 +114,13 @@ def _explained(name: str, revision: str | None) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-        if isinstance(error.__cause__, GatedRepoError):
+        if is_out_of_memory(error):
+            message = OUT_OF_MEMORY
+        elif isinstance(error.__cause__, GatedRepoError):
             message = f"{name} is gated. Accept its licence at https://huggingface.co/{name}, then run: hf auth login"
         elif isinstance(error.__cause__, RevisionNotFoundError):
             message = f"{name} has no revision {revision}. Name one of its branches, tags or commits."
-        elif isinstance(error, OSError) and not Path(name).is_dir():
+        elif isinstance(error, OSError) and not os.path.isdir(name):
             wanted = name if revision is None else f"{name} at revision {revision}"
             message = (
                 f"Cannot get the model {wanted}: there is no such folder, and the Hugging Face hub did not give it. "

@@ -1,5 +1,6 @@
 """Where a model came from, so that a pack can load it again."""
 
+import os
 from pathlib import Path
 from typing import NamedTuple
 
@@ -25,13 +26,13 @@ def origin_of(model: PreTrainedModel) -> Origin:
 
 def portable_name(name: str) -> str:
     """A folder is made absolute, so that the pack finds it from anywhere."""
-    return str(Path(name).resolve()) if name and Path(name).is_dir() else name
+    return str(Path(name).resolve()) if name and os.path.isdir(name) else name
 
 
 def cached_file(name: str, filename: str, revision: str | None) -> Path | None:
     try:
-        found = None if Path(name).is_dir() else try_to_load_from_cache(name, filename, revision=revision)
-    except HFValidationError:
+        found = None if os.path.isdir(name) else try_to_load_from_cache(name, filename, revision=revision)
+    except (HFValidationError, OSError):
         return None
     return Path(found) if isinstance(found, str) else None
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache, PreTrainedModel
 
-from kvpack.errors import ModelError
+from kvpack.errors import ModelError, PackError
 from kvpack.runtime.architecture import Architecture, architecture_of, unsupported
 from kvpack.runtime.cache import CACHE_ARGUMENT, Seat
 from kvpack.runtime.context import Context, Layer, exact_layer
@@ -75,6 +75,8 @@ def prefill(
         shape = (architecture.num_heads, 0, architecture.head_size)
         empty = [torch.empty(shape, dtype=model.dtype, device=device)] * architecture.num_layers
         return FullCache(architecture, empty, empty, model.dtype)
+    if max(token_ids) >= model.get_input_embeddings().num_embeddings:
+        raise PackError("This pack holds a token that its model does not have. Rebuild it from its document.")
     cache = _ReportingCache(on_layer)
     model.base_model(input_ids=torch.tensor([token_ids], device=device), use_cache=True, **{CACHE_ARGUMENT: cache})
     keys, values = [layer.keys[0] for layer in cache.layers], [layer.values[0] for layer in cache.layers]

@@ -89,7 +89,7 @@ class Prompt:
             turns[0]["content"] = f"{self._escape(self.system)}\n\n{turns[0]['content']}"
         try:
             pieces = self._apply_template(turns).split(_DOCUMENT)
-        except (TemplateError, TypeError) as error:
+        except (TemplateError, TypeError, ValueError) as error:
             raise OptionError(f"The chat template refused the messages or its arguments: {error}") from error
         if len(pieces) != 2:
             raise ModelError("The chat template does not write the first user turn exactly once. Use another template.")
@@ -111,7 +111,7 @@ class Prompt:
         try:
             turns = [{"role": "system", "content": _DOCUMENT}, {"role": "user", "content": "?"}]
             return _DOCUMENT in self._apply_template(turns)
-        except (TemplateError, TypeError):
+        except (TemplateError, TypeError, ValueError):
             return False
 
     def _escape(self, text: str, role: str = "user") -> str:

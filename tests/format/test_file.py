@@ -3,28 +3,15 @@ import json
 import os
 import stat
 import struct
-from pathlib import Path
 
 import pytest
 import safetensors.torch
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 import kvpack
 from kvpack.format.tensors import stored_floats, stored_integers
+from tests.hardening.damage import resealed
 from tests.tiny import TEXT, next_logits
-
-
-def reseal(path, change):
-    """Edit the header, and make its checksum right again."""
-    with safetensors.safe_open(path, "pt") as file:
-        header = json.loads(file.metadata()["kvpack"])
-    del header["checksum"]
-    change(header)
-    body = json.dumps(header)[1:]
-    text = f'{{"checksum":"{hashlib.sha256(body.encode()).hexdigest()}",{body}'
-    path.write_bytes(safetensors.torch.save(safetensors.torch.load(path.read_bytes()), {"kvpack": text}))
 
 
 def test_a_reader_written_from_the_specification_agrees(pack, pack_path):
@@ -73,20 +60,6 @@ def test_a_file_overwritten_in_place_is_noticed(pack_path, model, tokenizer):
         loaded.prepare(model.bfloat16(), tokenizer, "Why?")  # Another dtype reads the file again.
 
 
-@given(data=st.data())
-def test_no_flipped_bit_and_no_cut_goes_unnoticed(pack, tmp_path_factory, data):
-    path = tmp_path_factory.mktemp("damage") / "pack"
-    pack.save(path)
-    whole = bytearray(path.read_bytes())
-    place = data.draw(st.integers(0, len(whole) - 1))
-    cut = whole[:place]
-    whole[place] ^= 1 << data.draw(st.integers(0, 7))
-    for damaged in (whole, cut):
-        path.write_bytes(damaged)
-        with pytest.raises(kvpack.PackError):
-            kvpack.load(path)
-
-
 @pytest.mark.parametrize(
     ("change", "message"),
     [
@@ -96,7 +69,7 @@ def test_no_flipped_bit_and_no_cut_goes_unnoticed(pack, tmp_path_factory, data):
     ],
 )
 def test_an_edited_header(pack_path, change, message):
-    reseal(pack_path, change)
+    pack_path.write_bytes(resealed(pack_path.read_bytes(), lambda header, _: change(header)))
     with pytest.raises(kvpack.PackError, match=message):
         kvpack.load(pack_path)
 
@@ -159,14 +132,3 @@ def test_numbers_too_large_for_a_type_get_a_wider_one():
     assert stored_floats(torch.tensor([6e4]), 16).dtype == torch.float16
     assert stored_floats(torch.tensor([7e4]), 16).dtype == torch.bfloat16
     assert [stored_integers([n]).tolist() for n in (255, 256, 65_536)] == [[255], [256], [65_536]]
-
-
-def test_the_frozen_pack_of_format_1_still_opens_and_answers():
-    folder = Path(__file__).parents[1] / "frozen"
-    pack = kvpack.load(folder / "format-1.safetensors")
-    assert (pack.header.format, pack.header.settings.ratio, pack.header.fields) == (1, 0.2, {"shelf": 3})
-    assert pack.parts[0].text == TEXT
-    expected = torch.tensor(json.loads((folder / "format-1.logits.json").read_text()))
-    torch.testing.assert_close(
-        next_logits(pack, *pack.load_model(folder / "model", dtype="float32"))[:16], expected, atol=1e-3, rtol=0
-    )

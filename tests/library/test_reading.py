@@ -139,7 +139,8 @@ def zip_of(name, data):
     ],
 )
 def test_what_cannot_be_read_is_refused_with_the_cause(tmp_path, monkeypatch, name, make, cause):
-    monkeypatch.setattr(reading, "MAX_CHARACTERS", 5000)
+    monkeypatch.setattr("kvpack.format.document.MAX_CHARACTERS", 5000)
+    monkeypatch.setattr(reading, "MAX_TEXT_BYTES", 100_000)
     monkeypatch.setattr(reading, "MAX_FILE_BYTES", 100_000)
     monkeypatch.setattr(markup, "MAX_UNPACKED_BYTES", 100_000)
     with pytest.raises(kvpack.DocumentError, match=cause):
