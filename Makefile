@@ -1,18 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
+LLAMA_BUILD := 9222
 
-.PHONY: demo test test-oldest lint install
+.PHONY: demo test test-wheel lint install llama
 
 demo: install
 	$(BIN)/kvpack build samples/handbook.txt
 	$(BIN)/kvpack ask samples/handbook.txt.safetensors "How many days of paid holiday do staff get?"
 
+# The tests of export need llama-server, from the PATH or from make llama. Without one they are skipped.
 test: install
-	$(BIN)/pytest
+	PATH="$$PATH:$(CURDIR)/.venv-llama/bin" $(BIN)/pytest
 
-# The tests of models, generation and stored packs again, on the oldest transformers that kvpack supports.
-test-oldest: .venv-oldest/installed
-	.venv-oldest/bin/pytest tests/runtime tests/format tests/api/test_ask.py tests/api/test_evaluation.py
+test-wheel: install
+	PYTHON=$(PYTHON) .ci/wheel
 
 lint: install
 	$(BIN)/ruff check .
@@ -21,14 +22,13 @@ lint: install
 
 install: .venv/installed
 
+llama: .venv-llama/bin/llama-server
+
 .venv/installed: pyproject.toml requirements.lock
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("kvpack needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint requirements.lock --editable '.[dev]'
 	touch $@
 
-.venv-oldest/installed: pyproject.toml requirements.lock
-	$(PYTHON) -m venv .venv-oldest
-	grep -v -E '^(transformers|huggingface.hub)==' requirements.lock > .venv-oldest/constraints
-	.venv-oldest/bin/pip install --quiet --constraint .venv-oldest/constraints --editable '.[lora]' hypothesis pytest transformers==5.17.0
-	touch $@
+.venv-llama/bin/llama-server:
+	micromamba create --quiet --yes --prefix $(CURDIR)/.venv-llama --channel conda-forge 'llama.cpp=$(LLAMA_BUILD)=cpu*'

@@ -23,8 +23,6 @@ if TYPE_CHECKING:
     from kvpack.api.composition import Composition, compose
     from kvpack.api.drafts import AnswerStream
     from kvpack.api.evaluation import Evaluation, evaluate, sweep
-    from kvpack.api.files import BuildResult, append_file, build_file
-    from kvpack.api.folders import FileResult, build_folder
     from kvpack.api.library import Library
     from kvpack.api.models import load_model
     from kvpack.api.pack import Pack, load
@@ -34,6 +32,8 @@ if TYPE_CHECKING:
     from kvpack.format.container import find_packs, read_header
     from kvpack.format.document import Document, Heading
     from kvpack.format.header import Header
+    from kvpack.jobs.files import BuildResult, append_file, build_file
+    from kvpack.jobs.folders import FileResult, build_folder
     from kvpack.library.passages import Passage, Source
     from kvpack.library.questions import Question, read_questions
     from kvpack.library.reading import read_document
@@ -51,8 +51,8 @@ _MODULES = {
     "api.comparison": ("Outcome", "Score"),
     "api.composition": ("Composition", "compose"),
     "api.evaluation": ("Evaluation", "evaluate", "sweep"),
-    "api.files": ("BuildResult", "append_file", "build_file"),
-    "api.folders": ("FileResult", "build_folder"),
+    "jobs.files": ("BuildResult", "append_file", "build_file"),
+    "jobs.folders": ("FileResult", "build_folder"),
     "api.library": ("Library",),
     "api.models": ("load_model",),
     "api.pack": ("Pack", "load"),

@@ -1,6 +1,8 @@
 """The layout and the docs stay true."""
 
 import re
+import shlex
+import shutil
 from pathlib import Path
 
 import pytest
@@ -10,7 +12,13 @@ import kvpack
 from kvpack.cli import app
 
 ROOT = Path(__file__).parents[1]
-PACKAGES = ["matching", "format", "runtime", "building", "library", "api", "serving", "export", "cli"]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "samples" / "README.md"]
+PACKAGES = re.findall(r"(?m)^\| `(\w+)/` \|", (ROOT / "docs" / "architecture.md").read_text())
+VERBS = list(typer.main.get_command(app).commands)
+
+
+def test_the_architecture_lists_every_package():
+    assert sorted(PACKAGES) == sorted(path.parent.name for path in ROOT.glob("kvpack/*/__init__.py"))
 
 
 @pytest.mark.parametrize("package", PACKAGES)
@@ -18,16 +26,59 @@ def test_imports_run_one_way(package):
     source = "\n".join(path.read_text() for path in (ROOT / "kvpack" / package).glob("*.py"))
     allowed = {"errors", "extras", "progress", *PACKAGES[: PACKAGES.index(package) + 1]}
     assert set(re.findall(r"(?m)^ *(?:from|import) kvpack\.(\w+)", source)) <= allowed
-    assert package == "cli" or not re.search(r"(?:from|import) (?:typer|rich)\b", source)
+    assert package == "cli" or not re.search(
+        r"(?:from|import) (?:typer|rich)\b|(?m:^ *(?:import|from) kvpack\s)", source
+    )
 
 
-def test_every_option_is_in_the_command_line_reference():
-    page = (ROOT / "docs" / "cli.md").read_text()
-    commands = typer.main.get_command(app).commands.values()
-    options = {name for command in commands for option in command.params for name in option.opts if name[0] == "-"}
-    assert options == set(re.findall(r"`(--?[a-z-]+)`", page))
+@pytest.mark.parametrize("verb", VERBS)
+def test_the_command_line_reference_has_the_options_of_help(verb, run, monkeypatch):
+    def listed(text):
+        return set(re.findall(r"`(--?[a-z-]+)`", " ".join(re.findall(r"(?m)^\| (`-.*?) \|", text))))
+
+    monkeypatch.setenv("COLUMNS", "80")
+    shared, *sections = (ROOT / "docs" / "cli.md").read_text().split("\n## ")
+    (own,) = (listed(section) for section in sections if section.startswith(f"{verb}\n"))
+    text = run(verb, "--help").out
+    shown = {
+        name for line in re.findall(r"(?m)^  (-.*?)(?:  |$)", text) for name in re.findall(r"--?[a-z][a-z-]*", line)
+    }
+    assert own <= shown <= own | listed(shared) | {"--help"}
+    assert max(map(len, text.splitlines())) <= 80 and f"kvpack {verb} " in text.partition("\n")[2]
 
 
 def test_every_public_name_exists_and_is_in_the_python_reference():
     page = (ROOT / "docs" / "python.md").read_text()
-    assert [name for name in kvpack.__all__ if not (getattr(kvpack, name) and re.search(rf"`{name}\b", page))] == []
+    classes = (kvpack.Pack, kvpack.Library, kvpack.Part, kvpack.Chat, kvpack.LlamaState)
+    names = [name for name in kvpack.__all__ if getattr(kvpack, name)]
+    names += [name for each in classes for name in dir(each) if name[0] != "_"]
+    assert [name for name in names if not re.search(rf"`{name}\b", page)] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"(?m)^#+ (.*)", path.read_text())
+            assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], anchor
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/guide.md"])
+def test_the_examples_run(page, run, monkeypatch, tmp_path):
+    """On the tiny model, and with the start of each sample. The server has tests of its own."""
+    shutil.copytree(ROOT / "samples", "samples", ignore=shutil.ignore_patterns("*.safetensors"))
+    for path in Path("samples").glob("*.txt"):
+        path.write_text(path.read_text()[:150] + " The notice period is short.")
+    monkeypatch.setattr(kvpack, "serve", lambda packs, **options: kvpack.Library(packs).paths[0], raising=False)
+    monkeypatch.setattr("sys.stdin", open(tmp_path / "doc.txt"))  # noqa: PTH123, SIM115
+    count = 0
+    for language, block in re.findall(r"(?s)```(\w+)\n(.*?)```", (ROOT / page).read_text()):
+        if language == "python":
+            exec(block, {})
+        for line in re.findall(r"(?m)^(?:\$ )?kvpack (.*)", block):
+            result, count = run(*shlex.split(line, comments=True)), count + 1
+            assert result.status == 0, (line, result.err)
+            assert not re.search(r"(?m)\x1b| $", result.out) or line.startswith(("ask", "chat", "extract", "eval"))
+    assert count > 4

@@ -30,7 +30,7 @@ def export(
     dtype: options.Dtype = "auto",
     as_json: options.Json = False,
 ) -> None:
-    """Write a portable pack as a state that llama-server restores into a slot.
+    """Write a portable pack as a state for llama-server.
 
     \b
     kvpack export doc.txt.safetensors --to llama.cpp --gguf model.gguf

@@ -8,7 +8,7 @@ from typer import Argument, Exit, Option
 
 import kvpack
 from kvpack.cli import options, sources, summary
-from kvpack.cli.terminal import complain, out, print_json, printable, tell
+from kvpack.cli.terminal import complain, out, print_json, print_table, printable, tell
 
 
 def inspect(
@@ -77,13 +77,14 @@ def _print_list(headers: "dict[Path, kvpack.Header]") -> None:
             summary.fidelity_text(header.fidelity),
             printable(header.model.name.rpartition("/")[2]),
         )
-    out.print(table)
+    print_table(table)
 
 
 def _print_pack(path: Path, header: "kvpack.Header", heads: bool, text: bool) -> None:
     model, settings = header.model, header.settings
     rows = summary.main_rows(path, header)
-    rows["Document"] += ", text included" if header.source.has_text else ", text left out"
+    if header.conversation is None:
+        rows["Document"] += ", text included" if header.source.has_text else ", text left out"
     rows["Model"] += f"\n{len(model.windows)} layers of {model.heads} KV heads, built in {model.dtype}"
     rows["Model"] += f", revision {model.revision[:7]}" if model.revision else ""
     words = [f"ratio {settings.ratio:g}", f"{settings.effort} effort", f"{settings.bits} bits", f"seed {settings.seed}"]

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from rich.table import Table
 
 from kvpack.cli.summary import fidelity_text, percent, print_rows, size_of
-from kvpack.cli.terminal import out, printable
+from kvpack.cli.terminal import out, print_table, printable
 
 if TYPE_CHECKING:
     from kvpack import Evaluation, Outcome, Score
@@ -58,7 +58,7 @@ def _print_table(evaluation: "Evaluation") -> None:
         table.add_column(title, justify="right", overflow="fold")
     for score, *cells in zip(evaluation.scores, *columns.values(), strict=True):
         table.add_row(label_of(score), *cells, style="bold" if score.kind == "pack" else "")
-    out.print(table)
+    print_table(table)
 
 
 def _print_chart(evaluation: "Evaluation") -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 import kvpack
-from kvpack.cli.terminal import out, print_json, printable, tell, warn
+from kvpack.cli.terminal import out, print_json, print_table, printable, tell, warn
 from kvpack.format.header import Header
 
 LOW_FIDELITY = 0.9
@@ -64,10 +64,11 @@ def main_rows(path: Path, header: Header) -> dict[str, str]:
     slots += ", portable" * header.settings.portable
     pages = f"{count_of(len(header.source.pages), 'page')}, " * bool(header.source.pages)
     parts = f" in {len(header.parts):,} parts" * (len(header.parts) > 1)
+    counts = f"({header.num_slots:,} of {header.full_slots:,} slots)"
     rows = {
         "Document": f"{header.source.name or 'unnamed'}, {pages}{count_of(header.num_tokens, 'token')}{parts}",
         "Model": model.label,
-        "Cache": f"{slots} ({header.num_slots:,} of {header.full_slots:,} slots)",
+        "Cache": f"{slots} {counts}",
         "Size": f"{size_of(size)}, {size / header.full_cache_bytes:.0%} of the full 16-bit cache "
         f"({size_of(header.full_cache_bytes)})",
         "Fidelity": _explain_fidelity(header.fidelity),
@@ -78,7 +79,7 @@ def main_rows(path: Path, header: Header) -> dict[str, str]:
             (each.source.name or "unnamed" for each in talk.documents),
         )
         rows["Document"] = f"a conversation of {exchanges}, {header.num_tokens:,} tokens, over {', '.join(names)}"
-        rows["Cache"] = f"{talk.compacted:,} of {exchanges} compacted, the others exact; {rows['Cache']}"
+        rows["Cache"] = f"{slots} of {count_of(talk.compacted, 'exchange')}, and all of the later ones {counts}"
         rows["Size"] = f"{size_of(size)}, with the packs that it was held over"
     return rows
 
@@ -104,7 +105,7 @@ def print_rows(rows: dict[str, str]) -> None:
     table.add_column(overflow="fold")
     for label, value in rows.items():
         table.add_row(label, printable(value))
-    out.print(table)
+    print_table(table)
 
 
 def warn_if_low(header: Header, path: Path | None = None) -> None:

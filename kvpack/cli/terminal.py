@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 
 from kvpack.progress import Progress
 
@@ -33,6 +33,16 @@ def warn(notes: Iterable[str]) -> None:
 
 def complain(error: Exception | str) -> None:
     tell(f"Error: {' '.join(str(error).splitlines())}", "red")
+
+
+def print_table(table: RenderableType) -> None:
+    """Without the spaces that pad each line's end."""
+    from rich.text import Text
+
+    for segments in out.render_lines(table):
+        line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+        line.rstrip()
+        out.print(line, soft_wrap=True)
 
 
 def print_json(value: Any) -> None:
@@ -63,9 +73,13 @@ def progress_bars() -> Iterator[Progress]:
         refresh_per_second=2,
     )
     tasks: dict[str, rich.TaskID] = {}
+    has_ended: list[bool] = []
     with ExitStack() as stack:
+        stack.callback(has_ended.append, True)
 
         def report(stage: str, done: int, total: int) -> None:
+            if has_ended:  # A library goes on reporting for as long as it lives.
+                return
             if stage not in tasks:
                 if "transformers" in sys.modules:  # A search, or a mistake in the arguments, should not wait for it.
                     _hide_library_bars()

@@ -113,8 +113,8 @@ def check_server(
     ]
     if not (worst := float(np.max(errors))) <= FAR_STATES:
         raise ModelMismatchError(
-            f"The server's keys and values are {worst:.0%} off those of {identity.label}. Run that model, at 4 bits or "
-            "more, without adapters or --rope options."
+            f"The server's keys and values are {worst:.0%} off those of {identity.label}. Run that model, with less "
+            "quantisation and without adapters or --rope options."
         )
     return layout, [f"The server's keys and values are {worst:.0%} off those of the pack's model."] * (
         worst > CLOSE_STATES

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import msgspec
 
-from kvpack.api.files import destination
 from kvpack.errors import ExportError, OptionError
 from kvpack.export.asking import STATE_SUFFIX, Manifest, manifest_path
 from kvpack.export.families import FAMILIES
@@ -15,6 +14,7 @@ from kvpack.export.server import LlamaServer
 from kvpack.format.container import SUFFIX, StrPath, read_header
 from kvpack.format.destination import check_destination, write_whole
 from kvpack.format.header import Header, require_document
+from kvpack.jobs.files import destination
 from kvpack.progress import Progress, silent
 
 # What llama-server's fs_validate_filename refuses.

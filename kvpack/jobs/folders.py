@@ -8,18 +8,18 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
-from kvpack.api.files import destination
 from kvpack.api.options import default_model, expected_questions, make_settings
 from kvpack.errors import DocumentError, OptionError
 from kvpack.format.container import SUFFIX, StrPath
 from kvpack.format.destination import check_destination, make_folder, remove_old_drafts
+from kvpack.jobs.files import destination
 from kvpack.library.pruning import orphans
 from kvpack.library.reading import STDIN, check_encoding, storable
 from kvpack.library.sources import Job, Selection, collection_of, folder_jobs, record_jobs, records_folder
 from kvpack.progress import Progress, silent
 
 if TYPE_CHECKING:
-    from kvpack.api.worker import Order
+    from kvpack.jobs.worker import Order
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def build_folder(
             remove_old_drafts(folder)
 
     from kvpack.api.build import Recipe
-    from kvpack.api.worker import Order
+    from kvpack.jobs.worker import Order
 
     recipe = Recipe(checked, expected_questions(settings.get("questions")), keep_text)
     loading = {"name": model or default_model(), "revision": revision, "adapter": adapter}
@@ -127,8 +127,8 @@ def _find_jobs(
 def _run(
     jobs: list[Job], order: "Order", ray: str | None, workers: int | None, progress: Progress
 ) -> Generator[FileResult, None, None]:
-    from kvpack.api.cluster import run_on_ray
-    from kvpack.api.worker import Worker
+    from kvpack.jobs.cluster import run_on_ray
+    from kvpack.jobs.worker import Worker
 
     stage = f"{'Checking' if order.dry_run else 'Building'} {len(jobs):,} document{'s' * (len(jobs) != 1)}"
     done, total = 0, sum(job.size + 1 for job in jobs)

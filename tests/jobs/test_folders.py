@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import kvpack
-from kvpack.api import worker
+from kvpack.jobs import worker
 from tests.tiny import TEXT, tiny_model
 
 

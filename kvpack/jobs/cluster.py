@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
-from kvpack.api.folders import FileResult
-from kvpack.api.worker import Order, Worker
 from kvpack.errors import KvpackError, ModelError, OptionError
 from kvpack.extras import require_extra
+from kvpack.jobs.folders import FileResult
+from kvpack.jobs.worker import Order, Worker
 from kvpack.library.sources import Job
 from kvpack.progress import Progress
 from kvpack.runtime.origin import portable_name

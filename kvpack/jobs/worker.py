@@ -10,7 +10,6 @@ from typing import Any
 import msgspec
 
 from kvpack.api.build import PARTS_STAGE, Recipe, build_document
-from kvpack.api.folders import FileResult
 from kvpack.api.models import load_model
 from kvpack.api.options import as_document
 from kvpack.building.assembly import source_of
@@ -22,6 +21,7 @@ from kvpack.format.container import read_header
 from kvpack.format.destination import check_destination, make_folder
 from kvpack.format.document import Document
 from kvpack.format.header import Header, Settings
+from kvpack.jobs.folders import FileResult
 from kvpack.library.sources import Job
 from kvpack.progress import Progress, silent
 from kvpack.runtime.architecture import unwrap
