@@ -12,6 +12,7 @@ from kvpack.api.pack import Pack
 from kvpack.building.assembly import FittedPart, assemble, source_of
 from kvpack.building.extension import continuation, extend_part
 from kvpack.building.layout import check_num_parts, lay_out_more, part_limit, room_for
+from kvpack.errors import ModelMismatchError
 from kvpack.format.document import Document, check_length, joined
 from kvpack.format.header import require_document
 from kvpack.format.text import document_of
@@ -33,7 +34,7 @@ def append_document(
     header, model, addition = pack.header, unwrap(model), as_document(text)
     require_document(header, pack._store.path or "This pack")
     texts = [part.text for part in pack.parts]
-    check_identity(header.model, identify(model, tokenizer))
+    check_identity(header.model, identity := identify(model, tokenizer))
     # The ratio stays. A size or a fidelity that it was chosen for may no longer hold.
     settings = msgspec.structs.replace(header.settings, max_size=None, min_fidelity=None)
     old = document_of(header, texts)
@@ -51,10 +52,15 @@ def append_document(
     if last.info.tokens + len(new.token_ids) <= limit and settings.bits > 4:
         parts[-1] = extend_part(model, last, pack.parts[-1]._context(model), new, settings, progress)
     else:
+        if identity.frequencies != header.model.frequencies:  # A pack has one set of them for all its parts.
+            raise ModelMismatchError(
+                "This model's rotary frequencies are rounded otherwise than the pack's, since one was cast after "
+                "loading. Append with the model as it was at the build, or rebuild the pack."
+            )
         span = last.info.span or (0, len(old.text))
         parts[-1] = replace(last, info=msgspec.structs.replace(last.info, span=span))
         layouts = lay_out_more(architecture, prompt, pack.prefix_ids, document, span, settings)
         check_num_parts(len(parts) + len(layouts))
         parts += build_parts(model, layouts, Recipe(settings), spool_folder, progress)[1]
-    source = source_of(document, collection=header.source.collection)
+    source = source_of(document, collection=header.source.collection, is_appended=True)
     return Pack(assemble(header.model, settings, document, source, pack._contents.prefix, parts))

@@ -95,12 +95,13 @@ def build_document(
     recipe: Recipe,
     *,
     collection: str | None = None,
+    is_appended: bool = False,
     spool_folder: Path | None = None,
     progress: Progress = silent,
 ) -> Pack:
     model, settings = unwrap(model), recipe.settings
     layouts, identity = lay_out(model.config, tokenizer, document, settings), identify(model, tokenizer)
-    source = source_of(document, keep_text=recipe.keep_text, collection=collection)
+    source = source_of(document, keep_text=recipe.keep_text, collection=collection, is_appended=is_appended)
     if settings.max_size is not None:
         labels = [source, document.fields]
         size_at = size_by_ratio(layouts, identity, settings, keep_text=recipe.keep_text, labels=labels)

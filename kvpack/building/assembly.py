@@ -44,13 +44,16 @@ class FittedPart:
     read: Callable[[], PartTensors]
 
 
-def source_of(document: Document, *, keep_text: bool = True, collection: str | None = None) -> SourceInfo:
+def source_of(
+    document: Document, *, keep_text: bool = True, collection: str | None = None, is_appended: bool = False
+) -> SourceInfo:
     """Without its text, a pack has no title or headings either."""
     return SourceInfo(
         name=document.name,
         sha256=digest(document.text),
         has_text=keep_text,
         collection=collection,
+        is_appended=is_appended,
         title=document.title if keep_text else None,
         pages=document.pages,
         headings=document.headings if keep_text else (),

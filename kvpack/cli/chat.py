@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
@@ -90,7 +91,7 @@ def chat(
     if save is not None and talk.messages and not has_failed:
         talk.save(save, force=force)
         tell(f"Saved the conversation in {save}.", "dim")
-    raise Exit(has_failed)
+    raise Exit(1 if has_failed else 0)
 
 
 def _check_save(path: str, resumed: list[str], force: bool) -> None:
@@ -124,6 +125,7 @@ class _Screen:
     def __init__(self) -> None:
         self._is_line_open = self._has_reported = False
         self._sources: list[str] = []
+        self._paths: set[Path] = set()
 
     def report(self, stage: str, done: int, total: int) -> None:
         if not self._has_reported:
@@ -153,6 +155,9 @@ class _Screen:
             self._sources = lines
             for line in lines:
                 tell(line, "dim")
+        for path in {source.path for source in stream.sources if source.path} - self._paths:
+            self._paths.add(path)
+            summary.warn_if_low(kvpack.read_header(path), path)
         if talk.positions_left == 0:
             tell("The conversation has reached the model's last position. Start a new one.", "yellow")
         elif stream.answer.finish_reason == "length":

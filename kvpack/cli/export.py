@@ -65,3 +65,4 @@ def export(
         for label, command in zip(("Try:", "Then:"), commands, strict=False):
             out.print(printable(f"{label} {shlex.join(command)}"), soft_wrap=True)
     warn(result.notes)
+    summary.warn_if_low(kvpack.read_header(pack))

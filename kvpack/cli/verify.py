@@ -56,7 +56,7 @@ def verify(
         print_json([{"path": str(path), "ok": error is None, "error": error} for path, error in problems.items()])
     elif len(found) > 1:
         out.print(f"{summary.count_of(len(found), 'pack')}, {num_failed:,} failed", style="bold")
-    raise Exit(bool(num_failed))
+    raise Exit(1 if num_failed else 0)
 
 
 def _problem_of(path: Path, loaded: tuple[Any, ...]) -> str | None:

@@ -96,6 +96,8 @@ class SourceInfo(Struct, frozen=True, kw_only=True):
     title: str | None = None
     pages: tuple[Count, ...] = ()
     headings: tuple[Heading, ...] = ()
+    is_appended: bool = False
+    """Whether it holds text that its source file may not have."""
 
     def __post_init__(self) -> None:
         starts = [0, *(heading.start for heading in self.headings), 2**40]

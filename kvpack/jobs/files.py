@@ -10,6 +10,7 @@ from kvpack.api.options import expected_questions, make_settings
 from kvpack.errors import PackError
 from kvpack.format.container import SUFFIX, StrPath, read_header
 from kvpack.format.destination import check_destination, remove_old_drafts, updating
+from kvpack.format.document import Document
 from kvpack.format.header import Settings, require_document
 from kvpack.format.text import read_texts
 from kvpack.library.reading import STDIN, is_pack, read_document
@@ -70,7 +71,7 @@ def build_file(
             raise PackError(f"{path} is the document itself. Choose another name for the pack.")
         if not (keep_text or force):
             raise PackError(f"This would remove the text from {path} for good. Name another pack, or use --force.")
-    replaced = check_destination(path, force=force)
+    replaced = check_replaceable(path, read, force=force)
     remove_old_drafts(path.parent)
 
     from kvpack.api.build import Recipe, build_document
@@ -89,9 +90,16 @@ def build_file(
     )
     start = time.perf_counter()
     recipe = Recipe(checked, expected_questions(settings.get("questions")), keep_text)
-    collection = old.source.collection if old else None
+    collection, is_appended = (old.source.collection, old.source.is_appended) if old else (None, False)
     build_document(
-        loaded, tokenizer, read, recipe, collection=collection, spool_folder=path.parent, progress=progress
+        loaded,
+        tokenizer,
+        read,
+        recipe,
+        collection=collection,
+        is_appended=is_appended,
+        spool_folder=path.parent,
+        progress=progress,
     ).save(path, force=force)
     notes = read.notes
     if old is not None and old.settings.questions_sha256 and not checked.questions_sha256:
@@ -136,6 +144,25 @@ def append_file(
         if settings.max_size is not None or settings.min_fidelity is not None:
             notes += (f"The pack keeps its ratio, {settings.ratio:g}, and no longer the size or fidelity behind it.",)
         return BuildResult(load(path), path, True, time.perf_counter() - start, notes)
+
+
+def check_replaceable(path: Path, document: Document, *, force: bool) -> bool:
+    """As check_destination does, but a pack that holds the only copy of some text also needs force."""
+    exists = check_destination(path, force=force)
+    if exists and not force and _holds_more(path, document):
+        raise PackError(
+            f"{path} holds a conversation or appended text, which this would lose. Choose another name, or use --force."
+        )
+    return exists
+
+
+def _holds_more(path: Path, document: Document) -> bool:
+    try:
+        header = read_header(path)
+        is_longer = header.source.is_appended and not document.text.startswith(read_document(path).text)
+    except PackError:
+        return False
+    return is_longer or header.conversation is not None
 
 
 def destination(beside: Path, output: StrPath | None) -> Path:

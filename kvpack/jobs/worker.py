@@ -18,9 +18,10 @@ from kvpack.building.layout import lay_out
 from kvpack.building.sizing import size_by_ratio
 from kvpack.errors import OUT_OF_MEMORY, KvpackError, PackError, is_out_of_memory
 from kvpack.format.container import read_header
-from kvpack.format.destination import check_destination, make_folder
+from kvpack.format.destination import make_folder
 from kvpack.format.document import Document
 from kvpack.format.header import Header, Settings
+from kvpack.jobs.files import check_replaceable
 from kvpack.jobs.folders import FileResult
 from kvpack.library.sources import Job
 from kvpack.progress import Progress, silent
@@ -59,7 +60,7 @@ class Worker:
             if self._order.dry_run:
                 return self._forecast(job, document)
             make_folder(job.pack.parent)
-            check_destination(job.pack, force=self._order.force)
+            check_replaceable(job.pack, document, force=self._order.force)
             pack = build_document(
                 self._model,
                 self._tokenizer,

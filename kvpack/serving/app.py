@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import re
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -35,7 +36,7 @@ def make_app(
         ):
             raise RefusalError(401, "invalid_api_key", "Send the server's API key, as: Authorization: Bearer KEY")
         # A web page can point a name of its own at loopback, and would then read the packs as its own origin.
-        if hosts is not None and request.url.hostname not in hosts:
+        if hosts is not None and re.sub(r":\d+$", "", request.headers.get("host", "")).strip("[]").lower() not in hosts:
             raise RefusalError(403, "unknown_host", "Without --api-key, this server answers only as localhost.")
 
     async def refuse(request: Request, error: Exception) -> Response:
@@ -99,7 +100,7 @@ class _Exchange:
 
         job = Job(completion, post)
         self._scheduler.submit(job)
-        self._watcher = asyncio.create_task(self._watch(job))
+        self._watcher = asyncio.create_task(self._watch(job))  # The loop holds a task only weakly.
         # The status is sent only once the request runs, so that a stream fails with a real one too.
         start = await self._next()
         assert isinstance(start, Start)

@@ -61,6 +61,12 @@ def test_what_cannot_be_appended_to_is_refused(pack, model, tokenizer):
         kvpack.build(model, tokenizer, TEXT, keep_text=False).append(model, tokenizer, MORE)
 
 
+def test_a_new_part_from_a_model_that_turns_its_keys_otherwise_is_refused(pack, model, tokenizer):
+    assert len(pack.append(model.bfloat16(), tokenizer, MORE).parts) == 1
+    with pytest.raises(kvpack.ModelMismatchError, match="rotary"):
+        pack.append(model, tokenizer, MORE * 12)
+
+
 def test_two_appends_at_once_both_land(pack_path, model, tokenizer, tmp_path, monkeypatch):
     monkeypatch.setattr(kvpack.Pack, "load_model", lambda *args, **kwargs: (model, tokenizer))
     for name in ("Wombats", "Zebras"):

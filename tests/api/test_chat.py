@@ -51,8 +51,9 @@ def test_answers_are_those_of_ask_with_the_same_messages(pack, model, tokenizer)
     assert [message["content"] for message in chat.messages[::2]] == QUESTIONS
 
 
-def test_old_turns_shrink_recent_ones_stay_and_it_beats_dropping_them(exact, model, stock, tokenizer):
-    chat = exact.chat(model, tokenizer, max_live_tokens=130, ratio=0.3)
+@pytest.mark.parametrize("effort", ["standard", "best"])
+def test_old_turns_shrink_recent_ones_stay_and_it_beats_dropping_them(effort, exact, model, stock, tokenizer):
+    chat = exact.chat(model, tokenizer, max_live_tokens=130, ratio=0.3, effort=effort)
     for exchange in EXCHANGES:
         chat.add(*exchange)
         assert 0 < chat.num_live_tokens <= 130

@@ -52,3 +52,14 @@ def test_append(run):
     assert "Added to" in run("append", PACK, "more.md").out
     assert run("extract", PACK).out.rstrip().endswith("cancelled.\n\n# Dogs\n\nThey ride below.")
     assert "not a pack" in run("append", "more.md", PACK).err
+
+
+def test_a_build_loses_no_appended_text_and_no_conversation(chat, run):
+    chat("Why?\n", PACK, "--save", "talk")
+    Path("more.rst").write_text("Dogs ride below.")
+    run("append", PACK, "more.rst")
+    assert run("build", PACK, "--ratio", "0.5").status == 0
+    for arguments in (["doc.txt"], [".", "--include", "doc.txt"], ["doc.txt", "-o", "talk"]):
+        assert "--force" in run("build", *arguments).err
+    Path("doc.txt").write_text(run("extract", PACK).out + " Cats too.")
+    assert run("build", "doc.txt").status == 0

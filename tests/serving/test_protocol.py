@@ -123,4 +123,11 @@ def test_what_asks_for_nothing_is_taken(server):
 
 def test_other_routes_and_other_host_names(server):
     assert server.http.post("/v1/embeddings").json()["error"]["code"] == "unknown_route"
-    assert server.http.get("/v1/models", headers={"Host": "packs.example"}).status_code == 403
+    for host, status in {
+        "packs.example": 403,
+        "[": 403,
+        "a@localhost/": 403,
+        "LOCALHOST:80": 200,
+        "[::1]:80": 200,
+    }.items():
+        assert server.http.get("/v1/models", headers={"Host": host}).status_code == status
