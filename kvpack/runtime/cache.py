@@ -8,7 +8,6 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 from transformers import DynamicCache, GenerationMixin
 
 from kvpack.errors import GenerationError
@@ -187,27 +186,3 @@ class PackCache(DynamicCache):  # type: ignore[misc]
             rows = torch.arange(len(self.token_ids))[torch.as_tensor(indices).cpu()]
             super().reorder_cache(rows)
             self.token_ids, self.seats = self.token_ids[rows], [self.seats[row] for row in rows.tolist()]
-
-    def keep(self, rows: list[int]) -> None:
-        """Drop the other sequences, and the padding that only they needed."""
-        self.batch_select_indices(torch.tensor(rows))
-        assert self.token_ids is not None
-        self._resize(int((self.token_ids >= 0).sum(dim=1).max()))
-
-    def absorb(self, other: "PackCache") -> None:
-        """Take over another batch's sequences, behind this one's."""
-        length = max(self.num_live, other.num_live)
-        self._resize(length)
-        other._resize(length)
-        assert self.token_ids is not None and other.token_ids is not None
-        self.token_ids, self.seats = torch.cat([self.token_ids, other.token_ids]), self.seats + other.seats
-        for ours, theirs in zip(self.layers, other.layers, strict=True):
-            ours.keys, ours.values = torch.cat([ours.keys, theirs.keys]), torch.cat([ours.values, theirs.values])
-
-    def _resize(self, length: int) -> None:
-        """Add or cut padding on the left."""
-        if more := length - self.num_live:
-            assert self.token_ids is not None
-            self.token_ids = pad(self.token_ids, (more, 0), value=-1)
-            for layer in self.layers:
-                layer.keys, layer.values = pad(layer.keys, (0, 0, more, 0)), pad(layer.values, (0, 0, more, 0))

@@ -9,9 +9,11 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from kvpack.errors import ModelError
-from kvpack.runtime.cache import CACHE_ARGUMENT, PackCache, Seat
+from kvpack.runtime.cache import CACHE_ARGUMENT, Seat
 from kvpack.runtime.context import Context
-from kvpack.runtime.inputs import input_device, inputs_for
+from kvpack.runtime.growing import GrowingCache
+from kvpack.runtime.hooks import attach
+from kvpack.runtime.inputs import input_device, padded
 from kvpack.runtime.prefill import FullCache, prefill, read_on
 from kvpack.runtime.sampling import Sampling
 
@@ -47,9 +49,10 @@ class Batch:
         self._model = model
         self._waiting: dict[Turn, FullCache] = {}  # With what has been read of each.
         # Only turns that the model rotates alike can share a forward pass. There is nearly always one such lane.
-        self._lanes: dict[Hashable, tuple[PackCache, list[Turn]]] = {}
+        self._lanes: dict[Hashable, tuple[GrowingCache, list[Turn]]] = {}
 
     def add(self, turn: Turn) -> None:
+        attach(self._model)
         self._waiting[turn] = prefill(self._model, []).behind(turn.seat.context)
 
     @torch.no_grad()
@@ -64,14 +67,13 @@ class Batch:
             read = [self._waiting.pop(turn) for turn in turns]
             seats = [Seat(each.context(), turn.seat.row) for turn, each in zip(turns, read, strict=True)]
             unread = [turn.token_ids[each.num_tokens :] for turn, each in zip(turns, read, strict=True)]
-            # The cache outlives these turns, so it must not hold on to the slots of any.
-            inputs = inputs_for(self._model, seats[0].context.without_slots(), unread, seats)
-            advanced += self._advance(turns, inputs)
+            cache = GrowingCache(self._model.base_model, seats)
+            advanced += self._advance(turns, padded(self._model, unread) | {CACHE_ARGUMENT: cache})
             if key in self._lanes:
-                self._lanes[key][0].absorb(inputs[CACHE_ARGUMENT])
+                self._lanes[key][0].absorb(cache)
                 self._lanes[key][1].extend(turns)
             else:
-                self._lanes[key] = inputs[CACHE_ARGUMENT], turns
+                self._lanes[key] = cache, turns
         self.drop_done()
         return advanced
 
@@ -104,11 +106,10 @@ class Batch:
         """Let go of the turns that are done, and of their contexts. Each step does this too."""
         self._waiting = {turn: read for turn, read in self._waiting.items() if not turn.is_done}
         for key, (cache, turns) in list(self._lanes.items()):
-            if not (going := [row for row, turn in enumerate(turns) if not turn.is_done]):
+            if all(is_done := [turn.is_done for turn in turns]):
                 del self._lanes[key]
-            elif len(going) < len(turns):
-                cache.keep(going)
-                turns[:] = [turns[row] for row in going]
+            elif any(is_done):
+                turns[:] = [turns[row] for row in cache.drop(is_done)]
 
 
 def run(model: PreTrainedModel, turns: Sequence[Turn]) -> Iterator[dict[int, Tensor]]:

@@ -16,16 +16,16 @@ def inputs_for(
 ) -> dict[str, Any]:
     """Keyword arguments for model.generate or model(...): the turns padded on the left, and a fresh cache."""
     attach(model)
+    return padded(model, turns) | {CACHE_ARGUMENT: PackCache(context, model.base_model, seats)}
+
+
+def padded(model: PreTrainedModel, turns: Sequence[Sequence[int]]) -> dict[str, Any]:
     width = max(map(len, turns))
     pad = min(stop_ids(model), default=0)
     input_ids = [[pad] * (width - len(turn)) + list(turn) for turn in turns]
     mask = [[0] * (width - len(turn)) + [1] * len(turn) for turn in turns]
     device = input_device(model)
-    return {
-        "input_ids": torch.tensor(input_ids, device=device),
-        "attention_mask": torch.tensor(mask, device=device),
-        CACHE_ARGUMENT: PackCache(context, model.base_model, seats),
-    }
+    return {"input_ids": torch.tensor(input_ids, device=device), "attention_mask": torch.tensor(mask, device=device)}
 
 
 def input_device(model: PreTrainedModel) -> torch.device:

@@ -64,9 +64,11 @@ def serve(
         from kvpack.runtime.devices import free_bytes
         from kvpack.runtime.inputs import input_device
         from kvpack.serving.app import make_app
+        from kvpack.serving.linear import favour_batches
         from kvpack.serving.names import Names
         from kvpack.serving.scheduler import Scheduler
 
+        favour_batches(loaded[0])
         library._shelf.max_bytes = max_memory or free_bytes(input_device(loaded[0])) // 2
         names = Names(library, Path(packs))
         scheduler = stack.enter_context(closing(Scheduler(library, names, *loaded, limits)))

@@ -1,5 +1,6 @@
 import dataclasses
 import gc
+import random
 import weakref
 
 import pytest
@@ -71,3 +72,26 @@ def test_a_stop_text_ends_the_answer_and_is_never_shown(pack, model, tokenizer):
         stream = pack.stream(model, tokenizer, "Why?", max_new_tokens=30, stop=[stop, whole[0] + "\0\0"])
         assert "".join(stream) == stream.answer.text == whole[: whole.index(stop)]
         assert stream.answer.finish_reason == "stop"
+
+
+@pytest.mark.parametrize("seed", range(3))
+@torch.no_grad()
+def test_long_answers_in_a_busy_batch_get_the_logits_that_they_get_alone(model, seed):
+    """The buffers grow in every direction, and a turn that overflows leaves NaN in them."""
+    rng = random.Random(seed)
+    sound, broken = (prefill(model, [5, 6, token]).context() for token in (7, 8))
+    broken.layers[0].heads[0][1].fill_(torch.nan)
+    batch, seen = Batch(model), {}
+    for step in range(170):
+        while step < 90 and rng.random() < 0.25:
+            question = [rng.randrange(4, 260) for _ in range(rng.choice([1, 5, 50, 90]))]
+            turn = Turn(Seat(rng.choice([sound, sound, broken])), question, Sampling((), rng.choice([2, 20, 80])))
+            batch.add(turn)
+        with torch.inference_mode(step % 2 == 0):
+            for turn, logits in batch.step():
+                seen.setdefault(turn, []).append(logits)
+    for turn, logits in seen.items():
+        assert turn.is_done and (turn.failure is None) == (turn.seat.context is sound)
+        if turn.failure is None:
+            expected = model(torch.tensor([[5, 6, 7, *turn.token_ids, *turn.answer[:-1]]])).logits[0, -len(logits) :]
+            torch.testing.assert_close(torch.stack(logits), expected, atol=2e-4, rtol=0)

@@ -1,0 +1,23 @@
+"""Faster linear layers for a batch's step on a CPU. Only the server has a model of its own to change."""
+
+import torch
+from torch import Tensor
+
+# For so many rows of x, MKL computes W xᵀ up to twice as fast as x Wᵀ. For fewer or more it is slower.
+_FEW_ROWS = range(8, 49)
+
+
+class _WeightsFirst(torch.nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        """[..., in] -> [..., out]."""
+        if input.shape[:-1].numel() not in _FEW_ROWS:
+            return super().forward(input)
+        output = (self.weight @ input.reshape(-1, self.in_features).T).T.contiguous().view(*input.shape[:-1], -1)
+        return output if self.bias is None else output + self.bias
+
+
+def favour_batches(model: torch.nn.Module) -> None:
+    if torch.backends.mkl.is_available():
+        for module in model.modules():
+            if type(module) is torch.nn.Linear and module.weight.is_cpu and module.weight.dtype == torch.float32:
+                module.__class__ = _WeightsFirst
