@@ -4,6 +4,7 @@ import asyncio
 import hmac
 import re
 from collections.abc import AsyncIterator
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -54,7 +55,7 @@ def make_app(
 
     @app.get("/health")
     async def health() -> Response:
-        return _json({"status": "ok"}) if scheduler.is_alive else _json({"status": "failed"}, 503)
+        return _json({"status": "ok"})
 
     @guarded.get("/metrics")
     async def metrics() -> Response:
@@ -96,7 +97,8 @@ class _Exchange:
         completion, loop = read_request(await self._body(), limits), asyncio.get_running_loop()
 
         def post(happened: Event) -> None:
-            loop.call_soon_threadsafe(self._events.put_nowait, happened)
+            with suppress(RuntimeError):  # After a second Ctrl-C, the loop closes before the last step ends.
+                loop.call_soon_threadsafe(self._events.put_nowait, happened)
 
         job = Job(completion, post)
         self._scheduler.submit(job)

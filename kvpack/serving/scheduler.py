@@ -1,7 +1,10 @@
 """Take requests in as they come, and decode them together.
 
-One thread plans: it searches, opens packs and tokenizes, so that a bad request is refused while others run. Another
-owns the model: it admits planned requests in order, as places and memory allow, and steps the batch.
+One thread at a time plans: it searches, opens packs and tokenizes, so that a bad request is refused while others run.
+The thread that loaded the model admits planned requests in order, as places and memory allow, and steps the batch.
+
+No other thread that has used torch may stay alive. It would keep a team of OpenMP threads, and with more of those than
+cores they all sleep between operations, which slows decoding by a third.
 """
 
 import logging
@@ -69,12 +72,6 @@ class Scheduler:
         self._batch, self._is_closed = Batch(self._model), False
         self.metrics = Metrics(self._shelf, lambda: len(self._jobs), lambda: len(self._running))
         self._planning = ThreadPoolExecutor(1, "kvpack-planning")
-        self._decoding = threading.Thread(target=self._decode, name="kvpack-decoding", daemon=True)
-        self._decoding.start()
-
-    @property
-    def is_alive(self) -> bool:
-        return self._decoding.is_alive()
 
     def submit(self, job: Job) -> None:
         with self._changed:
@@ -96,7 +93,6 @@ class Scheduler:
             self._is_closed = True
             self._changed.notify()
         self._planning.shutdown(cancel_futures=True)
-        self._decoding.join()
 
     def _end(self, job: Job, last: Answer | Exception) -> None:
         if isinstance(last, Exception) and not isinstance(last, KvpackError | RefusalError):
@@ -106,7 +102,9 @@ class Scheduler:
 
     def _plan(self, job: Job) -> None:
         try:
-            if job in self._jobs and (plan := self._checked_plan(job)):
+            with ThreadPoolExecutor(1) as passing:
+                plan = passing.submit(self._checked_plan, job).result() if job in self._jobs else None
+            if plan is not None:
                 with self._changed:
                     self._planned.extend([plan] * (job in self._jobs))
                     self._changed.notify()
@@ -139,7 +137,8 @@ class Scheduler:
         start = Start(request.sources, num_prefix + sum(part.num_tokens for part in parts), num_read)
         return _Plan(job, planner, request, start, sizes)
 
-    def _decode(self) -> None:
+    def run(self) -> None:
+        """Decode until another thread closes this."""
         while True:
             with self._changed:
                 self._changed.wait_for(lambda: self._planned or self._running or self._is_closed)

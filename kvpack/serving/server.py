@@ -1,13 +1,15 @@
 """Start the server. All that can be checked is checked before the weights are loaded."""
 
 import ipaddress
+import logging
 import signal
 import socket
 import threading
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from kvpack.api.library import Library
 from kvpack.errors import KvpackError, OptionError
@@ -15,6 +17,9 @@ from kvpack.extras import require_extra
 from kvpack.format.container import StrPath, read_header
 from kvpack.progress import Progress, silent
 from kvpack.serving.limits import Limits
+
+if TYPE_CHECKING:
+    from kvpack.serving.scheduler import Scheduler
 
 DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 8000
 _LOCAL_NAMES = {"localhost", "127.0.0.1", "::1", "host.docker.internal"}
@@ -71,11 +76,11 @@ def serve(
         favour_batches(loaded[0])
         library._shelf.max_bytes = max_memory or free_bytes(input_device(loaded[0])) // 2
         names = Names(library, Path(packs))
-        scheduler = stack.enter_context(closing(Scheduler(library, names, *loaded, limits)))
+        scheduler = Scheduler(library, names, *loaded, limits)
         address, port = listener.getsockname()[:2]
         hosts = None if api_key or no_auth else {*_LOCAL_NAMES, host.lower(), address}
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
-        _run(make_app(scheduler, names, limits, api_key, hosts), listener, lambda: on_ready(url))
+        _run(make_app(scheduler, names, limits, api_key, hosts), scheduler, listener, lambda: on_ready(url))
 
 
 def _bind(host: str, port: int, *, is_guarded: bool) -> socket.socket:
@@ -102,12 +107,18 @@ def _bind(host: str, port: int, *, is_guarded: bool) -> socket.socket:
     return listener
 
 
-def _run(app: Any, listener: socket.socket, on_ready: Callable[[], None]) -> None:
+def _run(app: Any, scheduler: "Scheduler", listener: socket.socket, on_ready: Callable[[], None]) -> None:
     import uvicorn
 
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", ws="none"))
+
+    def is_news(record: logging.LogRecord) -> bool:
+        """After a second Ctrl-C, uvicorn reports each request that it cuts off as a failure."""
+        return not server.force_exit
+
     with ExitStack() as stack:
-        # After its shutdown uvicorn raises the signal again, which would kill the process or look like a failure.
+        (log := logging.getLogger("uvicorn.error")).addFilter(is_news)
+        stack.callback(log.removeFilter, is_news)
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 stack.callback(signal.signal, number, signal.signal(number, server.handle_exit))
@@ -116,4 +127,10 @@ def _run(app: Any, listener: socket.socket, on_ready: Callable[[], None]) -> Non
         except OSError as error:  # Another server bound the port while this one loaded its model.
             raise KvpackError(f"Cannot serve on this port: {error.strerror}. Choose another --port.") from error
         on_ready()
-        server.run([listener])
+        serving = stack.enter_context(ThreadPoolExecutor(1, "kvpack-http")).submit(server.run, [listener])
+        serving.add_done_callback(lambda _: scheduler.close())
+        try:
+            scheduler.run()
+        finally:
+            server.should_exit = server.force_exit = True
+        serving.result()

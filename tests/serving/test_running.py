@@ -1,3 +1,4 @@
+import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
@@ -85,6 +86,19 @@ def test_sigterm_finishes_what_is_running(server):
     server.process.terminate()
     assert list(stream)[-1].usage.completion_tokens == 300
     assert server.process.wait(60) == 0
+
+
+def test_a_second_ctrl_c_does_not_wait(start):
+    server = start("--max-batch", "1")
+    stream = server.ask(stream=True, **LONG)
+    server.process.send_signal(signal.SIGINT)
+    with pytest.raises((httpx.TransportError, openai.APIError)):
+        for _ in range(6000):  # Until it has stopped listening.
+            server.http.get("/health")
+    server.process.send_signal(signal.SIGINT)
+    assert server.process.wait(60) == 0
+    with pytest.raises(Exception, match=r"(?i)connection"):
+        list(stream)
 
 
 def test_an_open_address_or_a_taken_port_is_refused_before_anything_is_loaded(tmp_path):
