@@ -36,6 +36,8 @@ def main() -> None:
     others = [row for row in rows if row not in lost]
     pack_right, full_right = (mean(row["marks"][side] for row in rows) for side in (0, 1))
     print(f"{len(rows)} questions. Right: {pack_right:.1%} from packs, {full_right:.1%} from text. Lost: {len(lost)}.")
+    if not (lost and others):
+        return
     lines = []
     for measure in ("Mean", "Highest"):
         area = mean(one[measure] > other[measure] for one in lost for other in others)

@@ -95,13 +95,12 @@ def packs(subject: peers.Subject, effort: str, mixes: list[Mix], portable: bool,
 def evicted(study: Study, kept: torch.Tensor) -> Context:
     """The tokens that a pack starts from, with their own keys and values, and nothing fitted."""
     kept = torch.nn.functional.pad(kept, (study.span.start, 0), value=True)
-    heads = range(kept.shape[1])
-    return study.full.context(
-        {
-            layer: SlotLayer([study.slots_at((layer, head), kept[layer, head]) for head in heads])
-            for layer in study.layers
-        }
-    )
+
+    def layer_of(index: int) -> SlotLayer:
+        heads = zip(study.full.keys[index], study.full.values[index], kept[index], strict=True)
+        return SlotLayer([(k[mask], v[mask], None) for k, v, mask in heads])
+
+    return study.full.context({index: layer_of(index) for index in study.layers})
 
 
 def head_shares(model: Any, tokenizer: Any, ratios: list[float]) -> dict[float, torch.Tensor]:

@@ -59,6 +59,7 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("--requests", type=int, default=64, help="For the speed.")
     parser.add_argument("--mixed", type=int, default=1000)
+    parser.set_defaults(dtype="float32")  # The server's own choice on a CPU.
     arguments = parser.parse_args()
     model, tokenizer = kvpack.load_model(arguments.model, device=arguments.device, dtype=arguments.dtype)
     print_conditions(model)

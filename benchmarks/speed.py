@@ -14,12 +14,13 @@ from typing import Any
 import safetensors.torch
 import torch
 from documents import longest_document, make_parser, print_conditions
+from fidelity import layout_of
 from transformers import DynamicCache
 
 import kvpack
 from kvpack.api.options import make_settings
-from kvpack.building.assembly import assemble
-from kvpack.building.study import study_document
+from kvpack.building.assembly import assemble_one
+from kvpack.building.study import study_part
 from kvpack.runtime.cache import CACHE_ARGUMENT
 from kvpack.runtime.prompt import Prompt
 
@@ -108,9 +109,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         paths = {ratio: Path(arguments.packs or scratch, f"{document.id}-{ratio}.safetensors") for ratio in RATIOS}
         if not all(path.exists() for path in paths.values()):
-            study = study_document(model, tokenizer, document.text, make_settings())
+            study = study_part(model, layout_of(model, tokenizer, document.text), make_settings())
             for ratio, path in paths.items():
-                kvpack.Pack(assemble(study, make_settings(ratio=ratio))).save(path)
+                kvpack.Pack(assemble_one(study, make_settings(ratio=ratio))).save(path)
             del study
 
         prompt = Prompt(tokenizer)

@@ -58,6 +58,11 @@ def serve(
         if not Path(packs).is_dir():
             read_header(packs)
         library = Library(packs, max_memory=max_memory, progress=progress)
+
+        from kvpack.runtime.devices import choose_device, free_bytes
+
+        if dtype == "auto" and device != "spread" and choose_device(device).type == "cpu":
+            dtype = "float32"  # In 16 bits, rounding makes an answer depend on the requests that run beside it.
         loading: dict[str, Any] = {"revision": revision, "adapter": adapter, "device": device, "dtype": dtype}
         if model is not None and not library.paths:  # The packs may come later.
             from kvpack.api.models import load_model
@@ -66,7 +71,6 @@ def serve(
         else:
             loaded = library.load_model(model, **loading, progress=progress)
 
-        from kvpack.runtime.devices import free_bytes
         from kvpack.runtime.inputs import input_device
         from kvpack.serving.app import make_app
         from kvpack.serving.linear import favour_batches

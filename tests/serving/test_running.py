@@ -1,10 +1,12 @@
 import signal
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import openai
 import pytest
+import torch
 
 import kvpack
 from tests.tiny import TEXT, tiny_model
@@ -106,3 +108,15 @@ def test_an_open_address_or_a_taken_port_is_refused_before_anything_is_loaded(tm
         kvpack.serve(tmp_path, host="0.0.0.0")
     with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(kvpack.KvpackError, match="--port"):
         kvpack.serve(tmp_path, port=taken.getsockname()[1])
+
+
+@pytest.mark.parametrize(("dtype", "expected"), [("auto", torch.float32), ("bfloat16", torch.bfloat16)])
+def test_it_takes_float32_even_on_a_cpu_that_is_fast_in_bfloat16(monkeypatch, tmp_path, model_folder, dtype, expected):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
+    assert kvpack.load_model(model_folder, device="cpu")[0].dtype == torch.bfloat16
+    loaded = []
+    monkeypatch.setattr("kvpack.serving.linear.favour_batches", loaded.append)
+    options = {"port": 0, "model": str(model_folder), "device": "cpu", "dtype": dtype}
+    with pytest.raises(SystemExit):
+        kvpack.serve(tmp_path, **options, on_ready=sys.exit)
+    assert loaded[0].dtype == expected

@@ -1,0 +1,68 @@
+"""Each benchmark runs to its end on a tiny model. They reach into the source, so a change there can break them."""
+
+import importlib
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.export.engine import llama_server, needs_engine, write_gguf
+from tests.tiny import QUESTIONS, TEXT, tiny_model
+
+FOLDER = Path(__file__).parents[1] / "benchmarks"
+RUNS = {
+    "append --lines 1 --pieces 2 --time": "estimated",
+    "build_cost --lines 1 --methods fast paper": "Peak memory",
+    "chat --lines 1 --tokens 1200 --max-live-tokens 900": "'facts': 12",
+    "doubt --lines 1": "3 questions",
+    "fidelity --lines 1 --ratios 0.5 --methods fast paper h2o --accuracy": "H2O",
+    "fidelity --lines 1 --ratios 0.5 --methods fast --portable --evict": "Eviction",
+    "identity --lines 1": "KL",
+    "library --packs packs": "The three texts prefilled",
+    "scale --tokens 100 --effort fast": "Peak memory",
+    "search": "The right document is first",
+    "serving --lines 1 2 --packs packs --requests 4 --mixed 20": "4 of 4 answers are the same",
+    "speed --rounds 1": "Pack at 0.05",
+    "tasks --lines 1": '"questions"',
+}
+
+
+@pytest.fixture
+def model(tokenizer):
+    """It writes only ASCII, since llama-server refuses an answer that is not UTF-8."""
+    model = tiny_model(max_position_embeddings=2048, head_dim=32)
+    model.lm_head.weight.data[[not tokenizer.decode(token).isascii() for token in range(len(tokenizer))]] = 0
+    return model
+
+
+@pytest.fixture
+def benchmark(monkeypatch, capsys, tmp_path, model, tokenizer):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(FOLDER)
+    model.save_pretrained("model")
+    tokenizer.save_pretrained("model")
+    questions = [{"question": question, "answers": ["Idra Vell"]} for question in QUESTIONS]
+    documents = [{"id": name, "text": f"{name} has a ferry. {TEXT}", "questions": questions} for name in "ABC"]
+    Path("data.jsonl").write_text("\n".join(map(json.dumps, documents)))
+
+    def run(name, *options):
+        monkeypatch.setattr(sys, "argv", [name, "data.jsonl", "-m", str(tmp_path / "model"), *options])
+        importlib.import_module(name).main()
+        return capsys.readouterr().out
+
+    return run
+
+
+@pytest.mark.parametrize(("command", "expected"), RUNS.items())
+def test_a_benchmark_runs(benchmark, command, expected):
+    assert expected in benchmark(*command.split())
+
+
+@needs_engine
+def test_the_llama_cpp_benchmark_runs(benchmark, model, tokenizer, tmp_path):
+    weights = write_gguf(model, tokenizer, tmp_path / "model.gguf")
+    with llama_server(weights, tmp_path) as server:
+        options = ["--lines", "1", "--questions", "1", "--dtype", "float32", "--slots", ".", "--server", server.url]
+        assert "tokens agree" in benchmark("llama_cpp", *options)
+        assert "full.bin" in benchmark("llama_cpp", *options, "--time")
