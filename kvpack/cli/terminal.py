@@ -1,10 +1,12 @@
 """Results go to standard output, progress and errors to standard error. Users' text is never markup."""
 
 import json
+import math
 import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from time import monotonic
 from typing import Any
 
 from rich.console import Console, RenderableType
@@ -14,6 +16,7 @@ from kvpack.progress import Progress
 out = Console(markup=False, emoji=False, highlight=False)
 err = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
+_SECONDS_BETWEEN_LINES = 30
 _CONTROL_CODES = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -61,7 +64,7 @@ def _hide_library_bars() -> None:
 
 @contextmanager
 def progress_bars() -> Iterator[Progress]:
-    """A bar for each stage on a terminal. Elsewhere, and for a stage of unknown length, one line."""
+    """A bar for each stage on a terminal. Elsewhere a line, and one more for each half minute that it lasts."""
     from rich import progress as rich
 
     bars = rich.Progress(
@@ -73,6 +76,7 @@ def progress_bars() -> Iterator[Progress]:
         refresh_per_second=2,
     )
     tasks: dict[str, rich.TaskID] = {}
+    told_at: dict[str, float] = {}
     has_ended: list[bool] = []
     with ExitStack() as stack:
         stack.callback(has_ended.append, True)
@@ -87,8 +91,12 @@ def progress_bars() -> Iterator[Progress]:
                 tasks[stage] = bars.add_task(stage, total=total, visible=has_bar)
                 if not has_bar:
                     tell(f"{stage}...")
+                    told_at[stage] = monotonic()
                 elif not bars.live.is_started:
                     stack.enter_context(bars)
+            elif done < total and monotonic() - told_at.get(stage, math.inf) >= _SECONDS_BETWEEN_LINES:
+                tell(f"{stage}... {100 * done // total}%")
+                told_at[stage] = monotonic()
             bars.update(tasks[stage], completed=done, total=total)
 
         yield report
