@@ -9,8 +9,10 @@ demo: install
 	$(BIN)/kvpack ask samples/handbook.txt.safetensors "How many days of paid holiday do staff get?"
 
 # The tests of export need llama-server, from the PATH or from make llama. Without one they are skipped.
+# Tiny models gain nothing from a second thread, so two processes take one each.
 test: install
-	PATH="$$PATH:$(CURDIR)/.venv-llama/bin" $(BIN)/pytest
+	PATH="$$PATH:$(CURDIR)/.venv-llama/bin" OMP_NUM_THREADS=1 LLAMA_ARG_THREADS=1 \
+		$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 test-wheel: install
 	PYTHON=$(PYTHON) .ci/wheel

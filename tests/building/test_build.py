@@ -1,3 +1,4 @@
+import dataclasses
 import math
 
 import pytest
@@ -6,8 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kvpack
+from kvpack.api.evaluation import only_part
 from kvpack.api.options import make_settings
 from kvpack.building import study
+from kvpack.building.effort import EFFORTS
 from kvpack.building.fidelity import fidelity_of, mean_kl, write_answers
 from kvpack.runtime.prefill import prefill
 from tests.tiny import TEXT, next_logits, tiny_model
@@ -33,7 +36,8 @@ def test_keeping_more_gives_more_fidelity(pack, exact, model, tokenizer):
     assert exact.fidelity == pytest.approx(1, abs=1e-5)
 
 
-def test_held_back_probes_leave_no_trace_in_the_slots(pack, model, tokenizer, monkeypatch):
+def test_held_back_probes_leave_no_trace_in_what_is_fitted(model, tokenizer, monkeypatch):
+    """They share a batch with the others, whose order they can change. So all queries are kept here, and sorted."""
     make_probes = study.make_probes
 
     def with_other_held_back(*args, **kwargs):
@@ -41,13 +45,15 @@ def test_held_back_probes_leave_no_trace_in_the_slots(pack, model, tokenizer, mo
         probes.held_back[:] = [turn[:2] + turn[2:8][::-1] + turn[8:] for turn in probes.held_back]
         return probes
 
+    layout = only_part(model.config, tokenizer, kvpack.Document(TEXT), make_settings())
+    effort = dataclasses.replace(EFFORTS["standard"], references=10**6)
+    one = study.study_part(model, layout, make_settings(), effort=effort)
     monkeypatch.setattr(study, "make_probes", with_other_held_back)
-    other = kvpack.build(model, tokenizer, TEXT)
-    assert other.fidelity != pack.fidelity
-    assert other.parts[0].kept_by_token() == pack.parts[0].kept_by_token()
-    torch.testing.assert_close(
-        next_logits(other, model, tokenizer), next_logits(pack, model, tokenizer), atol=0.02, rtol=0
-    )
+    other = study.study_part(model, layout, make_settings(), effort=effort)
+    assert other.kl_without_document != one.kl_without_document
+    for own, theirs in zip(one.layers.values(), other.layers.values(), strict=True):
+        inputs = ((layer.scores, layer.references.lse.sort().values) for layer in (own, theirs))
+        torch.testing.assert_close(*inputs, atol=1e-4, rtol=0)
 
 
 @torch.no_grad()
