@@ -132,7 +132,7 @@ def _check_pack(path: Path, header: Header, part: int | None) -> None:
         origin = shlex.quote(str(path)) if header.source.has_text else "DOCUMENT"
         raise ExportError(
             f"{path} is not portable: llama.cpp holds no bias, and as many slots in every head. Rebuild it first: "
-            f"kvpack build {origin} --portable --ratio {ratio:g} -o {shlex.quote(str(portable))}"
+            f"kvpack build {origin} --portable --ratio {ratio:g} --effort best -o {shlex.quote(str(portable))}"
         )
     if (part is None and count > 1) or not 0 <= (part or 0) < count:
         raise OptionError(f"A slot holds one part, and {path} has {count:,}. Choose one of them, with --part.")
