@@ -14,7 +14,7 @@ test: install
 	PATH="$$PATH:$(CURDIR)/.venv-llama/bin" OMP_NUM_THREADS=1 LLAMA_ARG_THREADS=1 \
 		$(BIN)/pytest --numprocesses 2 --dist worksteal
 
-test-wheel: install
+test-wheel:
 	PYTHON=$(PYTHON) .ci/wheel
 
 lint: install

@@ -33,7 +33,7 @@ def test_the_sample_script():
 @torch.no_grad()
 def test_an_exact_pack_answers_as_the_stock_model_does(name, tmp_path):
     model, tokenizer = kvpack.load_model(name, dtype="float32")
-    kvpack.build(model, tokenizer, NOTICE, ratio=1, bits=32).save(tmp_path / "pack")
+    kvpack.build(model, tokenizer, NOTICE, ratio=1, bits=32, effort="fast").save(tmp_path / "pack")
     pack = kvpack.load(tmp_path / "pack")
     question = "Who is the captain?"
     prompt = whole_prompt(pack, pack.prepare(model, tokenizer, question)).to(model.device)
@@ -49,7 +49,7 @@ def test_an_exact_pack_answers_as_the_stock_model_does(name, tmp_path):
 
 def test_the_base_model_is_refused_for_the_instruct_one_and_a_cast_one_is_not():
     model, tokenizer = kvpack.load_model(SMALL, dtype="float32")
-    pack = kvpack.build(model, tokenizer, NOTICE, ratio=1)
+    pack = kvpack.build(model, tokenizer, NOTICE, ratio=1, effort="fast")
     with pytest.raises(kvpack.ModelMismatchError, match=r"135M-Instruct \(\w+\), and HuggingFaceTB/SmolLM2-135M \("):
         pack.prepare(*kvpack.load_model("HuggingFaceTB/SmolLM2-135M"), "Who?")
     assert "Idra Vell" in pack.ask(model.bfloat16(), tokenizer, "Who is the captain?", max_new_tokens=16).text

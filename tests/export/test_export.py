@@ -100,7 +100,7 @@ def test_the_real_model_in_the_real_engine(tmp_path):
     weights, question = write_gguf(model, tokenizer, tmp_path / "model.gguf", pre="smollm"), QUESTIONS[0]
     with llama_server(weights, tmp_path) as server:
         for ratio in (1, 0.5):
-            pack = kvpack.build(model, tokenizer, TEXT, ratio=ratio, portable=True)
+            pack = kvpack.build(model, tokenizer, TEXT, ratio=ratio, portable=True, effort="fast")
             pack.save(tmp_path / "doc.safetensors")
             path = export(tmp_path, server=server.url).path
             answer = kvpack.LlamaState(path, server.url).ask(question, max_new_tokens=16)
