@@ -33,7 +33,9 @@ if TYPE_CHECKING:
     from kvpack.format.document import Document, Heading
     from kvpack.format.header import Header
     from kvpack.jobs.files import BuildResult, append_file, build_file
-    from kvpack.jobs.folders import FileResult, build_folder
+    from kvpack.jobs.folders import build_folder
+    from kvpack.jobs.freshness import check_sources
+    from kvpack.jobs.results import FileResult
     from kvpack.library.passages import Passage, Source
     from kvpack.library.questions import Question, read_questions
     from kvpack.library.reading import read_document
@@ -52,7 +54,9 @@ _MODULES = {
     "api.composition": ("Composition", "compose"),
     "api.evaluation": ("Evaluation", "evaluate", "sweep"),
     "jobs.files": ("BuildResult", "append_file", "build_file"),
-    "jobs.folders": ("FileResult", "build_folder"),
+    "jobs.folders": ("build_folder",),
+    "jobs.freshness": ("check_sources",),
+    "jobs.results": ("FileResult",),
     "api.library": ("Library",),
     "api.models": ("load_model",),
     "api.pack": ("Pack", "load"),
@@ -103,6 +107,7 @@ __all__ = [
     "build",
     "build_file",
     "build_folder",
+    "check_sources",
     "compose",
     "detach",
     "evaluate",

@@ -1,6 +1,7 @@
 """Everything a user can cause. Each message names the value at fault and the remedy."""
 
 import errno
+from collections.abc import Iterable
 
 OUT_OF_MEMORY = (
     "Memory ran out. Close other programs, choose a smaller model or --dtype bfloat16, or give it less at once: "
@@ -51,3 +52,10 @@ class GenerationError(KvpackError):
 
 class ExportError(KvpackError):
     """Another engine cannot hold a pack correctly, or did not answer from it."""
+
+
+def some_of(names: Iterable[object], most: int = 5) -> str:
+    """For a message: the first few names, and how many more there are."""
+    texts = [str(name) for name in names]
+    shown = ", ".join(texts[:most])
+    return shown if len(texts) <= most else f"{shown} and {len(texts) - most:,} more"

@@ -6,19 +6,20 @@ from typing import Any
 
 import msgspec
 
-from kvpack.api.build import Recipe, build_parts
-from kvpack.api.options import as_document
+from kvpack.api.build import build_parts
+from kvpack.api.options import Recipe, as_document
 from kvpack.api.pack import Pack
-from kvpack.building.assembly import FittedPart, assemble, source_of
+from kvpack.building.assembly import FittedPart, assemble
 from kvpack.building.extension import continuation, extend_part
 from kvpack.building.layout import check_num_parts, lay_out_more, part_limit, room_for
 from kvpack.errors import ModelMismatchError
 from kvpack.format.document import Document, check_length, joined
 from kvpack.format.header import require_document
-from kvpack.format.text import document_of
+from kvpack.format.identity import check_identity
+from kvpack.format.text import document_of, source_of
 from kvpack.progress import Progress
 from kvpack.runtime.architecture import architecture_of, unwrap
-from kvpack.runtime.identity import check_identity, identify
+from kvpack.runtime.identity import identify
 from kvpack.runtime.prompt import Prompt
 
 
@@ -62,5 +63,7 @@ def append_document(
         layouts = lay_out_more(architecture, prompt, pack.prefix_ids, document, span, settings)
         check_num_parts(len(parts) + len(layouts))
         parts += build_parts(model, layouts, Recipe(settings), spool_folder, progress)[1]
-    source = source_of(document, collection=header.source.collection, is_appended=True)
+    source = msgspec.structs.replace(
+        source_of(document), collection=header.source.collection, file=header.source.file, is_appended=True
+    )
     return Pack(assemble(header.model, settings, document, source, pack._contents.prefix, parts))

@@ -1,28 +1,29 @@
 """Build a pack from text."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from kvpack.api.options import as_document, expected_questions, make_settings
+from kvpack.api.options import Recipe, as_document, expected_questions, make_settings
 from kvpack.api.pack import Pack
-from kvpack.building.assembly import FittedPart, assemble, fit_part, source_of, stored_prefix
+from kvpack.building.assembly import FittedPart, assemble, fit_part, stored_prefix
 from kvpack.building.layout import Layout, lay_out
 from kvpack.building.sizing import ratio_for_size, size_by_ratio, smallest_reaching
 from kvpack.building.study import study_part
 from kvpack.format.document import Document
-from kvpack.format.header import Settings
+from kvpack.format.file import Contents
+from kvpack.format.header import SourceInfo
 from kvpack.format.tensors import PrefixTensors
+from kvpack.format.text import source_of
 from kvpack.format.writing import Spool
 from kvpack.library.questions import Question
-from kvpack.progress import Progress, silent
+from kvpack.progress import PARTS_STAGE, Progress, silent
 from kvpack.runtime.architecture import unwrap
 from kvpack.runtime.identity import identify
 
-PARTS_STAGE = "Building the parts"
 PARTS_PER_QUESTION = 3  # An expected question is put to the parts that match it best.
 
 
@@ -76,32 +77,22 @@ def build(
         template_args=template_args,
     )
     recipe = Recipe(settings, expected_questions(questions), keep_text)
-    return build_document(model, tokenizer, as_document(text, name, fields), recipe, progress=progress)
-
-
-@dataclass(frozen=True)
-class Recipe:
-    """All that the user chose, checked."""
-
-    settings: Settings
-    questions: Sequence[str] = ()
-    keep_text: bool = True
+    model, document = unwrap(model), as_document(text, name, fields)
+    layouts, source = lay_out(model.config, tokenizer, document, settings), source_of(document, keep_text=keep_text)
+    return Pack(build_document(model, document, layouts, source, recipe, progress=progress))
 
 
 def build_document(
     model: Any,
-    tokenizer: Any,
     document: Document,
+    layouts: list[Layout],
+    source: SourceInfo,
     recipe: Recipe,
     *,
-    collection: str | None = None,
-    is_appended: bool = False,
     spool_folder: Path | None = None,
     progress: Progress = silent,
-) -> Pack:
-    model, settings = unwrap(model), recipe.settings
-    layouts, identity = lay_out(model.config, tokenizer, document, settings), identify(model, tokenizer)
-    source = source_of(document, keep_text=recipe.keep_text, collection=collection, is_appended=is_appended)
+) -> Contents:
+    settings, identity = recipe.settings, identify(model, layouts[0].prompt.tokenizer)
     if settings.max_size is not None:
         labels = [source, document.fields]
         size_at = size_by_ratio(layouts, identity, settings, keep_text=recipe.keep_text, labels=labels)
@@ -110,7 +101,7 @@ def build_document(
     if settings.min_fidelity is not None:
         mean = sum(part.ratio * part.info.tokens for part in parts) / sum(part.info.tokens for part in parts)
         settings = msgspec.structs.replace(settings, ratio=parts[0].ratio if len(parts) == 1 else float(f"{mean:.3g}"))
-    return Pack(assemble(identity, settings, document, source, prefix, parts))
+    return assemble(identity, settings, document, source, prefix, parts)
 
 
 def build_parts(

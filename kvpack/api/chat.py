@@ -1,5 +1,7 @@
 """A conversation over packs, which compacts itself as it grows."""
 
+from functools import partial
+from pathlib import Path
 from typing import Any, Unpack
 
 import msgspec
@@ -17,12 +19,16 @@ from kvpack.api.reader import Options, Reader, Writing
 from kvpack.building.conversation import restored, stored
 from kvpack.building.history import History
 from kvpack.errors import GenerationError, NoMatchError, OptionError
-from kvpack.format.container import StrPath
+from kvpack.format.container import StrPath, read_header
+from kvpack.format.destination import check_destination
+from kvpack.format.guard import ConflictError, Guard
 from kvpack.format.header import ConversationInfo, Header
+from kvpack.format.identity import check_identity
+from kvpack.format.writing import write_contents
 from kvpack.progress import Progress
 from kvpack.runtime.architecture import architecture_of, unwrap
 from kvpack.runtime.context import Context
-from kvpack.runtime.identity import check_identity, identify
+from kvpack.runtime.identity import identify
 from kvpack.runtime.prompt import Prompt
 
 
@@ -126,9 +132,17 @@ class Chat:
         self._remember(planner, request, self._open(planner, request)[0], answer)
 
     def save(self, path: StrPath, *, force: bool = False) -> None:
-        """As a pack, which also holds the packs that it was held over: of a library, those that were read."""
+        """As a pack, which also holds the packs that it was held over: of a library, those that were read.
+
+        Without force it replaces no appended text, and no conversation but an earlier state of this one.
+        """
         if self._first is None or self._start is None or not self.num_tokens:
             raise OptionError("There is no conversation to save yet. Ask a question first.")
+        guard = Guard.begin(path)
+        if check_destination(path, force=force) and not force and self._would_drop_text(guard.path):
+            raise ConflictError(
+                f"{path} holds turns or appended text that this conversation lacks. Choose another name, or use --force."
+            )
         documents = [store.contents for store in self._stores.values()]
         info = ConversationInfo(
             messages=tuple(self._messages),
@@ -142,7 +156,16 @@ class Chat:
         first = self._first._store.contents
         model = msgspec.structs.replace(first.header.model, frequencies=self._start.frequencies)
         contents = stored(self._history, info, documents, first, model, self._settings, self._tokenizer)
-        Pack(contents).save(path, force=force)
+        guard.write(partial(write_contents, contents), lambda: self._continues(guard.path))
+
+    def _would_drop_text(self, path: Path) -> bool:
+        header = read_header(path)
+        return header.source.is_appended or (header.conversation is not None and not self._continues(path))
+
+    def _continues(self, path: Path) -> bool:
+        """Whether this conversation starts with all the turns of the one that is saved there."""
+        saved = read_header(path).conversation if path.exists() else None
+        return saved is not None and list(saved.messages) == self._messages[: len(saved.messages)]
 
     def _plan(self, question: str, options: Writing) -> tuple[Planner, Request]:
         reading = Options(messages=self._messages, top_k=self._top_k, **options)

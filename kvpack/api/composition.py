@@ -9,7 +9,7 @@ from kvpack.api.part import Part
 from kvpack.api.reader import USUAL_PARTS, Choice, Options, Reader, closest
 from kvpack.errors import ModelMismatchError, OptionError, PackError
 from kvpack.format.header import ModelIdentity
-from kvpack.runtime.identity import difference
+from kvpack.format.identity import difference
 
 if TYPE_CHECKING:
     from kvpack.library.index import Index

@@ -15,12 +15,13 @@ from kvpack.building.study import study_part
 from kvpack.errors import DocumentError
 from kvpack.format.document import Document
 from kvpack.format.header import Settings, require_document
+from kvpack.format.identity import check_identity
 from kvpack.library.questions import Question
 from kvpack.matching.budget import slots_per_head
 from kvpack.progress import Progress, silent
 from kvpack.runtime.architecture import unwrap
 from kvpack.runtime.context import Context
-from kvpack.runtime.identity import check_identity, identify
+from kvpack.runtime.identity import identify
 from kvpack.runtime.prefill import prefill
 from kvpack.runtime.prompt import Prompt
 

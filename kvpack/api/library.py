@@ -9,9 +9,10 @@ from kvpack.api.options import check_count
 from kvpack.api.reader import Choice, Reader
 from kvpack.api.shelf import Shelf
 from kvpack.errors import OptionError, PackError
-from kvpack.format.container import StrPath, read_header
+from kvpack.format.container import Stamp, StrPath, read_header, stamp_of
 from kvpack.format.header import ModelIdentity
-from kvpack.library.catalogue import Catalogue, Stamp, stamp_of
+from kvpack.format.identity import group_by_model
+from kvpack.library.catalogue import Catalogue
 from kvpack.library.passages import source_of_part
 from kvpack.progress import Progress, silent
 
@@ -54,8 +55,19 @@ class Library(Reader):
 
     @property
     def problems(self) -> dict[Path, str]:
-        """The packs that are left out, with the reason: they are damaged, or hold no text."""
-        return {Path(path): entry.problem for path, entry in self._catalogue.entries() if entry.problem}
+        """The packs that are left out, with the reason: they are damaged, or hold no text. Unreadable folders too."""
+        packs = {path: entry.problem for path, entry in self._catalogue.entries() if entry.problem}
+        return {Path(path): problem for path, problem in (self._catalogue.unreadable_folders() | packs).items()}
+
+    @property
+    def models(self) -> list[tuple[ModelIdentity, list[Path]]]:
+        """Each model that its packs were built with, and those packs. One model can answer only from its own."""
+        alike: dict[str, list[Path]] = {}
+        for path, entry in self._catalogue.entries():
+            if entry.num_parts:
+                alike.setdefault(entry.model_key, []).append(Path(path))
+        groups = group_by_model((read_header(paths[0]).model, paths) for paths in alike.values())
+        return [(model, sorted(path for paths in members for path in paths)) for model, members in groups]
 
     @property
     def num_parts(self) -> int:

@@ -5,15 +5,17 @@ import math
 import numbers
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, cast
 
 import msgspec
 
 from kvpack.building.effort import EFFORTS
 from kvpack.building.limits import FEWEST_PART_TOKENS
-from kvpack.errors import DocumentError, KvpackError, OptionError
+from kvpack.errors import DocumentError, KvpackError, ModelError, OptionError
 from kvpack.format.document import Document, check_length
-from kvpack.format.header import Settings
+from kvpack.format.header import ModelIdentity, Settings
 from kvpack.format.limits import MAX_DEPTH, MAX_FIELDS_BYTES, MAX_HEADING_LEVEL, RESERVED_TEMPLATE_ARGS, is_too_deep
 from kvpack.library.questions import Question
 
@@ -25,8 +27,39 @@ MAX_EXPECTED = 1000
 MAX_TOP_K = 1000
 
 
+@dataclass(frozen=True)
+class Recipe:
+    """All that the user chose for a pack, checked."""
+
+    settings: Settings
+    questions: Sequence[str] = ()
+    keep_text: bool = True
+
+
 def default_model() -> str:
     return os.environ.get("KVPACK_MODEL") or DEFAULT_MODEL
+
+
+def given(**options: Any) -> dict[str, Any]:
+    """Those that are not None."""
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def make_recipe(*, keep_text: bool = True, **options: Any) -> Recipe:
+    return Recipe(make_settings(**options), expected_questions(options.get("questions")), keep_text)
+
+
+def has_moved(name: str | None) -> bool:
+    """Whether a model's or an adapter's name is a folder that is no longer there."""
+    return name is not None and Path(name).is_absolute() and not os.path.isdir(name)
+
+
+def check_not_moved(model: ModelIdentity) -> None:
+    if has_moved(model.name):
+        raise ModelError(
+            f"The model was in {model.name}, and there is no such folder now. Name its new place with -m. Given once "
+            "to kvpack build, that is stored in the packs, and nothing is fitted again."
+        )
 
 
 def make_settings(

@@ -8,16 +8,20 @@ from typing import Any
 from kvpack.api.composition import Composition
 from kvpack.api.part import Part, Store
 from kvpack.api.shelf import Shelf
-from kvpack.errors import OptionError
-from kvpack.format.container import StrPath
-from kvpack.format.destination import write_whole
+from kvpack.errors import OptionError, PackError
+from kvpack.format.container import StrPath, read_header
+from kvpack.format.destination import check_destination
 from kvpack.format.document import Document
 from kvpack.format.file import Contents, check_whole, open_contents
+from kvpack.format.guard import Guard
 from kvpack.format.header import Header
+from kvpack.format.identity import check_identity
+from kvpack.format.provenance import real
+from kvpack.format.text import document_of, is_held_by
 from kvpack.format.writing import file_size, write_contents
 from kvpack.progress import Progress, silent
 from kvpack.runtime.architecture import unwrap
-from kvpack.runtime.identity import check_identity, identify
+from kvpack.runtime.identity import identify
 
 
 class Pack(Composition):
@@ -30,6 +34,7 @@ class Pack(Composition):
         self, contents: Contents, path: Path | None = None, shelf: Shelf | None = None, key: Hashable = None
     ) -> None:
         self._contents, self._store = contents, Store(contents, path, shelf or Shelf(), key)
+        self._began: Guard | None = None  # The file that this pack, or the one that it was appended to, was read from.
         super().__init__([[Part(self._store, index) for index in range(len(contents.parts))]])
 
     def __repr__(self) -> str:
@@ -54,7 +59,9 @@ class Pack(Composition):
         """A new pack, with this text added. Only the new text is read. The settings are this pack's."""
         from kvpack.api.appending import append_document
 
-        return append_document(self, model, tokenizer, text, progress=progress)
+        longer = append_document(self, model, tokenizer, text, progress=progress)
+        longer._began = self._began
+        return longer
 
     def verify(self, model: Any = None, tokenizer: Any = None) -> None:
         """Raise unless every part is whole and well-formed, with finite numbers. Given a model, check that too."""
@@ -67,14 +74,33 @@ class Pack(Composition):
                 check_identity(contents.header.model, identity)
 
     def save(self, path: StrPath, *, force: bool = False) -> None:
-        """Write the pack whole or not at all. It replaces another pack, but any other file only with force."""
-        write_whole(path, partial(write_contents, self._contents), force=force)
+        """Write the pack whole or not at all. It replaces another pack, but any other file only with force.
+
+        Saving to the file that it was loaded from also needs force if someone else has added to that since.
+        """
+        check_destination(path, force=force)
+        guard = Guard.begin(path)
+        if not force and self._began is not None and self._began.path == real(guard.path):
+            guard = Guard(guard.path, self._began.seen)
+        guard.write(partial(write_contents, self._contents), lambda: force or not self._would_drop_text(guard.path))
+
+    def _would_drop_text(self, path: Path) -> bool:
+        """Whether the pack there has appended text or a conversation that this one lacks."""
+        try:
+            header = read_header(path)
+        except PackError:
+            return False
+        if header.source.sha256 == self.header.source.sha256 or not (header.source.is_appended or header.conversation):
+            return False
+        texts = self._contents.texts
+        return not (self.header.source.has_text and is_held_by(path, document_of(self.header, texts()).text))
 
 
 def load(path: StrPath) -> Pack:
     """Open a pack. A single part is checked against its checksum now, and each of several when it is read."""
-    contents = open_contents(Path(path))
+    began, contents = Guard.begin(real(Path(path))), open_contents(Path(path))
     pack = Pack(contents, Path(path))
+    pack._began = began
     if len(contents.parts) == 1:
         pack._store.just_read[0] = contents.parts[0]()
     return pack

@@ -14,10 +14,11 @@ from kvpack.building.layout import room_for
 from kvpack.building.study import evaluating
 from kvpack.errors import OptionError
 from kvpack.format.header import ModelIdentity, require_document
+from kvpack.format.identity import check_identity
 from kvpack.library.passages import Source
 from kvpack.runtime.architecture import architecture_of, unwrap
 from kvpack.runtime.context import Context
-from kvpack.runtime.identity import check_identity, identify
+from kvpack.runtime.identity import identify
 from kvpack.runtime.joining import join
 from kvpack.runtime.prefill import prefill
 from kvpack.runtime.prompt import Prompt
@@ -71,7 +72,7 @@ class Planner:
         for part in parts:
             require_document(part._header, part.source.path or "This pack")
         check_joinable(parts)
-        check_identity(parts[0]._header.model, self._identity)
+        check_identity(parts[0]._header.model, self._identity, parts[0].source.path)
         return parts
 
     def prompt(self, part: Part) -> Prompt:

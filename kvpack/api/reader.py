@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypedDict, Unpack
 
-from kvpack.api.options import DEFAULT_MAX_NEW_TOKENS, check_sampling, check_text, check_top_k
+from kvpack.api.options import DEFAULT_MAX_NEW_TOKENS, check_not_moved, check_sampling, check_text, check_top_k
 from kvpack.errors import ModelError, OptionError
 from kvpack.format.header import ModelIdentity
 from kvpack.library.passages import Source
@@ -113,6 +113,8 @@ class Reader(ABC):
         own = self._model()
         if not (name or own.name):
             raise ModelError("This pack's model was never saved under a name. Name its folder with -m, or pass it in.")
+        if name is None:
+            check_not_moved(own)
         if name in (None, own.name):
             name, revision = own.name, revision or own.revision
         return load_model(

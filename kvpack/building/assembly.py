@@ -30,7 +30,7 @@ from kvpack.format.tensors import (
     stored_floats,
     stored_integers,
 )
-from kvpack.format.text import digest
+from kvpack.format.text import source_of
 from kvpack.progress import Progress, silent
 from kvpack.runtime.context import Context
 from kvpack.runtime.placement import place
@@ -42,22 +42,6 @@ class FittedPart:
     info: PartInfo
     text: str
     read: Callable[[], PartTensors]
-
-
-def source_of(
-    document: Document, *, keep_text: bool = True, collection: str | None = None, is_appended: bool = False
-) -> SourceInfo:
-    """Without its text, a pack has no title or headings either."""
-    return SourceInfo(
-        name=document.name,
-        sha256=digest(document.text),
-        has_text=keep_text,
-        collection=collection,
-        is_appended=is_appended,
-        title=document.title if keep_text else None,
-        pages=document.pages,
-        headings=document.headings if keep_text else (),
-    )
 
 
 def assemble(

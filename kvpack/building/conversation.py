@@ -8,13 +8,14 @@ import msgspec
 import torch
 from tokenizers.decoders import DecodeStream
 
-from kvpack.building.assembly import assemble, finish_part, source_of
+from kvpack.building.assembly import assemble, finish_part
 from kvpack.building.history import History
 from kvpack.building.layout import Layout
 from kvpack.building.stretch import Stretch
 from kvpack.format.document import Document
 from kvpack.format.file import Contents
 from kvpack.format.header import ConversationInfo, ModelIdentity, Settings
+from kvpack.format.text import source_of
 from kvpack.runtime.architecture import Architecture
 from kvpack.runtime.prompt import Prompt
 

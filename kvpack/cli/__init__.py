@@ -1,5 +1,6 @@
 """The command line: one module a verb, each a thin call into the library. Only this package uses typer and rich."""
 
+import errno
 import os
 import sys
 
@@ -16,9 +17,12 @@ from kvpack.cli.extract import extract
 from kvpack.cli.inspect import inspect
 from kvpack.cli.search import search
 from kvpack.cli.serve import serve
-from kvpack.cli.terminal import complain
+from kvpack.cli.terminal import complain, reopen_closed_streams, silence
 from kvpack.cli.verify import verify
 from kvpack.errors import OUT_OF_MEMORY, is_out_of_memory
+
+# The library turns failures of its own files into a KvpackError, so these come from the standard streams.
+_STREAM_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EBADF, errno.EPIPE, errno.EIO)
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.command()(build)
@@ -55,13 +59,22 @@ def _root(
 def main() -> None:
     for variable in ("TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY"):  # Read when those libraries are imported.
         os.environ.setdefault(variable, "error")
+    reopen_closed_streams()
     try:
-        app(prog_name="kvpack")
+        try:
+            app(prog_name="kvpack")
+        finally:
+            sys.stdout.flush()
     except kvpack.KvpackError as error:
         complain(error)
         sys.exit(2 if isinstance(error, kvpack.OptionError) else 1)
     except Exception as error:
-        if not is_out_of_memory(error):
+        if is_out_of_memory(error):
+            complain(OUT_OF_MEMORY)
+        elif isinstance(error, OSError) and error.errno in _STREAM_ERRORS and error.filename is None:
+            silence(sys.stdout)
+            if error.errno != errno.EPIPE:  # A reader such as head has simply seen enough.
+                complain(f"Cannot write the output: {error.strerror}. Send it to a place that is open and has room.")
+        else:
             raise
-        complain(OUT_OF_MEMORY)
         sys.exit(1)

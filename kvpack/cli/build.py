@@ -1,14 +1,16 @@
 """kvpack build"""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
 import kvpack
+from kvpack.api.options import given
 from kvpack.cli import folders, options, summary
-from kvpack.cli.terminal import progress_bars
+from kvpack.cli.terminal import ask_yes, progress_bars, tell, warn
 from kvpack.library.reading import is_pack
 
 Patterns = list[str] | None
@@ -53,6 +55,12 @@ def build(
     ] = False,
     include: Annotated[Patterns, Option(metavar="GLOB", help="In a folder: only these files. Repeatable.")] = None,
     exclude: Annotated[Patterns, Option(metavar="GLOB", help="In a folder: not these. Repeatable.")] = None,
+    also: Annotated[
+        Patterns, Option(metavar="GLOB", help="In a folder: these too, whatever their type. Repeatable.")
+    ] = None,
+    reset: Annotated[
+        bool, Option("--reset", help="Take the default settings and patterns, not those that the folder has.")
+    ] = False,
     prune: Annotated[bool, Option("--prune", help="Remove the packs whose source is gone.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Only show the tokens, disk and time it would take.")] = False,
     ray: Annotated[
@@ -66,9 +74,11 @@ def build(
     template_arg: options.TemplateArgs = None,
     bits: options.Bits = None,
     seed: options.Seed = None,
-    no_text: Annotated[bool, Option("--no-text", help="Leave the text out. The pack is still confidential.")] = False,
+    keep_text: Annotated[
+        bool | None, Option("--text/--no-text", help="Whether to store the text. Without it a pack is still secret.")
+    ] = None,
     force: Annotated[
-        bool, Option("--force", help="Overwrite a file that is not a pack, and rebuild what has not changed.")
+        bool, Option("--force", help="Overwrite what may have no other copy, and rebuild what has not changed.")
     ] = False,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
@@ -82,14 +92,16 @@ def build(
     """
     if document == questions_file == "-":
         raise kvpack.OptionError("Standard input can hold the document or the questions. Put one of them in a file.")
-    arguments = options.given(
+    arguments = given(
         model=model,
         revision=revision,
         adapter=adapter,
         device=device,
         dtype=dtype,
         encoding=encoding,
-        keep_text=not no_text,
+        keep_text=keep_text,
+        reset=reset,
+        confirm=partial(_confirm, is_asked=not (force or dry_run or document == "-")),
         force=force,
         ratio=None if ratio is None else options.parse_ratio(ratio),
         max_size=None if max_size is None else options.parse_size(max_size),
@@ -104,7 +116,7 @@ def build(
         system=system,
         template_args=options.parse_template_args(template_arg),
     )
-    many = options.given(include=include or None, exclude=exclude or None, ray=ray, workers=workers)
+    many = given(include=include or None, exclude=exclude or None, also=also or None, ray=ray, workers=workers)
     if not (many or records or prune or dry_run or os.path.isdir(document)):
         _build_one(document, output, arguments, as_json)
         return
@@ -113,13 +125,24 @@ def build(
     many |= {"records": records, "prune": prune, "dry_run": dry_run}
     with progress_bars() as progress:
         results = kvpack.build_folder(
-            document, output, progress=progress, on_result=folders.print_result, **many, **arguments
+            document,
+            output,
+            progress=progress,
+            on_result=folders.print_result,
+            on_note=lambda note: warn([note]),
+            **many,
+            **arguments,
         )
-    built = [result.path.parent for result in results if result.path and result.status == "built"]
+    built = [result.path.parent for result in results if result.path and result.status in ("built", "reused")]
     folder = output or (str(built[0]) if built and not Path(document).is_dir() else document)
     folders.print_results(results, is_dry=dry_run, as_json=as_json, folder=folder)
     if any(result.status == "failed" for result in results):
         raise Exit(1)
+
+
+def _confirm(change: str, *, is_asked: bool) -> bool:
+    tell(change, "yellow")
+    return not is_asked or ask_yes("Go on?")
 
 
 def _build_one(document: str, output: str | None, arguments: dict[str, Any], as_json: bool) -> None:

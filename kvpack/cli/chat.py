@@ -2,6 +2,7 @@
 
 import os
 import sys
+import uuid
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -10,12 +11,14 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 import kvpack
-from kvpack.api.options import DEFAULT_MAX_NEW_TOKENS, check_count, make_settings
+from kvpack.api.options import DEFAULT_MAX_NEW_TOKENS, check_count, given, make_settings
 from kvpack.api.reader import Options
 from kvpack.cli import options, sources, summary
 from kvpack.cli.answers import source_lines
 from kvpack.cli.terminal import complain, printable, progress_bars, tell
+from kvpack.format.container import stamp_of
 from kvpack.format.destination import check_destination
+from kvpack.format.guard import ConflictError
 from kvpack.library.reading import is_pack
 
 _FEW_POSITIONS = 256
@@ -53,7 +56,7 @@ def chat(
     kvpack chat doc.txt.safetensors --save talk.safetensors
     kvpack chat talk.safetensors --save talk.safetensors
     """
-    fitting = options.given(ratio=None if ratio is None else options.parse_ratio(ratio), effort=effort)
+    fitting = given(ratio=None if ratio is None else options.parse_ratio(ratio), effort=effort)
     writing: dict[str, Any] = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
     # A mistake in these is reported before the model is loaded.
     make_settings(**fitting)
@@ -77,21 +80,45 @@ def chat(
     )
     if resume:
         tell(f"Going on after {summary.count_of(len(talk.messages) // 2, 'exchange')}.", "dim")
-    has_failed = False
+    has_failed, saver = False, None if save is None else _Saver(talk, save, force)
     for question in _questions():
         try:
             screen.answer(talk, question, reader.num_parts, writing)
-            if save is not None and talk.messages:
-                talk.save(save, force=force)
+            if saver is not None:
+                saver.save()
         except kvpack.KvpackError as error:
             if not sys.stdin.isatty():
                 raise
             complain(error)  # A person can shorten the question, or make room on the disk, and go on.
             has_failed = True
-    if save is not None and talk.messages and not has_failed:
-        talk.save(save, force=force)
-        tell(f"Saved the conversation in {save}.", "dim")
+    if saver is not None and talk.messages:
+        saver.save()
+        tell(f"Saved the conversation in {saver.path}.", "dim")
+        has_failed |= saver.path != save
     raise Exit(1 if has_failed else 0)
+
+
+class _Saver:
+    """Saves each new answer. If another chat takes the file, this one goes on under a name of its own."""
+
+    def __init__(self, talk: "kvpack.Chat", path: str, force: bool) -> None:
+        self.path, self._talk, self._num_saved = path, talk, 0
+        self._overwritable = stamp_of(path) if force else None  # --force is for the file as it is now.
+
+    def save(self) -> None:
+        if len(self._talk.messages) == self._num_saved:
+            return
+        force = self._overwritable is not None and self._overwritable == stamp_of(self.path)
+        try:
+            if not force and is_pack(self.path) and kvpack.read_header(self.path).conversation is None:
+                raise ConflictError(f"{self.path} has become a document's pack.")
+            self._talk.save(self.path, force=force)
+        except ConflictError:
+            taken = Path(self.path)
+            self.path = str(taken.with_name(f"{taken.stem}.{uuid.uuid4().hex[:6]}{taken.suffix}"))
+            tell(f"Warning: something else has written to {taken}. This conversation goes to {self.path}.", "yellow")
+            self._talk.save(self.path)
+        self._num_saved = len(self._talk.messages)
 
 
 def _check_save(path: str, resumed: list[str], force: bool) -> None:

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import kvpack
-from kvpack.api.options import make_sweep_settings, questions_digest
+from kvpack.api.options import given, make_sweep_settings, questions_digest
 from kvpack.cli import options
 from kvpack.cli.terminal import print_json, progress_bars, tell, warn
 from kvpack.format.container import SUFFIX
@@ -61,7 +61,7 @@ def evaluate(
     if plot is not None:
         plotting.check_plot(plot)
     arguments = options.parse_template_args(template_arg)
-    settings = options.given(
+    settings = given(
         effort=effort,
         portable=portable,
         keep_recent=keep_recent,

@@ -8,6 +8,11 @@ from pathlib import Path
 import kvpack
 from kvpack.cli import summary
 from kvpack.cli.terminal import out, print_json, printable, tell, warn
+from kvpack.errors import some_of
+from kvpack.library.selection import NOT_MATCHED, OTHER_TYPE
+
+_NAMES_SHOWN = 20
+_REMEDIES = {OTHER_TYPE: "; --also adds them", NOT_MATCHED: "; --reset forgets those"}
 
 
 def print_result(result: "kvpack.FileResult") -> None:
@@ -19,7 +24,8 @@ def print_result(result: "kvpack.FileResult") -> None:
         is_low = result.fidelity is not None and result.fidelity < summary.LOW_FIDELITY
         fidelity = f"fidelity {summary.fidelity_text(result.fidelity)}" + ", which is low: keep more" * is_low
         tell(f"Built {result.name}: {_sizes(result)}, {fidelity}", "yellow" if is_low else "")
-    warn(result.notes)
+    if result.status not in ("orphaned", "pruned"):
+        warn(result.notes)
 
 
 def print_results(results: "list[kvpack.FileResult]", *, is_dry: bool, as_json: bool, folder: str) -> None:
@@ -33,10 +39,16 @@ def print_results(results: "list[kvpack.FileResult]", *, is_dry: bool, as_json: 
     for result in results:
         if result.status == "planned":
             print(printable(f"Would build {result.name}: {_sizes(result)}"))
+        elif result.status == "reused":
+            print(printable(f"{'Would reuse' if is_dry else 'Reused'} stored slots for {result.name}"))
         elif result.status == "pruned":
-            print(printable(f"{'Would remove' if is_dry else 'Removed'} {result.path}: its source is gone"))
+            print(printable(f"{'Would remove' if is_dry else 'Removed'} {result.path}: {result.notes[0]}"))
+        elif result.status == "orphaned":
+            warn([f"the source of {result.path} is gone, and it can still be searched: {result.notes[0]}."])
     words = [f"{len(new):,} {'to build' if is_dry else 'built'}"]
-    words += [f"{counts[status]:,} {status}" for status in ("unchanged", "failed") if counts[status]]
+    words += [
+        f"{counts[status]:,} {status}" for status in ("reused", "unchanged", "failed", "orphaned") if counts[status]
+    ]
     words += [f"{counts['pruned']:,} {'to prune' if is_dry else 'pruned'}"] * bool(counts["pruned"])
     out.print(", ".join(words), style="bold")
     rows = {}
@@ -47,13 +59,25 @@ def print_results(results: "list[kvpack.FileResult]", *, is_dry: bool, as_json: 
         rows["Time"] = _duration(sums["seconds"])
         if is_dry:
             rows["Time"] = f"roughly {rows['Time']} on this machine"
-    if ignored := Counter(Path(each.name).suffix or "no suffix" for each in results if each.status == "ignored"):
-        kinds = ", ".join(kind for kind, _ in ignored.most_common(5)) + ", ..." * (len(ignored) > 5)
-        rows["Ignored"] = f"{summary.count_of(ignored.total(), 'file')} of other types ({kinds}); see --include"
+    if ignored := _ignored_lines(results):
+        rows["Ignored"] = "\n".join(ignored)
     if rows:
         summary.print_rows(rows)
     if new and not is_dry:
         out.print(printable(f'Try: kvpack ask {shlex.quote(folder)} "Your question?"'), soft_wrap=True)
+
+
+def _ignored_lines(results: "list[kvpack.FileResult]") -> list[str]:
+    by_reason: dict[str, list[str]] = {}
+    for result in results:
+        if result.status == "ignored":
+            by_reason.setdefault(result.notes[0], []).append(result.name)
+    lines = []
+    for reason, names in by_reason.items():
+        kinds = Counter(Path(name).suffix or "no suffix" for name in names).most_common()
+        types = f" ({some_of(kind for kind, _ in kinds)})" if reason == OTHER_TYPE else ""
+        lines.append(f"{len(names):,} {reason}{types}: {some_of(names, _NAMES_SHOWN)}{_REMEDIES.get(reason, '')}")
+    return lines
 
 
 def _sizes(result: "kvpack.FileResult") -> str:

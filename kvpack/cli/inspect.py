@@ -25,7 +25,9 @@ def inspect(
     kvpack inspect doc.txt.safetensors --heads
     """
     paths, is_named = paths or ["."], bool(paths)
-    found = sources.packs_in(paths, recursive=is_named)
+    found, unreadable = sources.packs_in(paths, recursive=is_named)
+    for problem in unreadable.values():
+        complain(problem)
     is_listing = found != [Path(paths[0])] or len(paths) > 1
     headers = {}
     for path in found:
@@ -46,7 +48,7 @@ def inspect(
     else:
         for path, header in headers.items():
             _print_pack(path, header, heads, text)
-    if len(headers) < len(set(found)):
+    if unreadable or len(headers) < len(set(found)):
         raise Exit(1)
 
 
@@ -77,7 +79,7 @@ def _print_list(headers: "dict[Path, kvpack.Header]") -> None:
             summary.fidelity_text(header.fidelity),
             printable(header.model.name.rpartition("/")[2]),
         )
-    print_table(table)
+    print_table(table, folds_in_pipes=False)
 
 
 def _print_pack(path: Path, header: "kvpack.Header", heads: bool, text: bool) -> None:

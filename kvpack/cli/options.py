@@ -57,11 +57,6 @@ TopK = Annotated[
 ]
 
 
-def given(**options: Any) -> dict[str, Any]:
-    """The library has the defaults of the others."""
-    return {name: value for name, value in options.items() if value is not None}
-
-
 def split_question(arguments: list[str], example: str) -> tuple[list[str], str]:
     """The paths, and the question that follows them."""
     *paths, question = arguments

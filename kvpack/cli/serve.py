@@ -7,7 +7,7 @@ from typer import Argument, Option
 
 import kvpack
 from kvpack.cli import options
-from kvpack.cli.terminal import progress_bars, tell
+from kvpack.cli.terminal import progress_bars, tell, warn
 from kvpack.serving.limits import Limits
 from kvpack.serving.server import DEFAULT_HOST, DEFAULT_PORT
 
@@ -69,5 +69,6 @@ def serve(
             device=device,
             dtype=dtype,
             on_ready=announce,
+            on_warning=lambda message: warn([message]),
             progress=starting.enter_context(progress_bars()),
         )

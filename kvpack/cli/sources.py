@@ -2,26 +2,42 @@
 
 import dataclasses
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import kvpack
-from kvpack.cli.terminal import tell
+from kvpack.cli.terminal import tell, warn
+from kvpack.format.container import list_tensor_files, may_be_pack
 from kvpack.format.header import require_document
+from kvpack.format.identity import describe_mix
 from kvpack.progress import Progress
 
 _PROBLEMS_SHOWN = 5
 
 
-def packs_in(names: list[str], *, recursive: bool = True) -> list[Path]:
-    """Those that are named, and those in the folders that are."""
-    by_name = (kvpack.find_packs(name, recursive=recursive) if os.path.isdir(name) else [Path(name)] for name in names)
-    return [path for paths in by_name for path in paths]
+def packs_in(
+    names: list[str], *, recursive: bool = True, is_wanted: Callable[[Path], bool] = may_be_pack
+) -> tuple[list[Path], dict[str, str]]:
+    """Those that are named, and those in the folders that are. Then the folders that cannot be read, with the cause."""
+    packs: list[Path] = []
+    unreadable: dict[str, str] = {}
+    for name in names:
+        if os.path.isdir(name):
+            listing = list_tensor_files(name, recursive=recursive)
+            packs += filter(is_wanted, map(Path, listing.files))
+            unreadable |= listing.unreadable
+        else:
+            packs.append(Path(name))
+    return packs, unreadable
 
 
 def open_reader(paths: list[str], progress: Progress) -> "kvpack.Library | kvpack.Composition":
     if any(map(os.path.isdir, paths)):
-        return open_library(paths, progress)
+        library = open_library(paths, progress)
+        if len(models := library.models) > 1:
+            warn([f"{describe_mix(models)} Only one model's can answer. Rebuild the folder with -m."])
+        return library
     for path in paths:
         require_document(kvpack.read_header(path), path)  # Its errors need no torch.
     return kvpack.compose([kvpack.load(path) for path in paths])

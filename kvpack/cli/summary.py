@@ -105,7 +105,7 @@ def print_rows(rows: dict[str, str]) -> None:
     table.add_column(overflow="fold")
     for label, value in rows.items():
         table.add_row(label, printable(value))
-    print_table(table)
+    print_table(table, folds_in_pipes=False)
 
 
 def warn_if_low(header: Header, path: Path | None = None) -> None:

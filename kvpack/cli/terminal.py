@@ -2,12 +2,13 @@
 
 import json
 import math
+import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from time import monotonic
-from typing import Any
+from typing import Any, TextIO
 
 from rich.console import Console, RenderableType
 
@@ -17,6 +18,7 @@ out = Console(markup=False, emoji=False, highlight=False)
 err = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
 _SECONDS_BETWEEN_LINES = 30
+_UNLIMITED_WIDTH = 1_000_000
 _CONTROL_CODES = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -26,7 +28,25 @@ def printable(text: object) -> str:
 
 
 def tell(message: object, style: str = "") -> None:
-    err.print(printable(message), style=style, soft_wrap=True)
+    try:
+        err.print(printable(message), style=style, soft_wrap=True)
+    except OSError:  # A full disk behind the log is no reason to give up hours of work.
+        silence(sys.stderr)
+
+
+def silence(stream: TextIO) -> None:
+    """Send what is left in a stream that failed nowhere, or Python would try it again as it exits."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def reopen_closed_streams() -> None:
+    """Otherwise the next file to be opened, perhaps a pack, would take a closed stream's place.
+
+    Closed input is then empty, closed errors go nowhere, and writing a result to closed output fails as it should.
+    """
+    for name, flags, mode in (("stdin", os.O_RDONLY, "r"), ("stdout", os.O_RDONLY, "w"), ("stderr", os.O_WRONLY, "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, os.fdopen(os.open(os.devnull, flags), mode))
 
 
 def warn(notes: Iterable[str]) -> None:
@@ -34,15 +54,26 @@ def warn(notes: Iterable[str]) -> None:
         tell(f"Warning: {note}", "yellow")
 
 
+def ask_yes(question: str) -> bool:
+    """Only a person at a terminal is asked. A script has said what it wants by its options."""
+    from rich.prompt import Confirm
+
+    try:
+        return not (sys.stdin.isatty() and err.is_terminal) or Confirm.ask(question, console=err, default=False)
+    except EOFError:
+        return False
+
+
 def complain(error: Exception | str) -> None:
     tell(f"Error: {' '.join(str(error).splitlines())}", "red")
 
 
-def print_table(table: RenderableType) -> None:
-    """Without the spaces that pad each line's end."""
+def print_table(table: RenderableType, *, folds_in_pipes: bool = True) -> None:
+    """Without the spaces that pad each line's end. A name that was folded over two lines could not be searched for."""
     from rich.text import Text
 
-    for segments in out.render_lines(table):
+    options = out.options if out.is_terminal or folds_in_pipes else out.options.update_width(_UNLIMITED_WIDTH)
+    for segments in out.render_lines(table, options, pad=False):
         line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
         line.rstrip()
         out.print(line, soft_wrap=True)

@@ -8,7 +8,9 @@ from typer import Argument, Exit, Option
 import kvpack
 from kvpack.cli import options, sources, summary
 from kvpack.cli.terminal import out, print_json, printable, progress_bars
-from kvpack.format.container import SUFFIX, is_foreign, list_tensor_files
+from kvpack.format.container import SUFFIX, is_foreign, may_be_pack
+
+_OUT_OF_DATE = {"changed": "its source has changed. Build it again", "gone": "its source is gone"}
 
 
 def verify(
@@ -16,6 +18,9 @@ def verify(
     model: Annotated[
         str | None, Option("--model", "-m", metavar="NAME", help="Also check that this is each pack's model.")
     ] = None,
+    checks_sources: Annotated[
+        bool, Option("--sources", help="Also fail each pack whose source has changed or is gone.")
+    ] = False,
     revision: options.Revision = None,
     adapter: options.Adapter = None,
     device: options.Device = "auto",
@@ -29,11 +34,9 @@ def verify(
     """
     if model is None and (revision or adapter):
         raise kvpack.OptionError("A revision or an adapter belongs to a model. Name that too, with -m.")
-    found = sources.packs_in(paths)
     # Damage to a pack's first bytes makes it look like any other file.
-    others = {Path(path) for name in paths for path in list_tensor_files(name)} - set(found)
-    found = sorted({*found, *(path for path in others if not is_foreign(path))})
-    if not found:
+    found, unreadable = sources.packs_in(paths, is_wanted=lambda path: may_be_pack(path) or not is_foreign(path))
+    if not (found or unreadable):
         raise kvpack.PackError(f"No packs in {', '.join(paths)}. Their names end in {SUFFIX}.")
     loaded: tuple[Any, ...] = ()
     if model is not None:
@@ -41,22 +44,35 @@ def verify(
             loaded = kvpack.load_model(
                 model, revision=revision, adapter=adapter, device=device, dtype=dtype, progress=progress
             )
-    problems = {}
-    for path in found:
-        problems[path] = problem = _problem_of(path, loaded)
+    records, states = [], kvpack.check_sources(sorted(found)) if checks_sources else {}
+    for path in sorted({*found, *map(Path, unreadable)}):
+        folder_problems = (problem for folder, problem in unreadable.items() if Path(folder) == path)
+        problem = next(folder_problems, None) or _problem_of(path, loaded)
+        record: dict[str, Any] = {"path": str(path), "ok": problem is None, "error": problem}
+        if checks_sources and problem is None:
+            record["source"] = state = states[path]
+            if state in _OUT_OF_DATE:
+                record |= {"ok": False, "error": f"{path} is out of date: {_OUT_OF_DATE[state]}."}
+        records.append(record)
         if not as_json:
-            line = (
-                f"ok      {path}"
-                if problem is None
-                else f"FAILED  {problem if str(path) in problem else f'{path}: {problem}'}"
-            )
-            out.print(printable(line), style="" if problem is None else "red", soft_wrap=True)
-    num_failed = sum(problem is not None for problem in problems.values())
+            _print_record(record)
+    num_failed = sum(not record["ok"] for record in records)
     if as_json:
-        print_json([{"path": str(path), "ok": error is None, "error": error} for path, error in problems.items()])
-    elif len(found) > 1:
-        out.print(f"{summary.count_of(len(found), 'pack')}, {num_failed:,} failed", style="bold")
+        print_json(records)
+    elif len(records) > 1:
+        out.print(f"{summary.count_of(len(set(found)), 'pack')}, {num_failed:,} failed", style="bold")
     raise Exit(1 if num_failed else 0)
+
+
+def _print_record(record: dict[str, Any]) -> None:
+    path, problem = record["path"], record["error"]
+    if problem is not None:
+        line = f"FAILED  {problem if path in problem else f'{path}: {problem}'}"
+    elif record.get("source") == "unknown":
+        line = f"ok      {path} (its source is unknown, or cannot be read)"
+    else:
+        line = f"ok      {path}"
+    out.print(printable(line), style="" if problem is None else "red", soft_wrap=True)
 
 
 def _problem_of(path: Path, loaded: tuple[Any, ...]) -> str | None:

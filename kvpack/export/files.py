@@ -12,9 +12,10 @@ from kvpack.export.asking import STATE_SUFFIX, Manifest, manifest_path
 from kvpack.export.families import FAMILIES
 from kvpack.export.server import LlamaServer
 from kvpack.format.container import SUFFIX, StrPath, read_header
-from kvpack.format.destination import check_destination, write_whole
+from kvpack.format.destination import check_destination
+from kvpack.format.guard import Guard
 from kvpack.format.header import Header, require_document
-from kvpack.jobs.files import destination
+from kvpack.library.sources import destination
 from kvpack.progress import Progress, silent
 
 # What llama-server's fs_validate_filename refuses.
@@ -66,7 +67,8 @@ def export_file(
     from kvpack.export.checks import check_gguf, check_server
     from kvpack.export.state import StateLayout, encode
     from kvpack.export.wording import around_question, stand_ins
-    from kvpack.runtime.identity import check_identity, identify
+    from kvpack.format.identity import check_identity
+    from kvpack.runtime.identity import identify
     from kvpack.runtime.prompt import Prompt
 
     opened = load(source)
@@ -102,8 +104,8 @@ def export_file(
         closing=closing,
         room=context.room,
     )
-    write_whole(manifest_path(path), lambda file: file.write(msgspec.json.encode(manifest)), force=True)
-    write_whole(path, lambda file: file.writelines(encode(layout, manifest.stand_ins, keys, values)), force=True)
+    Guard.begin(manifest_path(path)).write(lambda file: file.write(msgspec.json.encode(manifest)))
+    Guard.begin(path).write(lambda file: file.writelines(encode(layout, manifest.stand_ins, keys, values)))
     return ExportResult(path, keys.shape[1], tuple(notes))
 
 

@@ -2,7 +2,9 @@
 
 import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 from safetensors import SafetensorError, safe_open
@@ -13,6 +15,7 @@ from kvpack.format.limits import MAX_TABLE_BYTES
 
 SUFFIX = ".safetensors"
 StrPath = str | os.PathLike[str]
+Stamp = tuple[int, int, int, int]
 
 # kvpack writes this straight after safetensors' 8-byte length. It marks a pack even when the rest is cut off.
 _SIGNATURE = b'{"__metadata__":{' + msgspec.json.encode(METADATA_KEY)
@@ -64,25 +67,56 @@ def is_foreign(path: Path) -> bool:
         return False
 
 
+def stamp_of(path: StrPath) -> Stamp | None:
+    """It changes whenever the file does: unlike the time of modification, no copy can set the time of change.
+
+    A link that leads nowhere has its own stamp, so that it is reported and not passed over.
+    """
+    for stat in (os.stat, os.lstat):
+        with suppress(OSError):
+            status = stat(path)
+            return status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino
+    return None
+
+
 def find_packs(folder: StrPath, *, recursive: bool = True) -> Iterator[Path]:
     """The packs in a folder and those below it, whole or damaged, by name. Other safetensors files are passed over."""
-    for path in map(Path, list_tensor_files(os.fspath(folder), recursive=recursive)):
-        # A file that we may not read could be a pack, so it is left for the caller to report.
-        if not os.access(path, os.R_OK) or has_signature(path):
-            yield path
+    return filter(may_be_pack, map(Path, list_tensor_files(os.fspath(folder), recursive=recursive).files))
+
+
+def may_be_pack(path: Path) -> bool:
+    """A file that cannot be read could be a pack, so it is left for the caller to report."""
+    try:
+        return has_signature(path)
+    except OSError:
+        return True
+
+
+class Listing(NamedTuple):
+    files: list[str]
+    unreadable: dict[str, str]
+    """The folders that could not be listed, each with a message."""
 
 
 def list_tensor_files(
     folder: str, on_folder: Callable[[str], None] = lambda folder: None, *, recursive: bool = True
-) -> Iterator[str]:
+) -> Listing:
     """Opens none of them. on_folder hears of each folder before it is listed. Hidden and linked ones are left out."""
-    on_folder(folder)
-    try:
-        entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
-    except OSError:
-        return
-    for entry in entries:
-        if entry.name.endswith(SUFFIX) and entry.is_file():
-            yield entry.path
-        elif recursive and entry.name[0] != "." and entry.is_dir(follow_symlinks=False):
-            yield from list_tensor_files(entry.path, on_folder)
+    listing = Listing([], {})
+
+    def visit(folder: str) -> None:
+        on_folder(folder)
+        try:
+            entries = sorted(os.scandir(folder), key=lambda entry: entry.name)
+        except OSError as error:
+            listing.unreadable[folder] = f"Cannot read the folder {folder}: {error.strerror}. Check its permissions."
+            return
+        for entry in entries:
+            if entry.is_dir(follow_symlinks=False):
+                if recursive and entry.name[0] != ".":
+                    visit(entry.path)
+            elif entry.name.endswith(SUFFIX) and (os.path.isfile(entry.path) or not os.path.exists(entry.path)):
+                listing.files.append(entry.path)
+
+    visit(folder)
+    return listing

@@ -21,6 +21,10 @@ Name = Annotated[str, Meta(max_length=4096, pattern=r"\A[^\x00]*\Z")]
 Digest = Annotated[str, Meta(max_length=64)]
 
 
+class NewerFormatError(PackError):
+    """Unlike a damaged pack, such a pack is whole, and so is not replaced unasked."""
+
+
 class ModelIdentity(Struct, frozen=True, kw_only=True):
     # Where to find the model. These never decide whether a model is accepted.
     name: Name
@@ -47,6 +51,10 @@ class ModelIdentity(Struct, frozen=True, kw_only=True):
     def label(self) -> str:
         name = self.name or f"an unnamed {self.family} model"
         return name if self.adapter is None else f"{name} with the adapter {self.adapter}"
+
+    @property
+    def label_with_revision(self) -> str:
+        return self.label if self.revision is None else f"{self.label} ({self.revision[:7]})"
 
     def full_slots(self, num_tokens: int) -> int:
         """The slots that so many tokens take uncompacted. A sliding layer holds only its window."""
@@ -87,6 +95,17 @@ class Settings(Struct, frozen=True, kw_only=True):
         return self.bits < 16 and not self.portable
 
 
+class SourceFile(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    path: Name
+    """From the pack's folder."""
+    sha256: Digest
+    """Of the text that was read from it, without what was appended since."""
+    is_record: bool = False
+    """Whether the file is JSON Lines, of which the pack holds one record."""
+    encoding: Name | None = None
+    """Where the user gave one."""
+
+
 class SourceInfo(Struct, frozen=True, kw_only=True):
     name: str | None
     sha256: str
@@ -98,6 +117,7 @@ class SourceInfo(Struct, frozen=True, kw_only=True):
     headings: tuple[Heading, ...] = ()
     is_appended: bool = False
     """Whether it holds text that its source file may not have."""
+    file: SourceFile | None = None
 
     def __post_init__(self) -> None:
         starts = [0, *(heading.start for heading in self.headings), 2**40]
@@ -223,7 +243,7 @@ def decode_header(text: str, name: str) -> Header:
     try:
         version = msgspec.json.decode(text, type=_Versioned).format
         if version > FORMAT_VERSION:
-            raise PackError(
+            raise NewerFormatError(
                 f"{name} has format {version}, and this kvpack reads up to {FORMAT_VERSION}. Upgrade kvpack."
             )
         return msgspec.json.decode(text, type=Header)

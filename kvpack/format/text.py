@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from kvpack.errors import PackError
 from kvpack.format.container import read_header
 from kvpack.format.document import Document
-from kvpack.format.header import METADATA_KEY, Header, damaged, decode_header
+from kvpack.format.header import METADATA_KEY, Header, SourceInfo, damaged, decode_header
 
 
 def read_texts(path: Path) -> tuple[Header, list[str]]:
@@ -53,5 +53,28 @@ def document_of(header: Header, texts: Sequence[str]) -> Document:
     return Document("".join(bodies), source.name, source.title, source.pages, source.headings, header.fields)
 
 
+def source_of(document: Document, *, keep_text: bool = True) -> SourceInfo:
+    """Without its text, a pack has no title or headings either."""
+    return SourceInfo(
+        name=document.name,
+        sha256=digest(document.text),
+        has_text=keep_text,
+        title=document.title if keep_text else None,
+        pages=document.pages,
+        headings=document.headings if keep_text else (),
+    )
+
+
 def digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
+
+
+def is_held_by(path: Path, text: str) -> bool:
+    """Whether this text starts with all of the pack's, so that a pack of it can take that one's place."""
+    try:
+        header = read_header(path)
+        if header.conversation is not None:
+            return False
+        return header.source.sha256 == digest(text) or text.startswith(document_of(*read_texts(path)).text)
+    except PackError:
+        return False

@@ -5,17 +5,18 @@ import logging
 import os
 import tempfile
 from collections import deque
-from collections.abc import Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 from kvpack.errors import KvpackError, ModelError, OptionError
 from kvpack.extras import require_extra
-from kvpack.jobs.folders import FileResult
-from kvpack.jobs.worker import Order, Worker
-from kvpack.library.sources import Job
+from kvpack.format.header import ModelIdentity, Settings
+from kvpack.jobs.recipes import Loading
+from kvpack.jobs.results import FileResult
+from kvpack.jobs.tasks import Task
+from kvpack.jobs.worker import Worker
 from kvpack.progress import Progress
 from kvpack.runtime.origin import portable_name
 
@@ -31,94 +32,122 @@ _LOCAL["RAY_worker_niceness"] = "0"  # At Ray's 15, any other busy program would
 class RemoteWorker:
     """Loads the model on first use, so that an error in that reaches the user as it is."""
 
-    def __init__(self, order: Order, threads: int) -> None:
+    def __init__(self, loading: Loading, threads: int) -> None:
         import torch
 
         torch.set_num_threads(threads)
-        self._order = order
+        self._loading = loading
         self._worker: Worker | None = None
 
-    def run(self, job: Job, marker: Path) -> FileResult | KvpackError:
+    def start(self, settings: Settings, marker: Path) -> ModelIdentity | KvpackError:
         if not marker.exists():
             return OptionError(f"A worker cannot see {marker.parent}. Use a folder that every node shares.")
         try:
-            self._worker = self._worker or Worker(self._order)
+            self._worker = self._worker or Worker(self._loading)
+            return self._worker.start(settings)
         except KvpackError as error:
             return error
-        return self._worker.run(job)
 
-
-def run_on_ray(
-    jobs: list[Job], order: Order, address: str, num_workers: int | None, progress: Progress
-) -> Generator[tuple[Job, FileResult], None, None]:
-    """Each job with its result, as they finish. Workers read and write the files themselves."""
-    progress("Starting Ray" if address == "local" else f"Connecting to Ray at {address}", 0, 0)
-    # Workers have another working folder.
-    loading = {key: portable_name(order.loading[key]) for key in ("name", "adapter") if order.loading[key]}
-    order = dataclasses.replace(order, loading=order.loading | loading)
-    with _connected(address, num_workers) as ray, _marker(jobs) as marker:
-        count, resources = _plan(ray, order, num_workers)
-        actor = ray.remote(RemoteWorker).options(max_restarts=-1, **resources)
-        everyone = [actor.remote(order, resources["num_cpus"]) for _ in range(min(count, len(jobs)))]
-        idle: list[Any] = []
-        running: dict[Any, tuple[Any, Job, int]] = {}
-        # The largest first, so that no worker is left alone with one at the end.
-        waiting = deque((job, 1) for job in sorted(jobs, key=lambda job: -job.size))
-        progress(f"Loading the model in {len(everyone)} worker{'s' * (len(everyone) != 1)}", 0, 0)
+    def run(self, task: Task) -> FileResult | KvpackError:
+        # Ray may have restarted this worker since its last task.
         try:
-            starting = {worker.__ray_ready__.remote(): worker for worker in everyone}
-            while waiting or running:
-                while waiting and idle:
-                    (job, attempt), worker = waiting.popleft(), idle.pop()
-                    running[worker.run.remote(_absolute(job), marker)] = worker, job, attempt
-                (done,), _ = ray.wait([*running, *starting])
-                if done in starting:  # A worker gets a job only once it has a place in the cluster.
-                    idle.append(starting.pop(done))
+            self._worker = self._worker or Worker(self._loading)
+        except KvpackError as error:
+            return error
+        return self._worker.run(task)
+
+
+class Cluster(ExitStack):
+    """Stands in for one Worker. The workers are sent the documents, and write the packs themselves."""
+
+    def __init__(
+        self, loading: Loading, address: str, num_workers: int | None, packs: Sequence[Path], progress: Progress
+    ) -> None:
+        super().__init__()
+        # Workers have another working folder.
+        name, adapter = (each and portable_name(str(each)) for each in (loading.name, loading.adapter))
+        self._loading = dataclasses.replace(loading, name=name, adapter=adapter)
+        self._address, self._num_workers, self._packs, self._progress = address, num_workers, packs, progress
+        self._starting: dict[Any, Any] = {}  # Each worker that is loading its model, by Ray's reference to that call.
+
+    def start(self, settings: Settings) -> ModelIdentity:
+        """Returns once the first worker has its model."""
+        self._progress("Starting Ray" if self._address == "local" else f"Connecting to Ray at {self._address}", 0, 0)
+        self._ray = ray = self.enter_context(_connected(self._address, self._num_workers))
+        marker = self.enter_context(_marker(self._packs))
+        count, resources = _plan(ray, self._loading, self._num_workers)
+        actor = ray.remote(RemoteWorker).options(max_restarts=-1, **resources)
+        for _ in range(count := min(count, len(self._packs))):
+            self.callback(ray.kill, worker := actor.remote(self._loading, resources["num_cpus"]))
+            self._starting[worker.start.remote(settings, marker)] = worker
+        self._progress(f"Loading the model in {count} worker{'s' if count > 1 else ''}", 0, 0)
+        return self._started(ray.wait([*self._starting])[0][0])
+
+    def run_all(
+        self, tasks: Iterable[Task], progress_of: Callable[[Task], Progress]
+    ) -> Iterator[tuple[Task, FileResult | KvpackError]]:
+        """Each task with its outcome, as they finish. Workers report no progress within a document."""
+        ray, fresh = self._ray, ((task, 1) for task in tasks)
+        again: deque[tuple[Task, int]] = deque()
+        idle: list[Any] = []
+        running: dict[Any, tuple[Any, Task, int]] = {}
+        while True:
+            while idle and (entry := again.popleft() if again else next(fresh, None)):
+                guard = dataclasses.replace(entry[0].guard, path=entry[0].guard.path.absolute())
+                worker = idle.pop()
+                running[worker.run.remote(dataclasses.replace(entry[0], guard=guard))] = worker, *entry
+            if idle and not running:
+                return
+            (done,), _ = ray.wait([*running, *self._starting])
+            if done in self._starting:
+                self._started(done)
+                idle.append(self._starting.pop(done))
+                continue
+            worker, task, attempt = running.pop(done)
+            try:
+                outcome = ray.get(done)
+                idle.append(worker)
+            except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError):
+                # A call fails at once while Ray restarts the worker, so wait for that without a limit on retries.
+                ready = worker.__ray_ready__.options(max_task_retries=-1).remote()
+                self._starting[ready] = worker
+                if attempt < ATTEMPTS:
+                    again.append((task, attempt + 1))
                     continue
-                worker, job, attempt = running.pop(done)
-                try:
-                    result = ray.get(done)
-                    idle.append(worker)
-                except (ray.exceptions.RayActorError, ray.exceptions.OutOfMemoryError) as error:
-                    if isinstance(error, ray.exceptions.ActorDiedError) and error.actor_init_failed:
-                        raise ModelError("A worker could not start. Install this kvpack on every node.") from error
-                    starting[worker.__ray_ready__.options(max_task_retries=-1).remote()] = worker
-                    if attempt < ATTEMPTS:
-                        waiting.appendleft((job, attempt + 1))
-                        continue
-                    problem = (
-                        f"{job.name}: its worker died {ATTEMPTS} times. Give it more memory, or use fewer workers."
-                    )
-                    result = FileResult(job.name, job.pack, "failed", error=problem)
-                if isinstance(result, KvpackError):
-                    raise result
-                yield job, dataclasses.replace(result, path=job.pack)
-        finally:
-            for worker in everyone:
-                ray.kill(worker)
+                outcome = ModelError(
+                    f"{task.name}: its worker died {ATTEMPTS} times. Give it more memory, or use fewer workers."
+                )
+            is_result = isinstance(outcome, FileResult)
+            yield task, dataclasses.replace(outcome, path=task.guard.path) if is_result else outcome
 
-
-def _absolute(job: Job) -> Job:
-    origin = job.origin.absolute() if isinstance(job.origin, Path) else job.origin
-    return dataclasses.replace(job, pack=job.pack.absolute(), origin=origin)
+    def _started(self, call: Any) -> Any:
+        try:
+            outcome = self._ray.get(call)
+        except (self._ray.exceptions.RayActorError, self._ray.exceptions.OutOfMemoryError) as error:
+            raise ModelError(
+                "A worker could not start. Install this kvpack on every node, and check that the model fits there."
+            ) from error
+        if isinstance(outcome, KvpackError):
+            raise outcome
+        return outcome
 
 
 @contextmanager
-def _marker(jobs: list[Job]) -> Iterator[Path]:
+def _marker(packs: Sequence[Path]) -> Iterator[Path]:
     """A file by which a worker knows that it writes to the user's folder, and not to one of that name on its node."""
-    folder = Path(os.path.commonpath([job.pack.absolute().parent for job in jobs]))
+    folder = Path(os.path.commonpath([pack.absolute().parent for pack in packs]))
     folder = next(each for each in (folder, *folder.parents) if each.is_dir())
     with tempfile.NamedTemporaryFile(dir=folder, prefix=".kvpack-", suffix=".ray") as file:
         yield Path(file.name)
 
 
-def _plan(ray: Any, order: Order, num_workers: int | None) -> tuple[int, dict[str, int]]:
+def _plan(ray: Any, loading: Loading, num_workers: int | None) -> tuple[int, dict[str, int]]:
     """How many workers, and what each reserves."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
     cores, gpus = (sum(int(node.get(kind, 0)) for node in nodes) for kind in ("CPU", "GPU"))
     if not cores:
         raise OptionError("This Ray cluster has no node with a CPU for workers. Start one, and try again.")
-    if gpus and order.loading["device"] != "cpu":
+    if gpus and loading.device != "cpu":
         return min(num_workers or gpus, gpus), {"num_cpus": 1, "num_gpus": 1}
     smallest = min(int(node["CPU"]) for node in nodes) or 1
     threads = max(1, min(smallest, cores // num_workers if num_workers else min(CORES_PER_WORKER, cores // 2)))
@@ -129,7 +158,7 @@ def _plan(ray: Any, order: Order, num_workers: int | None) -> tuple[int, dict[st
 def _connected(address: str, num_workers: int | None) -> Iterator[Any]:
     require_extra("ray", "--ray")
     is_local = address == "local"
-    with mock.patch.dict(os.environ, _QUIET | (_LOCAL if is_local else {})):
+    with _environment(_QUIET | (_LOCAL if is_local else {})):
         import ray
         from ray._private import node, ray_constants
 
@@ -142,8 +171,8 @@ def _connected(address: str, num_workers: int | None) -> Iterator[Any]:
                 # Even without dashboard or usage statistics, Ray 2.61 starts a server that asks the cloud providers'
                 # metadata addresses where it runs. No setting stops that, and a build does not need the server.
                 with (
-                    mock.patch.object(node.Node, "start_api_server"),
-                    mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+                    _replaced(node.Node, "start_api_server", lambda *args, **kwargs: None),
+                    _replaced(ray_constants, "ENABLE_RAY_CLUSTER", False),
                 ):
                     ray.init(
                         "local",
@@ -164,3 +193,25 @@ def _connected(address: str, num_workers: int | None) -> Iterator[Any]:
             yield ray
         finally:
             ray.shutdown()
+
+
+@contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """getattr raises if a new Ray has no such name, so that Ray never starts without the replacement."""
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
+
+
+@contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    original = dict(os.environ)
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        os.environ.clear()
+        os.environ.update(original)

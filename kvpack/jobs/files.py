@@ -1,26 +1,31 @@
 """From a document's file to a pack's file."""
 
-import os
+import dataclasses
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kvpack.api.options import expected_questions, make_settings
+from kvpack.api.options import given
 from kvpack.errors import PackError
-from kvpack.format.container import SUFFIX, StrPath, read_header
-from kvpack.format.destination import check_destination, remove_old_drafts, updating
-from kvpack.format.document import Document
-from kvpack.format.header import Settings, require_document
+from kvpack.format.container import SUFFIX, StrPath, find_packs, read_header
+from kvpack.format.destination import check_destination, remove_old_drafts
+from kvpack.format.guard import taking_turns
+from kvpack.format.header import require_document
+from kvpack.format.provenance import located, real, source_path
 from kvpack.format.text import read_texts
-from kvpack.library.reading import STDIN, is_pack, read_document
+from kvpack.jobs.places import enclosing_home, find_place
+from kvpack.jobs.recipes import Loading
+from kvpack.jobs.stored import survey
+from kvpack.jobs.updating import Request, Update
+from kvpack.library.reading import STDIN, is_pack, read_document, storable
+from kvpack.library.sources import Job, collection_of, destination, names_folder
 from kvpack.progress import Progress, silent
 
 if TYPE_CHECKING:
     from kvpack.api.pack import Pack
-
-_GOALS = ("ratio", "max_size", "min_fidelity")
-_KEPT = ("effort", "portable", "keep_recent", "part_tokens", "bits", "seed", "system", "template_args")
 
 
 @dataclass(frozen=True)
@@ -44,70 +49,74 @@ def build_file(
     device: str = "auto",
     dtype: str = "auto",
     encoding: str | None = None,
-    keep_text: bool = True,
     force: bool = False,
+    reset: bool = False,
     progress: Progress = silent,
+    confirm: Callable[[str], bool] = lambda change: True,
     **settings: Any,
 ) -> BuildResult:
     """Read a document ("-" is standard input), load the model, build the pack and save it.
 
     The pack goes beside the document, unless output names a file or a folder. The settings are those of build, such as
-    ratio, bits and system. All that can be checked is checked before the weights are loaded.
+    ratio, bits and system. In a folder of packs, those that are not given are the folder's, and so is the model.
 
     Given a pack, this rebuilds it from its own text and in its place, with its model and settings where none are given.
     """
-    old = read_header(document) if is_pack(document) else None
-    if old is not None:
-        require_document(old, document)
-        settings = _inherited(old.settings, settings)
-        if model is None and old.model.name:
-            model, revision, adapter = old.model.name, revision or old.model.revision, adapter or old.model.adapter
-    checked = make_settings(**settings)
-    read = read_document(document, encoding=encoding)
-    source = Path("stdin" if document == STDIN else document)
-    path = destination(source if old else source.with_name(source.name + SUFFIX), output)
-    if document != STDIN and path.resolve() == source.resolve():
-        if old is None:
-            raise PackError(f"{path} is the document itself. Choose another name for the pack.")
-        if not (keep_text or force):
-            raise PackError(f"This would remove the text from {path} for good. Name another pack, or use --force.")
-    replaced = check_replaceable(path, read, force=force)
-    remove_old_drafts(path.parent)
-
-    from kvpack.api.build import Recipe, build_document
-    from kvpack.api.models import load_checked
-    from kvpack.api.pack import load
-    from kvpack.building.layout import lay_out
-
-    loaded, tokenizer = load_checked(
-        lambda config, tokenizer: lay_out(config, tokenizer, read, checked),
-        model,
-        revision=revision,
-        adapter=adapter,
-        device=device,
-        dtype=dtype,
+    notes: list[str] = []
+    request = Request(
+        loading=Loading(model, revision, adapter, device, dtype),
+        settings=given(**settings),
+        force=force,
+        reset=reset,
         progress=progress,
+        on_note=notes.append,
+        confirm=confirm,
     )
-    start = time.perf_counter()
-    recipe = Recipe(checked, expected_questions(settings.get("questions")), keep_text)
-    collection, is_appended = (old.source.collection, old.source.is_appended) if old else (None, False)
-    build_document(
-        loaded,
-        tokenizer,
-        read,
-        recipe,
-        collection=collection,
-        is_appended=is_appended,
-        spool_folder=path.parent,
-        progress=progress,
-    ).save(path, force=force)
-    notes = read.notes
-    if old is not None and old.settings.questions_sha256 and not checked.questions_sha256:
-        notes += ("The earlier pack was fitted to expected questions, which it did not store. Give them again.",)
-    pack = load(path)
-    if len(pack.parts) > 1 and not keep_text:
-        notes += ("Without its text a pack of several parts cannot be searched, so it can only be asked with --all.",)
-    return BuildResult(pack, path, replaced, time.perf_counter() - start, notes)
+    if is_pack(document):
+        job, neighbours = _rebuild_job(Path(document), output, request), [Path(document)]
+    else:
+        job, neighbours = file_job(document, output)
+        job = dataclasses.replace(job, content=job.read(encoding))  # Standard input can be read only once.
+    replaced = check_destination(job.pack, force=force)
+    (result,) = Update(request, [job], neighbours, root=None, encoding=encoding).run()
+    if result.status == "reused":
+        notes.append("A stored pack had the same text, model and settings, so its slots were reused.")
+
+    from kvpack.api.pack import load
+
+    return BuildResult(load(job.pack), job.pack, replaced, result.seconds, (*result.notes, *notes))
+
+
+def file_job(document: StrPath, output: StrPath | None) -> tuple[Job, list[Path]]:
+    """The job for one file, and the packs of the folder that it joins."""
+    is_stdin = document == STDIN
+    source = Path("stdin" if is_stdin else document)
+    pack = destination(source.parent / (source.name + SUFFIX), output)
+    if not is_stdin and real(pack) == real(source):
+        raise PackError(f"{pack} is the document itself. Choose another name for the pack.")
+    file, is_named = None if is_stdin else located(source), output is not None and not names_folder(output)
+    job = Job(storable(source.name), pack, document, file, is_pack_named=is_named)
+
+    place = find_place(source.parent, pack.parent)
+    if file and place.selections and (not is_named or located(pack) == located(place.output / (source.name + SUFFIX))):
+        name = storable((place.subfolder / source.name).as_posix())
+        job = dataclasses.replace(job, name=name, pack=place.output / pack.name, collection=collection_of(place.root))
+    if (home := enclosing_home(job.pack.parent)) is not None:
+        return job, list(find_packs(home))
+    # Packs that only happen to stand beside the document are no folder of packs.
+    beside = survey(find_packs(pack.parent, recursive=False)).values()
+    is_chosen = output is not None and not is_named
+    return job, [each.path for each in beside if is_chosen or each.header.source.collection is not None]
+
+
+def _rebuild_job(path: Path, output: StrPath | None, request: Request) -> Job:
+    require_document(header := read_header(path), path)
+    document, target = read_document(path), destination(path, output)
+    if real(target) == real(path) and request.settings.get("keep_text") is False and not request.force:
+        raise PackError(f"This would remove the text from {path} for good. Name another pack, or use --force.")
+    is_named = real(target) == real(path) or not names_folder(output or "")
+    name, file = document.name or storable(path.name), source_path(path, header)
+    return Job(name, target, document, file, header.source.collection, is_pack_named=is_named, rebuilds=header.source)
 
 
 def append_file(
@@ -131,49 +140,16 @@ def append_file(
 
     from kvpack.api.appending import append_document
     from kvpack.api.pack import load
+    from kvpack.format.writing import write_contents
 
     loaded = load(path).load_model(
         model, revision=revision, adapter=adapter, device=device, dtype=dtype, progress=progress
     )
-    with updating(path, progress) as check_unchanged:
+    with taking_turns(path, progress) as guard:
         start, old = time.perf_counter(), load(path)
         new = append_document(old, *loaded, addition, spool_folder=path.parent, progress=progress)
-        check_unchanged()
-        new.save(path)
+        guard.write(partial(write_contents, new._contents))
         notes, settings = addition.notes, old.header.settings
         if settings.max_size is not None or settings.min_fidelity is not None:
             notes += (f"The pack keeps its ratio, {settings.ratio:g}, and no longer the size or fidelity behind it.",)
         return BuildResult(load(path), path, True, time.perf_counter() - start, notes)
-
-
-def check_replaceable(path: Path, document: Document, *, force: bool) -> bool:
-    """As check_destination does, but a pack that holds the only copy of some text also needs force."""
-    exists = check_destination(path, force=force)
-    if exists and not force and _holds_more(path, document):
-        raise PackError(
-            f"{path} holds a conversation or appended text, which this would lose. Choose another name, or use --force."
-        )
-    return exists
-
-
-def _holds_more(path: Path, document: Document) -> bool:
-    try:
-        header = read_header(path)
-        is_longer = header.source.is_appended and not document.text.startswith(read_document(path).text)
-    except PackError:
-        return False
-    return is_longer or header.conversation is not None
-
-
-def destination(beside: Path, output: StrPath | None) -> Path:
-    if output is None:
-        return beside
-    is_folder = os.path.isdir(output) or str(output).endswith(("/", os.sep))
-    return Path(output, beside.name) if is_folder else Path(output)
-
-
-def _inherited(old: Settings, given: dict[str, Any]) -> dict[str, Any]:
-    names = [*_KEPT]
-    if all(given.get(name) is None for name in _GOALS):
-        names += ["ratio"] if old.max_size is None and old.min_fidelity is None else ["max_size", "min_fidelity"]
-    return {name: getattr(old, name) for name in names} | {k: v for k, v in given.items() if v is not None}

@@ -1,124 +1,96 @@
-"""Build one document of many, with a model that is already loaded."""
+"""Fit documents and save their packs, with one model."""
 
-import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import msgspec
 
-from kvpack.api.build import PARTS_STAGE, Recipe, build_document
-from kvpack.api.models import load_model
-from kvpack.api.options import as_document
-from kvpack.building.assembly import source_of
+from kvpack.api.build import build_document
+from kvpack.api.options import default_model
 from kvpack.building.costs import Pace
-from kvpack.building.layout import lay_out
+from kvpack.building.layout import Layout, lay_out
 from kvpack.building.sizing import size_by_ratio
-from kvpack.errors import OUT_OF_MEMORY, KvpackError, PackError, is_out_of_memory
-from kvpack.format.container import read_header
-from kvpack.format.destination import make_folder
+from kvpack.errors import OUT_OF_MEMORY, KvpackError, ModelError, is_out_of_memory
 from kvpack.format.document import Document
-from kvpack.format.header import Header, Settings
-from kvpack.jobs.files import check_replaceable
-from kvpack.jobs.folders import FileResult
-from kvpack.library.sources import Job
+from kvpack.format.header import ModelIdentity, Settings
+from kvpack.format.writing import write_contents
+from kvpack.jobs.recipes import Loading
+from kvpack.jobs.results import FileResult, result_of
+from kvpack.jobs.tasks import Task
 from kvpack.progress import Progress, silent
 from kvpack.runtime.architecture import unwrap
-from kvpack.runtime.identity import difference, identify
+from kvpack.runtime.identity import identify
+from kvpack.runtime.loading import load_tokenizer, load_weights
 
 
-@dataclass(frozen=True)
-class Order:
-    """What is the same for every document."""
-
-    recipe: Recipe
-    loading: dict[str, Any]
-    """The arguments of load_model."""
-    encoding: str | None
-    force: bool
-    dry_run: bool
-
-
+@dataclass
 class Worker:
-    def __init__(self, order: Order, progress: Progress = silent) -> None:
-        self._order = order
-        self._model, self._tokenizer = load_model(**order.loading, progress=progress)
-        self._identity = identify(unwrap(self._model), self._tokenizer)
-        # Settings that suit no document at all are refused once, not for each.
-        settings = msgspec.structs.replace(order.recipe.settings, keep_recent=0)
-        lay_out(self._model.config, self._tokenizer, Document("a"), settings)
+    """Loads the weights only when it needs them, so that a document that does not fit is refused before."""
 
-    def run(self, job: Job, on_part: Callable[[float], None] = lambda share: None) -> FileResult:
-        """Whatever is wrong with this one document is its result. on_part hears the share of its parts that is done."""
-        start = time.perf_counter()
+    loading: Loading
+    dry_run: bool = False
+    progress: Progress = silent
+
+    def __post_init__(self) -> None:
+        self._name = str(self.loading.name or default_model())
+        self._config, self._tokenizer = load_tokenizer(self._name, self.loading.revision, self.progress)
+
+    def start(self, settings: Settings) -> ModelIdentity:
+        """Load the model. Settings that suit no document at all are refused here once, and not for each."""
+        lay_out(self._config, self._tokenizer, Document("a"), msgspec.structs.replace(settings, keep_recent=0))
+        return identify(self._model, self._tokenizer)
+
+    def run_all(
+        self, tasks: Iterable[Task], progress_of: Callable[[Task], Progress]
+    ) -> Iterator[tuple[Task, FileResult | KvpackError]]:
+        return ((task, self.run(task, progress_of(task))) for task in tasks)
+
+    def run(self, task: Task, progress: Progress = silent) -> FileResult | KvpackError:
+        """Whatever is wrong with this one document is its result."""
         try:
-            document = as_document(job.read(self._order.encoding))
-            if not self._order.force and (header := self._current(job, document)):
-                return _result(job, "unchanged", header)
-            if self._order.dry_run:
-                return self._forecast(job, document)
-            make_folder(job.pack.parent)
-            check_replaceable(job.pack, document, force=self._order.force)
-            pack = build_document(
-                self._model,
-                self._tokenizer,
-                document,
-                self._order.recipe,
-                collection=job.collection,
-                spool_folder=job.pack.parent,
-                progress=lambda stage, done, total: on_part(done / total) if stage == PARTS_STAGE else None,
-            )
-            pack.save(job.pack, force=self._order.force)
+            layouts = lay_out(self._config, self._tokenizer, task.document, task.recipe.settings)
+            return self._forecast(task, layouts) if self.dry_run else self._build(task, layouts, progress)
         except KvpackError as error:
-            return FileResult(job.name, job.pack, "failed", error=str(error))
+            return error
         except Exception as error:
             if not is_out_of_memory(error):
                 raise
-            return FileResult(job.name, job.pack, "failed", error=OUT_OF_MEMORY)
-        seconds = time.perf_counter() - start
-        return dataclasses.replace(_result(job, "built", pack.header), seconds=seconds, notes=document.notes)
+            return ModelError(OUT_OF_MEMORY)
 
-    def _current(self, job: Job, document: Document) -> Header | None:
-        """The header of the pack that is there, if it has this text, model and settings."""
-        try:
-            header = read_header(job.pack)
-        except PackError:
-            return None
-        recipe = self._order.recipe
-        source = source_of(document, keep_text=recipe.keep_text, collection=header.source.collection)
-        is_same = (header.source, header.fields, _asked(header.settings)) == (source, document.fields, recipe.settings)
-        return header if is_same and difference(header.model, self._identity) is None else None
+    def _build(self, task: Task, layouts: list[Layout], progress: Progress) -> FileResult:
+        model, start, path = self._model, time.perf_counter(), task.guard.path
+        contents = build_document(
+            model, task.document, layouts, task.source, task.recipe, spool_folder=path.parent, progress=progress
+        )
+        task.save(partial(write_contents, contents))
+        notes = task.notes
+        if len(layouts) > 1 and not task.recipe.keep_text:
+            notes += ("Without its text a pack of several parts cannot be searched. Ask it with --all.",)
+        return result_of(task.name, path, "built", contents.header, seconds=time.perf_counter() - start, notes=notes)
 
-    def _forecast(self, job: Job, document: Document) -> FileResult:
-        recipe = self._order.recipe
-        settings = recipe.settings
-        layouts = lay_out(self._model.config, self._tokenizer, document, settings)
-        labels = [source_of(document, keep_text=recipe.keep_text, collection=job.collection), document.fields]
-        size = size_by_ratio(layouts, self._identity, settings, keep_text=recipe.keep_text, labels=labels)
+    def _forecast(self, task: Task, layouts: list[Layout]) -> FileResult:
+        settings, labels = task.recipe.settings, [task.source, task.document.fields]
+        identity = identify(self._model, self._tokenizer)
+        size = size_by_ratio(layouts, identity, settings, keep_text=task.recipe.keep_text, labels=labels)
         return FileResult(
-            job.name,
-            job.pack,
+            task.name,
+            task.guard.path,
             "planned",
             tokens=sum(len(layout.token_ids) for layout in layouts),
             parts=len(layouts),
             bytes=min(size(settings.ratio), settings.max_size or size(settings.ratio)),
             seconds=sum(self._pace.build_seconds(len(layout.token_ids), settings) for layout in layouts),
-            notes=document.notes,
+            notes=task.notes,
         )
 
     @cached_property
+    def _model(self) -> Any:
+        options = {name: getattr(self.loading, name) for name in ("revision", "adapter", "device", "dtype")}
+        return unwrap(load_weights(self._name, self._config, **options, progress=self.progress))
+
+    @cached_property
     def _pace(self) -> Pace:
-        return Pace.measure(unwrap(self._model))
-
-
-def _asked(settings: Settings) -> Settings:
-    """As they were before a size or a fidelity chose the ratio."""
-    has_goal = settings.max_size is not None or settings.min_fidelity is not None
-    return msgspec.structs.replace(settings, ratio=1.0) if has_goal else settings
-
-
-def _result(job: Job, status: Any, header: Header) -> FileResult:
-    size = job.pack.stat().st_size
-    return FileResult(job.name, job.pack, status, header.num_tokens, len(header.parts), size, fidelity=header.fidelity)
+        return Pace.measure(self._model)

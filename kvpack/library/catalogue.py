@@ -1,6 +1,7 @@
 """Keep a search index true to the packs in some folders. The index is a cache: the packs can always rebuild it."""
 
 import dataclasses
+import hashlib
 import os
 import shutil
 import threading
@@ -12,20 +13,19 @@ from urllib.parse import quote
 import msgspec
 
 from kvpack.errors import PackError
-from kvpack.format.container import has_signature, list_tensor_files
+from kvpack.format.container import Stamp, list_tensor_files, may_be_pack, stamp_of
+from kvpack.format.header import ModelIdentity
 from kvpack.format.text import read_texts
 from kvpack.library.index import Index, Writer
 from kvpack.library.passages import Source
 from kvpack.progress import Progress
 
-INDEX_FOLDER = Path(".kvpack", "index-1")  # The number changes with the way that text is indexed.
+INDEX_FOLDER = Path(".kvpack", "index-2")  # The number changes with the way that text is indexed.
 # A folder that changed this lately may change again within one tick of its clock, and so is not yet trusted.
 _SETTLING_NANOSECONDS = 50_000_000
 # Up to this many files are all looked at before each search. Of more, only their folders and the files that are found.
 _ALWAYS_SCANNED = 1000
 _LOCK_SECONDS = 20
-
-Stamp = tuple[int, int, int]
 
 
 class Entry(msgspec.Struct, array_like=True):
@@ -35,6 +35,8 @@ class Entry(msgspec.Struct, array_like=True):
     stamp: Stamp
     num_parts: int = 0
     problem: str | None = None
+    model_key: str = ""
+    """Equal for packs whose headers describe their model alike."""
 
 
 class Catalogue:
@@ -48,12 +50,18 @@ class Catalogue:
         self._folders: dict[str, Stamp | None] = {}
         self._paths: dict[str, str] = {}
         self._entries: dict[str, Entry] = {}
+        self._unreadable: dict[str, str] = {}
 
     def entries(self) -> list[tuple[str, Entry]]:
         """Each file's path with its entry, by name."""
         with self._lock:
             self._refresh()
             return [(path, self._entries[key]) for key, path in self._paths.items()]
+
+    def unreadable_folders(self) -> dict[str, str]:
+        with self._lock:
+            self._refresh()
+            return dict(self._unreadable)
 
     def search(self, query: str, count: int) -> list[Source]:
         with self._lock:
@@ -97,6 +105,8 @@ class Catalogue:
         if self._index is None:
             if home is not None:
                 home.mkdir(parents=True, exist_ok=True)
+                for older in set(home.parent.glob("index-*")) - {home}:  # It would keep the text of deleted packs.
+                    shutil.rmtree(older, ignore_errors=True)
             self._index = Index(home)
             self._read_entries(self._index)
         folders, stamps = self._scan()
@@ -119,14 +129,17 @@ class Catalogue:
             stamp = stamp_of(folder)
             folders[folder] = stamp if stamp and stamp[0] < settled else None
 
-        self._paths, stamps, seen = {}, {}, set()
+        self._paths, self._unreadable, stamps, seen = {}, {}, {}, set()
         for number, root in enumerate(map(str, self._roots)):
             note(root)
-            for path in list_tensor_files(root, note) if Path(root).is_dir() else [root]:
-                if (stamp := stamp_of(path)) and (len(self._roots) == 1 or Path(path).resolve() not in seen):
+            files, unreadable = list_tensor_files(root, note) if os.path.isdir(root) else ([root], {})
+            self._unreadable |= unreadable
+            for path in files:
+                identity = os.path.realpath(path) if len(self._roots) > 1 else path
+                if (stamp := stamp_of(path)) and identity not in seen:
                     key = f"{number}/{quote(os.fsencode(path.removeprefix(root).lstrip(os.sep)))}"
                     self._paths[key], stamps[key] = path, stamp
-                    seen.update([Path(path).resolve()] if len(self._roots) > 1 else [])
+                    seen.add(identity)
         return folders, stamps
 
     def _try_to_write(self, index: Index, stamps: dict[str, Stamp]) -> bool:
@@ -151,7 +164,7 @@ class Catalogue:
     def _add(self, writer: Writer, key: str, stamp: Stamp) -> Entry:
         path = Path(self._paths[key])
         try:
-            if path not in self._roots and os.access(path, os.R_OK) and not has_signature(path):
+            if path not in self._roots and not may_be_pack(path):
                 return Entry(key, stamp)
             header, texts = read_texts(path)
         except (PackError, OSError) as error:
@@ -160,16 +173,11 @@ class Catalogue:
             return Entry(key, stamp)
         for index, text in enumerate(texts):
             writer.add(key, header, index, text)
-        return Entry(key, stamp, len(texts))
+        return Entry(key, stamp, len(texts), model_key=_model_key(header.model))
 
     def _read_entries(self, index: Index) -> None:
         self._entries = {entry.key: entry for entry in map(msgspec.json.Decoder(Entry).decode, index.notes())}
 
 
-def stamp_of(path: str | Path) -> Stamp | None:
-    """It changes whenever the file does: unlike the time of modification, no copy can set the time of change."""
-    try:
-        status = os.stat(path)  # noqa: PTH116 (Making a Path takes longer than the call.)
-    except OSError:
-        return None
-    return status.st_ctime_ns, status.st_mtime_ns, status.st_size
+def _model_key(model: ModelIdentity) -> str:
+    return hashlib.sha256(msgspec.json.encode(model)).hexdigest()[:16]

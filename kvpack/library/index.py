@@ -14,7 +14,7 @@ import tantivy
 from kvpack.format.header import Header, SourceInfo
 from kvpack.library.passages import Passage, Source, passages_of, source_of_part
 
-MAX_QUERY_WORDS = 256
+MAX_QUERY_WORDS = 4096  # Of those that the index has. Beyond that the commonest, which count least, are left out.
 PASSAGES_PER_PART = 3
 # What a part's second-best passage adds to the score of its best.
 SECOND_PASSAGE = 0.2
@@ -120,9 +120,10 @@ class Index:
 
     def search(self, query: str, count: int) -> Sequence[tuple[str, Source]]:
         """The best parts, each with its pack's key. The query is only ever words: it has no syntax."""
-        words = [*dict.fromkeys(_ANALYZER.analyze(_spaced(query)))][-MAX_QUERY_WORDS:]
-        terms = [(tantivy.Occur.Should, tantivy.Query.term_query(_SCHEMA, "words", word, "freq")) for word in words]
         searcher, limit = self._index.searcher(), 10 * count + 30
+        counts = {word: searcher.doc_freq("words", word) for word in dict.fromkeys(_ANALYZER.analyze(_spaced(query)))}
+        words = sorted(filter(counts.get, counts), key=counts.__getitem__)[:MAX_QUERY_WORDS]
+        terms = [(tantivy.Occur.Should, tantivy.Query.term_query(_SCHEMA, "words", word, "freq")) for word in words]
         parts: dict[tuple[str, int], list[tuple[float, _Found]]] = {}
         while terms:
             hits = searcher.search(tantivy.Query.boolean_query(terms), min(limit, searcher.num_docs + 1), False).hits

@@ -3,116 +3,132 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
-from pathlib import Path, PurePosixPath
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import msgspec
 
 from kvpack.errors import DocumentError
-from kvpack.format.container import SUFFIX
+from kvpack.format.container import SUFFIX, StrPath
 from kvpack.format.document import Document
-from kvpack.library.reading import (
-    HTML_SUFFIXES,
-    MARKDOWN_SUFFIXES,
-    STDIN,
-    UNREAD_SUFFIXES,
-    check_contents,
-    display_name,
-    is_pack,
-    read_document,
-    read_text,
-    storable,
-)
+from kvpack.format.header import SourceFile, SourceInfo
+from kvpack.format.provenance import encode_path, located, real
+from kvpack.library.reading import STDIN, check_contents, display_name, is_pack, read_document, read_text, storable
+from kvpack.library.selection import NOT_MATCHED, OTHER_TYPE, Selection, matches
 
-_TEXT = """txt text rst adoc org tex log csv tsv json jsonl yaml yml toml ini cfg xml sql py pyi js mjs jsx ts tsx
-java kt scala c h cc cpp cxx hpp cs go rs rb php swift m lua pl r jl sh bash ps1 css vue proto cu hs ml ex dart zig"""
-# Formats that cannot be read count too, so that their files are reported and not passed over.
-DOCUMENT_SUFFIXES = {
-    *(f".{suffix}" for suffix in _TEXT.split()),
-    *(".pdf", ".docx", *MARKDOWN_SUFFIXES, *HTML_SUFFIXES, *UNREAD_SUFFIXES),
-}
-RECORD_SUFFIXES = {".jsonl", ".ndjson"}
-_BARE_NAMES = {"README", "LICENSE", "NOTICE", "CHANGELOG", "Makefile", "Dockerfile"}
 _TOOL_FOLDERS = {"node_modules", "__pycache__"}
+NEVER_READ = "hidden, linked or not a document"
 
 
-@dataclass(frozen=True)
+class Origin(NamedTuple):
+    """The fields of a pack's source that say where it came from."""
+
+    file: SourceFile | None
+    collection: str | None
+    is_appended: bool
+
+
+@dataclass(frozen=True, eq=False)
 class Job:
     name: str
     """A file's path within the folder, or a record's id."""
     pack: Path
-    collection: str
-    size: int
-    origin: Path | Document | DocumentError
+    content: StrPath | Document | DocumentError
     """A file to read, a record, or what was wrong with one."""
+    file: Path | None
+    """The file that it comes from, located. None for standard input."""
+    collection: str | None = None
+    size: int = 0
+    is_record: bool = False
+    is_pack_named: bool = False
+    """Whether the user named this very pack, and not only its folder."""
+    rebuilds: SourceInfo | None = None
+    """The source of the pack whose text this is, which the new pack takes over."""
 
     def read(self, encoding: str | None) -> Document:
-        if isinstance(self.origin, DocumentError):
-            raise self.origin
-        if isinstance(self.origin, Document):
-            return self.origin
-        return msgspec.structs.replace(read_document(self.origin, encoding=encoding), name=self.name)
+        if isinstance(self.content, DocumentError):
+            raise self.content
+        if isinstance(self.content, Document):
+            return self.content
+        return msgspec.structs.replace(read_document(self.content, encoding=encoding), name=self.name)
+
+    def origin(self, sha256: str, encoding: str | None) -> Origin:
+        file: SourceFile | None = SourceFile(path="", sha256=sha256, is_record=self.is_record, encoding=encoding)
+        if self.rebuilds is not None:
+            file = self.rebuilds.file
+        if file is not None and self.file is not None:
+            file = msgspec.structs.replace(file, path=encode_path(self.file, real(self.pack).parent))
+        is_appended = self.rebuilds is not None and self.rebuilds.is_appended
+        return Origin(None if self.file is None else file, self.collection, is_appended)
 
 
-@dataclass(frozen=True)
-class Selection:
-    include: Sequence[str] = ()
-    exclude: Sequence[str] = ()
-    records: bool = False
-
-    def takes(self, name: str) -> bool:
-        if _matches(name, self.exclude):
-            return False
-        if self.include:
-            return _matches(name, self.include)
-        path = PurePosixPath(name)
-        suffixes = RECORD_SUFFIXES if self.records else DOCUMENT_SUFFIXES
-        return path.suffix.lower() in suffixes or (path.name in _BARE_NAMES and not self.records)
+def names_folder(output: StrPath) -> bool:
+    return os.path.isdir(output) or str(output).endswith(("/", os.sep))
 
 
-def _matches(name: str, patterns: Sequence[str]) -> bool:
-    """A pattern may match the whole path, or a file's or a folder's name in it. As in a shell, ** can be no folder."""
-    parts = name.lower().split("/")
-    stretches = ["/".join(parts[start:end]) for end in range(1, len(parts) + 1) for start in range(end)]
-    bare = [pattern.lower().removeprefix("./").rstrip("/") for pattern in patterns]
-    return any(fnmatchcase(stretch, pattern.replace("**/", "*")) for stretch in stretches for pattern in bare)
+def destination(beside: Path, output: StrPath | None) -> Path:
+    if output is None:
+        return beside
+    return Path(output, beside.name) if names_folder(output) else Path(output)
 
 
 def collection_of(source: Path) -> str:
-    return "stdin" if str(source) == STDIN else storable(source.resolve().name)
+    return "stdin" if str(source) == STDIN else storable(real(source).name)
 
 
 def records_folder(records: Path) -> Path:
     return records.with_name(f"{'stdin' if str(records) == STDIN else records.name}.packs")
 
 
-def folder_jobs(source: Path, output: Path, selection: Selection, encoding: str | None) -> tuple[list[Job], list[str]]:
-    """The jobs, and the names of the files that are passed over for their type."""
-    jobs, others, collection = [], [], collection_of(source)
+def folder_jobs(
+    source: Path, output: Path, subfolder: Path, collection: str, selection: Selection, chosen: Selection
+) -> tuple[list[Job], list[tuple[str, str]]]:
+    """The jobs, and the name of each file that is passed over, with the reason.
+
+    Names start with subfolder. chosen is the part of the selection that the user has just given, and so knows of.
+    """
+    jobs: list[Job] = []
+    ignored: list[tuple[str, str]] = []
+
+    def name_of(path: StrPath) -> str:
+        return storable((subfolder / os.path.relpath(path, source)).as_posix())
 
     def report(error: OSError) -> None:
         problem = DocumentError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.")
-        jobs.append(Job(storable(os.path.relpath(error.filename, source)), output, collection, 0, problem))
+        jobs.append(Job(name_of(error.filename), output, problem, None))
+
+    def ignore(name: str, reason: str) -> None:
+        if not chosen.leaves_out(name) and not Path(name).name.startswith(".kvpack"):
+            ignored.append((name, reason))
 
     for folder, subfolders, files in os.walk(source, onerror=report):
-        subfolders[:] = sorted(name for name in subfolders if name[0] != "." and name not in _TOOL_FOLDERS)
-        # Word keeps a lock file, named ~$..., beside an open document.
-        for path in (Path(folder, name) for name in sorted(files) if not name.startswith((".", "~$"))):
-            relative = path.relative_to(source)
-            name = storable(relative.as_posix())
-            if path.suffix == SUFFIX or (path.exists() and not path.is_file()) or is_pack(path):
+        for path in (Path(folder, name) for name in sorted(subfolders)):
+            if path.name[0] == "." or path.name in _TOOL_FOLDERS or path.is_symlink():
+                subfolders.remove(path.name)
+                ignore(f"{name_of(path)}/", NEVER_READ)
+        subfolders.sort()
+        for path in (Path(folder, name) for name in sorted(files)):
+            if path.suffix == SUFFIX or is_pack(path):
                 continue
-            if not selection.takes(name):
-                others += [name] * (not selection.include and not _matches(name, selection.exclude))
+            name, target = name_of(path), output / path.relative_to(source)
+            pack = target.with_name(target.name + SUFFIX)
+            # An earlier --include must not let the packs of other files go stale.
+            is_kept_up = not (selection.records or matches(name, selection.exclude)) and os.path.isfile(pack)
+            # Word keeps a lock file, named ~$..., beside an open document.
+            if path.name.startswith((".", "~$")) or (os.path.exists(path) and not os.path.isfile(path)):
+                ignore(name, NEVER_READ)
+            elif chosen.leaves_out(name) or (selection.leaves_out(name) and not is_kept_up):
+                ignore(name, NOT_MATCHED)
+            elif not selection.takes_type(name) and not is_kept_up:
+                ignore(name, OTHER_TYPE)
             elif selection.records:
-                jobs += record_jobs(path, records_folder(output / relative), collection, encoding)
+                jobs += record_jobs(path, records_folder(target), collection, selection.encoding)
             else:
-                size = path.stat().st_size if path.exists() else 0
-                jobs.append(Job(name, output / f"{relative}{SUFFIX}", collection, size, path))
-    return jobs, others
+                size = path.stat().st_size if os.path.exists(path) else 0
+                jobs.append(Job(name, pack, path, located(path), collection, size))
+    return jobs, ignored
 
 
 class _Record(msgspec.Struct):
@@ -122,11 +138,11 @@ class _Record(msgspec.Struct):
 
 def record_jobs(path: Path, output: Path, collection: str, encoding: str | None) -> Iterator[Job]:
     """JSON Lines of id, text and any other fields."""
-    source = STDIN if str(path) == STDIN else path
+    source, file = (STDIN, None) if str(path) == STDIN else (path, located(path))
     try:
         lines = read_text(source, encoding).split("\n")
     except DocumentError as error:
-        yield Job(storable(path.name), output, collection, 0, error)
+        yield Job(storable(path.name), output, error, file)
         return
     seen: dict[str, int] = {}
     for number, line in ((number, line) for number, line in enumerate(lines, 1) if line.strip()):
@@ -136,9 +152,9 @@ def record_jobs(path: Path, output: Path, collection: str, encoding: str | None)
             name = str(document.name)
             if seen.setdefault(name, number) != number:
                 raise DocumentError(f"{label} repeats the id {name!r} of line {seen[name]}. Give each record its own.")
-            yield Job(name, output / record_file(name), collection, len(document.text), document)
+            yield Job(name, output / record_file(name), document, file, collection, len(document.text), is_record=True)
         except DocumentError as error:
-            yield Job(label, output, collection, 0, error)
+            yield Job(label, output, error, file)
 
 
 def _read_record(line: str, label: str) -> Document:

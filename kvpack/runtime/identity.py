@@ -12,7 +12,7 @@ from accelerate.utils import align_module_device, has_offloaded_params
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from kvpack.errors import ModelError, ModelMismatchError
+from kvpack.errors import ModelError
 from kvpack.format.header import ModelIdentity
 from kvpack.runtime.architecture import architecture_of
 from kvpack.runtime.origin import origin_of
@@ -57,49 +57,6 @@ def identify(model: PreTrainedModel, tokenizer: Any) -> ModelIdentity:
         weight_layout=_sha256([label for label, _ in weights]),
         weight_samples=torch.cat([sample for _, sample in weights]).view(torch.uint8).numpy().tobytes(),
     )
-
-
-def check_identity(expected: ModelIdentity, actual: ModelIdentity) -> None:
-    if mismatch := difference(expected, actual):
-        raise ModelMismatchError(
-            f"This pack was built with {mismatch}. Use the pack's own model (pack.load_model(), or leave out -m), or "
-            "rebuild the pack with this one."
-        )
-
-
-def difference(first: ModelIdentity, second: ModelIdentity) -> str | None:
-    """The end of a sentence that names both, or None if they are the same model."""
-    if first.weight_layout != second.weight_layout or not _are_close(_samples(first), _samples(second)):
-        cause = "has other weights or another adapter"
-    elif _design(first) != _design(second) or not _are_close(_frequencies(first), _frequencies(second)):
-        cause = "has other attention or position settings"
-    elif first.tokenizer != second.tokenizer:
-        cause = "has a tokenizer with another vocabulary or chat template"
-    else:
-        return None
-    return f"{_revised(first)}, and {_revised(second)} {cause}"
-
-
-def _revised(identity: ModelIdentity) -> str:
-    return identity.label if identity.revision is None else f"{identity.label} ({identity.revision[:7]})"
-
-
-def _design(identity: ModelIdentity) -> tuple[Any, ...]:
-    tables = [len(table) for _, table in sorted(identity.frequencies.items())]
-    return identity.family, identity.heads, identity.head_size, identity.windows, identity.attention, tables
-
-
-def _samples(identity: ModelIdentity) -> Tensor:
-    return torch.frombuffer(bytearray(identity.weight_samples), dtype=torch.bfloat16).float()
-
-
-def _frequencies(identity: ModelIdentity) -> Tensor:
-    return torch.tensor([value for _, values in sorted(identity.frequencies.items()) for value in values])
-
-
-def _are_close(a: Tensor, b: Tensor) -> bool:
-    """Within one step of bfloat16, the coarsest precision, or of float16 near zero, where that is the coarser."""
-    return a.shape == b.shape and torch.allclose(a, b, rtol=2**-7 * 1.01, atol=2**-24, equal_nan=True)
 
 
 def _sample_weights(module: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:

@@ -18,7 +18,7 @@ class Names:
 
     def all(self) -> dict[str, Path]:
         """As the folder is now. A pack that cannot be searched is there too: it may have no text, and still answer."""
-        paths = sorted([*self._library.paths, *self._library.problems])
+        paths = sorted([*self._library.paths, *filter(os.path.isfile, self._library.problems)])
         return {LIBRARY: self._root} | {self.name_of(path): path for path in paths}
 
     def name_of(self, path: Path) -> str:

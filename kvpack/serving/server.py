@@ -12,9 +12,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvpack.api.library import Library
-from kvpack.errors import KvpackError, OptionError
+from kvpack.errors import KvpackError, OptionError, some_of
 from kvpack.extras import require_extra
 from kvpack.format.container import StrPath, read_header
+from kvpack.format.identity import check_identity, difference
 from kvpack.progress import Progress, silent
 from kvpack.serving.limits import Limits
 
@@ -43,11 +44,13 @@ def serve(
     device: str = "auto",
     dtype: str = "auto",
     on_ready: Callable[[str], None] = lambda url: None,
+    on_warning: Callable[[str], None] = lambda message: None,
     progress: Progress = silent,
 ) -> None:
     """Serve a folder of packs, or one, until SIGTERM or Ctrl-C. Requests that it has taken are then finished.
 
-    on_ready is given the base URL for clients. Port 0 takes any free one.
+    on_ready is given the base URL for clients. Port 0 takes any free one. Before that, on_warning hears of the packs
+    that will not answer.
     """
     require_extra("serve", "Serving")
     limits = Limits(max_batch, max_queue, max_prompt_tokens, max_new_tokens)
@@ -77,6 +80,9 @@ def serve(
         from kvpack.serving.names import Names
         from kvpack.serving.scheduler import Scheduler
 
+        for problem in library.problems.values():
+            on_warning(f"left out of the search: {problem}")
+        _check_models(library, *loaded, on_warning)
         favour_batches(loaded[0])
         library._shelf.max_bytes = max_memory or free_bytes(input_device(loaded[0])) // 2
         names = Names(library, Path(packs))
@@ -85,6 +91,21 @@ def serve(
         hosts = None if api_key or no_auth else {*_LOCAL_NAMES, host.lower(), address}
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
         _run(make_app(scheduler, names, limits, api_key, hosts), scheduler, listener, lambda: on_ready(url))
+
+
+def _check_models(library: Library, model: Any, tokenizer: Any, on_warning: Callable[[str], None]) -> None:
+    from kvpack.runtime.architecture import unwrap
+    from kvpack.runtime.identity import identify
+
+    running, groups = identify(unwrap(model), tokenizer), library.models
+    others = [(own, paths) for own, paths in groups if difference(own, running)]
+    if others and len(others) == len(groups):
+        check_identity(others[0][0], running, others[0][1][0])
+    for own, paths in others:
+        on_warning(
+            f"This server runs {running.label_with_revision}, and cannot answer from the packs that were built with "
+            f"{own.label_with_revision}: {some_of(paths)}. Rebuild them with -m {running.name}, or move them away."
+        )
 
 
 def _bind(host: str, port: int, *, is_guarded: bool) -> socket.socket:

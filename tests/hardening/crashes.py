@@ -18,7 +18,8 @@ from pathlib import Path
 import torch
 
 import kvpack
-from kvpack.api import pack as pack_module
+from kvpack.format.guard import Guard
+from kvpack.jobs import worker
 from tests.tiny import TEXT, tiny_model, tiny_tokenizer
 
 NEW = "Wombats dig under the pier."
@@ -50,6 +51,8 @@ def main(root, num_trials):
         each.save_pretrained(root / "model")
     loaded = kvpack.load_model(root / "model")
     kvpack.api.models.load_checked = lambda *args, **kwargs: loaded
+    worker.load_tokenizer = lambda *args: (loaded[0].config, loaded[1])
+    worker.load_weights = lambda *args, **kwargs: loaded[0]
     old, new = (kvpack.build(*loaded, text, effort="fast") for text in (TEXT, NEW))
     docs, packs = root / "docs", root / "packs"
     path = packs / "a.txt.safetensors"
@@ -86,8 +89,8 @@ def main(root, num_trials):
         if name == "index" or rng.random() < 0.3:
             die_in(rng.uniform(0, seconds))
         else:  # Saving is a small part of the time, and the only one at which a pack is touched.
-            write = pack_module.write_whole
-            pack_module.write_whole = lambda *args, **kwargs: die_in(rng.uniform(0, 0.004)) or write(*args, **kwargs)
+            write = Guard.write
+            Guard.write = lambda *args, **kwargs: die_in(rng.uniform(0, 0.004)) or write(*args, **kwargs)
         actions[name]()
 
     def cramped(name, size):

@@ -37,8 +37,8 @@ ALL = ["a.txt", "sub/b.md", "sub/deep/c.py"]
 
 
 def test_the_tree_is_mirrored_with_one_load_and_a_bad_file_fails_alone(docs, build, tmp_path, monkeypatch):
-    loads, load_model = [], worker.load_model
-    monkeypatch.setattr(worker, "load_model", lambda **options: loads.append(1) or load_model(**options))
+    loads, load = [], worker.load_weights
+    monkeypatch.setattr(worker, "load_weights", lambda *args, **options: loads.append(1) or load(*args, **options))
     (docs / "bad.pdf").write_text("%PDF-")
     (docs / "gone.txt").symlink_to("nowhere")
     assert build(docs, tmp_path / "packs") == dict.fromkeys(ALL, "built") | {"bad.pdf": "failed", "gone.txt": "failed"}
@@ -120,7 +120,7 @@ def test_a_pack_is_rebuilt_from_its_own_text_with_its_own_settings(docs, model_f
     options = {"model": str(model_folder), "system": "Be brief.", "effort": "fast"}
     (docs / "sub/b.md").write_text(f"# Ferry\n\n{TEXT * 4}")
     old = kvpack.build_file(docs / "sub/b.md", ratio=1, **options).path
-    expected = kvpack.build_file(docs / "sub/b.md", docs / "direct", ratio=0.1, **options).path
+    expected = kvpack.build_file(docs / "sub/b.md", docs / "sub/direct", ratio=0.1, **options).path
     assert kvpack.build_file(old, ratio=0.1).path == old and old.read_bytes() == expected.read_bytes()
 
 

@@ -1,0 +1,46 @@
+"""Which file a pack was built from. It is stored relative to the pack, so the two can move together."""
+
+import os
+import re
+from pathlib import Path
+from urllib.parse import quote, unquote
+
+from kvpack.format.header import Header
+
+
+def real(path: Path) -> Path:
+    """Unlike Path.resolve, this does not raise on a looped link."""
+    return Path(os.path.realpath(path))
+
+
+def located(file: Path) -> Path:
+    """With its folder's links resolved. A file that is itself a link is still known by its own name."""
+    return real(file.parent) / file.name
+
+
+def encode_path(path: Path, start: Path) -> str:
+    """A file's name need not be valid Unicode, so such bytes are escaped as in a URL."""
+    return re.sub("[%\udc80-\udcff]", lambda match: quote(os.fsencode(match[0])), os.path.relpath(path, real(start)))
+
+
+def decode_path(text: str, start: Path) -> Path:
+    relative = unquote(text, errors="surrogateescape").replace("\0", "\ufffd")
+    return Path(os.path.normpath(real(start) / relative))
+
+
+def source_path(pack: Path, header: Header) -> Path | None:
+    """Where the pack's source is, or was. None if the pack does not know."""
+    if header.source.file is not None:
+        return located(decode_path(header.source.file.path, real(pack).parent))
+    # Without a path, only a pack that stands beside its source under the same name is sure of it.
+    beside = located(pack.with_suffix(""))
+    return beside if Path(header.source.name or "").name == beside.name and beside.is_file() else None
+
+
+def is_gone(path: Path) -> bool:
+    """Not where it only cannot be seen."""
+    try:
+        path.lstat()
+    except OSError as error:
+        return isinstance(error, FileNotFoundError | NotADirectoryError)
+    return False

@@ -1,0 +1,114 @@
+"""Decide what one document needs: nothing, the slots of a stored pack under new labels, or a fit."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from kvpack.api.options import as_document
+from kvpack.errors import PackError
+from kvpack.format.guard import Guard
+from kvpack.format.header import Header, ModelIdentity, SourceFile, SourceInfo
+from kvpack.format.identity import difference
+from kvpack.format.provenance import is_gone, located
+from kvpack.format.text import digest, source_of
+from kvpack.jobs.recipes import follows, reads_alike, recipe_like
+from kvpack.jobs.stored import StoredPack, check_replaceable
+from kvpack.jobs.tasks import Task
+from kvpack.library.reading import read_document
+from kvpack.library.sources import Job
+
+
+class Decision(NamedTuple):
+    task: Task
+    old: StoredPack | None
+    """The pack that stands in its place."""
+    donor: StoredPack | None
+    """A pack that has the very slots that a fit would give."""
+
+    @property
+    def is_current(self) -> bool:
+        """Whether the old pack has all that the new one would."""
+        return self.old is not None and self.donor is self.old and self._has_labels(self.old.header, self.task.source)
+
+    @property
+    def only_learns_its_source(self) -> bool:
+        """Whether the old pack lacks nothing but the place of its source."""
+        if self.old is None or self.donor is not self.old:
+            return False
+        own = self.old.header.source
+        source = msgspec.structs.replace(self.task.source, file=own.file, collection=own.collection)
+        return self._has_labels(self.old.header, source)
+
+    def _has_labels(self, header: Header, source: SourceInfo) -> bool:
+        return (header.source, header.fields) == (source, self.task.document.fields)
+
+
+@dataclass
+class Decider:
+    packs: Mapping[Path, StoredPack]
+    given: Mapping[str, Any]
+    """The settings that the user gave."""
+    usual: Header | None
+    """A pack with the settings for new documents. None where settings are not taken from packs."""
+    root: Path | None
+    """The folder of documents, in a build of many."""
+    encoding: str | None
+    force: bool
+
+    def __post_init__(self) -> None:
+        self._by_text: dict[str, list[StoredPack]] = {}
+        self._appended_by_source: dict[str, list[StoredPack]] = {}
+        for pack in (pack for pack in self.packs.values() if pack.header.conversation is None):
+            source = pack.header.source
+            self._by_text.setdefault(source.sha256, []).append(pack)
+            if source.is_appended and source.file is not None:
+                self._appended_by_source.setdefault(source.file.sha256, []).append(pack)
+
+    def task_for(self, job: Job, guard: Guard) -> Task:
+        """Read the document. Raises if it cannot be read, or its pack may not be replaced."""
+        old, document = self.packs.get(located(job.pack)), as_document(job.read(self.encoding))
+        origin, notes = job.origin(digest(document.text), self.encoding), document.notes
+        if longer := self._with_appended_text(job, old, origin.file):
+            document = msgspec.structs.replace(read_document(longer.path), name=document.name, fields=document.fields)
+            origin = origin._replace(is_appended=True)
+            notes += (f"{job.name} keeps the text that was appended to its pack. --force builds it without that.",)
+        like = longer or old or next(iter(self._by_text.get(digest(document.text), ())), None)
+        recipe = recipe_like(self.usual and (like.header if like else self.usual), self.given)
+        if not self.force:
+            check_replaceable(job, old, document)
+            if longer and not recipe.keep_text:
+                raise PackError(f"{longer.path} holds appended text, which --no-text would lose. Use --force to do so.")
+            if old is not None and old.belongs_to_another(job) and not job.is_pack_named:  # The two are copies.
+                origin = origin._replace(file=old.header.source.file, collection=old.header.source.collection)
+        source = msgspec.structs.replace(source_of(document, keep_text=recipe.keep_text), **origin._asdict())
+        return Task(job.name, guard, document, source, recipe, notes)
+
+    def decide(self, task: Task, model: ModelIdentity | None) -> Decision:
+        old = self.packs.get(located(task.guard.path))
+
+        def serves(pack: StoredPack) -> bool:
+            return (
+                follows(pack.header, task.recipe, keeps_questions=self.usual is not None)
+                and reads_alike(pack.header, task.document)
+                and model is not None
+                and difference(pack.header.model, model) is None
+            )
+
+        candidates = [] if self.force else self._by_text.get(task.source.sha256, [])
+        return Decision(task, old, next(filter(serves, sorted(candidates, key=lambda pack: pack is not old)), None))
+
+    def _with_appended_text(self, job: Job, old: StoredPack | None, file: SourceFile | None) -> StoredPack | None:
+        """The pack of this very text that was appended to: in its place, or left behind when the file was renamed."""
+        if self.force or self.root is None or file is None:
+            return None
+        candidates = self._appended_by_source.get(file.sha256, [])
+        if old is not None:
+            return old if old in candidates and not old.belongs_to_another(job) else None
+        root = self.root
+        left = (
+            each for each in candidates if each.source and each.source.is_relative_to(root) and is_gone(each.source)
+        )
+        return next(left, None)

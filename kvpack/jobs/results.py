@@ -1,0 +1,31 @@
+"""What became of each document and pack of a build."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from kvpack.format.container import stamp_of
+from kvpack.format.header import Header
+
+Status = Literal["built", "reused", "unchanged", "failed", "ignored", "orphaned", "pruned", "planned"]
+
+
+@dataclass(frozen=True)
+class FileResult:
+    name: str
+    path: Path | None
+    """The pack."""
+    status: Status
+    """A dry run has "planned" for "built", with bytes and seconds estimated, and reuses and prunes nothing."""
+    tokens: int = 0
+    parts: int = 0
+    bytes: int = 0
+    seconds: float = 0.0
+    fidelity: float | None = None
+    error: str | None = None
+    notes: tuple[str, ...] = ()
+
+
+def result_of(name: str, path: Path, status: Status, header: Header, **more: Any) -> FileResult:
+    size = 0 if (stamp := stamp_of(path)) is None else stamp[2]
+    return FileResult(name, path, status, header.num_tokens, len(header.parts), size, fidelity=header.fidelity, **more)
