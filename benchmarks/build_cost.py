@@ -15,8 +15,8 @@ from fidelity import head_shares, layout_of
 
 import kvpack
 from kvpack.building.effort import EFFORTS
+from kvpack.engines.transformers.prefill import prefill
 from kvpack.matching.budget import slots_per_head
-from kvpack.runtime.prefill import prefill
 
 
 def seconds_of(function: Callable[[], object]) -> float:

@@ -8,8 +8,8 @@ import msgspec
 import torch
 import transformers
 
-from kvpack.library.questions import Question
-from kvpack.library.reading import read_text
+from kvpack.documents.questions import Question
+from kvpack.documents.reading import read_text
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 

@@ -18,19 +18,19 @@ from documents import SAMPLES, Document, make_parser, print_conditions, read_doc
 from report import Row, print_details
 
 import kvpack
-from kvpack.api.comparison import Contender, compare
-from kvpack.api.evaluation import only_part
-from kvpack.api.options import make_settings
 from kvpack.building.assembly import assemble_one
-from kvpack.building.compaction import choose_tokens
+from kvpack.building.compaction import choose_tokens, kept_slots
 from kvpack.building.effort import EFFORTS
 from kvpack.building.layout import Layout
-from kvpack.building.study import Study, study_part
+from kvpack.building.settings import make_settings
+from kvpack.building.study import study_part
+from kvpack.engines.transformers.cache import CACHE_ARGUMENT
+from kvpack.engines.transformers.context import Context
+from kvpack.engines.transformers.identity import identify
+from kvpack.engines.transformers.prefill import prefill
+from kvpack.evaluation.comparison import Contender, compare
+from kvpack.evaluation.evaluate import only_part
 from kvpack.matching.budget import slots_per_head
-from kvpack.runtime.cache import CACHE_ARGUMENT
-from kvpack.runtime.context import Context, SlotLayer
-from kvpack.runtime.identity import identify
-from kvpack.runtime.prefill import prefill
 
 PEERS = ("h2o", "paper", "paper-budgets", "kvzip", "expected-attention")
 # Where "paper-budgets" learns its fixed budget for each head. No benchmark asks about it.
@@ -81,26 +81,17 @@ def packs(subject: peers.Subject, effort: str, mixes: list[Mix], portable: bool,
             )
             kvpack.Pack(contents).save(path := Path(folder, "pack.safetensors"))
             pack = kvpack.load(path)
-            context = pack.prepare(model, tokenizer, "?")[CACHE_ARGUMENT].context
+            context = pack.prepare(model, tokenizer, "?")[CACHE_ARGUMENT].contexts[0]
             fields = {"method": effort, "bits": bits, "estimate": pack.fidelity}
             yield Contender("pack", ratio, context, path.stat().st_size, study_seconds + seconds), fields
             if evicts:
                 kept = choose_tokens(study, pack.header.settings)
                 yield (
-                    Contender("pack", ratio, evicted(study, kept), path.stat().st_size, study_seconds),
+                    Contender(
+                        "pack", ratio, study.context_with(kept_slots(study, kept)), path.stat().st_size, study_seconds
+                    ),
                     {"method": "eviction"},
                 )
-
-
-def evicted(study: Study, kept: torch.Tensor) -> Context:
-    """The tokens that a pack starts from, with their own keys and values, and nothing fitted."""
-    kept = torch.nn.functional.pad(kept, (study.span.start, 0), value=True)
-
-    def layer_of(index: int) -> SlotLayer:
-        heads = zip(study.full.keys[index], study.full.values[index], kept[index], strict=True)
-        return SlotLayer([(k[mask], v[mask], None) for k, v, mask in heads])
-
-    return study.full.context({index: layer_of(index) for index in study.layers})
 
 
 def head_shares(model: Any, tokenizer: Any, ratios: list[float]) -> dict[float, torch.Tensor]:

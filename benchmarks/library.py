@@ -18,11 +18,11 @@ from report import print_table
 
 import kvpack
 from kvpack.building.fidelity import ANSWER_TOKENS
-from kvpack.runtime.decoding import decode
-from kvpack.runtime.inputs import stop_ids
-from kvpack.runtime.prefill import prefill
-from kvpack.runtime.prompt import Prompt
-from kvpack.runtime.sampling import Sampling
+from kvpack.engines.transformers.decoding import decode
+from kvpack.engines.transformers.inputs import stop_ids
+from kvpack.engines.transformers.prefill import prefill
+from kvpack.engines.transformers.prompt import Prompt
+from kvpack.engines.transformers.sampling import Sampling
 
 WAYS = ("alone", "library", "quote", "rag", "long", "joined")
 RAG_PASSAGES = 3

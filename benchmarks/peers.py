@@ -18,12 +18,12 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from kvpack.building.layout import Layout
-from kvpack.matching.attention import Partial
+from kvpack.engines.transformers.context import Context, Queries, Recording
+from kvpack.engines.transformers.inputs import inputs_for
+from kvpack.engines.transformers.prefill import FullCache, prefill
+from kvpack.kernels.attention import Partial
+from kvpack.kernels.slots import Slots, concatenate, stack_heads
 from kvpack.matching.budget import keep_best
-from kvpack.matching.fit import Slots
-from kvpack.runtime.context import Context, Layer, Queries, SlotLayer
-from kvpack.runtime.inputs import inputs_for
-from kvpack.runtime.prefill import FullCache, prefill
 
 # Each peer's settings are the best of those that docs/benchmarks.md lists.
 H2O_RECENT_SHARE = 0.5
@@ -32,6 +32,8 @@ PRESS_SETTINGS: dict[str, dict[str, Any]] = {
     "kvzip": {"chunk_size": 256},
     "expected-attention": {"epsilon": 0.01},
 }
+
+Head = tuple[Tensor, Tensor, Tensor]  # Keys and values [S, D], and a bias [S].
 
 
 @dataclass(frozen=True)
@@ -47,38 +49,32 @@ class Subject:
         for keys, values in zip(self.full.keys, self.full.values, strict=True):
             yield from zip(keys[:, start:].float(), values[:, start:].float(), strict=True)
 
-    def context(self, slots: Iterable[Slots]) -> Context:
+    def context(self, heads: Iterable[Head]) -> Context:
         """The prefix, and then each head's slots."""
-        count, heads = len(self.document.prefix_ids), iter(slots)
-
-        def join(keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            k, v, bias = next(heads)
-            bias = torch.cat([bias.new_zeros(count), bias])
-            return torch.cat([keys[:count], k.to(keys)]), torch.cat([values[:count], v.to(values)]), bias
-
-        layers = [SlotLayer(list(map(join, *states))) for states in zip(self.full.keys, self.full.values, strict=True)]
-        return dataclasses.replace(self.full.context(), layers=layers)
+        pieces = [dataclasses.replace(Slots.exact(k[None], v[None]), bias=bias) for k, v, bias in heads]
+        prefix = self.full.slots(0, len(self.document.prefix_ids)).to(pieces[0].keys.device)
+        return self.full.before.then(concatenate(prefix, stack_heads(pieces)), self.full.num_tokens)
 
     def evict(self, kept: Tensor) -> Context:
         """kept is a mask [L, H, T]."""
         pairs = zip(self.heads(), kept.flatten(0, 1), strict=True)
-        return self.context(Slots(k[mask], v[mask], k.new_zeros(int(mask.sum()))) for (k, v), mask in pairs)
+        return self.context((k[mask], v[mask], k.new_zeros(int(mask.sum()))) for (k, v), mask in pairs)
 
     def queries(self, context: Context, token_ids: list[int]) -> list[Tensor]:
         """Each head's queries [G × N, D] when these tokens follow the context."""
-        listeners = [_Listener(layer) for layer in context.layers]
-        inputs = inputs_for(self.model, dataclasses.replace(context, layers=listeners), [token_ids])
+        listeners = {layer: _Listener() for layer in range(len(self.full.keys))}
+        inputs = inputs_for(self.model, dataclasses.replace(context, recording=Recording(listeners)), [token_ids])
         self.model.base_model(**inputs, use_cache=True)
-        return [q for listener in listeners for q in listener.q.float()]
+        return [q for listener in listeners.values() for q in torch.cat(listener.tiles, dim=2).flatten(1, 2).float()]
 
 
 class _Listener:
-    def __init__(self, layer: Layer) -> None:
-        self.layer = layer
+    def __init__(self) -> None:
+        self.tiles: list[Tensor] = []  # Each is [H, G, tokens, D].
 
-    def attend(self, queries: Queries, live: Partial) -> Tensor:
-        self.q = queries.q
-        return self.layer.attend(queries, live)
+    def attend(self, queries: Queries, rest: Partial) -> Partial:
+        self.tiles.append(queries.q.unflatten(1, (queries.module.num_key_value_groups, -1)))
+        return rest
 
 
 def prepare_h2o(subject: Subject) -> Callable[[int], Context]:
@@ -119,11 +115,11 @@ def prepare_paper(subject: Subject) -> Callable[[list[int]], Context]:
 
 def _match(
     q: Tensor, k: Tensor, v: Tensor, order: Tensor, peak: Tensor, mass: Tensor, output: Tensor, budget: int
-) -> Slots:
+) -> Head:
     """Weights within bounds that match the attention mass, and then values that match the output."""
     k, v = k[order[:budget]], v[order[:budget]]
     if budget in (0, len(order)):
-        return Slots(k, v, k.new_zeros(budget))
+        return k, v, k.new_zeros(budget)
     columns = (q @ k.T - peak).clamp(min=-30).exp()
     weights = _least_squares(columns, mass, torch.ones_like(k[:, :1])).clamp(*PAPER_WEIGHT_RANGE)
     direction = torch.ones_like(weights)
@@ -132,7 +128,7 @@ def _match(
     for _ in range(2):
         weights = (weights - columns.T @ (columns @ weights - mass) / direction.norm()).clamp(*PAPER_WEIGHT_RANGE)
     columns *= weights.T
-    return Slots(k, _least_squares(columns / columns.sum(dim=1, keepdim=True), output, v), weights[:, 0].log())
+    return k, _least_squares(columns / columns.sum(dim=1, keepdim=True), output, v), weights[:, 0].log()
 
 
 def _least_squares(left: Tensor, right: Tensor, start: Tensor) -> Tensor:

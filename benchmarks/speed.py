@@ -18,11 +18,11 @@ from fidelity import layout_of
 from transformers import DynamicCache
 
 import kvpack
-from kvpack.api.options import make_settings
 from kvpack.building.assembly import assemble_one
+from kvpack.building.settings import make_settings
 from kvpack.building.study import study_part
-from kvpack.runtime.cache import CACHE_ARGUMENT
-from kvpack.runtime.prompt import Prompt
+from kvpack.engines.transformers.cache import CACHE_ARGUMENT
+from kvpack.engines.transformers.prompt import Prompt
 
 RATIOS = (1, 0.2, 0.05)
 BATCH = 16

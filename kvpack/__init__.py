@@ -16,60 +16,62 @@ from kvpack.errors import (
 )
 
 if TYPE_CHECKING:
-    from kvpack.api.answers import Answer
-    from kvpack.api.build import build
-    from kvpack.api.chat import Chat
-    from kvpack.api.comparison import Outcome, Score
-    from kvpack.api.composition import Composition, compose
-    from kvpack.api.drafts import AnswerStream
-    from kvpack.api.evaluation import Evaluation, evaluate, sweep
-    from kvpack.api.library import Library
-    from kvpack.api.models import load_model
-    from kvpack.api.pack import Pack, load
-    from kvpack.api.part import Part
-    from kvpack.export.asking import LlamaState
-    from kvpack.export.files import ExportResult, export_file
+    from kvpack.asking.answers import Answer
+    from kvpack.asking.chat import Chat
+    from kvpack.asking.llama_state import LlamaState
+    from kvpack.asking.parts import Part
+    from kvpack.asking.session import Session
+    from kvpack.asking.streams import AnswerStream
+    from kvpack.doctor.checkup import Checkup, check_up
+    from kvpack.documents.passages import Passage, Source
+    from kvpack.documents.questions import Question, read_questions
+    from kvpack.documents.reading import read_document
+    from kvpack.engines.transformers.hooks import detach
+    from kvpack.engines.transformers.loading import load_model
+    from kvpack.evaluation.comparison import Outcome, Score
+    from kvpack.evaluation.evaluate import Evaluation, evaluate, sweep
     from kvpack.format.container import find_packs, read_header
     from kvpack.format.document import Document, Heading
     from kvpack.format.header import Header
+    from kvpack.jobs.exporting import ExportResult, export_file
     from kvpack.jobs.files import BuildResult, append_file, build_file
     from kvpack.jobs.folders import build_folder
     from kvpack.jobs.freshness import check_sources
     from kvpack.jobs.results import FileResult
-    from kvpack.library.passages import Passage, Source
-    from kvpack.library.questions import Question, read_questions
-    from kvpack.library.reading import read_document
-    from kvpack.runtime.hooks import detach
+    from kvpack.packs.composition import Composition, compose
+    from kvpack.packs.library import Library
+    from kvpack.packs.pack import Pack, build, load
     from kvpack.serving.server import serve
 
 __version__ = "0.1.0"
 
 # Imported on first use, since most of them bring in torch, which takes seconds.
 _MODULES = {
-    "api.answers": ("Answer",),
-    "api.drafts": ("AnswerStream",),
-    "api.build": ("build",),
-    "api.chat": ("Chat",),
-    "api.comparison": ("Outcome", "Score"),
-    "api.composition": ("Composition", "compose"),
-    "api.evaluation": ("Evaluation", "evaluate", "sweep"),
+    "asking.answers": ("Answer",),
+    "asking.streams": ("AnswerStream",),
+    "asking.session": ("Session",),
+    "doctor.checkup": ("Checkup", "check_up"),
+    "asking.chat": ("Chat",),
+    "evaluation.comparison": ("Outcome", "Score"),
+    "packs.composition": ("Composition", "compose"),
+    "evaluation.evaluate": ("Evaluation", "evaluate", "sweep"),
     "jobs.files": ("BuildResult", "append_file", "build_file"),
     "jobs.folders": ("build_folder",),
     "jobs.freshness": ("check_sources",),
     "jobs.results": ("FileResult",),
-    "api.library": ("Library",),
-    "api.models": ("load_model",),
-    "api.pack": ("Pack", "load"),
-    "api.part": ("Part",),
-    "export.asking": ("LlamaState",),
-    "export.files": ("ExportResult", "export_file"),
+    "packs.library": ("Library",),
+    "engines.transformers.loading": ("load_model",),
+    "packs.pack": ("Pack", "build", "load"),
+    "asking.parts": ("Part",),
+    "asking.llama_state": ("LlamaState",),
+    "jobs.exporting": ("ExportResult", "export_file"),
     "format.container": ("find_packs", "read_header"),
     "format.document": ("Document", "Heading"),
     "format.header": ("Header",),
-    "library.passages": ("Passage", "Source"),
-    "library.questions": ("Question", "read_questions"),
-    "library.reading": ("read_document",),
-    "runtime.hooks": ("detach",),
+    "documents.passages": ("Passage", "Source"),
+    "documents.questions": ("Question", "read_questions"),
+    "documents.reading": ("read_document",),
+    "engines.transformers.hooks": ("detach",),
     "serving.server": ("serve",),
 }
 
@@ -78,6 +80,7 @@ __all__ = [
     "AnswerStream",
     "BuildResult",
     "Chat",
+    "Checkup",
     "Composition",
     "Document",
     "DocumentError",
@@ -102,12 +105,14 @@ __all__ = [
     "Passage",
     "Question",
     "Score",
+    "Session",
     "Source",
     "append_file",
     "build",
     "build_file",
     "build_folder",
     "check_sources",
+    "check_up",
     "compose",
     "detach",
     "evaluate",

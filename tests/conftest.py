@@ -17,6 +17,11 @@ def tokenizer():
     return tiny_tokenizer()
 
 
+@pytest.fixture(params=["auto", "gpu"], ids=["cpu path", "gpu path"])
+def kernels(request, monkeypatch):
+    monkeypatch.setenv("KVPACK_KERNELS", request.param)
+
+
 @pytest.fixture
 def model():
     return tiny_model()

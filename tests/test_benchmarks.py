@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.export.engine import llama_server, needs_engine, write_gguf
+from tests.engines.llama_server import llama_server, needs_engine, write_gguf
 from tests.tiny import QUESTIONS, TEXT, tiny_model
 
 FOLDER = Path(__file__).parents[1] / "benchmarks"

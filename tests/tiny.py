@@ -4,7 +4,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from kvpack.runtime.cache import CACHE_ARGUMENT
+from kvpack.engines.transformers.cache import CACHE_ARGUMENT
 
 TEXT = (
     "The Orrin ferry leaves at 7:40 from pier two. Captain Idra Vell has sailed it for nineteen years.\n\n"
@@ -85,3 +85,7 @@ def next_logits(pack, model, tokenizer, question=QUESTIONS[0]):
 
 def cache_of(inputs):
     return inputs[CACHE_ARGUMENT]
+
+
+def slots_of(pack, part=0):
+    return pack._contents.parts[part]().slots()

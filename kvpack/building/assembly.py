@@ -9,7 +9,10 @@ import torch
 from kvpack.building.compaction import compact
 from kvpack.building.fidelity import fidelity_of, mean_kl
 from kvpack.building.layout import Layout
-from kvpack.building.study import Study, evaluating
+from kvpack.building.study import Study
+from kvpack.engines.transformers.context import Context
+from kvpack.engines.transformers.evaluating import evaluating
+from kvpack.engines.transformers.placement import place
 from kvpack.format.document import Document
 from kvpack.format.file import Contents
 from kvpack.format.header import (
@@ -32,8 +35,6 @@ from kvpack.format.tensors import (
 )
 from kvpack.format.text import source_of
 from kvpack.progress import Progress, silent
-from kvpack.runtime.context import Context
-from kvpack.runtime.placement import place
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ def assemble_one(study: Study, settings: Settings) -> Contents:
 def fit_part(study: Study, settings: Settings, *, keep_text: bool = True, progress: Progress = silent) -> FittedPart:
     layout = study.layout
     with evaluating(study.model):
-        tensors = compact(study, settings, progress).tensors(settings.bits)
+        tensors = PartTensors.of(compact(study, settings, progress), settings.bits)
         progress("Measuring fidelity", 0, 1)
         context = place(
             stored_prefix(study, settings.bits),
@@ -84,6 +85,7 @@ def fit_part(study: Study, settings: Settings, *, keep_text: bool = True, progre
             num_document_tokens=len(layout.token_ids),
             frequencies=study.identity.frequencies,
             dtype=study.model.dtype,
+            device=study.full.keys[0].device,
         )
         estimate = estimate_of(study, context)
         progress("Measuring fidelity", 1, 1)

@@ -1,90 +1,121 @@
 """Steps 3 to 7 over a whole study: choose the slots and fit them."""
 
-from functools import partial
-from itertools import product
-
 import torch
 from torch import Tensor
 
 from kvpack.building.distillation import distil
-from kvpack.building.stretch import Stretch
-from kvpack.building.study import Head, Study
+from kvpack.building.study import HeadGroup, Study
 from kvpack.errors import ModelError
 from kvpack.format.header import Settings
 from kvpack.format.quantised import decode_keys, encode_keys
+from kvpack.kernels.slots import Slots, stack_heads
 from kvpack.matching.budget import FLOOR, keep_best, slots_per_head
-from kvpack.matching.cluster import cluster_head
-from kvpack.matching.fit import DAMPING, Slots, fit_head, join
-from kvpack.matching.refine import refine_head
+from kvpack.matching.cluster import MASS_QUERIES, cluster_heads
+from kvpack.matching.fit import DAMPING, fit_heads
+from kvpack.matching.heads import Heads
+from kvpack.matching.refine import refine_heads
 from kvpack.progress import Progress
 
 # Shares of a head's tokens. One that keeps very few spreads its attention, and is served best by clusters. One that
 # keeps half is close to exact already, and is the slowest to refine.
 CLUSTER_BELOW = 0.05
 REFINE_BELOW = 0.5
-DAMP_MORE_ABOVE = 0.05  # A ratio.
-# What a head costs whatever its size, in slots. It only paces the progress bar.
-_HEAD_OVERHEAD = 200
+DAMP_MORE_ABOVE_RATIO = 0.05
 
 
-def compact(study: Study, settings: Settings, progress: Progress) -> Stretch:
-    """The slots of the layout's tokens, on the CPU."""
-    kept, span = choose_tokens(study, settings), study.span
-    heads = list(product(range(kept.shape[0]), range(kept.shape[1])))
-    origins = {head: kept[head].nonzero()[:, 0] for head in heads}
-    total, done = int(kept.sum()) + _HEAD_OVERHEAD * len(heads), 0
-    progress("Fitting the slots", done, total)
-    fitted, refined = {}, []
-    for head in heads:
-        positions = span.start + origins[head]
-        fitted[head] = study.slots_at(head, positions[positions < span.stop])
-        if head[0] in study.layers and (count := len(fitted[head].keys)):
-            fitted[head] = _fit(study, head, positions[:count], settings)
-            if _is_refined(count / (span.stop - span.start), settings):
-                refined.append(head)
-        done += len(positions) + _HEAD_OVERHEAD
-        progress("Fitting the slots", done, total)
-    if refined and study.effort.distil_steps:
-        fitted |= distil(study, fitted, refined, settings, progress)
-    recent = {head: study.slots_at(head, span.start + origins[head][len(fitted[head].keys) :]) for head in heads}
-    slots = [Slots(*(tensor.cpu() for tensor in join(fitted[head], recent[head]))) for head in heads]
-    if not all(tensor.isfinite().all() for head in slots for tensor in head):
-        raise ModelError(f"The model overflowed in {study.model.dtype} on the probes. Use bfloat16 or float32.")
-    return Stretch(study.full.architecture, slots, list(origins.values()), len(study.layout.token_ids))
+def compact(study: Study, settings: Settings, progress: Progress) -> Slots:
+    """The slots of the layout's tokens, in float32 on the CPU. Their origins count from its first token."""
+    kept, num_tokens = choose_tokens(study, settings), study.span.stop - study.span.start
+    slots, counts = kept_slots(study, kept), kept[..., :num_tokens].sum(dim=2).flatten().tolist()
+    # The recent tokens, which stand last in each head, and the sliding layers stay as they are.
+    sizes = {head: counts[head] for head in study.heads if counts[head]}
+    lossy = {head: size for head, size in sizes.items() if size < num_tokens}
+    most_refined = num_tokens if settings.portable else REFINE_BELOW * num_tokens
+    refined = study.groups(slots, {head: size for head, size in lossy.items() if size < most_refined})
+    solved = study.groups(slots, {head: size for head, size in lossy.items() if size >= most_refined})
+    fitter = _Fitter(study, settings, slots)
 
-
-def _fit(study: Study, head: Head, positions: Tensor, settings: Settings) -> Slots:
-    layer, slots, span = study.layers[head[0]], study.slots_at(head, positions), study.span
-    share = len(positions) / (span.stop - span.start)
-    if share == 1 and not settings.fits_rounding:
-        return slots
-    references = layer.references.head(head[1], slots.keys.device)
-    num_steps, generator = study.effort.refine_steps, torch.Generator().manual_seed(settings.seed)
-    damping = DAMPING * min(max(settings.ratio / DAMP_MORE_ABOVE, 1), study.effort.most_damping)
-    if share < CLUSTER_BELOW:
-        k, v, _ = study.slots_at(head, span)
-        seeds = (positions - span.start).to(k.device)
-        slots = cluster_head(references, k, v, layer.scores[head[1]], seeds, layer.softcap)
-    if share < 1:
-        slots = fit_head(references, slots, layer.softcap, damping)
-    refine = partial(
-        refine_head, references, generator=generator, softcap=layer.softcap, has_bias=not settings.portable
-    )
-    if _is_refined(share, settings):
-        slots = refine(slots, num_steps)
+    steps = [(group, True, False) for group in refined] + [(group, False, False) for group in solved]
     if settings.fits_rounding:
-        # Round the keys first, so that bias and values can make up for it. The recent keys share their range.
-        keys = join(slots, study.slots_at(head, slice(span.stop, None))).keys
-        rounded = decode_keys(*encode_keys(keys, settings.bits), settings.bits)[: len(positions)]
-        slots = slots._replace(keys=rounded)
-        if share < REFINE_BELOW:  # Least squares would undo the refinement.
-            return refine(slots, num_steps // 2, moves_keys=False)
-        return fit_head(references, slots, layer.softcap, damping)
+        exact = study.groups(slots, {head: size for head, size in sizes.items() if head not in lossy})
+        steps += [(group, True, True) for group in refined] + [(group, False, True) for group in solved + exact]
+    progress("Fitting the slots", 0, len(steps) + 1)
+    fitter.cluster({head: size for head, size in lossy.items() if size < CLUSTER_BELOW * num_tokens})
+    for done, (group, is_refined, is_rounded) in enumerate(steps, 1):
+        progress("Fitting the slots", done, len(steps) + 1)
+        (fitter.make_up_for_rounding if is_rounded else fitter.fit)(group, is_refined)
+    progress("Fitting the slots", len(steps) + 1, len(steps) + 1)
+    if refined and study.effort.distil_steps:
+        slots = distil(study, slots, refined, settings, progress)
+    if not all(tensor.isfinite().all() for tensor in (slots.keys, slots.values, slots.bias)):
+        raise ModelError(f"The model overflowed in {study.model.dtype} on the probes. Use bfloat16 or float32.")
     return slots
 
 
-def _is_refined(share: float, settings: Settings) -> bool:
-    return share < (1 if settings.portable else REFINE_BELOW)
+class _Fitter:
+    """Changes the slots in place, a group of heads at a time."""
+
+    def __init__(self, study: Study, settings: Settings, slots: Slots) -> None:
+        self._study, self._settings, self._slots = study, settings, slots
+        self._generator = torch.Generator().manual_seed(settings.seed)
+        self._damping = DAMPING * min(max(settings.ratio / DAMP_MORE_ABOVE_RATIO, 1), study.effort.max_damping_factor)
+        self._rounded_keys: Tensor | None = None
+
+    def cluster(self, sizes: dict[int, int]) -> None:
+        """A layer at a time, since each head's clusters are made from all its tokens."""
+        study, num_heads = self._study, self._study.full.architecture.num_heads
+        for layer in sorted({head // num_heads for head in sizes}):
+            heads = [head for head in sizes if head // num_heads == layer]
+            for some in study.in_tiles(heads, MASS_QUERIES * (study.span.stop - study.span.start)):
+                group, own = (
+                    study.group(self._slots, {head: sizes[head] for head in some}),
+                    torch.tensor(some) % num_heads,
+                )
+                k, v = (states[layer][own, study.span].float() for states in (study.full.keys, study.full.values))
+                seeds, is_real = self._slots.origins[group.slots.places].to(k.device), group.slots.is_real.to(k.device)
+                scores = study.scores.flatten(0, 1)[group.rows].to(k.device)
+                clusters = cluster_heads(study.references_of(group), k, v, scores, seeds, is_real, study.softcap)
+                group.slots.write(self._slots, clusters)
+
+    def fit(self, group: HeadGroup, is_refined: bool) -> None:
+        heads = self._solve(group, group.slots.read(self._slots, group.device))
+        group.slots.write(self._slots, self._refine(group, heads, moves_keys=True) if is_refined else heads)
+
+    def make_up_for_rounding(self, group: HeadGroup, is_refined: bool) -> None:
+        """Round the keys as the file will, and let bias and values make up for that."""
+        if self._rounded_keys is None:
+            bits = self._settings.bits
+            self._rounded_keys = decode_keys(encode_keys(self._slots, bits), self._slots.heads, bits)
+        keys = self._rounded_keys[group.slots.places].to(group.device)
+        heads = group.slots.read(self._slots, group.device)._replace(keys=keys)
+        # Least squares would undo a refinement.
+        heads = self._refine(group, heads, moves_keys=False) if is_refined else self._solve(group, heads)
+        group.slots.write(self._slots, heads)
+
+    def _solve(self, group: HeadGroup, heads: Heads) -> Heads:
+        return fit_heads(self._study.references_of(group), heads, self._study.softcap, self._damping)
+
+    def _refine(self, group: HeadGroup, heads: Heads, *, moves_keys: bool) -> Heads:
+        study, num_steps = self._study, self._study.effort.refine_steps
+        return refine_heads(
+            study.references_of(group),
+            None if study.checks is None else study.checks.of_heads(group.rows, group.device),
+            heads,
+            num_steps if moves_keys else num_steps // 2,
+            self._generator,
+            study.softcap,
+            moves_keys=moves_keys,
+            has_bias=not self._settings.portable,
+        )
+
+
+def kept_slots(study: Study, kept: Tensor) -> Slots:
+    """The tokens of a mask [L, H, T] with their own keys and values, in float32 on the CPU."""
+    start, layers = study.span.start, []
+    for keys, values, mask in zip(study.full.keys, study.full.values, kept, strict=True):
+        own = slice(start, start + mask.shape[1])
+        layers.append(Slots.exact(keys[:, own], values[:, own]).where(mask.flatten()).to("cpu", torch.float32))
+    return stack_heads(layers)
 
 
 def choose_tokens(study: Study, settings: Settings) -> Tensor:
@@ -95,9 +126,7 @@ def choose_tokens(study: Study, settings: Settings) -> Tensor:
     for layer in range(architecture.num_layers):
         kept[layer, :, max(0, study.full.first_visible(layer) - num_prefix) :] = True
     if (per_head := slots_per_head(settings.ratio, num_tokens)) < num_tokens:
-        scores = torch.stack([study.layers[layer].scores.cpu() for layer in architecture.full_layers])
-        num_slots = (per_head - study.layout.num_recent) * len(scores) * architecture.num_heads
-        kept[architecture.full_layers, :, : scores.shape[-1]] = keep_best(
-            scores, num_slots, 1 if settings.portable else FLOOR
-        )
+        num_slots = (per_head - study.layout.num_recent) * len(study.heads)
+        best = keep_best(study.scores, num_slots, 1 if settings.portable else FLOOR)
+        kept[architecture.full_layers, :, : best.shape[-1]] = best
     return kept

@@ -11,13 +11,12 @@ from tokenizers.decoders import DecodeStream
 from kvpack.building.assembly import assemble, finish_part
 from kvpack.building.history import History
 from kvpack.building.layout import Layout
-from kvpack.building.stretch import Stretch
+from kvpack.engines.transformers.prompt import Prompt
 from kvpack.format.document import Document
 from kvpack.format.file import Contents
 from kvpack.format.header import ConversationInfo, ModelIdentity, Settings
+from kvpack.format.tensors import PartTensors
 from kvpack.format.text import source_of
-from kvpack.runtime.architecture import Architecture
-from kvpack.runtime.prompt import Prompt
 
 
 def stored(
@@ -38,14 +37,14 @@ def stored(
     pieces = [decoder.step(tokenizer.backend_tokenizer, token) or "" for token in history.token_ids]
     document = Document("".join(pieces), "conversation")
     layout = Layout(document.text, None, Prompt(tokenizer), [], list(history.token_ids), list(map(len, pieces)), 0)
-    tensors = history.slots.tensors(settings.bits)
+    tensors = PartTensors.of(history.slots, settings.bits)
     part = finish_part(tensors, layout, history.estimate, settings.ratio, kind="conversation")
     contents = assemble(model, settings, document, source_of(document), first.prefix, [part], info)
     return dataclasses.replace(contents, documents=documents)
 
 
-def restored(contents: Contents, architecture: Architecture, dtype: torch.dtype) -> History:
+def restored(contents: Contents, dtype: torch.dtype) -> History:
     info, part, tensors = contents.header.conversation, contents.header.parts[0], contents.parts[0]()
     assert info is not None and tensors.token_ids is not None
-    slots = Stretch.stored(tensors, architecture, part.tokens, dtype)
+    slots = tensors.slots().to(dtype=dtype)
     return History(slots, tensors.token_ids.tolist(), info.ends, info.compacted, part.estimate)

@@ -8,16 +8,16 @@ import torch
 from transformers import PreTrainedModel
 
 from kvpack.building.effort import effort_for
-from kvpack.building.study import evaluating
+from kvpack.engines.transformers.architecture import architecture_of
+from kvpack.engines.transformers.decoding import decode
+from kvpack.engines.transformers.evaluating import evaluating
+from kvpack.engines.transformers.prefill import prefill
+from kvpack.engines.transformers.sampling import Sampling
 from kvpack.format.header import Settings
-from kvpack.runtime.architecture import architecture_of
-from kvpack.runtime.decoding import decode
-from kvpack.runtime.prefill import prefill
-from kvpack.runtime.sampling import Sampling
 
 _TRIAL_TOKENS, _TRIAL_STEPS, _TRIAL_BATCH = 256, 3, 16
 _QUESTION_TOKENS = 22
-# Against a model's pass over one token, as fitted to timed builds on a CPU.
+# These costs were fitted to timed builds on a CPU. Their unit is the model's pass over one token.
 _RECORDING = 2.2  # Attention costs this many times more while it is recorded.
 _REFINE_STEP, _FIT = 55, 1100
 _SEARCH_FITS = 6
@@ -47,7 +47,7 @@ class Pace:
         effort, attention = effort_for(settings.effort, num_tokens), num_tokens / self.crossover
         turn = _QUESTION_TOKENS + effort.answer_tokens
         quoted = effort.quoted_share * num_tokens * (1 + _QUESTION_TOKENS / (1.5 * effort.passage_tokens))
-        probed = quoted + turn * (effort.num_answered + effort.num_sampled + effort.num_held_back)
+        probed = quoted + turn * (effort.num_answered + effort.num_sampled + effort.num_checks + effort.num_held_back)
         fit = _FIT + _REFINE_STEP * effort.refine_steps + turn * (effort.num_held_back + 10 * effort.distil_steps)
         tokens = num_tokens * (1 + attention / 2) + probed * (1 + _RECORDING * attention)
         tokens += fit * (1 if settings.min_fidelity is None else _SEARCH_FITS)

@@ -15,6 +15,7 @@ class Effort:
     num_sampled: int
     answer_tokens: int
     """The longest answer to a probe, a held-back one included."""
+    num_checks: int
     num_held_back: int
     prior: float
     """The share of a head's typical energy that every token is given, for the questions that no probe foresaw."""
@@ -22,8 +23,8 @@ class Effort:
     """The reference queries kept for each head, unless more tokens than that are quoted."""
     refine_steps: int
     distil_steps: int
-    most_damping: float = 1
-    """Against the usual. Where probes are sparse, a fit of many slots needs more, or it learns their noise."""
+    max_damping_factor: float = 1
+    """The most that the default damping is multiplied by. With sparse probes, many slots would learn their noise."""
 
 
 EFFORTS = {
@@ -34,6 +35,7 @@ EFFORTS = {
         num_answered=4,
         num_sampled=0,
         answer_tokens=16,
+        num_checks=4,
         num_held_back=8,
         prior=0.2,
         references=1536,
@@ -47,6 +49,7 @@ EFFORTS = {
         num_answered=20,
         num_sampled=0,
         answer_tokens=16,
+        num_checks=4,
         num_held_back=10,
         prior=0.03,
         references=3072,
@@ -60,6 +63,7 @@ EFFORTS = {
         num_answered=32,
         num_sampled=48,
         answer_tokens=32,
+        num_checks=12,
         num_held_back=12,
         prior=0.01,
         references=8192,
@@ -71,7 +75,7 @@ EFFORTS = {
 # A long text compacts better, and each of its probes costs more.
 LONG_TOKENS = 2048
 _WHEN_LONG = {
-    "fast": replace(EFFORTS["fast"], quoted_share=1 / 6, answer_tokens=12, prior=0.3, most_damping=4),
+    "fast": replace(EFFORTS["fast"], quoted_share=1 / 6, answer_tokens=12, prior=0.3, max_damping_factor=4),
     "standard": replace(
         EFFORTS["standard"],
         passage_tokens=48,
@@ -79,7 +83,7 @@ _WHEN_LONG = {
         num_answered=8,
         prior=0.1,
         refine_steps=14,
-        most_damping=4,
+        max_damping_factor=4,
     ),
     "best": EFFORTS["best"],
 }

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from kvpack.runtime.context import Context
-from kvpack.runtime.decoding import run, turns_behind
-from kvpack.runtime.inputs import inputs_for
-from kvpack.runtime.sampling import Sampling
+from kvpack.engines.transformers.context import Context
+from kvpack.engines.transformers.decoding import run, turns_behind
+from kvpack.engines.transformers.inputs import inputs_for
+from kvpack.engines.transformers.sampling import Sampling
 
 ANSWER_TOKENS = 32
 LESSON_TOKENS = 64
@@ -50,7 +50,7 @@ class Lesson:
 
 def write_answers(
     model: PreTrainedModel,
-    context: Context,
+    contexts: Context | Sequence[Context],
     turns: Sequence[list[int]],
     stop: set[int],
     *,
@@ -60,7 +60,7 @@ def write_answers(
     **sampling: Any,
 ) -> list[Exchange]:
     """Answer the turns in one batch, greedily by default, and return the exchanges of those from first_kept on."""
-    seated = turns_behind(context, turns, Sampling(stop, max_new_tokens, **sampling))
+    seated = turns_behind(contexts, turns, Sampling(stop, max_new_tokens, **sampling))
     kept = range(first_kept, len(turns))
     log_probs: dict[int, list[Tensor]] = {row: [] for row in kept}
     for step in run(model, seated):

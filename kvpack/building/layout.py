@@ -10,13 +10,13 @@ from transformers import PreTrainedConfig
 
 from kvpack.building.limits import DEFAULT_PART_TOKENS, FEWEST_PART_TOKENS, MAX_PART_TOKENS, SPARE_POSITIONS
 from kvpack.building.splitting import Span, split
+from kvpack.engines.transformers.architecture import Architecture, architecture_of
+from kvpack.engines.transformers.prompt import Prompt
 from kvpack.errors import DocumentError, ModelError, OptionError
 from kvpack.format.document import Document
 from kvpack.format.header import Settings
 from kvpack.format.limits import MAX_PARTS
 from kvpack.matching.budget import slots_per_head
-from kvpack.runtime.architecture import Architecture, architecture_of
-from kvpack.runtime.prompt import Prompt
 
 
 @dataclass(frozen=True)

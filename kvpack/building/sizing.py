@@ -34,8 +34,11 @@ def size_by_ratio(
     parts = []
     for layout in layouts:
         count = len(layout.token_ids)
-        slot = 2 * model.head_size * settings.bits // 8 + 4 + stored_integers([count - 1]).nbytes + 2 * is_quantised
-        fixed += _PART_BYTES + 4 * (num_heads + 1) + 8 * num_heads * model.head_size * is_quantised
+        slot = 2 * model.head_size * settings.bits // 8 + 4 + stored_integers([count - 1]).nbytes
+        fixed += _PART_BYTES + 4 * (num_heads + 1)
+        if is_quantised:  # The scales of values and keys.
+            slot += 2
+            fixed += 8 * num_heads * model.head_size
         fixed += slot * (model.full_slots(count) - pooled * count)  # The sliding layers.
         if keep_text:
             fixed += len(layout.text.encode())
@@ -53,7 +56,7 @@ def ratio_for_size(layouts: Sequence[Layout], size_at: Callable[[float], int], m
         raise OptionError(
             f"No pack of this document fits in {max_size:,} bytes. The smallest takes "
             f"{size_at(ratio_of(fewest, longest)):,}, and keeps next to nothing"
-            f"{' but the recent tokens' * bool(last.num_recent)}. Allow more."
+            f"{' but the recent tokens' if last.num_recent else ''}. Allow more."
         )
     return ratio_of(per_head, longest)
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from operator import attrgetter
 from pathlib import PurePath
 
+from kvpack.engines.transformers.prompt import Prompt
 from kvpack.format.document import Document, headings_at
-from kvpack.runtime.prompt import Prompt
 
 # Parts aim at this share of their room, which leaves a choice of breaks on either side.
 FILL = 0.85

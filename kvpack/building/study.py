@@ -1,9 +1,10 @@
 """Read a part once, and learn from probes how the model uses it. One study serves any number of ratios."""
 
 import time
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,30 +14,34 @@ from kvpack.building.effort import Effort, effort_for
 from kvpack.building.fidelity import mean_kl
 from kvpack.building.layout import Layout
 from kvpack.building.limits import SPARE_POSITIONS
-from kvpack.building.probes import Probes, make_probes
-from kvpack.building.probing import Answers, answer, quote
+from kvpack.building.probe_answers import Answers, answer, quote
+from kvpack.building.probe_texts import Probes, make_probes
+from kvpack.building.recording import recording
+from kvpack.engines.transformers.architecture import Architecture, architecture_of
+from kvpack.engines.transformers.context import Context
+from kvpack.engines.transformers.devices import require_memory
+from kvpack.engines.transformers.evaluating import evaluating
+from kvpack.engines.transformers.identity import identify
+from kvpack.engines.transformers.inputs import input_device, stop_ids
+from kvpack.engines.transformers.prefill import FullCache, prefill
+from kvpack.engines.transformers.selfcheck import check_family
 from kvpack.errors import ModelError
 from kvpack.format.header import ModelIdentity, Settings
+from kvpack.kernels.device import tile_elements
+from kvpack.kernels.slots import Slots, concatenate
 from kvpack.matching.budget import slots_per_head
-from kvpack.matching.fit import Slots
-from kvpack.matching.references import References
+from kvpack.matching.heads import Group, group_by_size
+from kvpack.matching.references import References, stack_layers
 from kvpack.progress import Progress, silent
-from kvpack.runtime.architecture import Architecture, architecture_of
-from kvpack.runtime.devices import require_memory
-from kvpack.runtime.identity import identify
-from kvpack.runtime.inputs import input_device, stop_ids
-from kvpack.runtime.prefill import FullCache, prefill
-from kvpack.runtime.recording import recording
-from kvpack.runtime.selfcheck import check_family
-
-Head = tuple[int, int]  # A layer, and a KV head in it.
 
 
-@dataclass(frozen=True)
-class LayerStudy:
-    scores: Tensor  # [H, T]
-    references: References  # [H, Q, ...]
-    softcap: float | None
+class HeadGroup(NamedTuple):
+    """Heads that are fitted together."""
+
+    rows: Tensor
+    """Their places among the heads that can shrink [H]."""
+    slots: Group
+    device: torch.device
 
 
 @dataclass(frozen=True)
@@ -49,28 +54,57 @@ class Study:
     prefill_seconds: float
     span: slice
     """The positions to compact: the document, less its recent tokens."""
-    layers: dict[int, LayerStudy]
-    """The layers that can shrink. Empty if the study was made for a ratio that keeps every token."""
+    scores: Tensor
+    """[layers that can shrink, H, T]. Empty if the study was made for a ratio that keeps every token."""
+    references: References | None
+    checks: References | None
+    """The queries of the probes that only judge the fit. A very short text may have none."""
+    softcap: float | None
     answers: Answers
     kl_without_document: float
 
-    def slots_at(self, head: Head, positions: Tensor | slice) -> Slots:
-        """The full cache's own keys and values, in float32."""
-        k, v = (states[head[0]][head[1], positions].float() for states in (self.full.keys, self.full.values))
-        return Slots(k, v, k.new_zeros(len(k)))
+    @cached_property
+    def heads(self) -> dict[int, int]:
+        """The number of each head that can shrink, with its place among those."""
+        size, layers = self.full.architecture.num_heads, self.full.architecture.full_layers
+        return {layer * size + head: place * size + head for place, layer in enumerate(layers) for head in range(size)}
+
+    def references_of(self, group: HeadGroup) -> References:
+        assert self.references is not None
+        return self.references.of_heads(group.rows, group.device)
+
+    def groups(self, slots: Slots, sizes: dict[int, int]) -> list[HeadGroup]:
+        """Heads of like size on one device. sizes has how many of each head's slots are to be fitted."""
+        by_device: dict[torch.device, dict[int, int]] = {}
+        for head, size in sizes.items():
+            by_device.setdefault(self._device_of(head), {})[head] = size
+        num_queries = 0 if self.references is None else self.references.q.shape[1]
+        grouped = (heads for device, own in by_device.items() for heads in group_by_size(own, num_queries, device))
+        return [self.group(slots, {head: sizes[head] for head in heads}) for heads in grouped]
+
+    def group(self, slots: Slots, sizes: dict[int, int]) -> HeadGroup:
+        heads, counts, rows = torch.tensor([(head, size, self.heads[head]) for head, size in sizes.items()]).T
+        return HeadGroup(rows, Group.of(slots.offsets[heads], counts), self._device_of(next(iter(sizes))))
+
+    def in_tiles(self, heads: list[int], elements_per_head: int) -> list[list[int]]:
+        size = max(1, tile_elements(self._device_of(heads[0])) // elements_per_head)
+        return [heads[start : start + size] for start in range(0, len(heads), size)]
+
+    def context_with(self, slots: Slots) -> Context:
+        """The full cache, with these slots in place of the layout's tokens. Gradients flow back to them."""
+        start, end = self.span.start, self.span.start + len(self.layout.token_ids)
+        before, after = (each.to(slots.keys.device) for each in (self.full.slots(0, start), self.full.slots(end)))
+        return self.full.before.then(concatenate(before, slots.shifted(start), after), self.full.num_tokens)
+
+    def _device_of(self, head: int) -> torch.device:
+        return self.full.keys[head // self.full.architecture.num_heads].device
 
 
-@contextmanager
-def evaluating(model: PreTrainedModel) -> Iterator[None]:
-    """No dropout and no gradients. The model is then left in the mode that it was in."""
-    training = [module for module in model.modules() if module.training]
-    model.eval()
-    try:
-        with torch.inference_mode(False), torch.no_grad():  # Distilling turns gradients on again.
-            yield
-    finally:
-        for module in training:
-            module.training = True
+def followed_by(old: Slots, num_old: int, new: Slots, num_new: int, architecture: Architecture) -> Slots:
+    """The slots of two runs of tokens in one, without those that the sliding layers no longer see."""
+    slots, total = concatenate(old, new.shifted(num_old)), num_old + num_new
+    first_seen = torch.tensor([0 if window is None else total - window + 1 for window in architecture.windows])
+    return slots.where(slots.origins >= first_seen[slots.heads // architecture.num_heads])
 
 
 def study_part(
@@ -120,17 +154,16 @@ def study_part(
         context, recorders = recording(full, span, capacity, generator)
         quote(model, context, probes.quoted, progress)
         stop = stop_ids(model, tokenizer)
-        answers = answer(model, context, recorders.values(), probes, effort, stop, generator, progress)
+        answers = answer(model, context, probes, effort, stop, generator, progress)
         no_document = full.earlier or prefill(model, layout.prefix_ids).context()
         kl_without_document = mean_kl(model, no_document, answers.held_back)
-        layers = {
-            index: LayerStudy(
-                layer.scores(architecture.num_query_heads, effort.prior), layer.reservoir.references(), layer.softcap
-            )
-            for index, layer in recorders.items()
-            if not is_lossless
-        }
-    return Study(model, identity, layout, effort, full, prefill_seconds, span, layers, answers, kl_without_document)
+        layers, scores, references, checks = list(recorders.values()), torch.empty(0), None, None
+        if not is_lossless:
+            scores = torch.stack([layer.scores(architecture.num_query_heads, effort.prior).cpu() for layer in layers])
+            references = stack_layers([layer.fitted for layer in layers])
+            checks = None if layers[0].checks.is_empty else stack_layers([layer.checks for layer in layers])
+    learnt = scores, references, checks, layers[0].softcap, answers
+    return Study(model, identity, layout, effort, full, prefill_seconds, span, *learnt, kl_without_document)
 
 
 def _check_memory(model: PreTrainedModel, architecture: Architecture, num_tokens: int) -> None:

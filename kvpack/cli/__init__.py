@@ -11,6 +11,7 @@ from kvpack.cli.append import append
 from kvpack.cli.ask import ask
 from kvpack.cli.build import build
 from kvpack.cli.chat import chat
+from kvpack.cli.doctor import doctor
 from kvpack.cli.evaluate import evaluate
 from kvpack.cli.export import export
 from kvpack.cli.extract import extract
@@ -36,6 +37,7 @@ app.command("eval")(evaluate)
 app.command()(verify)
 app.command()(export)
 app.command()(extract)
+app.command()(doctor)
 
 
 def _show_version(is_asked: bool) -> None:

@@ -25,7 +25,7 @@ def source_lines(answer: "kvpack.Answer", num_parts: int, quote: bool) -> list[s
         lines.append(f"  {sources.describe(source)}")
         if quote and source.passages and source is read[0]:
             lines.append(f"    > {' '.join(source.passages[0].text.split())}")
-    return lines + [f"  and {len(read) - _SOURCES_SHOWN:,} more"] * (len(read) > _SOURCES_SHOWN)
+    return lines + ([f"  and {len(read) - _SOURCES_SHOWN:,} more"] if len(read) > _SOURCES_SHOWN else [])
 
 
 def note_cuts(answers: "list[kvpack.Answer]", max_new_tokens: int) -> None:

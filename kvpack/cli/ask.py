@@ -7,13 +7,13 @@ from typing import Annotated, Any, NoReturn
 from typer import Argument, Exit, Option
 
 import kvpack
-from kvpack.api.options import DEFAULT_MAX_NEW_TOKENS, check_text
-from kvpack.api.reader import Options
+from kvpack.asking.llama_state import STATE_SUFFIX
+from kvpack.asking.options import DEFAULT_MAX_NEW_TOKENS, Options
+from kvpack.checks import check_text
 from kvpack.cli import options, sources, summary
 from kvpack.cli.answers import note_cuts, print_stream, source_lines
 from kvpack.cli.terminal import out, print_json, printable, progress_bars, tell
-from kvpack.export.asking import STATE_SUFFIX
-from kvpack.export.server import DEFAULT_SERVER
+from kvpack.engines.llama_cpp.client import DEFAULT_SERVER
 
 
 def ask(

@@ -8,10 +8,10 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 import kvpack
-from kvpack.api.options import given
+from kvpack.checks import given
 from kvpack.cli import folders, options, summary
 from kvpack.cli.terminal import ask_yes, progress_bars, tell, warn
-from kvpack.library.reading import is_pack
+from kvpack.documents.reading import is_pack
 
 Patterns = list[str] | None
 
@@ -148,4 +148,6 @@ def _confirm(change: str, *, is_asked: bool) -> bool:
 def _build_one(document: str, output: str | None, arguments: dict[str, Any], as_json: bool) -> None:
     with progress_bars() as progress:
         result = kvpack.build_file(document, output, progress=progress, **arguments)
-    summary.print_result(result, f"Wrote {result.path}" + ", replacing the earlier file" * result.replaced, as_json)
+    summary.print_result(
+        result, f"Wrote {result.path}" + (", replacing the earlier file" if result.replaced else ""), as_json
+    )

@@ -11,15 +11,16 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 import kvpack
-from kvpack.api.options import DEFAULT_MAX_NEW_TOKENS, check_count, given, make_settings
-from kvpack.api.reader import Options
+from kvpack.asking.options import DEFAULT_MAX_NEW_TOKENS, Options
+from kvpack.building.settings import make_settings
+from kvpack.checks import check_count, given
 from kvpack.cli import options, sources, summary
 from kvpack.cli.answers import source_lines
 from kvpack.cli.terminal import complain, printable, progress_bars, tell
+from kvpack.documents.reading import is_pack
 from kvpack.format.container import stamp_of
 from kvpack.format.destination import check_destination
 from kvpack.format.guard import ConflictError
-from kvpack.library.reading import is_pack
 
 _FEW_POSITIONS = 256
 
@@ -138,7 +139,7 @@ def _questions() -> Iterator[str]:
         try:
             line = input("\n> " if is_typed else "")
         except (EOFError, KeyboardInterrupt):
-            print(end="\n" * is_typed)
+            print(end=("\n" if is_typed else ""))
             return
         except UnicodeDecodeError as error:
             raise kvpack.OptionError("The question is not valid text. Give it as UTF-8.") from error
@@ -172,7 +173,9 @@ class _Screen:
             if not sys.stdin.isatty():
                 raise
             tell(
-                "Stopped." + " That turn is not part of the conversation." * (len(talk.messages) == num_messages), "dim"
+                "Stopped."
+                + (" That turn is not part of the conversation." if len(talk.messages) == num_messages else ""),
+                "dim",
             )
             return
         finally:

@@ -1,18 +1,19 @@
 """kvpack eval"""
 
 import dataclasses
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
 import kvpack
-from kvpack.api.options import given, make_sweep_settings, questions_digest
+from kvpack.building.settings import make_sweep_settings, questions_digest
+from kvpack.checks import given
 from kvpack.cli import options
 from kvpack.cli.terminal import print_json, progress_bars, tell, warn
+from kvpack.documents.reading import is_pack
+from kvpack.engines.models import default_model
 from kvpack.format.container import SUFFIX
-from kvpack.library.reading import is_pack
 
 DEFAULT_RATIOS = "0.2,0.1,0.05"
 
@@ -87,11 +88,12 @@ def evaluate(
             document = kvpack.read_document(target, encoding=encoding)
             warn(document.notes)
 
-            from kvpack.api.evaluation import only_part
-            from kvpack.api.models import load_checked
+            from kvpack.engines.transformers.loading import load_tokenizer, load_weights
+            from kvpack.evaluation.evaluate import only_part
 
-            check = partial(only_part, document=document, settings=smallest)
-            loaded = load_checked(check, model, progress=progress, **loading)
+            config, tokenizer = load_tokenizer(name := model or default_model(), revision, progress)
+            only_part(config, tokenizer, document, smallest)  # A long one is refused before the weights are loaded.
+            loaded = load_weights(name, config, progress=progress, **loading), tokenizer
             evaluation = kvpack.sweep(*loaded, document, shares, questions, progress=progress, **settings)
     if as_json:
         print_json(dataclasses.asdict(evaluation))

@@ -56,8 +56,10 @@ def export(
         out.print(
             printable(f"Wrote {path}: {result.cells:,} cells, {summary.size_of(size)}"), style="bold", soft_wrap=True
         )
-        commands = [["llama-server", "-m", gguf or "MODEL.gguf", "--slot-save-path", str(path.parent)]] * (
-            server is None
+        commands = (
+            [["llama-server", "-m", gguf or "MODEL.gguf", "--slot-save-path", str(path.parent)]]
+            if server is None
+            else []
         )
         commands.append(
             ["kvpack", "ask", str(path), "What is this document about?", *(["--server", server] if server else [])]

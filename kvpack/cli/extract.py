@@ -9,7 +9,7 @@ from typer import Argument
 import kvpack
 from kvpack.cli import options
 from kvpack.cli.terminal import print_json, printable, warn
-from kvpack.library.reading import is_pack
+from kvpack.documents.reading import is_pack
 
 
 def extract(
@@ -32,4 +32,4 @@ def extract(
     else:  # Whatever the locale. A pipe may end at a terminal, so only a file gets a pack's control codes.
         text = printable(document.text) if is_pack(file) and not sys.stdout.seekable() else document.text
         sys.stdout.buffer.write(text.encode())
-        warn(["Control codes were replaced. For the exact text, redirect to a file."] * (text != document.text))
+        warn(["Control codes were replaced. For the exact text, redirect to a file."] if text != document.text else [])

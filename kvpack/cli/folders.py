@@ -8,8 +8,8 @@ from pathlib import Path
 import kvpack
 from kvpack.cli import summary
 from kvpack.cli.terminal import out, print_json, printable, tell, warn
+from kvpack.documents.selection import NOT_MATCHED, OTHER_TYPE
 from kvpack.errors import some_of
-from kvpack.library.selection import NOT_MATCHED, OTHER_TYPE
 
 _NAMES_SHOWN = 20
 _REMEDIES = {OTHER_TYPE: "; --also adds them", NOT_MATCHED: "; --reset forgets those"}
@@ -22,7 +22,9 @@ def print_result(result: "kvpack.FileResult") -> None:
         tell(f"Failed: {error if Path(result.name).name in error else f'{result.name}: {error}'}", "red")
     elif result.status == "built":
         is_low = result.fidelity is not None and result.fidelity < summary.LOW_FIDELITY
-        fidelity = f"fidelity {summary.fidelity_text(result.fidelity)}" + ", which is low: keep more" * is_low
+        fidelity = f"fidelity {summary.fidelity_text(result.fidelity)}" + (
+            ", which is low: keep more" if is_low else ""
+        )
         tell(f"Built {result.name}: {_sizes(result)}, {fidelity}", "yellow" if is_low else "")
     if result.status not in ("orphaned", "pruned"):
         warn(result.notes)
@@ -49,13 +51,13 @@ def print_results(results: "list[kvpack.FileResult]", *, is_dry: bool, as_json: 
     words += [
         f"{counts[status]:,} {status}" for status in ("reused", "unchanged", "failed", "orphaned") if counts[status]
     ]
-    words += [f"{counts['pruned']:,} {'to prune' if is_dry else 'pruned'}"] * bool(counts["pruned"])
+    words += [f"{counts['pruned']:,} {'to prune' if is_dry else 'pruned'}"] if counts["pruned"] else []
     out.print(", ".join(words), style="bold")
     rows = {}
     if new:
         rows["Text"] = f"{sums['tokens']:,} tokens in {summary.count_of(sums['parts'], 'part')}"
-        rows["Disk"] = f"{'up to ' * is_dry}{summary.size_of(sums['bytes'])}"
-        rows["Disk"] += ". Packs are thousands of times larger than their text." * is_dry
+        rows["Disk"] = f"{'up to ' if is_dry else ''}{summary.size_of(sums['bytes'])}"
+        rows["Disk"] += ". Packs are thousands of times larger than their text." if is_dry else ""
         rows["Time"] = _duration(sums["seconds"])
         if is_dry:
             rows["Time"] = f"roughly {rows['Time']} on this machine"
@@ -81,7 +83,7 @@ def _ignored_lines(results: "list[kvpack.FileResult]") -> list[str]:
 
 
 def _sizes(result: "kvpack.FileResult") -> str:
-    parts = f" in {result.parts:,} parts" * (result.parts > 1)
+    parts = f" in {result.parts:,} parts" if result.parts > 1 else ""
     return f"{summary.count_of(result.tokens, 'token')}{parts}, {summary.size_of(result.bytes)}"
 
 

@@ -18,7 +18,7 @@ def print_evaluation(evaluation: "Evaluation", num_worst: int) -> None:
     which = (
         "held-back probes (give your own with --questions)"
         if evaluation.used_probes
-        else "question" + "s" * (count > 1)
+        else "question" + ("s" if count > 1 else "")
     )
     out.print(f"On {count} {which}", style="bold")
     _print_table(evaluation)

@@ -5,7 +5,8 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 import kvpack
-from kvpack.api.options import check_text, check_top_k
+from kvpack.asking.options import check_top_k
+from kvpack.checks import check_text
 from kvpack.cli import options, sources
 from kvpack.cli.terminal import out, print_json, printable, progress_bars, tell
 
@@ -45,4 +46,4 @@ def _print_source(rank: int, source: "kvpack.Source") -> None:
     out.print(printable(f"{rank}. {sources.describe(source)}  [{source.score:.1f}]"), style="bold", soft_wrap=True)
     lines = Text(printable(" ".join(source.passages[0].text.split()))).wrap(out, max(out.width - 7, 20))
     for number, line in enumerate(lines[:_PASSAGE_LINES], 1):
-        print(f"   {line.plain.rstrip()}{' ...' * (number == _PASSAGE_LINES < len(lines))}")
+        print(f"   {line.plain.rstrip()}{' ...' if number == _PASSAGE_LINES < len(lines) else ''}")

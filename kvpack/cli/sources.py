@@ -63,7 +63,7 @@ def open_library(paths: list[str], progress: Progress) -> "kvpack.Library":
 def describe(source: "kvpack.Source") -> str:
     """Such as: manual.pdf, part 3 of 9, pages 5-7 (best match: page 6, Leave)."""
     words = [source.name or str(source.path or "unnamed")]
-    words += [f"part {source.part + 1} of {source.num_parts}"] * (source.num_parts > 1)
+    words += [f"part {source.part + 1} of {source.num_parts}"] if source.num_parts > 1 else []
     if pages := source.pages:
         words.append(f"page {pages[0]}" if len(pages) == 1 else f"pages {pages[0]}-{pages[-1]}")
     best = source.passages[0] if source.passages else None

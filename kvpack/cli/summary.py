@@ -61,9 +61,9 @@ def main_rows(path: Path, header: Header) -> dict[str, str]:
             f" in the {len(model.windows) - num_sliding} layers that can shrink; {num_sliding} sliding layers stay "
         )
         slots += f"exact, so {header.num_slots / header.full_slots:.0%} in all"
-    slots += ", portable" * header.settings.portable
-    pages = f"{count_of(len(header.source.pages), 'page')}, " * bool(header.source.pages)
-    parts = f" in {len(header.parts):,} parts" * (len(header.parts) > 1)
+    slots += ", portable" if header.settings.portable else ""
+    pages = f"{count_of(len(header.source.pages), 'page')}, " if header.source.pages else ""
+    parts = f" in {len(header.parts):,} parts" if len(header.parts) > 1 else ""
     counts = f"({header.num_slots:,} of {header.full_slots:,} slots)"
     rows = {
         "Document": f"{header.source.name or 'unnamed'}, {pages}{count_of(header.num_tokens, 'token')}{parts}",
@@ -91,7 +91,7 @@ def print_result(result: "kvpack.BuildResult", headline: str, is_json: bool) -> 
     else:
         out.print(printable(headline), style="bold", soft_wrap=True)
         print_rows({**main_rows(result.path, header), "Time": f"{result.seconds:.1f} s"})
-        question = '"What is this document about?"' + " --all" * (len(header.parts) > 1)
+        question = '"What is this document about?"' + (" --all" if len(header.parts) > 1 else "")
         out.print(printable(f"Try: kvpack ask {shlex.quote(str(result.path))} {question}"), soft_wrap=True)
     warn(result.notes)
     warn_if_low(header)
@@ -115,7 +115,7 @@ def warn_if_low(header: Header, path: Path | None = None) -> None:
         remedy = f"with --ratio {ratio:g}" if header.settings.bits > 4 else f"with --ratio {ratio:g} or --bits 8"
         remedy += "" if header.settings.effort == "best" else ", or try --effort best"
         verb = "Rebuild it" if header.conversation is None else "Start again"
-        where = " in one part" * (len(header.parts) > 1)
+        where = " in one part" if len(header.parts) > 1 else ""
         tell(
             f"Warning: {path or 'this pack'}'s fidelity is low ({fidelity:.0%}{where}), so its answers will often "
             f"differ from those on the whole document. {verb} to keep more, {remedy}.",
@@ -128,7 +128,7 @@ def _lowest(header: Header) -> float | None:
 
 
 def count_of(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def percent(ratio: float) -> str:

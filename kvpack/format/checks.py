@@ -67,10 +67,8 @@ def part_fault(header: Header, info: PartInfo, part: PartTensors) -> str | None:
             return "lacks tokens that must be exact"
     if header.settings.portable and part.bias.any():
         return "has a bias, though it is portable"
-    states = (
-        [part.keys, part.values] if header.settings.bits >= 16 else [each for head in part.heads() for each in head]
-    )
-    if not _are_finite(part.bias, *states):
+    slots = part.slots()
+    if not _are_finite(slots.bias, slots.keys, slots.values):
         return "has numbers that are not finite"
     return None if part.text is None or _is_tokenized(part.text, part.token_lengths) else "has text that is broken"
 

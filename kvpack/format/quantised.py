@@ -9,22 +9,26 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from kvpack.kernels.slots import Slots
+
 
 class KeyCodes(NamedTuple):
     codes: Tensor  # [S, D], or [S, D / 2] at 4 bits
-    low: Tensor  # [D]
-    step: Tensor  # [D]
+    lows: Tensor  # [heads, D]
+    steps: Tensor  # [heads, D]
 
 
-def encode_keys(keys: Tensor, bits: int) -> KeyCodes:
-    """One head's keys [S, D]."""
-    low, high = keys.aminmax(dim=0) if len(keys) else keys.new_zeros(2, keys.shape[1])
-    step = (high - low) / (2**bits - 1)
-    return KeyCodes(_pack((keys - low) / step.clamp(min=1e-30), bits), low, step)
+def encode_keys(slots: Slots, bits: int) -> KeyCodes:
+    keys, heads = slots.keys, slots.heads
+    empty, index = keys.new_zeros(len(slots.counts), keys.shape[1]), heads[:, None].expand_as(keys)
+    lows, highs = (empty.scatter_reduce(0, index, keys, way, include_self=False) for way in ("amin", "amax"))
+    steps = (highs - lows) / (2**bits - 1)
+    return KeyCodes(_pack((keys - lows[heads]) / steps.clamp(min=1e-30)[heads], bits), lows, steps)
 
 
-def decode_keys(codes: Tensor, low: Tensor, step: Tensor, bits: int) -> Tensor:
-    return _unpack(codes, bits) * step + low
+def decode_keys(keys: KeyCodes, heads: Tensor, bits: int) -> Tensor:
+    """heads [S] has the head of each slot."""
+    return _unpack(keys.codes, bits).mul_(keys.steps[heads]).add_(keys.lows[heads])
 
 
 def encode_values(values: Tensor, bits: int) -> tuple[Tensor, Tensor]:

@@ -1,14 +1,14 @@
 """The tensors of a pack, in groups that are each checked and read on their own."""
 
 import hashlib
-import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Sequence
+from dataclasses import dataclass, fields, replace
 
 import torch
 from torch import Tensor
 
-from kvpack.format.quantised import decode_keys, decode_values, encode_keys, encode_values
+from kvpack.format.quantised import KeyCodes, decode_keys, decode_values, encode_keys, encode_values
+from kvpack.kernels.slots import Slots
 
 DTYPE_CODES = {
     torch.float32: "F32",
@@ -46,15 +46,24 @@ class PartTensors:
     def slots_per_head(self) -> list[int]:
         return self.offsets.long().diff().tolist()
 
-    def heads(self) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Each head's keys, values and bias as floats, layer by layer."""
-        for index, span in enumerate(itertools.starmap(slice, itertools.pairwise(self.offsets.tolist()))):
-            keys, values = self.keys[span], self.values[span]
-            if self.key_lows is not None and self.key_steps is not None and self.value_steps is not None:
-                bits = 8 if keys.shape[1] == self.key_lows.shape[1] else 4
-                keys = decode_keys(keys, self.key_lows[index], self.key_steps[index], bits)
-                values = decode_values(values, self.value_steps[span], bits)
-            yield keys, values, self.bias[span]
+    def slots(self) -> Slots:
+        """With keys and values as floats."""
+        slots = Slots(self.keys, self.values, self.bias, self.origins.long(), self.offsets.long())
+        if self.key_lows is None or self.key_steps is None or self.value_steps is None:
+            return slots
+        bits = 8 if self.keys.shape[1] == self.key_lows.shape[1] else 4
+        keys = decode_keys(KeyCodes(self.keys, self.key_lows, self.key_steps), slots.heads, bits)
+        return replace(slots, keys=keys, values=decode_values(self.values, self.value_steps, bits))
+
+    @classmethod
+    def of(cls, slots: Slots, bits: int) -> "PartTensors":
+        """Without its text."""
+        slots = slots.to("cpu", torch.float32)
+        labels = slots.bias, stored_integers(slots.origins), stored_integers(slots.offsets)
+        if bits >= 16:
+            return cls(stored_floats(slots.keys, bits), stored_floats(slots.values, bits), *labels)
+        (keys, lows, steps), (values, value_steps) = encode_keys(slots, bits), encode_values(slots.values, bits)
+        return cls(keys, values, *labels, key_lows=lows, key_steps=steps, value_steps=value_steps)
 
 
 def named(group: PrefixTensors | PartTensors) -> dict[str, Tensor]:
@@ -81,24 +90,6 @@ def stored_floats(tensor: Tensor, bits: int) -> Tensor:
         return tensor.float()
     half = tensor.half()
     return half if half.isfinite().all() else tensor.bfloat16()
-
-
-def stored_slots(keys: Sequence[Tensor], values: Sequence[Tensor], bits: int) -> dict[str, Tensor]:
-    """Each head's keys and values [S, D] -> the fields of PartTensors that hold them."""
-    if bits >= 16:
-        return {
-            "keys": stored_floats(torch.cat(list(keys)), bits),
-            "values": stored_floats(torch.cat(list(values)), bits),
-        }
-    key_codes, lows, steps = zip(*(encode_keys(head, bits) for head in keys), strict=True)
-    value_codes, value_steps = encode_values(torch.cat(list(values)), bits)
-    return {
-        "keys": torch.cat(key_codes),
-        "key_lows": torch.stack(lows),
-        "key_steps": torch.stack(steps),
-        "values": value_codes,
-        "value_steps": value_steps,
-    }
 
 
 def stored_integers(values: Sequence[int] | Tensor) -> Tensor:

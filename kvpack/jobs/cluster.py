@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from kvpack.engines.transformers.origin import portable_name
 from kvpack.errors import KvpackError, ModelError, OptionError
 from kvpack.extras import require_extra
 from kvpack.format.header import ModelIdentity, Settings
@@ -18,7 +19,6 @@ from kvpack.jobs.results import FileResult
 from kvpack.jobs.tasks import Task
 from kvpack.jobs.worker import Worker
 from kvpack.progress import Progress
-from kvpack.runtime.origin import portable_name
 
 ATTEMPTS = 3  # For a document whose worker dies. It may be the document that kills it.
 CORES_PER_WORKER = 8

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from kvpack.api.options import as_document
+from kvpack.building.settings import as_document
+from kvpack.documents.reading import read_document
+from kvpack.documents.sources import Job
 from kvpack.errors import PackError
 from kvpack.format.guard import Guard
 from kvpack.format.header import Header, ModelIdentity, SourceFile, SourceInfo
@@ -17,8 +19,6 @@ from kvpack.format.text import digest, source_of
 from kvpack.jobs.recipes import follows, reads_alike, recipe_like
 from kvpack.jobs.stored import StoredPack, check_replaceable
 from kvpack.jobs.tasks import Task
-from kvpack.library.reading import read_document
-from kvpack.library.sources import Job
 
 
 class Decision(NamedTuple):

@@ -8,7 +8,9 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kvpack.api.options import given
+from kvpack.checks import given
+from kvpack.documents.reading import STDIN, is_pack, read_document, storable
+from kvpack.documents.sources import Job, collection_of, destination, names_folder
 from kvpack.errors import PackError
 from kvpack.format.container import SUFFIX, StrPath, find_packs, read_header
 from kvpack.format.destination import check_destination, remove_old_drafts
@@ -20,12 +22,10 @@ from kvpack.jobs.places import enclosing_home, find_place
 from kvpack.jobs.recipes import Loading
 from kvpack.jobs.stored import survey
 from kvpack.jobs.updating import Request, Update
-from kvpack.library.reading import STDIN, is_pack, read_document, storable
-from kvpack.library.sources import Job, collection_of, destination, names_folder
 from kvpack.progress import Progress, silent
 
 if TYPE_CHECKING:
-    from kvpack.api.pack import Pack
+    from kvpack.packs.pack import Pack
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ def build_file(
     if result.status == "reused":
         notes.append("A stored pack had the same text, model and settings, so its slots were reused.")
 
-    from kvpack.api.pack import load
+    from kvpack.packs.pack import load
 
     return BuildResult(load(job.pack), job.pack, replaced, result.seconds, (*result.notes, *notes))
 
@@ -138,17 +138,21 @@ def append_file(
     check_destination(path)
     remove_old_drafts(path.parent)
 
-    from kvpack.api.appending import append_document
-    from kvpack.api.pack import load
+    from kvpack.building.appending import append_document
     from kvpack.format.writing import write_contents
+    from kvpack.packs.pack import load
 
     loaded = load(path).load_model(
         model, revision=revision, adapter=adapter, device=device, dtype=dtype, progress=progress
     )
     with taking_turns(path, progress) as guard:
         start, old = time.perf_counter(), load(path)
-        new = append_document(old, *loaded, addition, spool_folder=path.parent, progress=progress)
-        guard.write(partial(write_contents, new._contents))
+        require_document(old.header, path)
+        old.parts[0].pack.require_text()
+        new = append_document(
+            old.parts[0].pack.contents, *loaded, addition, spool_folder=path.parent, progress=progress
+        )
+        guard.write(partial(write_contents, new))
         notes, settings = addition.notes, old.header.settings
         if settings.max_size is not None or settings.min_fidelity is not None:
             notes += (f"The pack keeps its ratio, {settings.ratio:g}, and no longer the size or fidelity behind it.",)

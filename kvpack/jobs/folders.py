@@ -7,7 +7,10 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from kvpack.api.options import given
+from kvpack.checks import given
+from kvpack.documents.reading import STDIN, check_encoding
+from kvpack.documents.selection import Selection
+from kvpack.documents.sources import Job, collection_of, folder_jobs, record_jobs, records_folder
 from kvpack.errors import DocumentError, OptionError
 from kvpack.format.container import StrPath, find_packs
 from kvpack.format.destination import check_destination, make_folder
@@ -18,9 +21,6 @@ from kvpack.jobs.places import Place, enclosing_home, find_place
 from kvpack.jobs.recipes import Loading
 from kvpack.jobs.results import FileResult
 from kvpack.jobs.updating import Request, Update
-from kvpack.library.reading import STDIN, check_encoding
-from kvpack.library.selection import Selection
-from kvpack.library.sources import Job, collection_of, folder_jobs, record_jobs, records_folder
 from kvpack.progress import Progress, silent
 
 

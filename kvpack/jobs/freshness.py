@@ -6,13 +6,13 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Literal
 
+from kvpack.documents.reading import read_document
+from kvpack.documents.sources import record_jobs
 from kvpack.errors import DocumentError, KvpackError
 from kvpack.format.container import StrPath, read_header
 from kvpack.format.document import Document
 from kvpack.format.provenance import is_gone, source_path
 from kvpack.format.text import digest
-from kvpack.library.reading import read_document
-from kvpack.library.sources import record_jobs
 
 Freshness = Literal["current", "changed", "gone", "unknown"]
 

@@ -4,14 +4,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from kvpack.documents.reading import storable
+from kvpack.documents.sources import Job, collection_of, record_file, records_folder
 from kvpack.errors import DocumentError, PackError
 from kvpack.format.container import SUFFIX
 from kvpack.format.provenance import is_gone, located, real
 from kvpack.jobs.places import Place
 from kvpack.jobs.results import FileResult, Status, result_of
 from kvpack.jobs.stored import StoredPack
-from kvpack.library.reading import storable
-from kvpack.library.sources import Job, collection_of, record_file, records_folder
 
 
 @dataclass(frozen=True)

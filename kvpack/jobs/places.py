@@ -9,10 +9,10 @@ from pathlib import Path
 
 import msgspec
 
+from kvpack.documents.selection import MEMORY_FILE, Selection
 from kvpack.errors import PackError
 from kvpack.format.guard import Guard
 from kvpack.format.provenance import decode_path, encode_path, real
-from kvpack.library.selection import MEMORY_FILE, Selection
 
 
 class _Source(msgspec.Struct, frozen=True):

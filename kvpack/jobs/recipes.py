@@ -8,7 +8,8 @@ from typing import Any
 
 import msgspec
 
-from kvpack.api.options import Recipe, check_not_moved, default_model, has_moved, make_recipe
+from kvpack.building.settings import Recipe, make_recipe
+from kvpack.engines.models import check_not_moved, default_model, has_moved
 from kvpack.errors import ModelMismatchError
 from kvpack.format.document import Document
 from kvpack.format.header import Header

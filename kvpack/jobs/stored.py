@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from kvpack.documents.sources import Job
 from kvpack.errors import PackError
 from kvpack.format.container import read_header
 from kvpack.format.destination import check_destination
@@ -14,7 +15,6 @@ from kvpack.format.guard import Guard
 from kvpack.format.header import Header, NewerFormatError
 from kvpack.format.provenance import is_gone, located, source_path
 from kvpack.format.text import digest, is_held_by
-from kvpack.library.sources import Job
 
 
 @dataclass(frozen=True)

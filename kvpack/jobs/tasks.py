@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, BinaryIO
 
 import msgspec
 
-from kvpack.api.options import Recipe
+from kvpack.building.settings import Recipe
 from kvpack.errors import PackError
 from kvpack.format.document import Document
 from kvpack.format.guard import Guard

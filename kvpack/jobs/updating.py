@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kvpack.api.options import has_moved, make_recipe
+from kvpack.building.settings import make_recipe
+from kvpack.documents.sources import Job
+from kvpack.engines.models import has_moved
 from kvpack.errors import KvpackError, ModelMismatchError, OptionError, PackError, some_of
 from kvpack.format.destination import make_folder, remove_old_drafts
 from kvpack.format.guard import ConflictError, Guard
@@ -19,7 +21,6 @@ from kvpack.jobs.recipes import Loading, commonest, recipe_like
 from kvpack.jobs.results import FileResult, Status, result_of
 from kvpack.jobs.stored import StoredPack, survey
 from kvpack.jobs.tasks import Task, open_stored, point_to, relabel
-from kvpack.library.sources import Job
 from kvpack.progress import PARTS_STAGE, Progress
 
 if TYPE_CHECKING:

@@ -8,11 +8,14 @@ from typing import Any
 
 import msgspec
 
-from kvpack.api.build import build_document
-from kvpack.api.options import default_model
 from kvpack.building.costs import Pace
+from kvpack.building.document import build_document
 from kvpack.building.layout import Layout, lay_out
 from kvpack.building.sizing import size_by_ratio
+from kvpack.engines.models import default_model
+from kvpack.engines.transformers.architecture import unwrap
+from kvpack.engines.transformers.identity import identify
+from kvpack.engines.transformers.loading import load_tokenizer, load_weights
 from kvpack.errors import OUT_OF_MEMORY, KvpackError, ModelError, is_out_of_memory
 from kvpack.format.document import Document
 from kvpack.format.header import ModelIdentity, Settings
@@ -21,9 +24,6 @@ from kvpack.jobs.recipes import Loading
 from kvpack.jobs.results import FileResult, result_of
 from kvpack.jobs.tasks import Task
 from kvpack.progress import Progress, silent
-from kvpack.runtime.architecture import unwrap
-from kvpack.runtime.identity import identify
-from kvpack.runtime.loading import load_tokenizer, load_weights
 
 
 @dataclass

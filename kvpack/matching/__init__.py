@@ -6,5 +6,6 @@ Shapes, here and in the rest of kvpack:
     B  batch             N  new tokens       Q  queries                    P  prefix tokens
     T  document tokens   S  slots
 
-Queries are always multiplied by the model's attention scale before they get here.
+Queries are always multiplied by the model's attention scale before they get here. Where heads of several layers
+are fitted together, H is their number.
 """

@@ -1,10 +1,11 @@
-"""A start for a head with very few slots: each stands for a cluster of similar keys, not for one token."""
+"""A start for heads with very few slots: each slot stands for a cluster of similar keys, not for one token."""
 
 import torch
 from torch import Tensor
 
-from kvpack.matching.attention import logits_of, tile_rows
-from kvpack.matching.fit import Slots
+from kvpack.kernels.attention import NEVER, logits_of
+from kvpack.kernels.device import tile_rows
+from kvpack.matching.heads import Heads
 from kvpack.matching.references import References
 from kvpack.matching.score import LOWEST_LOGIT
 
@@ -12,37 +13,51 @@ ROUNDS = 4
 MASS_QUERIES = 256
 
 
-def cluster_head(
-    references: References, k: Tensor, v: Tensor, scores: Tensor, seeds: Tensor, softcap: float | None = None
-) -> Slots:
-    """k and v [T, D], scores [T], and the tokens that the clusters start from [S]. k-means, weighted by score."""
-    # Two keys are similar if the queries give them similar logits, which is this covariance's distance.
-    covariance = references.q.T.cov(correction=0, aweights=references.stake * references.weight)
-    variances, axes = torch.linalg.eigh(covariance.cpu())
-    points = (k - k.mean(dim=0)) @ (axes * variances.clamp(min=0).sqrt()).to(k.device)
-    weights = scores / scores.max().clamp(min=1e-30) + 1e-9
-    centres, rows = points[seeds], tile_rows(len(seeds), k.device)
-    for _ in range(ROUNDS):
-        offsets = -centres.square().sum(dim=1) / 2
-        nearest = torch.cat([torch.addmm(offsets, tile, centres.T).argmax(dim=1) for tile in points.split(rows)])
-        nearest[seeds] = torch.arange(len(seeds), device=k.device)  # No cluster is ever empty.
-        shares = weights / _sums(weights, nearest)[nearest]
-        centres = _sums(shares[:, None] * points, nearest)
-    keys, values = (_sums(shares[:, None] * states, nearest) for states in (k, v))
+def cluster_heads(
+    references: References,
+    k: Tensor,
+    v: Tensor,
+    scores: Tensor,
+    seeds: Tensor,
+    is_real: Tensor,
+    softcap: float | None = None,
+) -> Heads:
+    """k-means, weighted by score.
 
-    some = References(*(tensor[:: max(1, len(tensor) // MASS_QUERIES)] for tensor in references))
+    k and v [H, T, D], and scores [H, T]. seeds [H, S] are the tokens that the clusters start from, where is_real.
+    """
+    num_heads, num_slots = seeds.shape
+    # Two keys are similar if the queries give them similar logits, which is this covariance's distance.
+    chances = references.chances()[..., None]
+    centred = references.q - (chances * references.q).sum(dim=1, keepdim=True)
+    covariance, points = (chances * centred).mT @ centred, k - k.mean(dim=1, keepdim=True)
+    weights = scores / scores.amax(dim=1, keepdim=True).clamp(min=1e-30) + 1e-9
+    centres, rows = points.take_along_dim(seeds[..., None], dim=1), tile_rows(seeds.numel(), k.device)
+    heads, own = is_real.nonzero().T
+    first_cluster = num_slots * torch.arange(num_heads, device=k.device)[:, None]
+
+    def sums(tensor: Tensor) -> Tensor:
+        """[H, T, ...] -> [H, S, ...], over each cluster."""
+        flat, clusters = tensor.flatten(0, 1), (first_cluster + nearest).flatten()
+        total = flat.new_zeros(seeds.numel(), *flat.shape[1:])
+        # On CUDA, only index_put is repeatable.
+        total = total.index_put_((clusters,), flat, True) if k.is_cuda else total.index_add_(0, clusters, flat)
+        return total.unflatten(0, seeds.shape)
+
+    for _ in range(ROUNDS):
+        directions = centres @ covariance
+        offsets = ((directions * centres).sum(dim=2) / -2).masked_fill(~is_real, NEVER)[:, None]
+        tiles = [torch.baddbmm(offsets, tile, directions.mT).argmax(dim=2) for tile in points.split(rows, dim=1)]
+        nearest = torch.cat(tiles, dim=1)
+        nearest[heads, seeds[heads, own]] = own  # No cluster is ever empty.
+        shares = (weights / sums(weights).gather(1, nearest))[..., None]
+        centres = sums(shares * points)
+    keys, values = sums(shares * k), sums(shares * v)
+
+    some = References(*(tensor[:, :: max(1, tensor.shape[1] // MASS_QUERIES)] for tensor in references))
 
     def mass(of: Tensor) -> Tensor:
-        return some.weight @ logits_of(some.q, of, softcap).sub_(some.lse[:, None]).clamp_(LOWEST_LOGIT, 0).exp_()
+        attention = logits_of(some.q, of, softcap).sub_(some.lse[..., None]).clamp_(LOWEST_LOGIT, 0).exp_()
+        return (some.weight[:, None] @ attention)[:, 0]
 
-    return Slots(keys, values, (_sums(mass(k), nearest) / mass(keys)).log())
-
-
-def _sums(tensor: Tensor, clusters: Tensor) -> Tensor:
-    """tensor [T, ...] and each token's cluster [T] -> [S, ...]. Unlike index_add, this is repeatable on CUDA."""
-    sums = tensor.new_zeros(int(clusters.max()) + 1, *tensor.shape[1:])
-    return (
-        sums.index_put_((clusters,), tensor, accumulate=True)
-        if tensor.is_cuda
-        else sums.index_add_(0, clusters, tensor)
-    )
+    return Heads(keys, values, (sums(mass(k)) / mass(keys)).log().masked_fill(~is_real, 0), is_real)

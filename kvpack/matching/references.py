@@ -1,15 +1,16 @@
 """Step 1: the reference queries, thinned to a fixed number for each head as they arrive."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from kvpack.matching.attention import Partial, merge
+from kvpack.kernels.attention import Partial, merge
 
 
 class References(NamedTuple):
-    """Queries, and what the full cache made of them. Vectors are [..., Q, D], and the others [..., Q]."""
+    """Queries, and what the full cache made of them. Vectors are [H, Q, D], and the others [H, Q]."""
 
     q: Tensor
     output: Tensor
@@ -23,8 +24,14 @@ class References(NamedTuple):
     weight: Tensor
     """How many of the recorded queries this one stands for."""
 
-    def head(self, index: int, device: torch.device) -> "References":
-        return References(*(tensor[index].to(device).float() for tensor in self))
+    def of_heads(self, rows: Tensor, device: torch.device) -> "References":
+        """Some of the heads, in float32."""
+        return References(*(tensor.index_select(0, rows).to(device).float() for tensor in self))
+
+    def chances(self) -> Tensor:
+        """Each query's share of its head's stake [H, Q]."""
+        stakes = self.stake * self.weight
+        return stakes / stakes.sum(dim=1, keepdim=True)
 
 
 class Reservoir:
@@ -40,23 +47,28 @@ class Reservoir:
         self._priorities: list[Tensor] = []
         self._threshold = torch.zeros(1, 1)
 
-    def add(self, q: Tensor, document: Partial, rest: Partial, weight: float = 1.0) -> None:
-        """q [H, Q, D], with its attention over the document and over the rest. Each query counts `weight` times."""
+    def add(self, q: Tensor, document: Partial, rest: Partial, weight: Tensor | float = 1.0) -> None:
+        """q [H, Q, D], with its attention over the document and over the rest. Each query counts `weight` [Q] times."""
         whole = merge(rest, document)
         stake = (document.lse - whole.lse).exp() * document.output.norm(dim=-1) + 1e-6
         batch = References(
             *(_halved(q), _halved(whole.output), whole.lse, _halved(rest.output), rest.lse),
             stake=stake,
-            weight=torch.full_like(stake, weight),
+            weight=torch.ones_like(stake) * weight,
         )
         self._batches.append(References(*(tensor.cpu() for tensor in batch)))
-        self._priorities.append(weight * stake.cpu() / (1 - torch.rand(stake.shape, generator=self._generator)))
+        self._priorities.append((weight * stake).cpu() / (1 - torch.rand(stake.shape, generator=self._generator)))
         if sum(priority.shape[1] for priority in self._priorities) > 1.25 * self._capacity:
             self._thin()
 
-    def references(self) -> References:
+    @property
+    def is_empty(self) -> bool:
+        return not self._batches
+
+    def take(self) -> References:
+        """The sample, which the reservoir then no longer holds."""
         self._thin()
-        sample = self._batches[0]
+        sample = self._batches.pop()
         return sample._replace(weight=torch.maximum(self._threshold / sample.stake, sample.weight))
 
     def _thin(self) -> None:
@@ -68,6 +80,18 @@ class Reservoir:
             kept = (torch.arange(len(order))[:, None], order[:, :-1])
             sample, priority = References(*(tensor[kept] for tensor in sample)), best[:, :-1]
         self._batches, self._priorities = [sample], [priority]
+
+
+def stack_layers(reservoirs: Sequence[Reservoir]) -> References:
+    """The heads of all layers in one. This is the largest store of a build, so it is filled a layer at a time."""
+    stacked: list[Tensor] = []
+    for number, reservoir in enumerate(reservoirs):
+        layer = reservoir.take()
+        stacked = stacked or [tensor.new_empty((len(reservoirs), *tensor.shape)) for tensor in layer]
+        for index, tensor in enumerate(layer):
+            stacked[index] = stacked[index].to(torch.promote_types(stacked[index].dtype, tensor.dtype))
+            stacked[index][number] = tensor
+    return References(*(tensor.flatten(0, 1) for tensor in stacked))
 
 
 def _halved(tensor: Tensor) -> Tensor:

@@ -1,10 +1,12 @@
-"""Step 6, a head at a time: move keys, values and bias by gradient on the error of the head's output."""
+"""Step 6: move keys, values and bias by gradient on the error of each head's output, for many heads at once."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from kvpack.matching.attention import logits_of
-from kvpack.matching.fit import Slots
+from kvpack.kernels.attention import NEVER, logits_of
+from kvpack.matching.heads import Heads, solve
 from kvpack.matching.references import References
 from kvpack.matching.score import LOWEST_LOGIT
 
@@ -16,7 +18,7 @@ CARRIER_DAMPING = 0.1
 
 
 class Descent:
-    """Adam on one head's keys, values and bias, joined [S, 2D + 1], with a step that decays to zero.
+    """Adam on keys, values and bias, side by side in `state` [H, S, 2D + 1], with a step that decays to zero.
 
     It departs from Adam twice. A key and a value each have one second moment, so a step keeps its gradient's
     direction. And a key's step leaves the mean query's logit as it was, since queries share a large mean, and moving
@@ -26,105 +28,118 @@ class Descent:
     """
 
     def __init__(
-        self, references: References, slots: Slots, num_steps: int, *, moves_keys: bool = True, has_bias: bool = True
+        self, references: References, heads: Heads, num_steps: int, *, moves_keys: bool = True, has_bias: bool = True
     ) -> None:
-        self._carrier = None if has_bias else bias_carrier(references)
-        self.joined = self._carried(joined(slots))
-        chances = references.stake * references.weight
-        chances /= chances.sum()
-        self._mean_query = chances @ references.q
-        variance = (chances @ (references.q - self._mean_query).square()).mean()
-        spread = (variance + 1e-4 * self._mean_query.square().mean() + 1e-12).sqrt()
-        rates = (moves_keys * KEY_RATE / spread, VALUE_RATE * slots.values.square().mean().sqrt(), BIAS_RATE)
-        self._rates = self.joined.new_tensor([float(rate) for rate in rates])
-        self._mean, self._square = torch.zeros_like(self.joined), self.joined.new_zeros(len(self.joined), 3)
-        size = slots.keys.shape[1]
-        groups = torch.tensor([0] * size + [1] * size + [2], device=self.joined.device)
-        self._groups = torch.nn.functional.one_hot(groups).float()  # [2D + 1, 3]
-        self._averages = self._groups / self._groups.sum(dim=0)
+        self._size = size = heads.keys.shape[2]
+        self._is_real, self._carrier = heads.is_real, None if has_bias else bias_carrier(references)
+        self.state = self._carried(torch.cat([heads.keys, heads.values, heads.bias[..., None]], dim=2))
+        chances = references.chances()[:, None]
+        self._mean_query = chances @ references.q  # [H, 1, D]
+        variance = (chances @ (references.q - self._mean_query).square()).mean(dim=(1, 2))
+        spread = (variance + 1e-4 * self._mean_query.square().mean(dim=(1, 2)) + 1e-12).sqrt()
+        key_rate = (KEY_RATE if moves_keys else 0) / spread
+        value_rate = VALUE_RATE * heads.mean(heads.values.square().mean(dim=2)).sqrt()
+        self._rates = torch.stack([key_rate, value_rate, torch.full_like(spread, BIAS_RATE)], dim=1)[:, None]
+        self._mean, self._square = torch.zeros_like(self.state), self.state.new_zeros(*heads.bias.shape, 3)
+        kinds = torch.tensor([0] * size + [1] * size + [2], device=self.state.device)
+        self._kinds = torch.eye(3, device=kinds.device)[kinds]  # [2D + 1, 3]: key, value or bias
+        self._averages = self._kinds / self._kinds.sum(dim=0)
         self._num_steps, self._steps_taken = num_steps, 0
 
+    def heads(self, state: Tensor | None = None) -> Heads:
+        """Views of the state, or of a tensor like it."""
+        state = self.state if state is None else state
+        return Heads(state[..., : self._size], state[..., self._size : -1], state[..., -1], self._is_real)
+
     def step(self, gradient: Tensor, scale: float = 1.0) -> None:
-        size, left = len(self._mean_query), 1 - self._steps_taken / self._num_steps
+        keys, bias, left = slice(self._size), slice(-1, None), 1 - self._steps_taken / self._num_steps
         self._steps_taken += 1
         if self._carrier is not None:
-            gradient[:, -1] = gradient[:, :size] @ self._carrier
-        gradient[:, :size].addr_(gradient[:, -1], self._mean_query, alpha=-1)
+            gradient[..., bias] = gradient[..., keys] @ self._carrier.mT
+        gradient[..., keys].addcmul_(gradient[..., bias], self._mean_query, value=-1)
         self._mean.lerp_(gradient, 1 - MOMENTUM)
         self._square.lerp_(gradient.square_() @ self._averages, 1 - SQUARE_MOMENTUM)
-        change = self._mean * ((self._rates / self._square.sqrt().add_(1e-14)) @ self._groups.T)
-        change[:, -1] -= change[:, :size] @ self._mean_query
+        change = self._mean * ((self._rates / self._square.sqrt().add_(1e-14)) @ self._kinds.T)
+        change[..., bias] -= (change[..., keys] * self._mean_query).sum(dim=2, keepdim=True)
         unbiased = (1 - SQUARE_MOMENTUM**self._steps_taken) ** 0.5 / (1 - MOMENTUM**self._steps_taken)
-        self.joined.sub_(self._carried(change), alpha=scale * left * unbiased)
+        self.state.sub_(self._carried(change), alpha=scale * left * unbiased)
 
-    def _carried(self, joined: Tensor) -> Tensor:
+    def _carried(self, state: Tensor) -> Tensor:
         if self._carrier is not None:
-            joined[:, : len(self._carrier)].addr_(joined[:, -1], self._carrier)
-            joined[:, -1] = 0
-        return joined
+            state[..., : self._size].addcmul_(state[..., -1:], self._carrier)
+            state[..., -1] = 0
+        return state
 
 
 def bias_carrier(references: References) -> Tensor:
-    """The direction w [D] with q · w ≈ 1 for every query, so that the key k + b w acts as k does with the bias b."""
-    chances = references.stake * references.weight
-    weighted = references.q * (chances / chances.sum())[:, None]
-    moment = weighted.T @ references.q
-    ridge = CARRIER_DAMPING * moment.diagonal().mean() + 1e-12
-    return torch.linalg.solve(moment + ridge * torch.eye(len(moment), device=moment.device), weighted.sum(dim=0))
+    """The direction w [H, 1, D] with q · w ≈ 1 for every query, so that the key k + b w acts as k with the bias b."""
+    weighted = references.q * references.chances()[..., None]
+    moment = weighted.mT @ references.q
+    ridge = CARRIER_DAMPING * moment.diagonal(dim1=1, dim2=2).mean(dim=1)[:, None, None] + 1e-12
+    return solve(moment + ridge * torch.eye(moment.shape[1], device=moment.device), weighted.sum(dim=1)[..., None]).mT
 
 
-def joined(slots: Slots) -> Tensor:
-    return torch.cat([slots.keys, slots.values, slots.bias[:, None]], dim=1)
-
-
-def split(joined: Tensor) -> Slots:
-    size = joined.shape[1] // 2
-    return Slots(joined[:, :size], joined[:, size:-1], joined[:, -1].contiguous())
-
-
-def refine_head(
+def refine_heads(
     references: References,
-    slots: Slots,
+    checks: References | None,
+    heads: Heads,
     num_steps: int,
     generator: torch.Generator,
     softcap: float | None = None,
     *,
     moves_keys: bool = True,
     has_bias: bool = True,
-) -> Slots:
-    """The result is kept only if it does better on queries drawn afresh."""
-    chances = (references.stake * references.weight).cpu()
-    draws = torch.multinomial(chances, (num_steps + 2) * BATCH_QUERIES, replacement=True, generator=generator)
-    draws, check = draws.to(slots.keys.device).split([num_steps * BATCH_QUERIES, 2 * BATCH_QUERIES])
-    descent = Descent(references, slots, num_steps, moves_keys=moves_keys, has_bias=has_bias)
-    slots = slots if has_bias else split(descent.joined.clone())
-    before = loss_and_gradient(references, check, descent.joined, softcap)[0]
-    for batch in draws.split(BATCH_QUERIES):
-        descent.step(loss_and_gradient(references, batch, descent.joined, softcap)[1])
-    after = loss_and_gradient(references, check, descent.joined, softcap)[0]
-    return split(descent.joined) if after < before else slots
+) -> Heads:
+    """A head's result is kept only if it does better on checks, the queries of probes that nothing was fitted on."""
+    chances = references.chances().cpu()
+    draws = torch.multinomial(chances, num_steps * BATCH_QUERIES, replacement=True, generator=generator)
+    draws = (draws + chances.shape[1] * torch.arange(len(draws))[:, None]).to(heads.keys.device)
+    descent = Descent(references, heads, num_steps, moves_keys=moves_keys, has_bias=has_bias)
+    start = descent.state.clone()
+    # Queries are drawn by their stake, so each one's error is divided by it.
+    flat = [each.flatten(0, 1) for each in Targets.of(references, 1 / references.stake)]
+    for batch in draws.split(BATCH_QUERIES, dim=1):
+        rows = batch.flatten()
+        targets = Targets(*(each.index_select(0, rows).unflatten(0, batch.shape) for each in flat))
+        descent.step(loss_and_gradient(targets, descent.heads(), softcap)[1])
+    if checks is None:
+        return descent.heads()
+    targets = Targets.of(checks, checks.weight)
+    before, after = (loss_and_gradient(targets, descent.heads(each), softcap)[0] for each in (start, descent.state))
+    return descent.heads(torch.where((after < before)[:, None, None], descent.state, start))
 
 
-def loss_and_gradient(
-    references: References, batch: Tensor, joined: Tensor, softcap: float | None
-) -> tuple[Tensor, Tensor]:
-    """Half the squared error of the queries in batch, and its gradient for keys, values and bias joined [S, 2D + 1].
+class Targets(NamedTuple):
+    """What the loss needs of some references. Vectors are [H, Q, D], and the others [H, Q, 1]."""
 
-    Queries are drawn by their stake, so each error is divided by it. The gradient is written out because that is
-    faster than autograd on matrices this small, and works under inference_mode.
+    q: Tensor
+    output: Tensor
+    rest_output: Tensor
+    rest_lse: Tensor
+    weight: Tensor
+
+    @classmethod
+    def of(cls, references: References, weight: Tensor) -> "Targets":
+        vectors = references.q, references.output, references.rest_output
+        return cls(*vectors, references.rest_lse[..., None], weight[..., None])
+
+
+def loss_and_gradient(targets: Targets, heads: Heads, softcap: float | None) -> tuple[Tensor, Tensor]:
+    """Half the weighted squared error [H], and its gradient for keys, values and bias side by side [H, S, 2D + 1].
+
+    The gradient is written out because that is faster than autograd on matrices this small.
     """
-    needed = (references.q, references.output, references.rest_output, references.rest_lse, references.stake)
-    q, target, rest_output, rest_lse, stake = (tensor.index_select(0, batch) for tensor in needed)
-    k, v, bias = split(joined)
-    logits = logits_of(q, k, softcap)
+    q, target, rest_output, rest_lse, weight = targets
+    logits = logits_of(q, heads.keys, softcap)
     slope = None if softcap is None else 1 - (logits / softcap).square()
-    peak = torch.maximum(logits.add_(bias).amax(dim=1), rest_lse)[:, None]
-    weights, rest = logits.sub_(peak).clamp_(min=LOWEST_LOGIT).exp_(), (rest_lse[:, None] - peak).exp()
-    total = weights.sum(dim=1, keepdim=True) + rest
-    output = torch.addmm(rest * rest_output, weights, v) / total
+    logits += torch.where(heads.is_real, heads.bias, NEVER)[:, None]
+    peak = torch.maximum(logits.amax(dim=2, keepdim=True), rest_lse)
+    attention, rest = logits.sub_(peak).clamp_(min=LOWEST_LOGIT).exp_(), (rest_lse - peak).exp_()
+    total = attention.sum(dim=2, keepdim=True).add_(rest)
+    output = (rest * rest_output).baddbmm_(attention, heads.values).div_(total)
     error = output - target
-    pull = error / (stake[:, None] * total)
-    by_logit = (pull @ v.T).sub_((pull * output).sum(dim=1, keepdim=True)).mul_(weights)
-    by_key = (by_logit if slope is None else by_logit * slope).T @ q
-    gradient = torch.cat([by_key, weights.T @ pull, by_logit.sum(dim=0)[:, None]], dim=1)
-    return (error.square().sum(dim=1) / stake).sum() / 2, gradient
+    pull = error * (weight / total)
+    by_logit = (pull @ heads.values.mT).sub_((pull * output).sum(dim=2, keepdim=True)).mul_(attention)
+    by_key = (by_logit if slope is None else by_logit * slope).mT @ q
+    gradient = torch.cat([by_key, attention.mT @ pull, by_logit.sum(dim=1)[..., None]], dim=2)
+    return (error.square_().sum(dim=2, keepdim=True) * weight).sum(dim=(1, 2)) / 2, gradient

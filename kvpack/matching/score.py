@@ -1,40 +1,59 @@
-"""Step 2: how much each token of the document matters to one head."""
+"""Step 2: how much each token of the document matters to each head of a layer."""
 
 import math
 
+import torch
 from torch import Tensor
 
-from kvpack.matching.attention import logits_of, tile_rows
+from kvpack.kernels.attention import logits_of
+from kvpack.kernels.device import takes_cpu_path, tile_rows
 
 # exp(-30) is nothing beside 1, and its square is still a normal float32. Denormal numbers slow many CPUs tenfold.
 LOWEST_LOGIT = -30.0
 # Every query that puts this share of its attention on the document is scored.
 SURE_SHARE = 0.3
 FEWEST_QUERIES = 16
+_CERTAIN = 1 << 24  # A chance of 1.
 _LOG2_E = math.log2(math.e)
 
 
 def token_energy(
     q: Tensor, k: Tensor, lse: Tensor, shares: Tensor, counts: Tensor, softcap: float | None = None
 ) -> Tensor:
-    """Each token's energy [T]: the sum over the queries of count × P², a tile at a time.
+    """Each token's energy [H, T]: the sum over the queries of count × P², a tile at a time.
 
-    q [Q, D] and k [T, D]. lse [Q] is of the whole softmax, so that a head that ignores the document scores low, and
-    shares [Q] is how much of it falls on the document.
+    q [H, Q, D], k [H, T, D] and counts [Q]. lse [H, Q] is of the whole softmax, so that a head that ignores the
+    document scores low, and shares [H, Q] is how much of it falls on the document.
     """
-    # A query adds at most its share squared, so those with a small share are thinned out and weighted up to match.
-    chances = (shares / SURE_SHARE).square().clamp(max=1) * (counts > 0)
-    chances = (chances * (FEWEST_QUERIES / chances.sum().clamp(min=1e-20)).clamp(min=1)).clamp(max=1)
-    drawn = (chances.cumsum(dim=0) + 0.5).floor().diff(prepend=chances.new_zeros(1)).nonzero()[:, 0]
+    weights = _thinned(shares, counts)
+    order = (weights > 0).sort(dim=1, descending=True, stable=True).indices
+    num_drawn = (weights > 0).sum(dim=1).tolist()
+    order = order[:, : max(num_drawn)]
     # Doubled for the square, and in base 2, where the exponential is a third faster.
-    q, shift, counts = q[drawn] * (2 * _LOG2_E), lse[drawn, None] * (2 * _LOG2_E), counts[drawn] / chances[drawn]
-    energy, rows = lse.new_zeros(len(k)), tile_rows(len(k), q.device)
-    buffer = k.new_empty((min(rows, len(q)), len(k)))
-    for start in range(0, len(q), rows):
-        tile = slice(start, start + rows)
-        logits = logits_of(q[tile], k, softcap and 2 * softcap * _LOG2_E, buffer=buffer[: len(q[tile])])
-        energy += counts[tile] @ logits.sub_(shift[tile]).clamp_(2 * LOWEST_LOGIT * _LOG2_E, 0).exp2_()
-    return energy
+    q = q.take_along_dim(order[..., None], dim=1).float() * (2 * _LOG2_E)
+    shifts, weights = lse.gather(1, order)[..., None] * (2 * _LOG2_E), weights.gather(1, order)[:, None]
+    energy, softcap = lse.new_zeros(len(k), 1, k.shape[1]), softcap and 2 * softcap * _LOG2_E
+    # On a CPU it pays to give each head only its own queries, since most heads have very few.
+    size = 1 if takes_cpu_path(q.device) else len(k)
+    for heads in (slice(start, start + size) for start in range(0, len(k), size)):
+        keys, rows, end = k[heads].float(), tile_rows(size * k.shape[1], q.device), max(num_drawn[heads])
+        for tile in (slice(start, min(start + rows, end)) for start in range(0, end, rows)):
+            logits = logits_of(q[heads, tile], keys, softcap).sub_(shifts[heads, tile])
+            energy[heads].baddbmm_(weights[heads, :, tile], logits.clamp_(2 * LOWEST_LOGIT * _LOG2_E, 0).exp2_())
+    return energy[:, 0]
+
+
+def _thinned(shares: Tensor, counts: Tensor) -> Tensor:
+    """Each query's weight [H, Q], which is 0 for those that are left out.
+
+    A query adds at most its share squared, so those with a small share are thinned out and weighted up to match.
+    """
+    chances = torch.where(counts > 0, (shares.nan_to_num(0) / SURE_SHARE).square().clamp(max=1), 0)
+    chances = chances * (FEWEST_QUERIES / chances.sum(dim=1, keepdim=True).clamp(min=1e-20)).clamp(min=1)
+    # Summed as integers. A GPU's parallel sum of floats can step at a query with no chance, and give it 0 / 0.
+    units = (chances.clamp(max=1) * _CERTAIN).long()
+    is_drawn = (units.cumsum(dim=1) + _CERTAIN // 2) % _CERTAIN < units
+    return torch.where(is_drawn, counts * _CERTAIN / units.clamp(min=1), 0)
 
 
 def token_scores(energy: Tensor, v: Tensor, projection: Tensor | None, prior: float = 0.0) -> Tensor:

@@ -14,7 +14,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
-from kvpack.api.answers import Answer
+from kvpack.asking.answers import Answer
 from kvpack.errors import KvpackError
 from kvpack.serving.limits import BODY_SECONDS, MAX_BODY_BYTES, Limits
 from kvpack.serving.names import Names

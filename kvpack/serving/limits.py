@@ -2,11 +2,12 @@
 
 from dataclasses import dataclass
 
-from kvpack.api.options import check_count
+from kvpack.checks import check_count
 
 MAX_BODY_BYTES = 1_000_000
 BODY_SECONDS = 30
 MAX_STOP_TEXTS = 16
+MAX_PARTS = 32  # That one request joins.
 USUAL_NEW_TOKENS = 1024  # For a request that names no length.
 
 

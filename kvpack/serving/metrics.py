@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from kvpack.api.shelf import Shelf
+from kvpack.asking.part_cache import PartCache
 
 _SECONDS = (0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
 
 class Metrics:
-    def __init__(self, shelf: Shelf, num_taken: Callable[[], int], num_running: Callable[[], int]) -> None:
+    def __init__(self, cache: PartCache, num_taken: Callable[[], int], num_running: Callable[[], int]) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self.requests = Counter(
@@ -25,9 +25,9 @@ class Metrics:
         gauges: list[tuple[str, str, Callable[[], float]]] = [
             ("requests_running", "Requests in the batch.", num_running),
             ("requests_waiting", "Requests in the queue.", lambda: max(0, num_taken() - num_running())),
-            ("pack_bytes", "Memory that loaded packs take.", lambda: shelf.num_bytes),
-            ("pack_bytes_limit", "The most that they may take.", lambda: shelf.max_bytes or 0),
-            ("part_loads", "Times that a part has been read from disk.", lambda: shelf.num_loads),
+            ("pack_bytes", "Memory that loaded packs take.", lambda: cache.num_bytes),
+            ("pack_bytes_limit", "The most that they may take.", lambda: cache.max_bytes or 0),
+            ("part_loads", "Times that a part has been read from disk.", lambda: cache.num_loads),
         ]
         for name, meaning, value in gauges:
             Gauge(f"kvpack_{name}", meaning, registry=registry).set_function(value)

@@ -3,9 +3,9 @@
 import os
 from pathlib import Path
 
-from kvpack.api.library import Library
+from kvpack.documents.reading import storable
 from kvpack.format.container import SUFFIX
-from kvpack.library.reading import storable
+from kvpack.packs.library import Library
 from kvpack.serving.requests import RefusalError
 
 LIBRARY = "library"

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from kvpack.api.answers import Answer
+from kvpack.asking.answers import Answer
 from kvpack.errors import GenerationError, KvpackError, ModelError, OptionError
 from kvpack.serving.names import Names
 from kvpack.serving.requests import Completion, RefusalError

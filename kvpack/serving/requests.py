@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta, Struct
 
-from kvpack.api.messages import checked
-from kvpack.api.reader import Options
-from kvpack.serving.limits import MAX_STOP_TEXTS, USUAL_NEW_TOKENS, Limits
+from kvpack.asking.messages import checked
+from kvpack.asking.options import Options
+from kvpack.serving.limits import MAX_PARTS, MAX_STOP_TEXTS, USUAL_NEW_TOKENS, Limits
 
 # These label a request, or tune what kvpack does not have. None changes an answer.
 _LABELS = {
@@ -68,6 +68,12 @@ class _Body(Struct):
     top_p: Annotated[float, Meta(ge=0, le=1)] = 1.0
     stop: str | Annotated[list[str], Meta(max_length=MAX_STOP_TEXTS)] = ""
     seed: int | None = None
+    # kvpack's own, as in Session.ask.
+    top_k: Annotated[int, Meta(ge=1, le=MAX_PARTS)] | None = None
+    parts: Annotated[list[int], Meta(max_length=MAX_PARTS)] | None = None
+    quote: bool = False
+    exact: bool = False
+    all_parts: bool = False
     stream: bool = False
     stream_options: _StreamOptions | None = None
 
@@ -89,11 +95,13 @@ def read_request(data: bytes, limits: Limits) -> Completion:
         param = "max_completion_tokens" if body.max_completion_tokens else "max_tokens"
         message = f"{param} is {length:,}, and this server writes up to {limits.max_new_tokens:,}. Ask for fewer."
         raise RefusalError(400, "invalid_value", message, param)
+    # Answers from documents should not vary unasked. But top_p is such a request, and would do nothing at 0.
+    usual_temperature = 1.0 if body.top_p < 1 else 0.0
     options = Options(
         messages=checked([_plain(message) for message in body.messages], None),
+        **{name: getattr(body, name) for name in ("top_k", "parts", "quote", "exact", "all_parts")},
         max_new_tokens=length,
-        # Answers from documents should not vary unasked. But top_p is such a request, and would do nothing at 0.
-        temperature=float(body.top_p < 1) if body.temperature is None else body.temperature,
+        temperature=usual_temperature if body.temperature is None else body.temperature,
         top_p=body.top_p,
         stop=[text for text in ([body.stop] if isinstance(body.stop, str) else body.stop) if text],
         seed=None if body.seed is None else body.seed % 2**63,

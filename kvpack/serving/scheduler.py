@@ -2,30 +2,31 @@
 
 One thread at a time plans: it searches, opens packs and tokenizes, so that a bad request is refused while others run.
 The thread that loaded the model admits planned requests in order, as places and memory allow, and steps the batch.
+What an admitted request still has to load or prefill, a thread of its own does, while the batch goes on.
 
 No other thread that has used torch may stay alive. It would keep a team of OpenMP threads, and with more of those than
 cores they all sleep between operations, which slows decoding by a third.
 """
 
+import dataclasses
 import logging
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Hashable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from kvpack.api.answering import drafts_for
-from kvpack.api.answers import NO_MATCH, Answer
-from kvpack.api.drafts import Draft
-from kvpack.api.library import Library
-from kvpack.api.planning import Planner, Request
+from kvpack.asking.answers import NO_MATCH, Answer
+from kvpack.asking.planning import Planner, Request
+from kvpack.asking.streams import AnswerWriter
+from kvpack.documents.passages import Source
+from kvpack.engines.plan import Plan
+from kvpack.engines.transformers.decoding import Batch, Turn
+from kvpack.engines.transformers.engine import Engine
 from kvpack.errors import KvpackError
-from kvpack.library.passages import Source
-from kvpack.runtime.architecture import architecture_of, unwrap
-from kvpack.runtime.decoding import Batch, Turn
-from kvpack.runtime.identity import identify
+from kvpack.packs.library import Library
 from kvpack.serving.limits import Limits
 from kvpack.serving.metrics import Metrics
 from kvpack.serving.names import LIBRARY, Names
@@ -51,26 +52,28 @@ class Job:
     arrived: float = field(default_factory=time.monotonic)
 
 
-class _Plan(NamedTuple):
+@dataclass(eq=False)
+class _Planned:
     job: Job
     planner: Planner
     request: Request
-    start: Start
+    plan: Plan
+    """Where each part is asked in turn, this is the plan for the first."""
     sizes: dict[Hashable, int]
-    """The bytes of each part that it reads."""
+    """The bytes of each segment that it reads."""
 
 
 class Scheduler:
-    def __init__(self, library: Library, names: Names, model: Any, tokenizer: Any, limits: Limits) -> None:
-        self._library, self._names, self._limits = library, names, limits
-        self._model, self._tokenizer = unwrap(model), tokenizer
-        self._identity, self._shelf = identify(self._model, tokenizer), library._shelf
-        self._changed = threading.Condition()
+    def __init__(self, library: Library, names: Names, engine: Engine, limits: Limits) -> None:
+        self._library, self._names, self._engine, self._limits = library, names, engine, limits
+        self._cache, self._changed = library.part_source.cache, threading.Condition()
         self._jobs: set[Job] = set()  # All that hold a place. A job that is not here has ended, or been abandoned.
-        self._planned: deque[_Plan] = deque()
-        self._running: dict[Turn, tuple[_Plan, Draft]] = {}
-        self._batch, self._is_closed = Batch(self._model), False
-        self.metrics = Metrics(self._shelf, lambda: len(self._jobs), lambda: len(self._running))
+        self._planned: deque[_Planned] = deque()
+        self._admitted: set[_Planned] = set()  # Each has a place in the batch and its memory, and loads or runs.
+        self._loaded: deque[tuple[_Planned, AnswerWriter | Exception]] = deque()
+        self._running: dict[Turn, tuple[_Planned, AnswerWriter]] = {}
+        self._batch, self._is_closed, self._has_news = Batch(engine.model), False, False
+        self.metrics = Metrics(self._cache, lambda: len(self._jobs), lambda: len(self._admitted))
         self._planning = ThreadPoolExecutor(1, "kvpack-planning")
 
     def submit(self, job: Job) -> None:
@@ -85,112 +88,148 @@ class Scheduler:
         with self._changed:
             had_place = job in self._jobs
             self._jobs.discard(job)
-            self._planned = deque(plan for plan in self._planned if plan.job is not job)
+            self._planned = deque(each for each in self._planned if each.job is not job)
+            self._wake()
             return had_place
 
     def close(self) -> None:
         with self._changed:
             self._is_closed = True
-            self._changed.notify()
+            self._wake()
         self._planning.shutdown(cancel_futures=True)
 
     def _end(self, job: Job, last: Answer | Exception) -> None:
-        if isinstance(last, Exception) and not isinstance(last, KvpackError | RefusalError):
+        if isinstance(last, Exception) and not isinstance(last, KvpackError | RefusalError | CancelledError):
             _log.error("A request failed", exc_info=last)
         if self.cancel(job):
             job.post(last)
 
+    def _wake(self) -> None:
+        """The caller holds the lock."""
+        self._has_news = True
+        self._changed.notify()
+
     def _plan(self, job: Job) -> None:
         try:
             with ThreadPoolExecutor(1) as passing:
-                plan = passing.submit(self._checked_plan, job).result() if job in self._jobs else None
-            if plan is not None:
-                with self._changed:
-                    self._planned.extend([plan] * (job in self._jobs))
-                    self._changed.notify()
+                planned = passing.submit(self._checked_plan, job).result() if job in self._jobs else None
+            with self._changed:
+                if planned is not None and job in self._jobs:
+                    self._planned.append(planned)
+                    self._wake()
         except Exception as error:  # Whatever it is, it is this request's alone.
             self._end(job, error)
 
-    def _checked_plan(self, job: Job) -> _Plan | None:
-        name = job.completion.model
-        reader = self._library if name == LIBRARY else self._library.load(self._names.path_of(name))
-        planner = Planner(reader, self._model, self._tokenizer, job.completion.options, self._identity)
-        (request,) = planner.requests([None])
+    def _checked_plan(self, job: Job) -> _Planned | None:
+        def stop_if_abandoned(stage: str, done: int, total: int) -> None:
+            if job not in self._jobs or self._is_closed:
+                raise CancelledError
+
+        name, options = job.completion.model, dataclasses.replace(job.completion.options, progress=stop_if_abandoned)
+        documents = self._library if name == LIBRARY else self._library.load(self._names.path_of(name))
+        planner = Planner(documents.part_source, self._engine, options)
+        request = planner.request(None)
         if not request.choices:
             for event in (Start(), NO_MATCH.text):
                 job.post(event)
             self._end(job, NO_MATCH)
             return None
-        parts = planner.open(request.choices)
-        num_read, num_prefix = len(planner.prompt(parts[0]).turn(request.conversation)), len(parts[0]._prefix_ids)
-        taken = num_prefix + max(part.num_tokens for part in parts)
-        most = min(self._limits.max_prompt_tokens, architecture_of(self._model.config).position_limit(taken) - taken)
-        if num_read > most:
-            message = f"The messages have {num_read:,} tokens, and {most:,} may follow this document. Send fewer turns."
-            raise RefusalError(400, "context_length_exceeded", message, "messages")
-        sizes = {part._key: part._memory(self._model) for part in parts}
-        if (needed := sum(sizes.values())) > (self._shelf.max_bytes or needed):
-            message = (
-                f"This needs {needed:,} bytes of packs, and the server's --max-memory is {self._shelf.max_bytes:,}."
-            )
+        plan = planner.plan(
+            Request(request.conversation, request.choices[:1]) if planner.combines(request) else request
+        )
+        room, most = self._engine.room(plan), self._limits.max_prompt_tokens
+        if len(plan.turn) > min(room, most):
+            message = f"The messages have {len(plan.turn):,} tokens, and {min(room, most):,} may follow this document."
+            raise RefusalError(400, "context_length_exceeded", f"{message} Send fewer turns.", "messages")
+        if plan.num_read_tokens > most:
+            message = f"With the exact text this has {plan.num_read_tokens:,} tokens, and the server reads {most:,}."
+            raise RefusalError(400, "context_length_exceeded", f"{message} Leave out exact.", "exact")
+        sizes, limit = self._engine.memory(plan), self._cache.max_bytes
+        if limit is not None and (needed := sum(sizes.values())) > limit:
+            message = f"This needs {needed:,} bytes of packs, and the server's --max-memory is {limit:,}."
             raise RefusalError(422, "pack_too_large", message, "model")
-        start = Start(request.sources, num_prefix + sum(part.num_tokens for part in parts), num_read)
-        return _Plan(job, planner, request, start, sizes)
+        return _Planned(job, planner, request, plan, sizes)
 
     def run(self) -> None:
         """Decode until another thread closes this."""
         while True:
             with self._changed:
-                self._changed.wait_for(lambda: self._planned or self._running or self._is_closed)
+                self._changed.wait_for(lambda: self._has_news or self._running)
+                self._has_news = False
             if self._is_closed:
                 return
             try:
                 self._retire()
                 while self._admit():
                     pass
+                while self._loaded:
+                    self._start(*self._loaded.popleft())
                 self._step()
             except Exception as error:  # Such as running out of memory. The batch is lost, and the server is not.
-                self._batch = Batch(self._model)
-                for plan, _ in self._running.values():
-                    self._end(plan.job, error)
+                self._batch = Batch(self._engine.model)
+                for planned, _ in self._running.values():
+                    self._end(planned.job, error)
 
     def _retire(self) -> None:
-        for turn, (plan, _) in list(self._running.items()):
-            if plan.job not in self._jobs:
+        for turn, (planned, _) in list(self._running.items()):
+            if planned.job not in self._jobs:
                 turn.is_done = True
                 del self._running[turn]
-                self._shelf.release(plan.sizes)
+                self._release(planned)
         self._batch.drop_done()
+
+    def _release(self, planned: _Planned) -> None:
+        self._cache.release(planned.sizes)
+        self._admitted.remove(planned)
 
     def _admit(self) -> bool:
         """The first in line, if there is a place for it and memory for its parts. Says whether the line moved."""
         with self._changed:
-            has_place = len(self._running) < self._limits.max_batch
-            if not (has_place and self._planned and self._shelf.reserve(self._planned[0].sizes)):
+            has_place = len(self._admitted) < self._limits.max_batch
+            if not (has_place and self._planned and self._cache.reserve(self._planned[0].sizes)):
                 return False
-            plan = self._planned.popleft()
-        try:
-            (draft,) = drafts_for(plan.planner, [plan.request], *plan.planner.plan([plan.request]))
-        except Exception as error:
-            self._shelf.release(plan.sizes)
-            self._end(plan.job, error)
-            return True
-        self._running[draft.turn] = plan, draft
-        self._batch.add(draft.turn)
-        self.metrics.count_prompt(plan.start.num_cached, plan.start.num_read)
-        plan.job.post(plan.start)
+            self._admitted.add(planned := self._planned.popleft())
+        if all(key in self._cache for key in planned.sizes) and not planned.planner.combines(planned.request):
+            self._load(planned)
+        else:
+            threading.Thread(target=self._load, args=(planned,), name="kvpack-loading").start()
         return True
+
+    def _load(self, planned: _Planned) -> None:
+        planner, request = planned.planner, planned.request
+        outcome: AnswerWriter | Exception
+        try:
+            if planner.combines(request):
+                (planned.plan,) = planner.plans([request])
+            (context,) = self._engine.contexts([planned.plan])
+            outcome = AnswerWriter(self._engine, context, planned.plan.turn, planner.options, request.sources)
+        except Exception as error:
+            outcome = error
+        with self._changed:
+            self._loaded.append((planned, outcome))
+            self._wake()
+
+    def _start(self, planned: _Planned, outcome: AnswerWriter | Exception) -> None:
+        if isinstance(outcome, Exception):
+            self._release(planned)
+            self._end(planned.job, outcome)
+            return
+        self._running[outcome.turn] = planned, outcome
+        self._batch.add(outcome.turn)
+        start = Start(planned.request.sources, planned.plan.num_cached_tokens, planned.plan.num_read_tokens)
+        self.metrics.count_prompt(start.num_cached, start.num_read)
+        planned.job.post(start)
 
     def _step(self) -> None:
         for turn, _ in self._batch.step():
-            plan, draft = self._running[turn]
+            planned, writer = self._running[turn]
             if turn.failure is not None:
-                self._end(plan.job, turn.failure)
+                self._end(planned.job, turn.failure)
                 continue
             self.metrics.written.inc()
             if len(turn.answer) == 1:
-                self.metrics.first_token.observe(time.monotonic() - plan.job.arrived)
-            if piece := draft.advance():
-                plan.job.post(piece)
-            if draft.answer is not None:
-                self._end(plan.job, draft.answer)
+                self.metrics.first_token.observe(time.monotonic() - planned.job.arrived)
+            if piece := writer.advance():
+                planned.job.post(piece)
+            if writer.answer is not None:
+                self._end(planned.job, writer.answer)

@@ -11,11 +11,12 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from kvpack.api.library import Library
 from kvpack.errors import KvpackError, OptionError, some_of
 from kvpack.extras import require_extra
 from kvpack.format.container import StrPath, read_header
+from kvpack.format.header import ModelIdentity
 from kvpack.format.identity import check_identity, difference
+from kvpack.packs.library import Library
 from kvpack.progress import Progress, silent
 from kvpack.serving.limits import Limits
 
@@ -62,19 +63,18 @@ def serve(
             read_header(packs)
         library = Library(packs, max_memory=max_memory, progress=progress)
 
-        from kvpack.runtime.devices import choose_device, free_bytes
+        from kvpack.engines.transformers.devices import choose_device
+        from kvpack.engines.transformers.loading import load_model
 
         if dtype == "auto" and device != "spread" and choose_device(device).type == "cpu":
             dtype = "float32"  # In 16 bits, rounding makes an answer depend on the requests that run beside it.
         loading: dict[str, Any] = {"revision": revision, "adapter": adapter, "device": device, "dtype": dtype}
         if model is not None and not library.paths:  # The packs may come later.
-            from kvpack.api.models import load_model
-
             loaded = load_model(model, **loading, progress=progress)
         else:
             loaded = library.load_model(model, **loading, progress=progress)
 
-        from kvpack.runtime.inputs import input_device
+        from kvpack.engines.transformers.engine import Engine
         from kvpack.serving.app import make_app
         from kvpack.serving.linear import favour_batches
         from kvpack.serving.names import Names
@@ -82,22 +82,20 @@ def serve(
 
         for problem in library.problems.values():
             on_warning(f"left out of the search: {problem}")
-        _check_models(library, *loaded, on_warning)
+        engine = Engine(*loaded)
+        _check_models(library, engine.identity, on_warning)
         favour_batches(loaded[0])
-        library._shelf.max_bytes = max_memory or free_bytes(input_device(loaded[0])) // 2
+        library.part_source.cache.max_bytes = max_memory or engine.free_bytes() // 2
         names = Names(library, Path(packs))
-        scheduler = Scheduler(library, names, *loaded, limits)
+        scheduler = Scheduler(library, names, engine, limits)
         address, port = listener.getsockname()[:2]
         hosts = None if api_key or no_auth else {*_LOCAL_NAMES, host.lower(), address}
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
         _run(make_app(scheduler, names, limits, api_key, hosts), scheduler, listener, lambda: on_ready(url))
 
 
-def _check_models(library: Library, model: Any, tokenizer: Any, on_warning: Callable[[str], None]) -> None:
-    from kvpack.runtime.architecture import unwrap
-    from kvpack.runtime.identity import identify
-
-    running, groups = identify(unwrap(model), tokenizer), library.models
+def _check_models(library: Library, running: ModelIdentity, on_warning: Callable[[str], None]) -> None:
+    groups = library.models
     others = [(own, paths) for own, paths in groups if difference(own, running)]
     if others and len(others) == len(groups):
         check_identity(others[0][0], running, others[0][1][0])

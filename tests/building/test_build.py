@@ -7,12 +7,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kvpack
-from kvpack.api.evaluation import only_part
-from kvpack.api.options import make_settings
 from kvpack.building import study
 from kvpack.building.effort import EFFORTS
 from kvpack.building.fidelity import fidelity_of, mean_kl, write_answers
-from kvpack.runtime.prefill import prefill
+from kvpack.building.settings import make_settings
+from kvpack.engines.transformers.prefill import prefill
+from kvpack.evaluation.evaluate import only_part
 from tests.tiny import TEXT, next_logits, tiny_model
 
 
@@ -51,9 +51,23 @@ def test_held_back_probes_leave_no_trace_in_what_is_fitted(model, tokenizer, mon
     monkeypatch.setattr(study, "make_probes", with_other_held_back)
     other = study.study_part(model, layout, make_settings(), effort=effort)
     assert other.kl_without_document != one.kl_without_document
-    for own, theirs in zip(one.layers.values(), other.layers.values(), strict=True):
-        inputs = ((layer.scores, layer.references.lse.sort().values) for layer in (own, theirs))
-        torch.testing.assert_close(*inputs, atol=1e-4, rtol=0)
+    learnt = ((each.scores, each.references.lse.sort().values, each.checks.lse.sort().values) for each in (one, other))
+    torch.testing.assert_close(*learnt, atol=1e-4, rtol=0)
+
+
+def test_the_probes_that_judge_a_refinement_leave_no_trace_in_what_is_fitted(model, tokenizer, monkeypatch):
+    make_probes, made = study.make_probes, []
+    layout = only_part(model.config, tokenizer, kvpack.Document(TEXT), make_settings())
+    effort = dataclasses.replace(EFFORTS["best"], references=10**6, num_sampled=0)
+    monkeypatch.setattr(study, "make_probes", lambda *a, **k: made.append(make_probes(*a, **k)) or made[0])
+    one, (probes,) = study.study_part(model, layout, make_settings(), effort=effort), made
+    fitted = probes.quoted + probes.answered + probes.held_back
+    assert probes.checks and not any(turn[: len(check)] == check for check in probes.checks for turn in fitted)
+    probes.checks.clear()
+    other = study.study_part(model, layout, make_settings(), effort=effort)
+    assert one.checks is not None and other.checks is None
+    learnt = ((each.scores, each.references.lse.sort().values) for each in (one, other))
+    torch.testing.assert_close(*learnt, atol=1e-4, rtol=0)
 
 
 @torch.no_grad()

@@ -2,16 +2,16 @@ import pytest
 import torch
 
 import kvpack
-from kvpack.building import distillation
-from kvpack.building.fidelity import LESSON_TOKENS, Exchange, Lesson, divergence
-from tests.tiny import QUESTIONS, TEXT, tiny_model
+from kvpack.building import compaction, distillation
+from kvpack.building.fidelity import LESSON_TOKENS, Exchange, Lesson, divergence, mean_kl
+from tests.tiny import QUESTIONS, TEXT, slots_of, tiny_model
 
 
 def kl_of(pack, model, tokenizer):
     return kvpack.evaluate(model, tokenizer, pack, QUESTIONS).packs[0].kl
 
 
-def test_the_best_effort_loses_least(pack, model, tokenizer):
+def test_the_best_effort_loses_least(pack, model, tokenizer, kernels):
     fast, best = (kvpack.build(model, tokenizer, TEXT, effort=effort) for effort in ("fast", "best"))
     assert kl_of(best, model, tokenizer) < 0.9 * min(kl_of(each, model, tokenizer) for each in (pack, fast))
     assert fast.header.num_slots == best.header.num_slots == pack.header.num_slots
@@ -19,14 +19,20 @@ def test_the_best_effort_loses_least(pack, model, tokenizer):
 
 
 @pytest.mark.parametrize(("family", "bits"), [("gemma2", 16), ("gpt_oss", 4)])
-def test_distilling_works_in_inference_mode_and_leaves_no_gradient(tokenizer, family, bits, monkeypatch):
+def test_distilling_lowers_the_kl_even_in_inference_mode_and_leaves_no_gradient(tokenizer, family, bits, monkeypatch):
     monkeypatch.setattr(distillation, "ENOUGH", 1)
-    model, stages = tiny_model(family), set()
+    model, distil, kls = tiny_model(family), compaction.distil, []
+
+    def judged(study, slots, *arguments):
+        moved = distil(study, slots, *arguments)
+        kls.extend(mean_kl(model, study.context_with(each), study.answers.held_back) for each in (slots, moved))
+        return moved
+
+    monkeypatch.setattr(compaction, "distil", judged)
     with torch.inference_mode():
-        pack = kvpack.build(
-            model, tokenizer, TEXT, ratio=0.05, effort="best", bits=bits, progress=lambda stage, *_: stages.add(stage)
-        )
-    assert "Distilling" in stages and pack.fidelity > 0
+        kvpack.build(model, tokenizer, TEXT, ratio=0.05, effort="best", bits=bits)
+    before, after = kls
+    assert after < before
     assert all(weight.grad is None for weight in model.parameters())
 
 
@@ -59,9 +65,8 @@ def test_gold_answers_and_the_order_of_expected_questions_leave_no_trace(model, 
 def test_recent_tokens_stay_exact_within_the_budget(pack, exact, model, tokenizer, recent):
     kept = kvpack.build(model, tokenizer, TEXT, keep_recent=recent, bits=32)
     assert kept.header.num_slots == pack.header.num_slots
-    heads = zip(kept._contents.parts[0]().heads(), exact._contents.parts[0]().heads(), strict=True)
-    for ours, full in heads:
-        assert all(torch.equal(a[-recent:], b[-recent:]) for a, b in zip(ours, full, strict=True))
+    ours, full = (each.where(each.origins >= len(TEXT) - recent) for each in map(slots_of, (kept, exact)))
+    torch.testing.assert_close(vars(ours), vars(full), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize(

@@ -4,9 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kvpack
-from kvpack.api.options import make_settings
 from kvpack.building.layout import lay_out
-from kvpack.library.markup import read_markdown
+from kvpack.building.settings import make_settings
+from kvpack.documents.markup import read_markdown
 from tests.tiny import TEXT, tiny_config
 
 CONFIG = tiny_config()

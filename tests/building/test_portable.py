@@ -25,5 +25,5 @@ def test_it_beats_the_start_of_the_document_in_as_many_slots(model, tokenizer):
 def test_a_key_can_carry_a_bias_where_queries_share_a_mean():
     q = torch.randn(500, 8, generator=torch.Generator().manual_seed(0))
     q[:, 3] = 6 + 0.05 * q[:, 3]
-    references = References(q, *[None] * 4, stake=torch.ones(500), weight=torch.ones(500))
-    torch.testing.assert_close(q @ bias_carrier(references), torch.ones(500), atol=0.05, rtol=0)
+    references = References(q[None], *[None] * 4, stake=torch.ones(1, 500), weight=torch.ones(1, 500))
+    torch.testing.assert_close(q @ bias_carrier(references)[0, 0], torch.ones(500), atol=0.05, rtol=0)

@@ -1,9 +1,9 @@
 import pytest
 
-from kvpack.api.options import make_settings
 from kvpack.building.effort import EFFORTS
-from kvpack.building.probes import make_probes, split_passages
-from kvpack.runtime.prompt import Prompt
+from kvpack.building.probe_texts import make_probes, split_passages
+from kvpack.building.settings import make_settings
+from kvpack.engines.transformers.prompt import Prompt
 from tests.tiny import TEXT
 
 SCRIPTS = {

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 from huggingface_hub.errors import GatedRepoError
 
-from kvpack.runtime import loading
+from kvpack.engines.transformers import loading
 from tests.tiny import tiny_config, tiny_model
 
 
@@ -104,7 +104,7 @@ def test_a_download_is_announced_before_it_starts(run, monkeypatch):
 
 
 def test_a_model_too_large_for_memory(run, no_weights, monkeypatch):
-    monkeypatch.setattr("kvpack.runtime.devices.free_bytes", lambda device: 1000)
+    monkeypatch.setattr("kvpack.engines.transformers.devices.free_bytes", lambda device: 1000)
     assert "Choose a smaller model" in run("build", "doc.txt").err
 
 

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.library.test_reading import pdf_of
+from tests.documents.test_reading import pdf_of
 from tests.tiny import TEXT
 
 

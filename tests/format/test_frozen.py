@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import kvpack
-from tests.api.test_chat import logits_of as chat_logits
+from tests.asking.test_chat import logits_of as chat_logits
 from tests.tiny import TEXT, next_logits
 
 FROZEN = Path(__file__).parents[1] / "frozen"
@@ -19,7 +19,7 @@ def logits_of(pack, model, tokenizer):
 
 
 @pytest.mark.parametrize("path", sorted(FROZEN.glob("*.safetensors")), ids=lambda path: path.stem)
-def test_it_opens_whole_and_answers_as_it_did(path):
+def test_it_opens_whole_and_answers_as_it_did(path, kernels):
     pack = kvpack.load(path)
     model, tokenizer = pack.load_model(FROZEN / "model", dtype="float32")
     pack.verify(model, tokenizer)

@@ -3,6 +3,7 @@ import torch
 
 import kvpack
 from kvpack.format.quantised import decode_keys, decode_values, encode_keys, encode_values
+from kvpack.kernels.slots import Slots
 from tests.tiny import TEXT, next_logits
 
 
@@ -12,11 +13,12 @@ def test_rounding_errs_by_half_a_step_even_beside_a_huge_channel(bits, num_slots
     keys, values = torch.randn(2, num_slots, 8, generator=torch.Generator().manual_seed(0))
     keys[:, 3] += 300
     values[:1] = 0
-    encoded = encode_keys(keys, bits)
-    rounded = decode_keys(*encoded, bits)
+    slots = Slots.exact(keys[None], values[None])
+    encoded = encode_keys(slots, bits)
+    rounded = decode_keys(encoded, slots.heads, bits)
     assert encoded.codes.shape == (num_slots, bits)
-    assert ((rounded - keys).abs() <= encoded.step / 2 + 1e-4).all() and encoded.step.max() < 8 / (2**bits - 1)
-    assert torch.equal(encode_keys(rounded, bits).codes, encoded.codes)  # The fit saw the keys that are stored.
+    assert ((rounded - keys).abs() <= encoded.steps / 2 + 1e-4).all() and encoded.steps.max() < 8 / (2**bits - 1)
+    assert torch.equal(encode_keys(Slots.exact(rounded[None], values[None]), bits).codes, encoded.codes)
     error = (decode_values(*encode_values(values, bits), bits) - values).abs()
     assert (error <= values.abs().amax(dim=1, keepdim=True) * (1 / (2**bits - 1) + 2**-8)).all()
 

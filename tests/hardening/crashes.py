@@ -50,7 +50,7 @@ def main(root, num_trials):
     for each in (tiny_model(), tiny_tokenizer()):
         each.save_pretrained(root / "model")
     loaded = kvpack.load_model(root / "model")
-    kvpack.api.models.load_checked = lambda *args, **kwargs: loaded
+    kvpack.Pack.load_model = lambda *args, **kwargs: loaded
     worker.load_tokenizer = lambda *args: (loaded[0].config, loaded[1])
     worker.load_weights = lambda *args, **kwargs: loaded[0]
     old, new = (kvpack.build(*loaded, text, effort="fast") for text in (TEXT, NEW))

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import kvpack
-from kvpack.library import index
+from kvpack.retrieval import index
 from tests.jobs.conftest import texts_in, write
 from tests.tiny import TEXT, tiny_model
 

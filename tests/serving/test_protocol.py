@@ -93,7 +93,7 @@ def test_clients_at_once_get_what_they_get_alone_from_packs_that_are_loaded_once
         ),
         *(
             ({name: value}, 400, "unsupported_parameter")
-            for name, value in {"n": 2, "tools": [{}], "logprobs": True, "presence_penalty": 1, "top_k": 4}.items()
+            for name, value in {"n": 2, "tools": [{}], "logprobs": True, "presence_penalty": 1, "min_p": 0.1}.items()
         ),
         ({"response_format": {"type": "json_object"}}, 400, "unsupported_parameter"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "unsupported_value"),

@@ -12,7 +12,7 @@ import kvpack
 from tests.tiny import TEXT, tiny_model
 
 LONG = {"max_tokens": 780}
-MEMORY = 60_000  # The ferry's pack fits, and the two others together, but neither of those beside the ferry's.
+MEMORY = 105_000  # The ferry's pack fits, and the two others together, but neither of those beside the ferry's.
 
 
 @pytest.fixture(scope="module")

@@ -1,1 +1,0 @@
-"""What users hold. `kvpack` exports the public names."""

@@ -1,0 +1,221 @@
+"""A conversation over packs, which compacts itself as it grows."""
+
+from collections.abc import Iterable
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple, Unpack
+
+import msgspec
+
+from kvpack.asking.answers import Answer
+from kvpack.asking.choosing import Documents, PartSource
+from kvpack.asking.given_parts import GivenParts, check_joinable
+from kvpack.asking.messages import checked
+from kvpack.asking.options import DEFAULT_MAX_LIVE_TOKENS, Answering, Options
+from kvpack.asking.parts import OpenPack, Part
+from kvpack.asking.planning import Planner, Request
+from kvpack.asking.streams import AnswerStream, AnswerWriter
+from kvpack.building.conversation import restored, stored
+from kvpack.building.history import History
+from kvpack.building.settings import make_settings
+from kvpack.checks import check_count
+from kvpack.engines.transformers.context import Context
+from kvpack.engines.transformers.engine import Engine
+from kvpack.errors import GenerationError, NoMatchError, OptionError
+from kvpack.format.container import StrPath, read_header
+from kvpack.format.destination import check_destination
+from kvpack.format.guard import ConflictError, Guard
+from kvpack.format.header import ConversationInfo
+from kvpack.format.identity import check_identity
+from kvpack.format.writing import write_contents
+from kvpack.progress import Progress
+
+
+class Chat:
+    """Get one from Session.chat. It is for one thread at a time."""
+
+    def __init__(
+        self,
+        source: PartSource,
+        engine: Engine,
+        max_live_tokens: int | None,
+        ratio: float | None,
+        effort: str | None,
+        resume: Documents | None,
+        progress: Progress,
+        options: dict[str, Any],
+    ) -> None:
+        own = _saved_in(source)
+        saved = own if resume is None else _saved_in(getattr(resume, "part_source", None))
+        if resume is not None and saved is None:
+            raise OptionError("resume takes a conversation that was saved, as kvpack.load gives it.")
+        if saved is not None:
+            max_live_tokens = saved.info.max_live_tokens if max_live_tokens is None else max_live_tokens
+            ratio = saved.part.pack.header.settings.ratio if ratio is None else ratio
+            effort = effort or saved.part.pack.header.settings.effort
+        self._max_live_tokens = DEFAULT_MAX_LIVE_TOKENS if max_live_tokens is None else max_live_tokens
+        check_count(self._max_live_tokens, "max_live_tokens", "tokens", 0)
+        Options(**options)  # A mistake in them is reported now, and not with the first question.
+        self._source = source = source if own is None else own.documents()
+        self._settings, self._options = make_settings(ratio=ratio, effort=effort), options
+        self._engine, self._progress = engine, progress
+
+        self._messages: list[dict[str, str]] = []
+        self._history = History.empty(engine.model)
+        self._first: Part | None = None  # All later parts must suit this one.
+        self._start: Context | None = None  # Where the conversation stands, without slots.
+        self._room: int | None = None
+        # The packs that a saved conversation takes along.
+        self._packs = _packs_of(source.parts) if isinstance(source, GivenParts) else {}
+        self._is_searched = not isinstance(source, GivenParts) or source.num_groups == 1
+        if saved is not None:
+            self._resume(saved)
+
+    def _resume(self, saved: "_Saved") -> None:
+        pack, dtype = saved.part.pack, self._engine.model.dtype
+        check_identity(pack.header.model, self._engine.identity)
+        self._messages, self._first = list(saved.info.messages), saved.part
+        self._history = restored(pack.contents, dtype)
+        self._start = Context(self._engine.architecture, (), saved.info.start, dtype, pack.header.model.frequencies)
+        self._room = self._start.room
+        self._packs = self._packs or _packs_of(saved.documents().parts)
+
+    @property
+    def messages(self) -> list[dict[str, str]]:
+        return [dict(message) for message in self._messages]
+
+    @property
+    def num_tokens(self) -> int:
+        """The tokens of the exchanges so far, without the documents."""
+        return len(self._history.token_ids)
+
+    @property
+    def num_live_tokens(self) -> int:
+        """The tokens that are held exact."""
+        return self._history.num_live
+
+    @property
+    def num_slots(self) -> int:
+        """The slots that the exchanges take, over all layers and heads."""
+        return len(self._history.slots)
+
+    @property
+    def positions_left(self) -> int | None:
+        """Compacting frees none. None until the first question has chosen its parts."""
+        return None if self._room is None else max(0, self._room - self.num_tokens)
+
+    def ask(self, question: str, **options: Unpack[Answering]) -> Answer:
+        """The options are those of Session.ask, but for messages."""
+        stream = self.stream(question, **options)
+        for _ in stream:
+            pass
+        assert stream.answer is not None
+        return stream.answer
+
+    def stream(self, question: str, **options: Unpack[Answering]) -> AnswerStream:
+        """The exchange becomes part of the conversation when the stream has been read to its end."""
+        planner, request = self._request(question, options)
+        if not request.choices:
+            return AnswerStream(self._engine, None)
+        documents, turn = self._open(planner, request)
+        writer = AnswerWriter(self._engine, self._history.behind(documents), turn, planner.options, request.sources)
+        return AnswerStream(
+            self._engine, writer, lambda answer: self._remember(planner, request, documents, answer.text)
+        )
+
+    def add(self, question: str, answer: str) -> None:
+        """Take in an exchange whose answer is given, such as one from an earlier transcript."""
+        checked([{"role": "assistant", "content": answer}], question)
+        planner, request = self._request(question, {})
+        if not request.choices:
+            raise NoMatchError(f"No part has any word of {question[:60]!r}. Start with a question on the documents.")
+        self._remember(planner, request, self._open(planner, request)[0], answer)
+
+    def save(self, path: StrPath, *, force: bool = False) -> None:
+        """As a pack, which also holds the packs that it was held over: of a library, those that were read.
+
+        Without force it replaces no appended text, and no conversation but an earlier state of this one.
+        """
+        if self._first is None or self._start is None or not self.num_tokens:
+            raise OptionError("There is no conversation to save yet. Ask a question first.")
+        guard = Guard.begin(path)
+        if check_destination(path, force=force) and not force and self._would_drop_text(guard.path):
+            raise ConflictError(
+                f"{path} holds turns or appended text that this chat lacks. Choose another name, or use --force."
+            )
+        documents = [pack.contents for pack in self._packs.values()]
+        info = ConversationInfo(
+            messages=tuple(self._messages),
+            start=self._start.num_tokens,
+            ends=self._history.ends,
+            compacted=self._history.num_compacted_exchanges,
+            max_live_tokens=self._max_live_tokens,
+            is_searched=self._is_searched,
+            documents=tuple(document.header for document in documents),
+        )
+        first = self._first.pack.contents
+        model = msgspec.structs.replace(first.header.model, frequencies=self._start.frequencies)
+        contents = stored(self._history, info, documents, first, model, self._settings, self._engine.tokenizer)
+        guard.write(partial(write_contents, contents), lambda: self._continues(guard.path))
+
+    def _would_drop_text(self, path: Path) -> bool:
+        header = read_header(path)
+        return header.source.is_appended or (header.conversation is not None and not self._continues(path))
+
+    def _continues(self, path: Path) -> bool:
+        """Whether this conversation starts with all the turns of the one that is saved there."""
+        saved = read_header(path).conversation if path.exists() else None
+        return saved is not None and list(saved.messages) == self._messages[: len(saved.messages)]
+
+    def _request(self, question: str, options: Any) -> tuple[Planner, Request]:
+        planner = Planner(self._source, self._engine, Options(messages=self._messages, **self._options | options))
+        return planner, planner.request(question)
+
+    def _open(self, planner: Planner, request: Request) -> tuple[Context, list[int]]:
+        """The documents that this question reads, and its tokens that are not in the history."""
+        if self._first is not None:
+            check_joinable([self._first, *planner.open(request.choices[:1])])
+        (plan,) = planner.plans([request]) if planner.combines(request) else [planner.plan(request, self._room)]
+        (documents,), turn = self._engine.contexts([plan], like=self._start), plan.turn
+        if len(turn) > documents.room:
+            raise GenerationError(
+                f"This conversation has reached the model's last position: with this question it has {len(turn):,} "
+                f"tokens, and there is room for {documents.room:,} behind the document. Compacting frees memory, not "
+                "positions. Start a new conversation."
+            )
+        return documents, self._history.unread(turn)
+
+    def _remember(self, planner: Planner, request: Request, documents: Context, answer: str) -> None:
+        """The exchange is read again as the template writes it before a next turn, which can differ from the answer."""
+        parts, model = planner.open(request.choices), self._engine.model
+        prompt = planner.prompt(parts[0])
+        messages = [*self._messages, dict(request.conversation[-1]), {"role": "assistant", "content": answer}]
+        # An answer that ran into the last position leaves no room for its end, nor for any next question.
+        history = self._history.read(model, documents, self._history.unread(prompt.settled(messages)[: documents.room]))
+        self._messages, self._history, self._room = messages, history, documents.room
+        self._first, self._start = self._first or parts[0], self._start or documents.without_slots()
+        self._packs |= _packs_of(parts)
+        self._history = history.held_to(
+            self._max_live_tokens, model, documents, prompt, messages, self._settings, self._progress
+        )
+
+
+class _Saved(NamedTuple):
+    """A conversation that was loaded from its pack."""
+
+    part: Part
+    info: ConversationInfo
+
+    def documents(self) -> GivenParts:
+        groups = [OpenPack(contents, self.part.pack.path).parts() for contents in self.part.pack.contents.documents]
+        return GivenParts([[part for group in groups for part in group]] if self.info.is_searched else groups)
+
+
+def _saved_in(source: PartSource | None) -> _Saved | None:
+    if isinstance(source, GivenParts) and len(source.parts) == 1 and (info := source.parts[0].pack.header.conversation):
+        return _Saved(source.parts[0], info)
+    return None
+
+
+def _packs_of(parts: Iterable[Part]) -> dict[object, OpenPack]:
+    return {(part.pack.header.source.name, part.pack.header.source.sha256): part.pack for part in parts}

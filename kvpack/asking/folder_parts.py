@@ -1,0 +1,82 @@
+"""The parts of the packs in some folders. A pack is opened only when a question reads it."""
+
+import functools
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from kvpack.asking.choosing import USUAL_PARTS, Choice, closest
+from kvpack.asking.options import Options
+from kvpack.asking.part_cache import PartCache
+from kvpack.documents.passages import source_of_part
+from kvpack.errors import OptionError, PackError
+from kvpack.format.container import Stamp, read_header, stamp_of
+from kvpack.format.header import ModelIdentity
+from kvpack.progress import Progress
+from kvpack.retrieval.catalogue import Catalogue
+
+if TYPE_CHECKING:
+    from kvpack.asking.given_parts import GivenParts
+    from kvpack.asking.parts import Part
+
+PACKS_OPEN = 32  # Each holds a file, its header and its prefix.
+PARTS_HELD = 8
+
+
+class FolderParts:
+    def __init__(self, roots: Sequence[Path], max_memory: int | None, progress: Progress) -> None:
+        self.roots, self.catalogue = roots, Catalogue(roots, progress)
+        self.cache = PartCache(max_memory, PARTS_HELD)
+        self._load = functools.lru_cache(PACKS_OPEN)(functools.partial(_load, self.cache))
+        self.catalogue.entries()
+
+    @property
+    def num_parts(self) -> int:
+        return sum(entry.num_parts for _, entry in self.catalogue.entries())
+
+    def paths(self) -> list[Path]:
+        return [Path(path) for path, entry in self.catalogue.entries() if entry.num_parts]
+
+    def load(self, path: Path) -> "GivenParts":
+        """One pack, as its file is now."""
+        return self._load(path, stamp_of(path))
+
+    def model(self) -> ModelIdentity:
+        left_out = (Path(path) for path, entry in self.catalogue.entries() if entry.problem)
+        for path in (*self.paths(), *left_out):
+            with suppress(PackError):
+                return read_header(path).model
+        raise PackError(f"No pack in {', '.join(map(str, self.roots))}. Make some with `kvpack build`.")
+
+    def search(self, query: str, count: int) -> list[Choice]:
+        return [Choice((source.path, source.part), source) for source in self.catalogue.search(query, count)]
+
+    def choose(self, query: str, options: Options) -> list[Choice]:
+        if options.parts is not None:
+            raise OptionError("A library has no numbered parts. Load the packs, and join them with kvpack.compose.")
+        if not options.all_parts:
+            return closest(self.search(query, options.top_k or USUAL_PARTS), options)
+        headers = ((path, read_header(path)) for path in self.paths())
+        return [
+            Choice((path, index), source_of_part(header, index, path))
+            for path, header in headers
+            for index in range(len(header.parts))
+        ]
+
+    def open(self, choice: Choice) -> "Part":
+        path = choice.source.path
+        assert path is not None
+        parts = self.load(path).parts
+        if choice.source.part >= len(parts):
+            raise PackError(f"{path} was replaced while it was being asked. Ask again.")
+        return parts[choice.source.part]
+
+
+def _load(cache: PartCache, path: Path, stamp: Stamp | None) -> "GivenParts":
+    """The stamp tells the versions of a file apart."""
+    from kvpack.asking.given_parts import GivenParts
+    from kvpack.asking.parts import OpenPack
+    from kvpack.format.file import open_contents
+
+    return GivenParts([OpenPack(open_contents(path), path, cache, (path, stamp)).parts()])

@@ -1,0 +1,108 @@
+"""One part of a pack."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from kvpack.asking.part_cache import PartCache
+from kvpack.documents.passages import Source, source_of_part
+from kvpack.engines.transformers.architecture import architecture_of
+from kvpack.engines.transformers.context import Context
+from kvpack.engines.transformers.inputs import input_device
+from kvpack.engines.transformers.placement import place_part, placed_bytes
+from kvpack.errors import PackError
+from kvpack.format.file import Contents
+from kvpack.format.guard import Guard
+from kvpack.format.header import Header
+from kvpack.format.tensors import PartTensors
+
+
+@dataclass(eq=False)
+class OpenPack:
+    """What the parts of one pack share."""
+
+    contents: Contents
+    path: Path | None = None
+    cache: PartCache = field(default_factory=PartCache)
+    key: Hashable = field(default_factory=object)
+    """What the cache knows this pack by."""
+    just_read: dict[int, PartTensors] = field(default_factory=dict)
+    """Spares the first question a second reading of the file."""
+    began: Guard | None = None
+    """The file as it was when this pack, or the one that it was appended to, was loaded."""
+
+    @property
+    def header(self) -> Header:
+        return self.contents.header
+
+    @property
+    def prefix_ids(self) -> list[int]:
+        return self.contents.prefix.token_ids.tolist()
+
+    def parts(self) -> list["Part"]:
+        return [Part(self, index) for index in range(len(self.contents.parts))]
+
+    def require_text(self) -> None:
+        if not self.header.source.has_text:
+            raise PackError(
+                f"{self.path or 'This pack'} holds no text or token ids, which searching, quoting and exact answers "
+                "need. To have them, rebuild it without --no-text."
+            )
+
+
+class Part:
+    """A stretch of the document that was prefilled and compacted on its own."""
+
+    def __init__(self, pack: OpenPack, index: int) -> None:
+        self.pack, self.index, self.key = pack, index, (pack.key, index)
+        self._header, self._read = pack.header, pack.contents.parts[index]
+        self.num_tokens, self.num_slots = pack.header.parts[index].tokens, pack.header.parts[index].slots
+
+    @property
+    def source(self) -> Source:
+        return source_of_part(self._header, self.index, self.pack.path)
+
+    @cached_property
+    def text(self) -> str:
+        self.pack.require_text()
+        return self.pack.contents.texts()[self.index]
+
+    @property
+    def token_ids(self) -> list[int]:
+        return self._tokens(self._read())[0]
+
+    def slots_per_head(self) -> list[list[int]]:
+        """By layer, then by KV head."""
+        return torch.tensor(self._read().slots_per_head()).view(-1, self._header.model.heads).tolist()
+
+    def kept_by_token(self) -> list[tuple[str, float]]:
+        """Each token's text, and the share of heads that keep a slot for it in the layers that can shrink."""
+        tensors, model = self._read(), self._header.model
+        text, lengths = self.text, self._tokens(tensors)[1]
+        can_shrink = torch.tensor([window is None for window in model.windows]).repeat_interleave(model.heads)
+        origins = tensors.origins.long()[can_shrink.repeat_interleave(torch.tensor(tensors.slots_per_head()))]
+        shares = (origins.bincount(minlength=self.num_tokens) / can_shrink.sum()).tolist()
+        ends = torch.tensor(lengths).cumsum(0).tolist()
+        return [(text[end - length : end], share) for end, length, share in zip(ends, lengths, shares, strict=True)]
+
+    def memory(self, model: Any) -> int:
+        """The bytes that it takes once it is loaded for this model."""
+        return placed_bytes(self._header, self.num_slots, model.dtype, input_device(model))
+
+    def context(self, model: Any) -> Context:
+        """Its slots as the model reads them, from the cache if they are there."""
+
+        def load() -> Context:
+            return place_part(self.pack.contents, self.index, model, self.pack.just_read.pop(self.index, None))
+
+        variant = architecture_of(model.config), model.dtype, model.device
+        return self.pack.cache.get(self.key, variant, self.memory(model), load)
+
+    def _tokens(self, tensors: PartTensors) -> tuple[list[int], list[int]]:
+        self.pack.require_text()
+        assert tensors.token_ids is not None and tensors.token_lengths is not None
+        return tensors.token_ids.tolist(), tensors.token_lengths.tolist()

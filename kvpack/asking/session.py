@@ -1,0 +1,165 @@
+"""The one way to ask: retrieve the parts, make a plan, and hand it to the engine."""
+
+import copy
+import os
+from collections.abc import Hashable, Iterator, Sequence
+from typing import Any, Unpack
+
+from kvpack.asking.answers import NO_MATCH, Answer
+from kvpack.asking.chat import Chat
+from kvpack.asking.choosing import Documents
+from kvpack.asking.options import Answering, Options, Reading, check_names, check_top_k
+from kvpack.asking.planning import Planner, Request
+from kvpack.asking.streams import AnswerStream, AnswerWriter, write
+from kvpack.checks import check_text
+from kvpack.documents.passages import Source
+from kvpack.engines.models import locate_model
+from kvpack.engines.plan import Plan
+from kvpack.engines.transformers.engine import Engine
+from kvpack.engines.transformers.loading import load_model
+from kvpack.errors import NoMatchError, OptionError
+from kvpack.progress import Progress, silent
+
+MAX_BATCH = 64
+
+
+class Session:
+    """A model, ready to answer from a pack, a composition or a library. Threads may share it.
+
+    model is a name or a folder, or a loaded model beside its tokenizer. By default it is the documents' own. The
+    model's identity is taken once, so start a new session after changing its weights or its adapter.
+    """
+
+    def __init__(
+        self,
+        documents: Documents,
+        model: Any = None,
+        tokenizer: Any = None,
+        *,
+        revision: str | None = None,
+        adapter: str | None = None,
+        device: str = "auto",
+        dtype: str = "auto",
+        progress: Progress = silent,
+    ) -> None:
+        self.documents = _checked(documents)
+        is_named = model is None or isinstance(model, str | os.PathLike)
+        if is_named != (tokenizer is None):
+            raise OptionError("Give a loaded model with its tokenizer, or a model's name alone, or neither.")
+        if is_named:
+            name, revision, adapter = locate_model(
+                documents.part_source.model(), model and str(model), revision, adapter
+            )
+            model, tokenizer = load_model(
+                name, revision=revision, adapter=adapter, device=device, dtype=dtype, progress=progress
+            )
+        self.model, self.tokenizer, self.engine = model, tokenizer, Engine(model, tokenizer)
+
+    def with_documents(self, documents: Documents) -> "Session":
+        """A session over other documents, which shares this one's model."""
+        other = copy.copy(self)
+        other.documents = _checked(documents)
+        return other
+
+    def search(self, query: str, *, top_k: int = 5) -> list[Source]:
+        """The parts that match the query best, the best first."""
+        check_text(query, "The query")
+        check_top_k(top_k)
+        return [choice.source for choice in self.documents.part_source.search(query, top_k)]
+
+    def ask(self, question: str | None = None, **options: Unpack[Answering]) -> Answer:
+        """messages are the earlier turns, which the question follows. Without one they must end with the user's."""
+        return self.ask_many([question], **options)[0]
+
+    def ask_many(self, questions: Sequence[str | None], **options: Unpack[Answering]) -> list[Answer]:
+        """Up to 64 run side by side, whatever they read."""
+        planner = self._planner(options)
+        requests = _requests(planner, questions)
+        answers = [NO_MATCH] * len(requests)
+        for batch in self._batches(planner, requests):
+            writers = self._writers(planner, [requests[row] for row in batch], list(batch.values()))
+            for _ in write(self.engine, writers):
+                pass
+            for row, writer in zip(batch, writers, strict=True):
+                assert writer.answer is not None
+                answers[row] = writer.answer
+        return answers
+
+    def stream(self, question: str | None = None, **options: Unpack[Answering]) -> AnswerStream:
+        """Answer one question, yielding the text as it is written."""
+        planner = self._planner(options)
+        request = planner.request(question)
+        writers = self._writers(planner, [request], planner.plans([request])) if request.choices else [None]
+        return AnswerStream(self.engine, writers[0])
+
+    def prepare(self, question: str | Sequence[str] | None = None, **options: Unpack[Reading]) -> dict[str, Any]:
+        """Keyword arguments for model.generate or model(...), with a fresh cache. A list of questions is a batch.
+
+        input_ids holds only what comes after the document.
+        """
+        check_names(options, Reading, "prepare")
+        planner = self._planner(options)
+        requests = _requests(planner, [question] if question is None or isinstance(question, str) else question)
+        for request in requests:
+            if not request.choices:
+                asked = request.conversation[-1]["content"]
+                raise NoMatchError(f"No part has any word of {asked[:60]!r}. Use other words, or choose the parts.")
+        return self.engine.inputs(planner.plans(requests))
+
+    def chat(
+        self,
+        *,
+        max_live_tokens: int | None = None,
+        ratio: float | None = None,
+        effort: str | None = None,
+        resume: Documents | None = None,
+        progress: Progress = silent,
+        **options: Any,
+    ) -> Chat:
+        """Hold a conversation. Past max_live_tokens, its older exchanges are compacted at this ratio and effort.
+
+        The pack of a saved conversation goes on with it. Pass that as resume to go on over these documents instead.
+        The other options are those of ask, and hold for every question.
+        """
+        source = self.documents.part_source
+        return Chat(source, self.engine, max_live_tokens, ratio, effort, resume, progress, options)
+
+    def _planner(self, options: Any) -> Planner:
+        return Planner(self.documents.part_source, self.engine, Options(**options))
+
+    def _writers(self, planner: Planner, requests: Sequence[Request], plans: Sequence[Plan]) -> list[AnswerWriter]:
+        rows = zip(self.engine.contexts(plans), plans, requests, strict=True)
+        return [
+            AnswerWriter(self.engine, context, plan.turn, planner.options, request.sources)
+            for context, plan, request in rows
+        ]
+
+    def _batches(self, planner: Planner, requests: list[Request]) -> Iterator[dict[int, Plan]]:
+        """Plans by their question's number, in batches whose segments fit in memory together."""
+        # Questions that read the same parts stand together, so that each part is loaded once.
+        rows = [row for row, request in enumerate(requests) if request.choices]
+        rows.sort(key=lambda row: [str(choice.key) for choice in requests[row].choices])
+        limit = planner.source.cache.max_bytes or self.engine.free_bytes() // 4
+        for start in range(0, len(rows), MAX_BATCH):
+            some = rows[start : start + MAX_BATCH]
+            batch: dict[int, Plan] = {}
+            sizes: dict[Hashable, int] = {}
+            for row, plan in zip(some, planner.plans([requests[row] for row in some]), strict=True):
+                own = self.engine.memory(plan)
+                if batch and not own.keys() <= sizes.keys() and sum((sizes | own).values()) > limit:
+                    yield batch
+                    batch, sizes = {}, {}
+                batch[row], sizes = plan, sizes | own
+            yield batch
+
+
+def _checked(documents: Documents) -> Documents:
+    if not hasattr(documents, "part_source"):
+        raise OptionError(f"A session is over kvpack.load(PACK) or kvpack.Library(FOLDER); got {documents!r}.")
+    return documents
+
+
+def _requests(planner: Planner, questions: Sequence[str | None]) -> list[Request]:
+    if isinstance(questions, str) or not isinstance(questions, Sequence) or not questions:
+        raise OptionError(f"Expected a list of one or more questions; got {questions!r}.")
+    return [planner.request(question) for question in questions]

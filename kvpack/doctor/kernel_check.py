@@ -1,0 +1,46 @@
+"""Hold the fast attention to the reference, on random slots of a model's shape."""
+
+import math
+
+import torch
+
+from kvpack.engines.transformers.architecture import Architecture
+from kvpack.kernels import reference
+from kvpack.kernels.attention import Partial, attend, merge
+from kvpack.kernels.paged import PagedAttention, Read
+from kvpack.kernels.pages import PAGE_SLOTS, paginate
+from kvpack.kernels.slots import Slots
+
+# For each row of the batch: the packs that it joins, with their weights.
+_ROWS = ({0: 1.0}, {1: 1.0}, {0: 0.7, 1: 0.2, 2: 0.1})
+_LIVE_TOKENS = 20
+# Real logits are this large, and that is what 16 bits cannot hold.
+_LOGIT_SPREAD = 8.0
+
+
+def kernel_error(architecture: Architecture, device: torch.device, dtype: torch.dtype) -> float:
+    """The largest error of any query's output, as a share of its length."""
+    heads, size, generator = architecture.num_heads, architecture.head_size, torch.Generator().manual_seed(0)
+
+    def random(*shape: int, spread: float = 1.0) -> torch.Tensor:
+        return (spread * torch.randn(shape, generator=generator)).to(device, dtype)
+
+    def random_slots() -> Slots:
+        counts = torch.randint(1, 5 * PAGE_SLOTS, (heads,), generator=generator)
+        total, offsets = int(counts.sum()), torch.nn.functional.pad(counts.cumsum(dim=0), (1, 0))
+        return Slots(random(total, size), random(total, size), random(total).float(), torch.arange(total), offsets)
+
+    packs, num_queries = [random_slots() for _ in range(3)], 3 * architecture.num_query_heads // heads
+    q = random(len(_ROWS), heads, num_queries, size, spread=_LOGIT_SPREAD / math.sqrt(size))
+    k, v = random(2, len(_ROWS), heads, _LIVE_TOKENS, size)
+    pages = [paginate(slots, PAGE_SLOTS, dtype) for slots in packs]
+    rows = [[Read(pages[pack], math.log(weight)) for pack, weight in row.items()] for row in _ROWS]
+    live = attend(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1))
+    actual = PagedAttention(rows, heads, device, has_own_queries=False).attend(q.flatten(0, 1), live)[0]
+
+    expected: list[Partial] = []
+    for row, own, keys, values in zip(_ROWS, q, k, v, strict=True):
+        joined = reference.blend([reference.attend_slots(own, packs[pack]) for pack in row], list(row.values()))
+        expected.append(merge(reference.attend_slots(own, Slots.exact(keys, values)), joined))
+    outputs = reference.stack(expected).output.flatten(0, 1)
+    return float(((actual.cpu() - outputs).norm(dim=-1) / outputs.norm(dim=-1)).max())

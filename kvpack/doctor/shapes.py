@@ -1,0 +1,47 @@
+"""Models with random weights in the shape of real ones. They need no download, and are as fast as the real ones."""
+
+from typing import Any
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+
+from kvpack.engines.transformers.devices import check_dtype, choose_device, choose_dtype, require_memory
+from kvpack.engines.transformers.loading import count_weights
+from kvpack.errors import OptionError
+
+_SIZES = (
+    *("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads"),
+    *("head_dim", "vocab_size", "tie_word_embeddings"),
+)
+SHAPES: dict[str, tuple[Any, ...]] = {
+    "smollm2-135m": ("llama", 30, 576, 1536, 9, 3, 64, 49152, True),
+    "smollm2-360m": ("llama", 32, 960, 2560, 15, 5, 64, 49152, True),
+    "smollm2-1.7b": ("llama", 24, 2048, 8192, 32, 32, 64, 49152, True),
+    "qwen3-0.6b": ("qwen3", 28, 1024, 3072, 16, 8, 128, 151936, True),
+    "qwen3-4b": ("qwen3", 36, 2560, 9728, 32, 8, 128, 151936, True),
+    "qwen3-8b": ("qwen3", 36, 4096, 12288, 32, 8, 128, 151936, False),
+    "llama-3.1-8b": ("llama", 32, 4096, 14336, 32, 8, 128, 128256, False),
+}
+
+
+def random_model(shape: str, device: str, dtype: str) -> tuple[Any, Any]:
+    if shape.lower() not in SHAPES:
+        raise OptionError(f"A shape is one of {', '.join(SHAPES)}; got {shape!r}.")
+    check_dtype(dtype)
+    family, *sizes = SHAPES[shape.lower()]
+    config = AutoConfig.for_model(family, **dict(zip(_SIZES, sizes, strict=True)), max_position_embeddings=8192)
+    target, num_weights = choose_device("auto" if device == "spread" else device), count_weights(config)
+    chosen = choose_dtype(dtype, target, num_weights)
+    require_memory(target, num_weights * chosen.itemsize, shape, "Choose a smaller shape, or --dtype bfloat16.")
+    with target, torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        return AutoModelForCausalLM.from_config(config, dtype=chosen).eval(), byte_tokenizer()
+
+
+def byte_tokenizer() -> PreTrainedTokenizerFast:
+    vocabulary = sorted(pre_tokenizers.ByteLevel.alphabet())
+    backend = Tokenizer(models.BPE({token: index for index, token in enumerate(vocabulary)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
+    return PreTrainedTokenizerFast(tokenizer_object=backend)

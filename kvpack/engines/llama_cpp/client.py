@@ -1,0 +1,61 @@
+"""Calls to a llama-server."""
+
+import os
+from typing import Any
+
+import msgspec
+
+from kvpack.errors import ExportError, OptionError
+
+DEFAULT_SERVER = "http://127.0.0.1:8080"
+_SECONDS = 3600  # A long answer from a large model on a CPU.
+
+
+class LlamaServer:
+    """Its key, if it has one, is taken from LLAMA_API_KEY, as the server itself does."""
+
+    def __init__(self, url: str) -> None:
+        if not url.startswith(("http://", "https://")):
+            raise OptionError(f"A server is a URL such as {DEFAULT_SERVER}; got {url!r}.")
+        self.url = url.rstrip("/").removesuffix("/v1")
+
+    def get(self, route: str) -> Any:
+        return self._call("GET", route)
+
+    def post(self, route: str, **body: Any) -> Any:
+        return self._call("POST", route, body)
+
+    def model_path(self) -> str:
+        if not isinstance(path := self.get("/props").get("model_path"), str):
+            raise self._unreachable("it is not a llama-server")
+        return path
+
+    def _call(self, method: str, route: str, body: object = None) -> Any:
+        import httpx  # Not at the top, where every command would wait for it.
+
+        key = os.environ.get("LLAMA_API_KEY")
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
+        try:
+            # The environment's proxy has no way to loopback.
+            reply = httpx.request(
+                method, self.url + route, json=body, headers=headers, timeout=_SECONDS, trust_env=False
+            )
+            if reply.is_success:
+                return msgspec.json.decode(reply.content, type=dict)
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
+            raise self._unreachable(str(error)) from error
+        is_locked = reply.status_code == httpx.codes.UNAUTHORIZED
+        remedy = "Set LLAMA_API_KEY to its key." if is_locked else _REMEDIES.get(route.rpartition("=")[2], "")
+        raise ExportError(f"{self.url} refused {route}: {reply.text[:400]}. {remedy}".rstrip())
+
+    def _unreachable(self, cause: str) -> ExportError:
+        return ExportError(
+            f"No answer from {self.url}: {cause}. Start it with: llama-server -m MODEL.gguf --slot-save-path FOLDER"
+        )
+
+
+_REMEDIES = {
+    "save": "Start it with --slot-save-path.",
+    "restore": "Its --slot-save-path must be this file's folder, and its context large enough. If so, its layout "
+    "differs: export again with --server.",
+}

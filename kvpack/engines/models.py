@@ -1,0 +1,39 @@
+"""Which model to load. This needs no torch."""
+
+import os
+from pathlib import Path
+
+from kvpack.errors import ModelError
+from kvpack.format.header import ModelIdentity
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+
+def default_model() -> str:
+    return os.environ.get("KVPACK_MODEL") or DEFAULT_MODEL
+
+
+def has_moved(name: str | None) -> bool:
+    """Whether a model's or an adapter's name is a folder that is no longer there."""
+    return name is not None and Path(name).is_absolute() and not os.path.isdir(name)
+
+
+def check_not_moved(model: ModelIdentity) -> None:
+    if has_moved(model.name):
+        raise ModelError(
+            f"The model was in {model.name}, and there is no such folder now. Name its new place with -m. Given once "
+            "to kvpack build, that is stored in the packs, and nothing is fitted again."
+        )
+
+
+def locate_model(
+    own: ModelIdentity, name: str | None, revision: str | None, adapter: str | None
+) -> tuple[str, str | None, str | None]:
+    """The name, revision and adapter to load for a pack: its own, unless others are given."""
+    if name is None:
+        check_not_moved(own)
+    if not (name or own.name):
+        raise ModelError("This pack's model was never saved under a name. Name its folder with -m, or pass it in.")
+    if name is None or name == own.name:
+        return own.name, revision or own.revision, adapter or own.adapter
+    return name, revision, adapter or own.adapter

@@ -1,0 +1,1 @@
+"""All that touches transformers: attention, caches, batches, templates, and loading and recognising models."""

@@ -1,0 +1,150 @@
+"""The cache that transformers is handed: the live tokens of one batch, each sequence behind a shared context."""
+
+import copy
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, GenerationMixin
+
+from kvpack.engines.transformers.context import Context
+from kvpack.engines.transformers.step import Seating, Step
+from kvpack.errors import GenerationError
+
+# transformers 5.27 renamed past_key_values to cache. 5.17 would silently ignore the new name.
+_GENERATION_PARAMETERS = inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
+CACHE_ARGUMENT = "cache" if "cache" in _GENERATION_PARAMETERS else "past_key_values"
+
+ASK_AGAIN = "Call pack.prepare again: each call hands out a fresh cache."
+
+
+@dataclass(frozen=True)
+class Handle:
+    """Takes the place of keys or values, so that any attention code but kvpack's fails, and cannot skip the pack."""
+
+    cache: "PackCache"
+    layer: int
+    states: Tensor
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        self.__torch_function__()
+
+    @classmethod
+    def __torch_function__(cls, *args: Any, **kwargs: Any) -> NoReturn:
+        raise GenerationError("This model's attention does not go through kvpack, so it cannot read a pack.")
+
+
+class PackCache(DynamicCache):  # type: ignore[misc]
+    """Holds and reports the live tokens alone. If it reported the logical length, generate would cut the question."""
+
+    def __init__(self, contexts: Sequence[Context], owner: Any) -> None:
+        """Each question has its context. The model must turn the live tokens alike behind all of them."""
+        super().__init__()
+        # This outlives the first sequences of a batch, so it must not hold on to the slots of any.
+        self.like, self.owner = contexts[0].without_slots(), owner
+        self.modules = list(owner.modules())
+        self.rotary_twins: dict[str, Any] = {}
+        self.step: Step | None = None
+        self.token_ids: Tensor | None = None  # [B, live tokens], with -1 for padding
+        self.contexts = list(contexts)
+        self._questions, self._seating = self.contexts, Seating(contexts)
+        self._num_padding: list[int] = []  # For each sequence, kept on the host.
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "PackCache":
+        """Copy the live tokens, as users of transformers do to branch a conversation, but not the model or pack."""
+        twin = copy.copy(self)
+        twin.layers = [copy.copy(layer) for layer in self.layers]  # Layers replace their tensors, never change them.
+        return twin
+
+    @property
+    def num_live(self) -> int:
+        return 0 if self.token_ids is None else self.token_ids.shape[1]
+
+    def begin(self, input_ids: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None) -> Tensor:
+        """Check the next tokens [B, N] against those held, and return their positions behind the document [B, N]."""
+        if self.step is not None:
+            raise GenerationError(f"This cache is in use, or its last forward pass failed. {ASK_AGAIN}")
+        batch_size, num_new = input_ids.shape
+        if self.token_ids is not None and len(self.token_ids) != batch_size:
+            raise GenerationError(f"This cache holds {len(self.token_ids)} sequences, not {batch_size}. {ASK_AGAIN}")
+        if attention_mask is not None:
+            if getattr(attention_mask, "shape", None) != (batch_size, self.num_live + num_new):
+                raise GenerationError(
+                    f"attention_mask must cover the {self.num_live} tokens that this cache has already read and the "
+                    f"{num_new} new ones. To start over: {ASK_AGAIN}"
+                )
+            input_ids = input_ids.masked_fill(attention_mask[:, -num_new:].to(input_ids.device) == 0, -1)
+        token_ids = input_ids.clone() if self.token_ids is None else torch.cat([self.token_ids, input_ids], dim=1)
+        is_real = token_ids >= 0
+        live = (is_real.cumsum(dim=1) - 1).clamp(min=0)
+        if self.token_ids is None:
+            # For beams and samples, generate has already repeated each question.
+            repeats, others = divmod(batch_size, len(self._questions))
+            if others:
+                raise GenerationError(f"This cache is for {len(self._questions)} questions. {ASK_AGAIN}")
+            self.contexts = [context for context in self._questions for _ in range(repeats)]
+        if self.token_ids is None or num_new > 1:  # Decoding one more token reads nothing back from the device.
+            new = slice(-num_new, None)
+            if position_ids is not None and ((position_ids.to(live.device) != live[:, new]) & is_real[:, new]).any():
+                raise GenerationError("Leave position_ids out: kvpack places the question behind the document itself.")
+            self._num_padding = (~is_real).sum(dim=1).tolist()
+        for context, num_padding in zip(self.contexts, self._num_padding, strict=True):
+            context.check_room(token_ids.shape[1] - num_padding)
+        if self._seating.contexts != self.contexts:
+            self._seating = Seating(self.contexts)
+        self.token_ids, positions = token_ids, live + self._seating.starts(live.device)
+        self.step = Step(self._seating, positions, is_real, num_new)
+        return positions[:, -num_new:]
+
+    def end(self) -> None:
+        assert self.step is not None
+        if self.step.layers_read != list(range(self.like.architecture.num_layers)):
+            raise GenerationError("Not every layer of this model read the pack, so its answer cannot be trusted.")
+        self.step = None
+
+    def check_continues(self, input_ids: Tensor) -> None:
+        """To generate, a used cache with a longer, unrelated question looks just like a next turn."""
+        if self.token_ids is None:
+            return
+        held = self.token_ids
+        is_longer = len(input_ids) == len(held) and input_ids.shape[1] > self.num_live
+        if not (is_longer and ((input_ids[:, : self.num_live].to(held.device) == held) | (held < 0)).all()):
+            raise GenerationError(f"This cache has already been used for another question. {ASK_AGAIN}")
+
+    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Handle, Handle]:
+        if self.step is None:
+            raise GenerationError(f"This cache belongs to another model, or kvpack was detached from it. {ASK_AGAIN}")
+        keys, values = super().update(keys, values, layer_idx, *args, **kwargs)
+        return Handle(self, layer_idx, keys), Handle(self, layer_idx, values)
+
+    def crop(self, *args: Any, **kwargs: Any) -> None:
+        super().crop(*args, **kwargs)
+        length = self.get_seq_length()
+        self.token_ids = self.token_ids[:, :length] if self.token_ids is not None and length else None
+
+    def reset(self) -> None:
+        self.layers.clear()  # 5.17's own reset keeps the length.
+        self.token_ids = self.step = None
+
+    def reorder_cache(self, beam_idx: Tensor) -> None:
+        self.batch_select_indices(beam_idx)
+
+    def batch_repeat_interleave(self, repeats: int) -> None:
+        if self.token_ids is not None:
+            self.batch_select_indices(torch.arange(len(self.token_ids)).repeat_interleave(repeats))
+
+    def batch_select_indices(self, indices: Tensor) -> None:
+        if self.token_ids is not None:
+            rows = torch.arange(len(self.token_ids))[torch.as_tensor(indices).cpu()]
+            super().reorder_cache(rows)
+            self._keep_rows(rows.tolist())
+
+    def _keep_rows(self, rows: list[int]) -> None:
+        assert self.token_ids is not None
+        self.token_ids, self.contexts = self.token_ids[rows], [self.contexts[row] for row in rows]
+        self._num_padding = [self._num_padding[row] for row in rows]

@@ -1,0 +1,101 @@
+"""What stands before the live tokens, ready to be attended to. It is read-only, and shared by all questions."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from kvpack.engines.transformers.architecture import Architecture
+from kvpack.errors import GenerationError
+from kvpack.kernels.attention import Partial
+from kvpack.kernels.pages import Pages, page_size, paginate
+from kvpack.kernels.rotation import Rotation
+from kvpack.kernels.slots import Slots
+
+
+class Queries(NamedTuple):
+    """One layer's scaled queries, with batch, group and token folded into one axis."""
+
+    q: Tensor  # [H, Q, D]
+    weights: Tensor  # [Q], how much each counts in the fit
+    fitted: Tensor  # The indices of those with a weight above 0.
+    checking: Tensor  # The indices of those that judge the fit.
+    softcap: float | None
+    module: torch.nn.Module
+
+
+class Recorder(Protocol):
+    def attend(self, queries: Queries, rest: Partial) -> Partial:
+        """Finish the attention [H, Q, ...] that has covered all else, and take note of the queries."""
+
+
+class Recording(NamedTuple):
+    """During a build: the recorder of each layer that can shrink, and what a probe behind this context is for."""
+
+    recorders: Mapping[int, Recorder]
+    weight: float = 0.0
+    is_check: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Run:
+    """The slots that stand for one run of tokens, such as a part or a conversation. Origins are positions."""
+
+    layers: list[Pages]
+    log_weight: float | None = None
+    """Set where it is one of several joined parts."""
+    shift: int = 0
+    """How many positions it ends before the place where it is seen to end."""
+    rotations: list[Rotation] | None = None
+    """Those of its keys, by layer, where queries have to be turned to meet them."""
+
+    @classmethod
+    def of(cls, layers: Iterable[Slots], slots_per_head: float, dtype: torch.dtype, device: torch.device) -> "Run":
+        size = page_size(slots_per_head, device)
+        return cls([paginate(slots, size, dtype) for slots in layers])
+
+
+@dataclass(frozen=True, eq=False)
+class Context:
+    architecture: Architecture
+    runs: tuple[Run, ...]
+    num_tokens: int
+    """The logical length, prefix included: the position of the first live token."""
+    dtype: torch.dtype
+    frequencies: dict[str, list[float]] = field(default_factory=dict)
+    """The rotary frequencies that the live tokens turn at, by buffer name."""
+    rotations: list[Rotation] | None = None
+    """The same by layer, where a run has rotations of its own."""
+    recording: Recording | None = None
+
+    @property
+    def room(self) -> int:
+        """The positions that are left for live tokens."""
+        return self.architecture.room_behind(self.num_tokens)
+
+    @property
+    def rotation_key(self) -> tuple[bool, str]:
+        """Equal for contexts behind which the model turns live tokens alike."""
+        switch = self.architecture.rope_switch
+        return switch is not None and self.num_tokens > switch, repr(self.frequencies)
+
+    def then(self, slots: Slots, num_tokens: int) -> "Context":
+        """This context, followed by slots that stand for num_tokens more."""
+        layers = slots.shifted(self.num_tokens).split(self.architecture.num_heads)
+        run = Run.of(layers, len(slots) / len(slots.counts), self.dtype, slots.keys.device)
+        return self.followed_by(run, num_tokens)
+
+    def followed_by(self, run: Run, num_tokens: int) -> "Context":
+        return replace(self, runs=(*self.runs, run), num_tokens=self.num_tokens + num_tokens) if num_tokens else self
+
+    def without_slots(self) -> "Context":
+        return replace(self, runs=(), recording=None)
+
+    def check_room(self, num_live: int) -> None:
+        if num_live > self.room:
+            raise GenerationError(
+                f"The model allows {self.num_tokens + self.room:,} positions here and the document takes "
+                f"{self.num_tokens:,}, which leaves {self.room:,} for question and answer. Shorten one of them."
+            )

@@ -1,0 +1,140 @@
+"""Answer turns side by side, each behind its own context. They can join and leave the batch at any step."""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from kvpack.engines.transformers.batch_cache import BatchCache
+from kvpack.engines.transformers.cache import CACHE_ARGUMENT
+from kvpack.engines.transformers.context import Context
+from kvpack.engines.transformers.hooks import attach
+from kvpack.engines.transformers.inputs import input_device, padded
+from kvpack.engines.transformers.prefill import FullCache, prefill, read_on
+from kvpack.engines.transformers.sampling import Sampling, choose_tokens
+from kvpack.errors import ModelError
+
+# A longer turn is read this many tokens a step, into a context of its own. So it neither stalls the others for long,
+# nor pads them all to its length.
+CHUNK_TOKENS = 256
+
+
+@dataclass(eq=False)
+class Turn:
+    context: Context
+    token_ids: Sequence[int]
+    sampling: Sampling
+    answer: list[int] = field(default_factory=list)
+    is_done: bool = False
+    """After a stop token, max_new_tokens, or the model's last position. Set it to take the turn out of its batch."""
+    failure: ModelError | None = None
+
+    def __post_init__(self) -> None:
+        self.context.check_room(len(self.token_ids))
+
+    def write(self, token: int) -> None:
+        self.answer.append(token)
+        most = min(self.sampling.max_new_tokens, self.context.room - len(self.token_ids) + 1)
+        if token in self.sampling.stop or len(self.answer) >= most:
+            self.is_done = True
+
+
+class Batch:
+    """For one thread."""
+
+    def __init__(self, model: PreTrainedModel) -> None:
+        attach(model)
+        self._model, self._nothing_read = model, prefill(model, [])
+        self._waiting: dict[Turn, FullCache] = {}  # Each with the cache of its tokens that have been read.
+        # Only turns that the model rotates alike can share a forward pass. There is nearly always one such lane.
+        self._lanes: dict[Hashable, tuple[BatchCache, list[Turn]]] = {}
+
+    def add(self, turn: Turn) -> None:
+        self._waiting[turn] = self._nothing_read.behind(turn.context)
+
+    @torch.no_grad()
+    def step(self) -> list[tuple[Turn, Tensor]]:
+        """Give each turn that is ready its next token, and return those turns with their logits."""
+        self.drop_done()
+        advanced = []
+        for cache, turns in self._lanes.values():
+            input_ids = torch.tensor([turn.answer[-1:] for turn in turns], device=input_device(self._model))
+            advanced += self._advance(turns, {"input_ids": input_ids, CACHE_ARGUMENT: cache})
+        for key, turns in self._ready().items():
+            read = [self._waiting.pop(turn) for turn in turns]
+            unread = [turn.token_ids[each.num_tokens :] for turn, each in zip(turns, read, strict=True)]
+            cache = BatchCache([each.context() for each in read], self._model.base_model)
+            advanced += self._advance(turns, padded(self._model, unread) | {CACHE_ARGUMENT: cache})
+            if key in self._lanes:
+                self._lanes[key][0].absorb(cache)
+                self._lanes[key][1].extend(turns)
+            else:
+                self._lanes[key] = cache, turns
+        self.drop_done()
+        return advanced
+
+    def _ready(self) -> dict[Hashable, list[Turn]]:
+        """Read on in one long turn, and return by lane those that one more pass will finish reading."""
+        ready: dict[Hashable, list[Turn]] = {}
+        has_read = False
+        for turn, read in self._waiting.items():
+            if len(turn.token_ids) - read.num_tokens <= CHUNK_TOKENS:
+                ready.setdefault(turn.context.rotation_key, []).append(turn)
+            elif not has_read:
+                chunk = turn.token_ids[read.num_tokens : read.num_tokens + CHUNK_TOKENS]
+                self._waiting[turn], has_read = read_on(self._model, read, chunk), True
+        return ready
+
+    def _advance(self, turns: list[Turn], inputs: dict[str, Any]) -> list[tuple[Turn, Tensor]]:
+        logits = self._model(**inputs, logits_to_keep=1, use_cache=True).logits[:, -1].float()
+        for turn, token in zip(turns, choose_tokens(logits, [turn.sampling for turn in turns]), strict=True):
+            if token >= 0:
+                turn.write(token)
+            else:
+                cause = f"The model overflowed in {self._model.dtype}. Use bfloat16 or float32, or rebuild the pack."
+                turn.is_done, turn.failure = True, ModelError(cause)
+        return list(zip(turns, logits, strict=True))
+
+    def drop_done(self) -> None:
+        """Let go of the turns that are done, and of their contexts. Each step does this too."""
+        self._waiting = {turn: read for turn, read in self._waiting.items() if not turn.is_done}
+        for key, (cache, turns) in list(self._lanes.items()):
+            if all(is_done := [turn.is_done for turn in turns]):
+                del self._lanes[key]
+            elif any(is_done):
+                turns[:] = [turns[row] for row in cache.drop(is_done)]
+
+
+def run(model: PreTrainedModel, turns: Sequence[Turn]) -> Iterator[dict[int, Tensor]]:
+    """Yield, step by step, the index of each turn that got a token, with its logits."""
+    batch, indices = Batch(model), {turn: index for index, turn in enumerate(turns)}
+    for turn in turns:
+        batch.add(turn)
+    while not all(turn.is_done for turn in turns):
+        advanced = batch.step()
+        for turn, _ in advanced:
+            if turn.failure is not None:
+                raise turn.failure
+        if advanced:
+            yield {indices[turn]: logits for turn, logits in advanced}
+
+
+def decode(
+    model: PreTrainedModel, contexts: Context | Sequence[Context], turns: Sequence[Sequence[int]], sampling: Sampling
+) -> list[list[int]]:
+    """Each turn's answer."""
+    seated = turns_behind(contexts, turns, sampling)
+    for _ in run(model, seated):
+        pass
+    return [turn.answer for turn in seated]
+
+
+def turns_behind(
+    contexts: Context | Sequence[Context], turns: Sequence[Sequence[int]], sampling: Sampling
+) -> list[Turn]:
+    """There is one context for all the turns, or one for each."""
+    contexts = [contexts] * len(turns) if isinstance(contexts, Context) else contexts
+    return [Turn(context, token_ids, sampling) for context, token_ids in zip(contexts, turns, strict=True)]

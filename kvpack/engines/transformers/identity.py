@@ -1,0 +1,117 @@
+"""Recognise a model quickly, whatever its dtype, device or folder."""
+
+import functools
+import hashlib
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import torch
+from accelerate.utils import align_module_device, has_offloaded_params
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from kvpack.engines.transformers.architecture import architecture_of
+from kvpack.engines.transformers.frequencies import frequencies_of
+from kvpack.engines.transformers.origin import origin_of
+from kvpack.errors import ModelError
+from kvpack.format.header import ModelIdentity
+
+SAMPLES_PER_TENSOR = 16
+
+# Settings that change keys or attention, and that neither the weights nor the rotary frequencies reveal.
+_ATTENTION_SETTINGS = (
+    *("attn_logit_softcapping", "query_pre_attn_scalar", "attention_multiplier", "embedding_multiplier"),
+    *("residual_multiplier", "no_rope_layers", "scale_attn_weights", "scale_attn_by_inverse_layer_idx"),
+)
+_ROPE_SETTINGS = ("rope_type", "factor", "attention_factor", "long_factor")
+_TOKENIZER_SAMPLE = " The café's 12,345 prices—\n\n\tUP 6% 价格 Цена ﬁx 🙂  end"
+
+_vocabulary_hashes: weakref.WeakKeyDictionary[Any, tuple[int, str]] = weakref.WeakKeyDictionary()
+
+
+@torch.no_grad()
+def identify(model: PreTrainedModel, tokenizer: Any) -> ModelIdentity:
+    """The weights are sampled anew on each call: they can change in place, and an adapter can be switched."""
+    architecture = architecture_of(model.config)
+    config = model.config.get_text_config(decoder=True)
+    rope = getattr(config, "rope_parameters", None) or {}
+    attention = {name: getattr(config, name, None) for name in _ATTENTION_SETTINGS}
+    if rope.get("rope_type", "default") != "default":
+        attention |= {name: rope.get(name) for name in _ROPE_SETTINGS}
+    weights = sorted(_sample_weights(model), key=lambda weight: weight[0])
+    name, revision, adapter = origin_of(model)
+    return ModelIdentity(
+        name=name,
+        revision=revision,
+        adapter=adapter,
+        dtype=str(model.dtype).removeprefix("torch."),
+        family=architecture.family,
+        heads=architecture.num_heads,
+        head_size=architecture.head_size,
+        windows=architecture.windows,
+        attention=msgspec.json.decode(msgspec.json.encode({k: v for k, v in attention.items() if v is not None})),
+        frequencies=frequencies_of(model),
+        tokenizer=_tokenizer_hash(tokenizer),
+        weight_layout=_sha256([label for label, _ in weights]),
+        weight_samples=torch.cat([sample for _, sample in weights]).view(torch.uint8).numpy().tobytes(),
+    )
+
+
+def _sample_weights(module: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
+    """A label and samples for every weight in use, named as if idle adapters had never been loaded."""
+    if hasattr(module, "adapter_layer_names"):  # A peft layer, or a module that peft trains whole.
+        yield from _sample_adapted(module, path)
+        return
+    if has_offloaded_params(module):
+        with align_module_device(module, "cpu"):
+            yield from list(_sample_own(module, path))
+    else:
+        yield from _sample_own(module, path)
+    for name, child in module.named_children():
+        yield from _sample_weights(child, f"{path}{name}.")
+
+
+def _sample_adapted(module: Any, path: str) -> Iterator[tuple[str, Tensor]]:
+    yield from _sample_weights(getattr(module, "base_layer", None) or module.original_module, path)
+    is_idle = module.disable_adapters or getattr(module, "merged", False)
+    for index, adapter in enumerate([] if is_idle else module.active_adapters):
+        for name in (*module.adapter_layer_names, "scaling"):
+            holder = getattr(module, name, ())
+            if adapter in holder:
+                weight, label = holder[adapter], f"{path}{name}.{index}."
+                if isinstance(weight, torch.nn.Module):
+                    yield from _sample_weights(weight, label)
+                else:
+                    yield _sample(label, torch.as_tensor(weight, dtype=torch.float32))
+
+
+def _sample_own(module: torch.nn.Module, path: str) -> Iterator[tuple[str, Tensor]]:
+    return (_sample(path + name, weight) for name, weight in module._parameters.items() if weight is not None)
+
+
+def _sample(name: str, weight: Tensor) -> tuple[str, Tensor]:
+    if not weight.is_floating_point() or weight.element_size() < 2:
+        raise ModelError(f"{name} is quantised, which kvpack does not support. Load the model in 16 or 32 bits.")
+    samples = weight.reshape(-1).index_select(0, _indices(weight.numel(), weight.device))
+    return f"{name} {','.join(map(str, weight.shape))}", samples.to("cpu", torch.bfloat16)
+
+
+@functools.cache
+def _indices(size: int, device: torch.device) -> Tensor:
+    """A large prime stride spreads the samples over rows and columns alike."""
+    return torch.arange(1, SAMPLES_PER_TENSOR + 1, device=device) * 2_654_435_761 % size
+
+
+def _tokenizer_hash(tokenizer: Any) -> str:
+    size, vocabulary = _vocabulary_hashes.get(tokenizer, (None, ""))
+    if size != len(tokenizer):
+        size = len(tokenizer)
+        vocabulary = _sha256(tokenizer.convert_ids_to_tokens(list(range(size))))
+        _vocabulary_hashes[tokenizer] = size, vocabulary
+    return _sha256([vocabulary, tokenizer.encode(_TOKENIZER_SAMPLE), tokenizer.chat_template])
+
+
+def _sha256(value: Any) -> str:
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()

@@ -1,0 +1,122 @@
+"""Read a prompt with the model's own attention, and keep its whole cache."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, PreTrainedModel
+
+from kvpack.engines.transformers.architecture import Architecture, architecture_of, unsupported
+from kvpack.engines.transformers.cache import CACHE_ARGUMENT
+from kvpack.engines.transformers.context import Context, Run
+from kvpack.engines.transformers.evaluating import evaluating
+from kvpack.engines.transformers.inputs import input_device, inputs_for
+from kvpack.errors import ModelError, PackError
+from kvpack.kernels.slots import Slots, concatenate, stack_heads
+
+_READ_TOKENS = 512  # In one pass, which bounds the memory of its activations.
+
+
+@dataclass(frozen=True)
+class FullCache:
+    """For each layer, keys and values [H, P + T, D]."""
+
+    architecture: Architecture
+    keys: list[Tensor]
+    values: list[Tensor]
+    dtype: torch.dtype
+    earlier: Context | None = None
+    """What stands before these tokens, if they are not the first."""
+
+    @property
+    def num_tokens(self) -> int:
+        return self.keys[0].shape[1]
+
+    def first_visible(self, layer: int) -> int:
+        """The first of its tokens that a later token can still see in this layer."""
+        window = self.architecture.windows[layer]
+        return 0 if window is None else max(0, self.num_tokens - window + 1)
+
+    def behind(self, earlier: Context) -> "FullCache":
+        return replace(self, earlier=earlier)
+
+    def layer_slots(self, layer: int, start: int = 0, stop: int | None = None) -> Slots:
+        """The tokens in this range that can still be seen, as they are."""
+        seen = slice(max(start, self.first_visible(layer)), stop)
+        return Slots.exact(self.keys[layer][:, seen], self.values[layer][:, seen], seen.start)
+
+    def slots(self, start: int = 0, stop: int | None = None) -> Slots:
+        """The same for all layers, on the CPU."""
+        return stack_heads([self.layer_slots(layer, start, stop).to("cpu") for layer in range(len(self.keys))])
+
+    @property
+    def before(self) -> Context:
+        return self.earlier or Context(self.architecture, (), 0, self.dtype)
+
+    def context(self, without: slice = slice(0, 0)) -> Context:
+        """without names tokens to leave out of the layers that can shrink."""
+        if not self.num_tokens:
+            return self.before
+
+        def slots_of(layer: int, window: int | None) -> Slots:
+            if window is not None or without.start == without.stop:
+                return self.layer_slots(layer)
+            return concatenate(self.layer_slots(layer, 0, without.start), self.layer_slots(layer, without.stop))
+
+        layers = (slots_of(*each).shifted(self.before.num_tokens) for each in enumerate(self.architecture.windows))
+        run = Run.of(layers, self.num_tokens - (without.stop - without.start), self.dtype, self.keys[0].device)
+        return self.before.followed_by(run, self.num_tokens)
+
+
+class _ReportingCache(DynamicCache):  # type: ignore[misc]
+    def __init__(self, on_layer: Callable[[int], None]) -> None:
+        super().__init__()  # Given no configuration, it keeps every token of the sliding layers too.
+        self.on_layer = on_layer
+
+    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
+        self.on_layer(layer_idx)
+        return super().update(keys, values, layer_idx, *args, **kwargs)
+
+
+@torch.no_grad()
+def prefill(
+    model: PreTrainedModel, token_ids: list[int], on_layer: Callable[[int], None] = lambda layer: None
+) -> FullCache:
+    """One pass, not chunks: LongRoPE picks its frequencies by the last position that it is shown."""
+    architecture = architecture_of(model.config)
+    device = input_device(model)
+    if not token_ids:
+        shape = (architecture.num_heads, 0, architecture.head_size)
+        empty = [torch.empty(shape, dtype=model.dtype, device=device)] * architecture.num_layers
+        return FullCache(architecture, empty, empty, model.dtype)
+    if max(token_ids) >= model.get_input_embeddings().num_embeddings:
+        raise PackError("This pack holds a token that its model does not have. Rebuild it from its document.")
+    cache = _ReportingCache(on_layer)
+    with evaluating(model):
+        model.base_model(input_ids=torch.tensor([token_ids], device=device), use_cache=True, **{CACHE_ARGUMENT: cache})
+    keys, values = [layer.keys[0] for layer in cache.layers], [layer.values[0] for layer in cache.layers]
+    expected = (architecture.num_heads, len(token_ids), architecture.head_size)
+    if len(keys) != architecture.num_layers or any(states.shape != expected for states in (*keys, *values)):
+        raise unsupported(model.config, "its cache does not have the shape that its configuration describes")
+    if not all(states.isfinite().all() for states in (*keys, *values)):
+        raise ModelError(f"The model overflowed in {model.dtype} on this document. Use bfloat16 or float32.")
+    return FullCache(architecture, keys, values, model.dtype)
+
+
+@torch.no_grad()
+def read_on(model: PreTrainedModel, full: FullCache, token_ids: Sequence[int]) -> FullCache:
+    """The cache with these tokens added."""
+    for start in range(0, len(token_ids), _READ_TOKENS):
+        inputs = inputs_for(model, full.context(), [token_ids[start : start + _READ_TOKENS]])
+        model.base_model(**inputs, use_cache=True)
+        layers = inputs[CACHE_ARGUMENT].layers
+        keys = [_joined(old, layer.keys[0]) for old, layer in zip(full.keys, layers, strict=True)]
+        values = [_joined(old, layer.values[0]) for old, layer in zip(full.values, layers, strict=True)]
+        full = replace(full, keys=keys, values=values)
+    return full
+
+
+def _joined(old: Tensor, new: Tensor) -> Tensor:
+    return torch.cat([old.to(new.device), new], dim=1)

@@ -1,0 +1,39 @@
+"""Choose the next token."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Sampling:
+    stop: Collection[int]
+    max_new_tokens: int
+    temperature: float = 0.0
+    top_p: float = 1.0
+    generator: torch.Generator | None = None
+
+
+def choose_tokens(logits: Tensor, samplings: Sequence[Sampling]) -> list[int]:
+    """Each row's next token, or -1 where its logits [B, vocabulary] are not finite. Only these leave the device."""
+    peaks, tokens = logits.max(dim=-1)
+    if rows := [row for row, sampling in enumerate(samplings) if sampling.temperature]:
+        tokens[rows] = _draw(logits[rows] - peaks[rows, None], [samplings[row] for row in rows])
+    return torch.where(peaks.isfinite(), tokens, -1).tolist()
+
+
+def _draw(logits: Tensor, samplings: Sequence[Sampling]) -> Tensor:
+    temperatures = logits.new_tensor([[max(each.temperature, 1e-6)] for each in samplings])
+    weights = (logits / temperatures).softmax(dim=-1)
+    if any(each.top_p < 1 for each in samplings):
+        top_p = logits.new_tensor([[each.top_p if each.top_p < 1 else math.inf] for each in samplings])
+        ranked, order = weights.sort(descending=True)
+        ranked[:, 1:].masked_fill_(ranked.cumsum(dim=1)[:, :-1] >= top_p, 0)
+        weights = weights.scatter(1, order, ranked)
+    # The token whose weight over an exponential draw is largest has just the chance that its weight gives it. The
+    # draws are made on the CPU, so that one generator serves every device.
+    noise = torch.stack([torch.empty(logits.shape[1]).exponential_(generator=each.generator) for each in samplings])
+    return (weights / noise.clamp(min=1e-30).to(weights.device)).argmax(dim=1)

@@ -1,0 +1,179 @@
+"""One forward pass of a batch: all that its layers share, worked out once. Nothing is read back from the device."""
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from kvpack.engines.transformers.context import Context, Queries
+from kvpack.kernels.attention import NEVER, Partial, attend, merge
+from kvpack.kernels.paged import PagedAttention, Read
+from kvpack.kernels.rotation import turn
+
+T = TypeVar("T")
+
+# The most logits or mask entries of one layer that are held at once. A longer turn is attended to in tiles.
+TILE_ELEMENTS = 1 << 25
+
+
+class _Remembering:
+    def __init__(self) -> None:
+        self._known: dict[Hashable, Any] = {}
+
+    def once(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self._known:
+            self._known[key] = make()
+        return self._known[key]
+
+
+class Seating(_Remembering):
+    """The context that each row of a batch reads. It lasts until a row joins or leaves."""
+
+    def __init__(self, contexts: Sequence[Context]) -> None:
+        super().__init__()
+        self.contexts, self.architecture = list(contexts), contexts[0].architecture
+        self.width = max(len(context.runs) for context in contexts)
+        self.rotations = next((context.rotations for context in contexts if context.rotations), None)
+
+    def starts(self, device: torch.device) -> Tensor:
+        """The position of each row's first live token [B, 1]."""
+        return self.once(device, lambda: torch.tensor([[each.num_tokens] for each in self.contexts], device=device))
+
+    def paged(self, layer: int, device: torch.device) -> PagedAttention:
+        def make() -> PagedAttention:
+            rows = [[Read(run.layers[layer], run.log_weight) for run in context.runs] for context in self.contexts]
+            return PagedAttention(rows, self.architecture.num_heads, device, self.rotations is not None)
+
+        return self.once((layer, device), make)
+
+    def shifts(self, device: torch.device) -> Tensor:
+        """[B, M, 1, 1]."""
+
+        def make() -> Tensor:
+            rows = [[run.shift for run in each.runs] + [0] * (self.width - len(each.runs)) for each in self.contexts]
+            return torch.tensor(rows, device=device)[..., None, None]
+
+        return self.once(("shifts", device), make)
+
+    def turning(self, layer: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+        """A query at position p turns by start + p × rate [B, M, 1, 1, D] to meet each run. Then the partners [D].
+
+        The rate is 0 unless a part has other frequencies, as one that was built in another dtype can.
+        """
+        assert self.rotations is not None
+        live = self.rotations[layer]
+
+        def make() -> tuple[Tensor, Tensor, Tensor]:
+            angles = torch.zeros(2, len(self.contexts), self.width, len(live.frequencies), dtype=torch.float64)
+            for row, context in enumerate(self.contexts):
+                for number, run in enumerate(context.runs):
+                    if run.rotations is not None:
+                        own = run.rotations[layer].frequencies
+                        angles[:, row, number] = torch.stack([-run.shift * own % math.tau, own - live.frequencies])
+            start, rate = angles.float().to(device)[:, :, :, None, None]
+            return start, rate, live.partners.to(device)
+
+        return self.once((live, device), make)
+
+
+class Step(_Remembering):
+    def __init__(self, seating: Seating, positions: Tensor, is_real: Tensor, num_new: int) -> None:
+        """positions and is_real [B, live tokens] end with the new tokens."""
+        super().__init__()
+        self._seating, self._positions, self._is_real, self._num_new = seating, positions, is_real, num_new
+        self._num_heads = seating.architecture.num_heads
+        self._group = seating.architecture.num_query_heads // self._num_heads
+        self.layers_read: list[int] = []
+
+    def attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, **options: Any) -> Tensor:
+        """query [B, H × G, N, D], and the live keys and values [B, H, live tokens, D] -> [B, N, H × G, D]."""
+        self.layers_read.append(layer)
+        paged = self._seating.paged(layer, query.device)
+        rows = max(1, TILE_ELEMENTS // (self._group * (paged.num_logits + keys.shape[:3].numel())))
+        if rows >= self._num_new:
+            return self._attend(layer, paged, query, keys, values, **options)
+        tiles = []
+        for start in range(0, self._num_new, rows):
+            tile = query[:, :, start : start + rows]
+            seen = slice(keys.shape[2] - self._num_new + start + tile.shape[2])
+            step = Step(self._seating, self._positions[:, seen], self._is_real[:, seen], tile.shape[2])
+            tiles.append(step.attend(layer, tile, keys[:, :, seen], values[:, :, seen], **options))
+        return torch.cat(tiles, dim=1)
+
+    def _attend(
+        self,
+        layer: int,
+        paged: PagedAttention,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        *,
+        scale: float,
+        softcap: float | None,
+        sinks: Tensor | None,
+        module: torch.nn.Module,
+    ) -> Tensor:
+        batch_size, num_query_heads, num_new, head_size = query.shape
+        window, device = self._seating.architecture.windows[layer], query.device
+        q = query.reshape(batch_size * self._num_heads, -1, head_size)
+        mask = self.once(("mask", window, device), lambda: self._mask(window).to(device))
+        live = attend(q, keys.flatten(0, 1), values.flatten(0, 1), mask, softcap, scale)
+        if sinks is not None:
+            sink_lse = sinks.float().view(1, -1, 1).expand(batch_size, -1, num_new).reshape_as(live.lse)
+            live = merge(live, Partial(torch.zeros_like(live.output), sink_lse))
+
+        first_seen = None if window is None else self.once((window, device), lambda: self._first_seen(window, device))
+        turned = q if self._seating.rotations is None else self._turned(layer, q)
+        output, logits = paged.attend(turned, live, scale=scale, softcap=softcap, first_seen=first_seen)
+        recording = self._seating.contexts[0].recording
+        if recording is not None and layer in recording.recorders:
+            roles = self.once(("roles", device), lambda: self._roles(device))
+            queries = Queries(self._by_head(q * scale), *roles, softcap, module)
+            rest = Partial(self._by_head(output), self._by_head(logits.logsumexp(dim=-1)))
+            output = recording.recorders[layer].attend(queries, rest).output
+            output = output.unflatten(1, (batch_size, -1)).transpose(0, 1)
+        return output.reshape(batch_size, num_query_heads, num_new, head_size).transpose(1, 2).to(query.dtype)
+
+    def _by_head(self, tensor: Tensor) -> Tensor:
+        """[B × H, G × N, ...] -> [H, B × G × N, ...]."""
+        return tensor.unflatten(0, (-1, self._num_heads)).transpose(0, 1).flatten(1, 2)
+
+    def _new_positions(self, device: torch.device) -> Tensor:
+        """[B, 1, 1, G × N]."""
+        return self._positions[:, None, None, -self._num_new :].repeat(1, 1, 1, self._group).to(device)
+
+    def _mask(self, window: int | None) -> Tensor:
+        """To add to the live tokens' logits: [B × H, G × N, live tokens], or for one new token [B × H, 1, ...]."""
+        distance = self._positions[:, -self._num_new :, None] - self._positions[:, None]
+        is_seen = self._is_real[:, None] & (distance >= 0)
+        if window is not None:
+            is_seen &= distance < window
+        mask = torch.where(is_seen, 0.0, NEVER)[:, None]
+        return mask.repeat(1, self._num_heads, 1 if self._num_new == 1 else self._group, 1).flatten(0, 1)
+
+    def _first_seen(self, window: int, device: torch.device) -> Tensor:
+        first = self._new_positions(device) - (window - 1)
+        if self._seating.rotations is not None:
+            first = first - self._seating.shifts(device)
+        return first.expand(-1, -1, self._num_heads, -1).flatten(0, 2)
+
+    def _turned(self, layer: int, q: Tensor) -> Tensor:
+        """[B × H, G × N, D] -> as each run expects them [B × M × H, G × N, D]."""
+        start, rate, partners = self._seating.turning(layer, q.device)
+
+        def make() -> tuple[Tensor, Tensor]:
+            angles = torch.addcmul(start, self._new_positions(q.device)[..., None], rate)
+            return angles.cos(), angles.sin()
+
+        cos, sin = self.once(("turning", id(start)), make)
+        return turn(q.view(len(start), 1, self._num_heads, *q.shape[1:]), cos, sin, partners).flatten(0, 2).to(q.dtype)
+
+    def _roles(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+        """Each query's weight in the fit [B × G × N], and the indices of those that are fitted and that check."""
+        recordings = [context.recording for context in self._seating.contexts]
+        roles = torch.tensor([(each.weight, each.is_check) if each else (0, 0) for each in recordings], device=device)
+        is_real = self._is_real[:, -self._num_new :].repeat(1, self._group).to(device)
+        weights, is_check = torch.where(is_real, roles.T[..., None].float(), 0).flatten(1)
+        return weights, weights.nonzero()[:, 0], is_check.nonzero()[:, 0]

@@ -1,0 +1,1 @@
+"""Measure packs on questions, beside the full cache."""

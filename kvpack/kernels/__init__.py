@@ -1,0 +1,1 @@
+"""Attention over flat slots, on plain tensors: a reference, and a fast path for each device."""

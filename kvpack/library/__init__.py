@@ -1,1 +1,0 @@
-"""Users' files: documents and questions. Nothing here imports torch."""

@@ -1,0 +1,67 @@
+"""The slots of several heads, padded to one length so that they can be fitted together."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvpack.kernels.device import takes_cpu_path, tile_elements
+from kvpack.kernels.slots import Slots
+
+# Up to this many slots, the size of a head hardly changes what it costs to fit.
+_FEW_SLOTS = 32
+
+
+class Heads(NamedTuple):
+    keys: Tensor  # [H, S, D]
+    values: Tensor  # [H, S, D]
+    bias: Tensor  # [H, S]
+    is_real: Tensor  # [H, S], false for padding
+
+    def mean(self, tensor: Tensor) -> Tensor:
+        """[H, S] -> [H], over the real slots."""
+        return (tensor * self.is_real).sum(dim=1) / self.is_real.sum(dim=1)
+
+
+class Group(NamedTuple):
+    """Where some heads' slots lie among flat slots. Both tensors are [H, S] and on the CPU."""
+
+    places: Tensor
+    is_real: Tensor
+
+    @classmethod
+    def of(cls, starts: Tensor, counts: Tensor) -> "Group":
+        """Each head has so many slots from its start on, and at least one."""
+        steps = torch.arange(int(counts.max()))
+        return cls(starts[:, None] + torch.minimum(steps, counts[:, None] - 1), steps < counts[:, None])
+
+    def read(self, slots: Slots, device: torch.device) -> Heads:
+        tensors = (slots.keys[self.places], slots.values[self.places], slots.bias[self.places], self.is_real)
+        return Heads(*(tensor.to(device) for tensor in tensors))
+
+    def write(self, slots: Slots, heads: Heads) -> None:
+        """In place."""
+        for flat, padded in zip((slots.keys, slots.values, slots.bias), heads, strict=False):
+            flat[self.places[self.is_real]] = padded.to(flat.device)[self.is_real]
+
+
+def group_by_size(sizes: dict[int, int], num_queries: int, device: torch.device) -> Iterator[list[int]]:
+    """Share heads out into groups that need little padding and fit in a tile. sizes has each head's slots."""
+    most_growth = 1.25 if takes_cpu_path(device) else 2
+    group: list[int] = []
+    for head in sorted(sizes, key=sizes.__getitem__):
+        size = max(sizes[head], _FEW_SLOTS)
+        is_full = (len(group) + 1) * size * num_queries > tile_elements(device)
+        if group and (is_full or size > most_growth * max(sizes[group[0]], _FEW_SLOTS)):
+            yield group
+            group = []
+        group.append(head)
+    if group:
+        yield group
+
+
+def solve(matrix: Tensor, right: Tensor) -> Tensor:
+    """For positive definite matrices [H, S, S], and right [H, S, ...]. It does not wait for the device."""
+    lower = torch.linalg.cholesky_ex(matrix).L
+    return torch.linalg.solve_triangular(lower.mT, torch.linalg.solve_triangular(lower, right, upper=False), upper=True)

@@ -1,0 +1,1 @@
+"""What users hold: a pack, a composition of packs, and a library."""

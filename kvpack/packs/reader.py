@@ -1,0 +1,81 @@
+"""What a pack, a composition and a library have in common. Each way of asking is a Session that lasts for one call."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Unpack
+
+from kvpack.asking.choosing import PartSource
+from kvpack.asking.options import Answering, Reading, check_top_k
+from kvpack.checks import check_text
+from kvpack.documents.passages import Source
+from kvpack.engines.models import locate_model
+from kvpack.progress import Progress, silent
+
+if TYPE_CHECKING:
+    from kvpack.asking.answers import Answer
+    from kvpack.asking.chat import Chat
+    from kvpack.asking.session import Session
+    from kvpack.asking.streams import AnswerStream
+
+
+class Reader:
+    def __init__(self, part_source: PartSource) -> None:
+        self.part_source = part_source
+
+    @property
+    def num_parts(self) -> int:
+        """How many there are to choose from."""
+        return self.part_source.num_parts
+
+    def load_model(
+        self,
+        name: str | None = None,
+        *,
+        revision: str | None = None,
+        adapter: str | None = None,
+        device: str = "auto",
+        dtype: str = "auto",
+        progress: Progress = silent,
+    ) -> tuple[Any, Any]:
+        """The first pack's own model and tokenizer, at its revision. Give name or adapter if they have moved."""
+        name, revision, adapter = locate_model(self.part_source.model(), name, revision, adapter)
+        from kvpack.engines.transformers.loading import load_model
+
+        return load_model(name, revision=revision, adapter=adapter, device=device, dtype=dtype, progress=progress)
+
+    def search(self, query: str, *, top_k: int = 5) -> list[Source]:
+        """The parts that match the query best, the best first. This needs no model."""
+        check_text(query, "The query")
+        check_top_k(top_k)
+        return [choice.source for choice in self.part_source.search(query, top_k)]
+
+    def ask(self, model: Any, tokenizer: Any, question: str | None = None, **options: Unpack[Answering]) -> "Answer":
+        """See Session.ask."""
+        return self._session(model, tokenizer).ask(question, **options)
+
+    def ask_many(
+        self, model: Any, tokenizer: Any, questions: Sequence[str | None], **options: Unpack[Answering]
+    ) -> "list[Answer]":
+        """See Session.ask_many."""
+        return self._session(model, tokenizer).ask_many(questions, **options)
+
+    def stream(
+        self, model: Any, tokenizer: Any, question: str | None = None, **options: Unpack[Answering]
+    ) -> "AnswerStream":
+        """See Session.stream."""
+        return self._session(model, tokenizer).stream(question, **options)
+
+    def prepare(
+        self, model: Any, tokenizer: Any, question: str | Sequence[str] | None = None, **options: Unpack[Reading]
+    ) -> dict[str, Any]:
+        """See Session.prepare."""
+        return self._session(model, tokenizer).prepare(question, **options)
+
+    def chat(self, model: Any, tokenizer: Any, **options: Any) -> "Chat":
+        """See Session.chat."""
+        return self._session(model, tokenizer).chat(**options)
+
+    def _session(self, model: Any, tokenizer: Any) -> "Session":
+        from kvpack.asking.session import Session
+        from kvpack.engines.transformers.architecture import unwrap
+
+        return Session(self, unwrap(model), tokenizer)

@@ -1,0 +1,1 @@
+"""The search index over packs. Searching by words needs no torch."""

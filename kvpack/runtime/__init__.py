@@ -1,1 +1,0 @@
-"""All that touches transformers: attention, the cache, chat templates, and loading and recognising models."""

@@ -1,0 +1,64 @@
+import pytest
+import torch
+
+import kvpack
+from kvpack.building import study
+from kvpack.evaluation import comparison
+from tests.tiny import QUESTIONS, TEXT, tiny_model, whole_prompt
+
+
+@torch.no_grad()
+def test_every_measure_equals_its_definition_on_the_stock_model(pack, pack_path, model, stock, tokenizer, monkeypatch):
+    monkeypatch.setattr(comparison, "BATCH_QUESTIONS", 2)
+    full, packed, cut, none = kvpack.evaluate(model, tokenizer, pack, QUESTIONS).scores
+    start, end = len(pack.prefix_ids), len(pack.prefix_ids) + len(TEXT)
+    for score, kept in [(full, len(TEXT)), (cut, -(-len(TEXT) // 5)), (none, 0)]:
+        rows = []
+        for question, outcome in zip(QUESTIONS, score.outcomes, strict=True):
+            prompt = whole_prompt(pack, pack.prepare(model, tokenizer, question))
+            shorter = torch.cat([prompt[:, : start + kept], prompt[:, end:]], dim=1)
+            answer, own = (stock.generate(ids, max_new_tokens=32)[:, ids.shape[1] :] for ids in (prompt, shorter))
+            assert outcome.answer == tokenizer.decode(own[0], skip_special_tokens=True)
+            p, q = (
+                stock(torch.cat([ids, answer[:, :-1]], dim=1)).logits[0, -answer.shape[1] :].log_softmax(-1)
+                for ids in (prompt, shorter)
+            )
+            rows.append(
+                torch.stack([(p.exp() * (p - q)).sum(-1), p.argmax(-1) == q.argmax(-1), q.gather(1, answer.T)[:, 0]])
+            )
+        kl, agreement, log_prob = torch.cat(rows, dim=1).mean(dim=1).tolist()
+        expected = (kl, agreement, torch.e**-log_prob)
+        assert (score.kl, score.top1_agreement, score.perplexity) == pytest.approx(expected, rel=1e-3, abs=1e-5)
+        assert score.bytes == (start + kept) * 4 * 8 * 2 * 2
+    assert (full.fidelity, packed.fidelity, none.fidelity) == (1, 1 - packed.kl / none.kl, 0)
+    assert packed.bytes == pack_path.stat().st_size
+    assert packed.accuracy is None
+
+
+def test_without_questions_it_repeats_an_estimate_from_whole_answers(model, tokenizer):
+    pack = kvpack.build(model, tokenizer, TEXT, effort="best")
+    evaluation = kvpack.evaluate(model, tokenizer, pack)
+    assert evaluation.used_probes
+    assert evaluation.packs[0].fidelity == pytest.approx(pack.fidelity, abs=1e-3)
+
+
+def test_accuracy_counts_only_questions_with_gold_answers(exact, model, tokenizer):
+    answer = exact.ask(model, tokenizer, "Why?", max_new_tokens=32).text
+    questions = [kvpack.Question("Why?", (answer,)), kvpack.Question("Who?", ("Idra Vell",)), "When?"]
+    assert kvpack.evaluate(model, tokenizer, exact, questions).packs[0].accuracy == 0.5
+
+
+def test_a_sweep_studies_once_and_measures_the_packs_that_build_makes(pack, model, tokenizer, monkeypatch):
+    calls, make_probes = [], study.make_probes
+    monkeypatch.setattr(study, "make_probes", lambda *args, **kwargs: calls.append(1) or make_probes(*args, **kwargs))
+    swept = kvpack.sweep(model, tokenizer, TEXT, [0.2, 1, 0.05], QUESTIONS)
+    assert calls == [1]
+    assert [(score.kind, score.ratio) for score in swept.scores] == [
+        *[("full", 1), ("pack", 1), ("pack", 0.2), ("cut", 0.2), ("pack", 0.05), ("cut", 0.05), ("none", 0)]
+    ]
+    assert swept.packs[1].outcomes == kvpack.evaluate(model, tokenizer, pack, QUESTIONS).packs[0].outcomes
+
+
+def test_another_model_is_refused(pack, tokenizer):
+    with pytest.raises(kvpack.ModelMismatchError):
+        kvpack.evaluate(tiny_model(seed=1), tokenizer, pack)

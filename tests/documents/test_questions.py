@@ -1,0 +1,33 @@
+import pytest
+
+import kvpack
+from kvpack.documents.questions import Question, read_questions
+
+
+def test_questions_as_lines_or_json(tmp_path):
+    (tmp_path / "a.txt").write_text("Who?\n\n Why? \n")
+    (tmp_path / "a.jsonl").write_text('{"question": "Who?", "answers": ["Idra"], "id": 1}\n\n{"question": "Why?"}\n')
+    assert read_questions(tmp_path / "a.txt") == [Question("Who?"), Question("Why?")]
+    assert read_questions(tmp_path / "a.jsonl") == [Question("Who?", ("Idra",)), Question("Why?")]
+
+
+@pytest.mark.parametrize("line", ['{"query": "Why?"}', '{"question": " "}', "Why?"])
+def test_a_bad_question_is_named_by_its_line(tmp_path, line):
+    (tmp_path / "a").write_text(f'{{"question": "Who?"}}\n\n{line}\n')
+    with pytest.raises(kvpack.DocumentError, match="line 3"):
+        read_questions(tmp_path / "a")
+
+
+@pytest.mark.parametrize(
+    ("gold", "text", "is_right"),
+    [
+        ("the Blue Door", "Behind a blue door.", True),
+        ("1,400", "It costs 1400 crowns.", True),
+        ("4", "It costs 24 crowns.", False),
+        ("二十七天", "每年有二十七天。", True),
+        ("The", "Plan B", None),
+        ("...", "Anything", None),
+    ],
+)
+def test_an_answer_is_right_if_it_contains_a_gold_one(gold, text, is_right):
+    assert Question("?", (gold,)).is_answered_by(text) is is_right
