@@ -26,6 +26,7 @@ from kvpack.engines.transformers.prompt import Prompt
 
 RATIOS = (1, 0.2, 0.05)
 BATCH = 16
+LIMIT = "No document (the limit)"
 
 
 @dataclass(frozen=True)
@@ -130,7 +131,7 @@ def main() -> None:
         ways = {
             "Stock, full cache saved and reloaded": Way(stock, partial(stock_inputs, stock, prompt, whole, saved)),
             **{f"Pack at {ratio}": Way(model, partial(from_pack, path)) for ratio, path in paths.items()},
-            "No document (the limit)": Way(stock, partial(stock_inputs, stock, prompt, prefix, None)),
+            LIMIT: Way(stock, partial(stock_inputs, stock, prompt, prefix, None)),
         }
         again = run(Way(stock, partial(stock_inputs, stock, prompt, whole, None)), questions[:1], 1)[0]
         firsts, alone, together = ({name: [] for name in ways} for _ in range(3))
@@ -148,7 +149,9 @@ def main() -> None:
         print(f"|---|---|---|---|---|\n| Stock, prefilling again | {again:.1f} s | 1× | | |")
         for name in ways:
             first, one, many = median(firsts[name]), 1 / median(alone[name]), BATCH / median(together[name])
-            print(f"| {name} | {first:.3f} s | {again / first:.0f}× | {one:.1f} | {many:.1f} |")
+            shares = one * median(alone[LIMIT]), many * median(together[LIMIT]) / BATCH
+            rates = f"{one:.1f} ({shares[0]:.0%}) | {many:.1f} ({shares[1]:.0%})"
+            print(f"| {name} | {first:.3f} s | {again / first:.0f}× | {rates} |")
         print(flush=True)
         for path in paths.values():
             print_memory(path, model, tokenizer, questions)

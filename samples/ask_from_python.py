@@ -24,12 +24,13 @@ with tempfile.TemporaryDirectory() as folder:
     pack = kvpack.load(path)
     print(f"{pack}, fidelity {pack.fidelity:.1%}")
 
-    # The short way.
+    # The short way. Without a model, the session would load the pack's own.
+    session = kvpack.Session(pack, model, tokenizer)
     question = "How many days of paid holiday do staff get?"
-    print(pack.ask(model, tokenizer, question, max_new_tokens=40).text)
+    print(session.ask(question, max_new_tokens=40).text)
 
     # Your own generate call. A list of questions is a batch, and all of them read one copy of the pack.
-    inputs = pack.prepare(model, tokenizer, [question, "What is this document about?"])
+    inputs = session.prepare([question, "What is this document about?"])
     output = model.generate(**inputs, max_new_tokens=40, do_sample=False)
     for answer in tokenizer.batch_decode(output[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True):
         print("-", answer)

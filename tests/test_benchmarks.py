@@ -66,3 +66,12 @@ def test_the_llama_cpp_benchmark_runs(benchmark, model, tokenizer, tmp_path):
         options = ["--lines", "1", "--questions", "1", "--dtype", "float32", "--slots", ".", "--server", server.url]
         assert "tokens agree" in benchmark("llama_cpp", *options)
         assert "full.bin" in benchmark("llama_cpp", *options, "--time")
+
+
+def test_the_count_of_operations_runs(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(FOLDER)
+    monkeypatch.setenv("KVPACK_KERNELS", "gpu")
+    monkeypatch.setattr(sys, "argv", ["operations", "--layers", "1"])
+    monkeypatch.setattr("operations.TEXT", TEXT)
+    importlib.import_module("operations").main()
+    assert "with 8 KV heads" in capsys.readouterr().out

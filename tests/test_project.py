@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+from graphlib import TopologicalSorter
 from pathlib import Path
 
 import pytest
@@ -23,12 +24,20 @@ def test_the_architecture_lists_every_package():
 
 @pytest.mark.parametrize("package", PACKAGES)
 def test_imports_run_one_way(package):
-    source = "\n".join(path.read_text() for path in (ROOT / "kvpack" / package).glob("*.py"))
-    allowed = {"errors", "extras", "progress", *PACKAGES[: PACKAGES.index(package) + 1]}
+    source = "\n".join(path.read_text() for path in (ROOT / "kvpack" / package).rglob("*.py"))
+    allowed = {"checks", "errors", "extras", "progress", *PACKAGES[: PACKAGES.index(package) + 1]}
     assert set(re.findall(r"(?m)^ *(?:from|import) kvpack\.(\w+)", source)) <= allowed
     assert package == "cli" or not re.search(
         r"(?:from|import) (?:typer|rich)\b|(?m:^ *(?:import|from) kvpack\s)", source
     )
+
+
+def test_no_imports_run_in_a_circle_not_even_late_ones():
+    imports = {
+        ".".join(path.relative_to(ROOT).with_suffix("").parts): re.findall(r"from (kvpack\.[\w.]+) ", path.read_text())
+        for path in (ROOT / "kvpack").rglob("*.py")
+    }
+    assert "kvpack.asking.session" in TopologicalSorter(imports).static_order()
 
 
 @pytest.mark.parametrize("verb", VERBS)
@@ -49,7 +58,7 @@ def test_the_command_line_reference_has_the_options_of_help(verb, run, monkeypat
 
 def test_every_public_name_exists_and_is_in_the_python_reference():
     page = (ROOT / "docs" / "python.md").read_text()
-    classes = (kvpack.Pack, kvpack.Library, kvpack.Part, kvpack.Chat, kvpack.LlamaState)
+    classes = (kvpack.Session, kvpack.Pack, kvpack.Library, kvpack.Part, kvpack.Chat, kvpack.LlamaState)
     names = [name for name in kvpack.__all__ if getattr(kvpack, name)]
     names += [name for each in classes for name in dir(each) if name[0] != "_"]
     assert [name for name in names if not re.search(rf"`{name}\b", page)] == []

@@ -26,9 +26,9 @@ def ask(
         Option("--questions", metavar="FILE", help="Answer many in one batch: a question a line, or JSON Lines."),
     ] = None,
     top_k: options.TopK = None,
-    all_parts: Annotated[bool, Option("--all", help="Answer from each part, and combine the answers.")] = False,
-    quote: Annotated[bool, Option("--quote", help="Put the best passages, exact, beside the question.")] = False,
-    exact: Annotated[bool, Option("--exact", help="Read the stored text in place of the slots. Slower.")] = False,
+    all_parts: options.AllParts = False,
+    quote: options.Quote = False,
+    exact: options.Exact = False,
     max_new_tokens: options.MaxNewTokens = DEFAULT_MAX_NEW_TOKENS,
     temperature: options.Temperature = 0.0,
     seed: options.SamplingSeed = None,
@@ -74,13 +74,13 @@ def ask(
         is_searched = isinstance(reader, kvpack.Library) and not all_parts
         if is_searched and is_streamed and not reader.search(questions[0], top_k=1):
             _no_match(1, 1)  # Not worth loading the model for.
-        loaded = reader.load_model(
-            model, revision=revision, adapter=adapter, device=device, dtype=dtype, progress=progress
+        session = kvpack.Session(
+            reader, model, revision=revision, adapter=adapter, device=device, dtype=dtype, progress=progress
         )
         if is_streamed:
-            stream = reader.stream(*loaded, questions[0], progress=progress, **asking)
+            stream = session.stream(questions[0], progress=progress, **asking)
         else:
-            answers = reader.ask_many(*loaded, questions, progress=progress, **asking)
+            answers = session.ask_many(questions, progress=progress, **asking)
     if is_streamed:
         answers = [print_stream(stream)] if stream.sources else _no_match(1, 1)
         for line in source_lines(answers[0], reader.num_parts, quote):

@@ -41,6 +41,9 @@ def chat(
     ] = None,
     effort: options.Effort = None,
     top_k: options.TopK = None,
+    all_parts: options.AllParts = False,
+    quote: options.Quote = False,
+    exact: options.Exact = False,
     max_new_tokens: options.MaxNewTokens = DEFAULT_MAX_NEW_TOKENS,
     temperature: options.Temperature = 0.0,
     seed: options.SamplingSeed = None,
@@ -58,10 +61,11 @@ def chat(
     kvpack chat talk.safetensors --save talk.safetensors
     """
     fitting = given(ratio=None if ratio is None else options.parse_ratio(ratio), effort=effort)
-    writing: dict[str, Any] = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
+    asking: dict[str, Any] = {"top_k": top_k, "all_parts": all_parts, "quote": quote, "exact": exact}
+    asking |= {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
     # A mistake in these is reported before the model is loaded.
     make_settings(**fitting)
-    Options(top_k=top_k, **writing)
+    Options(**asking)
     check_count(max_live_tokens or 0, "max_live_tokens", "tokens", 0)
     saved = [path for path in paths if is_pack(path) and kvpack.read_header(path).conversation is not None]
     if len(saved) > 1:
@@ -72,19 +76,17 @@ def chat(
     with progress_bars() as progress:
         resume, documents = kvpack.load(saved[0]) if saved else None, [path for path in paths if path not in saved]
         reader = resume if resume and not documents else sources.open_reader(documents, progress)
-        loaded = reader.load_model(
-            model, revision=revision, adapter=adapter, device=device, dtype=dtype, progress=progress
+        session = kvpack.Session(
+            reader, model, revision=revision, adapter=adapter, device=device, dtype=dtype, progress=progress
         )
     screen = _Screen()
-    talk = reader.chat(
-        *loaded, max_live_tokens=max_live_tokens, top_k=top_k, resume=resume, progress=screen.report, **fitting
-    )
+    talk = session.chat(max_live_tokens=max_live_tokens, resume=resume, progress=screen.report, **fitting, **asking)
     if resume:
         tell(f"Going on after {summary.count_of(len(talk.messages) // 2, 'exchange')}.", "dim")
     has_failed, saver = False, None if save is None else _Saver(talk, save, force)
     for question in _questions():
         try:
-            screen.answer(talk, question, reader.num_parts, writing)
+            screen.answer(talk, question, reader.num_parts, quote)
             if saver is not None:
                 saver.save()
         except kvpack.KvpackError as error:
@@ -161,10 +163,10 @@ class _Screen:
             self._has_reported = True
             tell("Compacting the older turns...", "dim")
 
-    def answer(self, talk: "kvpack.Chat", question: str, num_parts: int, writing: dict[str, Any]) -> None:
+    def answer(self, talk: "kvpack.Chat", question: str, num_parts: int, quote: bool) -> None:
         self._has_reported, num_messages = False, len(talk.messages)
         try:
-            stream = talk.stream(question, **writing)
+            stream = talk.stream(question)
             for piece in stream:
                 self._is_line_open = True
                 print(printable(piece), end="", flush=True)
@@ -181,7 +183,7 @@ class _Screen:
         finally:
             self._end_line()
         assert stream.answer is not None
-        if (lines := source_lines(stream.answer, num_parts, quote=False)) != self._sources:
+        if (lines := source_lines(stream.answer, num_parts, quote)) != self._sources:
             self._sources = lines
             for line in lines:
                 tell(line, "dim")

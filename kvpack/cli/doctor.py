@@ -9,6 +9,12 @@ import kvpack
 from kvpack.cli import options, summary
 from kvpack.cli.terminal import complain, out, print_json, progress_bars
 
+_KERNELS = {
+    "native": "the C kernel",
+    "torch": "torch's kernels (the faster C kernel needs a compiler with OpenMP)",
+    "gpu": "the GPU's kernels",
+}
+
 
 def doctor(
     shape: Annotated[
@@ -48,7 +54,7 @@ def _rows(found: "kvpack.Checkup") -> dict[str, str]:
     rows = {
         "Versions": ", ".join(f"{name} {number}" for name, number in found.versions.items()),
         "Model": f"{found.model}, in {found.dtype}",
-        "Device": f"{found.device}, with the {found.kernels.upper()} kernels",
+        "Device": f"{found.device}, with {_KERNELS[found.kernels]}",
         "Kernels": f"{found.kernel_error:.1e} off the reference",
         "Lossless pack": f"{found.logit_error:.1e} off the stock model's logits",
         "Build": f"{found.tokens:,} tokens in {found.build_seconds:.1f} s, keeping 20%",

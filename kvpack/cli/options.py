@@ -52,6 +52,9 @@ Seed = Annotated[int | None, Option(metavar="N", help="Seeds the probes. The sam
 MaxNewTokens = Annotated[int, Option(metavar="N", help="The longest answer.")]
 Temperature = Annotated[float, Option(metavar="T", help="0 takes the likeliest token; more is more random.")]
 SamplingSeed = Annotated[int | None, Option(metavar="N", help="Makes sampling repeatable.")]
+AllParts = Annotated[bool, Option("--all", help="Answer from each part, and combine the answers.")]
+Quote = Annotated[bool, Option("--quote", help="Put the best passages, exact, beside the question.")]
+Exact = Annotated[bool, Option("--exact", help="Read the stored text in place of the slots. Slower.")]
 TopK = Annotated[
     int | None, Option(metavar="N", help="Read the N best parts. Default: up to 3, of those close to the best.")
 ]

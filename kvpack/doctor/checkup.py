@@ -23,6 +23,7 @@ from kvpack.engines.transformers.inputs import input_device
 from kvpack.engines.transformers.loading import load_model
 from kvpack.errors import OptionError
 from kvpack.kernels.device import takes_cpu_path
+from kvpack.kernels.native import is_available
 from kvpack.packs.pack import build
 from kvpack.progress import Progress, silent
 
@@ -43,7 +44,7 @@ class Checkup:
     device: str
     dtype: str
     kernels: str
-    """The path that they take: "cpu" or "gpu"."""
+    """The path that they take: "native" or "torch" on a CPU, or "gpu"."""
     kernel_error: float
     """Of the fast attention against the reference, as a share of the output."""
     logit_error: float
@@ -117,7 +118,7 @@ def check_up(
         if place.type == "cuda"
         else f"{place}, {torch.get_num_threads()} threads",
         dtype=pack.header.model.dtype,
-        kernels="cpu" if takes_cpu_path(place) else "gpu",
+        kernels=_kernels(place, loaded.dtype, session.engine.architecture.head_size),
         kernel_error=kernel,
         logit_error=logit,
         tokens=pack.header.num_tokens,
@@ -128,6 +129,12 @@ def check_up(
         tokens_per_second={name: 1 / step for name, (_, step) in times.items()},
         problems=tuple(problems),
     )
+
+
+def _kernels(device: torch.device, dtype: torch.dtype, head_size: int) -> str:
+    if is_available(device, dtype, head_size):
+        return "native"
+    return "torch" if takes_cpu_path(device) else "gpu"
 
 
 def _document(tokenizer: Any, num_tokens: int, config: Any) -> str:

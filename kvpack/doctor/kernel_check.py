@@ -7,6 +7,7 @@ import torch
 from kvpack.engines.transformers.architecture import Architecture
 from kvpack.kernels import reference
 from kvpack.kernels.attention import Partial, attend, merge
+from kvpack.kernels.native import NativeAttention, is_available
 from kvpack.kernels.paged import PagedAttention, Read
 from kvpack.kernels.pages import PAGE_SLOTS, paginate
 from kvpack.kernels.slots import Slots
@@ -36,11 +37,18 @@ def kernel_error(architecture: Architecture, device: torch.device, dtype: torch.
     pages = [paginate(slots, PAGE_SLOTS, dtype) for slots in packs]
     rows = [[Read(pages[pack], math.log(weight)) for pack, weight in row.items()] for row in _ROWS]
     live = attend(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1))
-    actual = PagedAttention(rows, heads, device, has_own_queries=False).attend(q.flatten(0, 1), live)[0]
+    paged = PagedAttention(rows, heads, device, has_own_queries=False)
+    actual = [paged.attend(q.flatten(0, 1), live)[0]]
+    if is_available(device, dtype, size):
+        native, mask = (
+            NativeAttention(paged, num_queries, size, dtype),
+            torch.zeros(len(_ROWS) * heads, 1, _LIVE_TOKENS),
+        )
+        actual.append(native.attend(q.view(len(_ROWS), -1, 1, size), None, k, v, mask, 1.0).view_as(actual[0]))
 
     expected: list[Partial] = []
     for row, own, keys, values in zip(_ROWS, q, k, v, strict=True):
         joined = reference.blend([reference.attend_slots(own, packs[pack]) for pack in row], list(row.values()))
         expected.append(merge(reference.attend_slots(own, Slots.exact(keys, values)), joined))
     outputs = reference.stack(expected).output.flatten(0, 1)
-    return float(((actual.cpu() - outputs).norm(dim=-1) / outputs.norm(dim=-1)).max())
+    return float(((torch.stack(actual).cpu() - outputs).norm(dim=-1) / outputs.norm(dim=-1)).max())

@@ -13,7 +13,7 @@ from kvpack.documents.reading import STDIN, is_pack, read_document, storable
 from kvpack.documents.sources import Job, collection_of, destination, names_folder
 from kvpack.errors import PackError
 from kvpack.format.container import SUFFIX, StrPath, find_packs, read_header
-from kvpack.format.destination import check_destination, remove_old_drafts
+from kvpack.format.destination import check_destination, make_folder, remove_old_drafts
 from kvpack.format.guard import taking_turns
 from kvpack.format.header import require_document
 from kvpack.format.provenance import located, real, source_path
@@ -77,6 +77,8 @@ def build_file(
     else:
         job, neighbours = file_job(document, output)
         job = dataclasses.replace(job, content=job.read(encoding))  # Standard input can be read only once.
+        if job.collection is not None:  # It may be the first document of a new subfolder.
+            make_folder(job.pack.parent)
     replaced = check_destination(job.pack, force=force)
     (result,) = Update(request, [job], neighbours, root=None, encoding=encoding).run()
     if result.status == "reused":

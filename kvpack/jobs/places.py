@@ -4,14 +4,16 @@ The model and the settings are not stored here. The packs have them, so they can
 """
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
+from operator import methodcaller
 from pathlib import Path
 
 import msgspec
 
 from kvpack.documents.selection import MEMORY_FILE, Selection
 from kvpack.errors import PackError
-from kvpack.format.guard import Guard
+from kvpack.format.guard import ConflictError, Guard
 from kvpack.format.provenance import decode_path, encode_path, real
 
 
@@ -45,18 +47,17 @@ class Place:
         return by_kind.get(is_records, Selection(records=is_records))
 
     def remember(self, selection: Selection) -> None:
+        """The patterns of a subfolder's build are not kept."""
         ours = _Source(encode_path(self.root, self.home), selection)
 
-        def is_replaced(source: _Source) -> bool:
-            return (source.path, source.selection.records) == (ours.path, selection.records)
-
-        def sources() -> list[_Source]:
-            return [*(source for source in _read(self.home) if not is_replaced(source)), ours]
-
-        guard = Guard.begin(self.home / MEMORY_FILE)
-        if self.subfolder == Path() and ours not in _read(self.home):
-            data = msgspec.json.format(msgspec.json.encode(wanted := sources())) + b"\n"
-            guard.write(lambda file: file.write(data), lambda: sources() == wanted)
+        while self.subfolder == Path():
+            guard, known = Guard.begin(self.home / MEMORY_FILE), _read(self.home)
+            if ours in known:
+                return
+            others = [each for each in known if (each.path, each.selection.records) != (ours.path, selection.records)]
+            data = msgspec.json.format(msgspec.json.encode([*others, ours])) + b"\n"
+            with suppress(ConflictError):  # Another build has just added its own source.
+                guard.write(methodcaller("write", data))
 
 
 def find_place(source: Path, output: Path) -> Place:

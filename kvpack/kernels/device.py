@@ -1,4 +1,7 @@
-"""Which path the kernels take on a device. KVPACK_KERNELS=gpu runs on a CPU the path that a GPU takes."""
+"""Which path the kernels take on a device.
+
+KVPACK_KERNELS=gpu runs on a CPU the path that a GPU takes, and KVPACK_KERNELS=torch never compiles the C kernel.
+"""
 
 import os
 
@@ -9,10 +12,18 @@ from kvpack.errors import OptionError
 
 def takes_cpu_path(device: torch.device) -> bool:
     """A CPU is fastest with few copies and small tiles. A GPU is fastest with few operations, however large."""
+    return _chosen() != "gpu" and device.type == "cpu"
+
+
+def takes_native_path(device: torch.device) -> bool:
+    return _chosen() == "auto" and device.type == "cpu"
+
+
+def _chosen() -> str:
     chosen = os.environ.get("KVPACK_KERNELS") or "auto"
-    if chosen not in ("auto", "gpu"):
-        raise OptionError(f"KVPACK_KERNELS must be auto or gpu; got {chosen!r}.")
-    return device.type == "cpu" and chosen == "auto"
+    if chosen not in ("auto", "torch", "gpu"):
+        raise OptionError(f"KVPACK_KERNELS must be auto, torch or gpu; got {chosen!r}.")
+    return chosen
 
 
 def tile_elements(device: torch.device) -> int:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from kvpack.kernels.attention import NEVER, Partial, attend
@@ -32,7 +33,7 @@ class Read(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Product:
+class Product:
     """The pages that are attended to in one product."""
 
     members: list[Pages]
@@ -65,7 +66,7 @@ class PagedAttention:
 
         most_pages = max((pages.pages_per_head.max() for pages in readers), default=1)
         table, steps = np.full((len(rows), num_heads, width + 1, most_pages), -1), np.arange(most_pages)
-        self._products, num_results = [], 0
+        self.products, num_results = [], 0
         for group in groups.values():
             num_readers, queries = max(len(readers[pages]) for pages in group), []
             for pages in group:
@@ -77,18 +78,22 @@ class PagedAttention:
                 table[own_rows, :, numbers] = np.where(steps < counts[:, None], results, -1)
                 num_results += len(pages.keys) * num_readers
             index = torch.from_numpy(np.concatenate(queries).ravel()).to(device)
-            self._products.append(_Product(group, index, torch.cat([pages.bias for pages in group])))
+            self.products.append(Product(group, index, torch.cat([pages.bias for pages in group])))
 
         # The live tokens' results follow those of the pages. The table is padded with one more, which has no mass.
         table[:, :, width, 0] = num_results + np.arange(len(rows) * num_heads).reshape(len(rows), num_heads)
         table[table < 0] = padding = num_results + len(rows) * num_heads
         table = table.reshape(len(rows) * num_heads, -1)
-        self._blend = _Blend.of(rows, width + 1, device)
+        weights = [[*(read.log_weight for read in reads), *[None] * (width + 1 - len(reads))] for reads in rows]
+        is_joined = any(read.log_weight is not None for reads in rows for read in reads)
+        self.num_heads, self.log_weights = num_heads, np.array(weights, dtype=np.float32) if is_joined else None
+        """[B, M + 1], with NaN for what is not joined."""
+        self._blend = None if self.log_weights is None else _Blend.of(self.log_weights, device)
         if self._blend is None:
             table = np.sort(table)[:, : (table < padding).sum(axis=1).max()]
-        self._table = torch.from_numpy(table).to(device)
+        self.table = torch.from_numpy(table).to(device)
         self._bags: _Bags | None = None
-        self.num_logits = sum(len(each.queries) * each.bias.shape[2] for each in self._products)
+        self.num_logits = sum(len(each.queries) * each.bias.shape[2] for each in self.products)
         """For each query of a head."""
 
     def attend(
@@ -108,7 +113,7 @@ class PagedAttention:
         """
         _, num_queries, head_size = q.shape
         outputs, lses = [], []
-        for product in self._products:
+        for product in self.products:
             num_pages, bias = len(product.bias), product.bias
             if first_seen is not None:
                 first = first_seen.index_select(0, product.queries).view(num_pages, -1, 1)
@@ -118,7 +123,7 @@ class PagedAttention:
             outputs.append(output.reshape(-1, head_size))
             lses.append(lse.reshape(-1))
         if self._bags is None or self._bags.num_queries != num_queries:
-            self._bags = _Bags.of(self._table, num_queries, head_size)
+            self._bags = _Bags.of(self.table, num_queries, head_size)
         bags = self._bags
         logits = torch.cat([*lses, live.lse.reshape(-1), bags.no_mass]).take(bags.results)
         if self._blend is not None:
@@ -161,11 +166,8 @@ class _Blend(NamedTuple):
     """0 for what is not joined."""
 
     @classmethod
-    def of(cls, rows: Sequence[Sequence[Read]], width: int, device: torch.device) -> "_Blend | None":
-        if all(read.log_weight is None for reads in rows for read in reads):
-            return None
-        padded = [[*(read.log_weight for read in reads), *[None] * (width - len(reads))] for reads in rows]
-        weights = np.array(padded, dtype=np.float32)[:, None, :, None]  # None becomes NaN.
+    def of(cls, log_weights: NDArray[np.float32], device: torch.device) -> "_Blend":
+        weights = log_weights[:, None, :, None]
         arrays = np.stack([~np.isnan(weights), np.nan_to_num(weights, nan=NEVER), np.nan_to_num(weights)])
         return cls(*torch.from_numpy(arrays).to(device))
 

@@ -1,6 +1,7 @@
 """These packs stand for those that users have stored. Never rebuild one."""
 
 import json
+import runpy
 from pathlib import Path
 
 import pytest
@@ -32,3 +33,9 @@ def test_their_texts_and_labels_are_still_there():
     assert (plain.text, plain.fields) == (TEXT, {"shelf": 3})
     assert parts == kvpack.Document(TEXT, "ferry.pdf", "Ferry", (0, 99), (kvpack.Heading(99, 1, "Fares"),))
     assert len(kvpack.read_header(FROZEN / "format-1-conversation.safetensors").conversation.messages) == 6
+
+
+def test_a_program_written_against_the_first_release_prints_what_it_did(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    runpy.run_path(FROZEN / "program.py")
+    assert capsys.readouterr().out == "(256, 11, 202, 2)\n"

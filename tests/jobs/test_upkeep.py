@@ -151,6 +151,13 @@ def test_a_subfolder_or_a_file_alone_goes_to_its_place(run, fits, source, output
     assert texts_in("packs") == {"a.txt": "Pay.", "sub/b.txt": "Other.", "sub/c.txt": "Sick."}
 
 
+def test_one_file_of_a_new_subfolder_goes_to_its_place(run):
+    write({"docs/a.txt": "Pay."})
+    run("build", "docs", "-o", "packs")
+    write({"docs/new/b.txt": "Leave."})
+    assert run("build", "docs/new/b.txt", "-o", "packs").status == 0 and "new/b.txt" in texts_in("packs")
+
+
 def test_a_source_that_moved_alone_is_found_by_its_text(update, fits):
     write({"docs/a.txt": "Pay."})
     update("docs", "packs")

@@ -131,3 +131,12 @@ def test_other_routes_and_other_host_names(server):
         "[::1]:80": 200,
     }.items():
         assert server.http.get("/v1/models", headers={"Host": host}).status_code == status
+
+
+@pytest.mark.parametrize("options", [{"top_k": 2}, {"quote": True}, {"exact": True}, {"all_parts": True}])
+def test_kvpacks_own_options_answer_as_in_python(server, endless, options):
+    question = "Does the tram or the ferry have a captain?"
+    expected = kvpack.Library(server.folder).ask(*endless, question, max_new_tokens=12, **options)
+    reply = server.ask("library", question, extra_body=options)
+    assert reply.choices[0].message.content == expected.text
+    assert [source["name"] for source in reply.sources] == [source.name for source in expected.sources]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kvpack.engines.transformers.context import Context, Queries
 from kvpack.kernels.attention import NEVER, Partial, attend, merge
+from kvpack.kernels.native import NativeAttention, is_available
 from kvpack.kernels.paged import PagedAttention, Read
 from kvpack.kernels.rotation import turn
 
@@ -47,6 +48,19 @@ class Seating(_Remembering):
             return PagedAttention(rows, self.architecture.num_heads, device, self.rotations is not None)
 
         return self.once((layer, device), make)
+
+    def native(self, layer: int, query: Tensor) -> NativeAttention | None:
+        """The C kernel for one new token, where it can do this layer's work."""
+
+        def make() -> NativeAttention | None:
+            own, context = self.architecture, self.contexts[0]
+            is_plain = own.windows[layer] is None and context.recording is None and query.dtype == context.dtype
+            if not (is_plain and is_available(query.device, query.dtype, own.head_size)):
+                return None
+            group = own.num_query_heads // own.num_heads
+            return NativeAttention(self.paged(layer, query.device), group, own.head_size, query.dtype)
+
+        return self.once(("native", layer), make)
 
     def shifts(self, device: torch.device) -> Tensor:
         """[B, M, 1, 1]."""
@@ -90,6 +104,13 @@ class Step(_Remembering):
     def attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, **options: Any) -> Tensor:
         """query [B, H × G, N, D], and the live keys and values [B, H, live tokens, D] -> [B, N, H × G, D]."""
         self.layers_read.append(layer)
+        is_plain = self._num_new == 1 and options["softcap"] is None and options["sinks"] is None
+        is_plain = is_plain and query.dtype == keys.dtype == values.dtype and not torch.is_grad_enabled()
+        if is_plain and (native := self._seating.native(layer, query)) is not None:
+            is_turned = self._seating.rotations is not None
+            turned = self._turned(layer, query.reshape(-1, self._group, query.shape[3])) if is_turned else None
+            mask = self.once(("mask", None, query.device), lambda: self._mask(None).to(query.device))
+            return native.attend(query, turned, keys, values, mask, options["scale"])
         paged = self._seating.paged(layer, query.device)
         rows = max(1, TILE_ELEMENTS // (self._group * (paged.num_logits + keys.shape[:3].numel())))
         if rows >= self._num_new:
@@ -150,7 +171,7 @@ class Step(_Remembering):
         is_seen = self._is_real[:, None] & (distance >= 0)
         if window is not None:
             is_seen &= distance < window
-        mask = torch.where(is_seen, 0.0, NEVER)[:, None]
+        mask = torch.where(is_seen, 0.0, NEVER).float()[:, None]
         return mask.repeat(1, self._num_heads, 1 if self._num_new == 1 else self._group, 1).flatten(0, 1)
 
     def _first_seen(self, window: int, device: torch.device) -> Tensor:
