@@ -62,7 +62,8 @@ def main() -> None:
         chats["compacted"] = pack.chat(model, tokenizer, max_live_tokens=arguments.max_live_tokens)
         lengths, most_live = [0], 0
         while lengths[-1] < arguments.tokens:
-            exchanges += [next(filler)] * (len(lengths) > len(exchanges))
+            if len(lengths) > len(exchanges):
+                exchanges.append(next(filler))
             for way in ("full", "compacted"):
                 chats[way].add(*exchanges[len(lengths) - 1])
             lengths.append(chats["full"].num_tokens)

@@ -6,7 +6,7 @@ from kvpack.errors import KvpackError, OptionError
 
 
 def given(**options: Any) -> dict[str, Any]:
-    """Those that are not None."""
+    """The options whose value is not None."""
     return {name: value for name, value in options.items() if value is not None}
 
 

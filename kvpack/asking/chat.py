@@ -62,7 +62,7 @@ class Chat:
 
         self._messages: list[dict[str, str]] = []
         self._history = History.empty(engine.model)
-        self._first: Part | None = None  # All later parts must suit this one.
+        self._first: Part | None = None  # The first part that was read. Later ones must be joinable with it.
         self._start: Context | None = None  # Where the conversation stands, without slots.
         self._room: int | None = None
         # The packs that a saved conversation takes along.
@@ -132,7 +132,7 @@ class Chat:
         self._remember(planner, request, self._open(planner, request)[0], answer)
 
     def save(self, path: StrPath, *, force: bool = False) -> None:
-        """As a pack, which also holds the packs that it was held over: of a library, those that were read.
+        """Save the conversation as a pack, with the packs that it was held over: of a library, those that were read.
 
         Without force it replaces no appended text, and no conversation but an earlier state of this one.
         """

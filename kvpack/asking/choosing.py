@@ -20,7 +20,7 @@ class Choice(NamedTuple):
     """A part to read for one question."""
 
     key: Hashable
-    """What its source knows the part by."""
+    """The name under which the part source can open the part."""
     source: Source
 
 
@@ -34,7 +34,7 @@ class PartSource(Protocol):
     def cache(self) -> PartCache: ...
 
     def model(self) -> ModelIdentity:
-        """That of the first pack."""
+        """The model that the first pack was built with."""
 
     def search(self, query: str, count: int) -> list[Choice]: ...
 

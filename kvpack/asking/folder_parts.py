@@ -74,7 +74,7 @@ class FolderParts:
 
 
 def _load(cache: PartCache, path: Path, stamp: Stamp | None) -> "GivenParts":
-    """The stamp tells the versions of a file apart."""
+    """Open a pack. The stamp is only part of the cache's key, so that a changed file is opened anew."""
     from kvpack.asking.given_parts import GivenParts
     from kvpack.asking.parts import OpenPack
     from kvpack.format.file import open_contents

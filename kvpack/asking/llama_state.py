@@ -33,7 +33,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     after: str
     """The plain text on either side of a question."""
     closing: list[int]
-    """The tokens after that, up to the answer."""
+    """The template's tokens between that text and the answer."""
     room: int
     """The positions left for a question and its answer."""
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 if TYPE_CHECKING:
     from kvpack.engines.transformers.context import Context
 
-PARTS_HELD = 4  # Where no limit in bytes is given.
+PARTS_HELD = 4  # The default, where no limit in bytes is given.
 
 
 class _Entry(NamedTuple):

@@ -29,7 +29,7 @@ class OpenPack:
     path: Path | None = None
     cache: PartCache = field(default_factory=PartCache)
     key: Hashable = field(default_factory=object)
-    """What the cache knows this pack by."""
+    """The pack's key in the part cache."""
     just_read: dict[int, PartTensors] = field(default_factory=dict)
     """Spares the first question a second reading of the file."""
     began: Guard | None = None
@@ -76,7 +76,7 @@ class Part:
         return self._tokens(self._read())[0]
 
     def slots_per_head(self) -> list[list[int]]:
-        """By layer, then by KV head."""
+        """The number of slots in each KV head, as a list for each layer."""
         return torch.tensor(self._read().slots_per_head()).view(-1, self._header.model.heads).tolist()
 
     def kept_by_token(self) -> list[tuple[str, float]]:

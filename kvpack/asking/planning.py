@@ -24,7 +24,7 @@ WEIGHT_POWER = 6
 LEAST_WEIGHT = 0.02
 
 NUM_QUOTES = 2
-ANSWER_POSITIONS = 96  # Quotes leave at least these.
+ANSWER_POSITIONS = 96  # A quote is left out if it would leave the answer fewer positions than this.
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Request:
 
 
 class Planner:
-    """Serves one call."""
+    """Chooses parts and makes plans for the questions of one call, which share their options."""
 
     def __init__(self, source: PartSource, engine: Engine, options: Options) -> None:
         self.source, self.engine, self.options = source, engine, options

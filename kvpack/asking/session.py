@@ -72,7 +72,7 @@ class Session:
         return self.ask_many([question], **options)[0]
 
     def ask_many(self, questions: Sequence[str | None], **options: Unpack[Answering]) -> list[Answer]:
-        """Up to 64 run side by side, whatever they read."""
+        """Answer several questions. Up to 64 are decoded side by side, even if they read different parts."""
         planner = self._planner(options)
         requests = _requests(planner, questions)
         answers = [NO_MATCH] * len(requests)

@@ -67,7 +67,7 @@ class AnswerStream(Iterator[str]):
     def __init__(
         self, engine: Engine, writer: AnswerWriter | None, on_end: Callable[[Answer], None] = lambda answer: None
     ) -> None:
-        """There is no writer where nothing matched."""
+        """writer is None where no part matched the question."""
         self.sources = () if writer is None else writer.sources
         self.answer: Answer | None = None
         """The whole answer, once the stream has ended."""

@@ -42,7 +42,7 @@ def append_document(
     spool_folder: Path | None = None,
     progress: Progress,
 ) -> Contents:
-    """The pack must be a document's, with its text."""
+    """Add text to a document's pack, which must hold its own text."""
     header, model, addition = contents.header, unwrap(model), as_document(text)
     texts, prefix_ids = contents.texts(), contents.prefix.token_ids.tolist()
     check_identity(header.model, identity := identify(model, tokenizer))

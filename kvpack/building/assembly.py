@@ -137,7 +137,7 @@ def estimate_of(study: Study, context: Context) -> Estimate:
 
 
 def mean_estimate(*weighted: tuple[Estimate, int]) -> Estimate:
-    """That of several stretches, each with its number of tokens."""
+    """One estimate for several parts, each weighted by its number of tokens."""
     total = sum(count for _, count in weighted)
     kl = sum(estimate.kl * count for estimate, count in weighted) / total
     without = sum(estimate.kl_without_document * count for estimate, count in weighted) / total

@@ -27,7 +27,7 @@ _SEARCH_FITS = 6
 class Pace:
     token_seconds: float
     step_seconds: float
-    """To decode one token for a batch."""
+    """The time to decode one token for a batch."""
     crossover: float
     """The context at which attention costs as much as the weights."""
 

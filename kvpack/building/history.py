@@ -27,7 +27,7 @@ _EXACT = Estimate(fidelity=1.0, kl=0, kl_without_document=0, probes=0)
 
 @dataclass(frozen=True)
 class History:
-    """It refers to no document, so each turn can put it behind other parts."""
+    """A conversation's cache. It refers to no document, so each turn can put it behind other parts."""
 
     slots: Slots
     """On the CPU, with origins that count from the conversation's first token."""
@@ -53,7 +53,7 @@ class History:
         return documents.then(self.slots, len(self.token_ids))
 
     def unread(self, token_ids: Sequence[int]) -> list[int]:
-        """token_ids are all that follows the document."""
+        """Given all the tokens that follow the document, return those that the history has not read yet."""
         if list(token_ids[: len(self.token_ids)]) != list(self.token_ids):
             raise ModelError(
                 "This model's chat template rewrites old turns, so their cache cannot be kept. Use ask with messages."
@@ -61,7 +61,7 @@ class History:
         return list(token_ids[len(self.token_ids) :])
 
     def read(self, model: PreTrainedModel, documents: Context, token_ids: list[int]) -> "History":
-        """With one more exchange, which these tokens settle."""
+        """This history with one more exchange, which these tokens complete."""
         full = read_on(model, prefill(model, []).behind(self.behind(documents)), token_ids)
         ids = [*self.token_ids, *token_ids]
         slots = followed_by(self.slots, len(self.token_ids), full.slots(), len(token_ids), documents.architecture)

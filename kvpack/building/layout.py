@@ -21,7 +21,7 @@ from kvpack.matching.budget import slots_per_head
 
 @dataclass(frozen=True)
 class Layout:
-    """One part."""
+    """One part of a document, as the tokens that the model will read."""
 
     text: str
     span: tuple[int, int] | None
@@ -30,7 +30,7 @@ class Layout:
     prefix_ids: list[int]
     token_ids: list[int]
     token_lengths: list[int]
-    """In characters. They add up to the text, and are 0 for the later bytes of a character of several tokens."""
+    """Each token's length in characters. They add up to the text, and are 0 for a character's later bytes."""
     num_recent: int
     """The tokens at its end that stay exact."""
 
@@ -94,7 +94,7 @@ def check_num_parts(count: float) -> None:
 
 
 def token_lengths(ends: list[int], text: str) -> list[int]:
-    """From where each token ends. The first and the last take the white space around the text."""
+    """Each token's length, from where each ends. The first and the last take the white space around the text."""
     return [end - start for start, end in pairwise(accumulate([0, *ends[:-1], len(text)], max))]
 
 

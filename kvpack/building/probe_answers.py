@@ -21,7 +21,7 @@ EXPECTED_WEIGHT = 4.0  # How many made-up questions one of the user's own counts
 
 
 class Answers(NamedTuple):
-    """What the full cache answered."""
+    """The full cache's answers to the probes."""
 
     lessons: list[Lesson]
     """To the probes that were recorded. Empty unless the effort distils."""

@@ -13,8 +13,8 @@ from kvpack.engines.transformers.prompt import Prompt
 from kvpack.errors import OptionError
 from kvpack.format.header import Settings
 
-PASSAGE_RANGE = 8 / 3  # The longest passage, against the shortest.
-LONGEST_QUESTION = 48  # Tokens.
+PASSAGE_RANGE = 8 / 3  # The longest passage has this many times the tokens of the shortest.
+LONGEST_QUESTION = 48  # The most tokens in a made-up question.
 
 _WIDE = "\u2e80-\u9fff\uf900-\ufaff\uff00-\uffef"
 # A word, or the nearest thing where a script has no spaces: two Chinese or Japanese characters, or a run of others.
@@ -129,7 +129,7 @@ def _hold_back(
 ) -> tuple[list[list[str]], list[str]]:
     """The text's passages, and the questions on them that the fit never sees."""
     passages = split_passages(text, prompt, effort.passage_tokens)
-    # A search would chase the noise of a few.
+    # min_fidelity gets more questions, or its search for a ratio would follow the noise of a few.
     count = effort.num_held_back * (1 if settings.min_fidelity is None else 3)
     questions = (_question(words, prompt, rng) for words in _spread(passages, count, rng))
     return passages, list(dict.fromkeys(questions))

@@ -11,7 +11,7 @@ from kvpack.kernels.attention import Partial, attend_in_tiles, merge
 from kvpack.matching.references import Reservoir
 from kvpack.matching.score import token_energy, token_scores
 
-CHECK_QUERIES = 768  # For each head.
+CHECK_QUERIES = 768  # The most queries that each head keeps for judging its fit.
 
 
 class LayerRecorder:
@@ -41,7 +41,7 @@ class LayerRecorder:
         return whole
 
     def scores(self, num_query_heads: int, prior: float) -> Tensor:
-        """[H, T]."""
+        """The score of each token in each head [H, T]."""
         projection = self._output_projection(num_query_heads * self.keys.shape[-1])
         return token_scores(self.energy, self.values, projection, prior)
 

@@ -41,7 +41,7 @@ class BuildOptions(TypedDict, total=False):
 
 @dataclass(frozen=True)
 class Recipe:
-    """The options, checked."""
+    """The options of a build, after they have been checked."""
 
     settings: Settings
     questions: Sequence[str] = ()
@@ -133,7 +133,7 @@ def _is_number(value: object) -> bool:
 
 
 def make_sweep_settings(ratios: Sequence[float], **settings: Any) -> list[Settings]:
-    """One for each distinct ratio, the largest first."""
+    """The settings for each distinct ratio, the largest first."""
     by_ratio = {checked.ratio: checked for checked in (make_settings(ratio=ratio, **settings) for ratio in ratios)}
     if not by_ratio:
         raise OptionError("Give at least one ratio, such as 0.2.")

@@ -39,7 +39,7 @@ def size_by_ratio(
         if is_quantised:  # The scales of values and keys.
             slot += 2
             fixed += 8 * num_heads * model.head_size
-        fixed += slot * (model.full_slots(count) - pooled * count)  # The sliding layers.
+        fixed += slot * (model.full_slots(count) - pooled * count)  # Sliding layers do not shrink with the ratio.
         if keep_text:
             fixed += len(layout.text.encode())
             fixed += stored_integers(layout.token_ids).nbytes + stored_integers(layout.token_lengths).nbytes

@@ -14,7 +14,7 @@ FILL = 0.85
 MOST_OVERLAP_TOKENS = 64
 
 # What a cut costs at each kind of break. Missing the balanced length by a tenth costs 0.1.
-_HEADING_COST = 0.02  # For each level.
+_HEADING_COST = 0.02  # A cut costs this much more for each level that its heading lies deeper.
 _BREAKS = (
     (0.3, re.compile(r"\n[^\S\n]*\n\s*")),
     (0.55, re.compile(r"""[.!?؟।]["'”’)]?\s+|[。！？]\s*""")),

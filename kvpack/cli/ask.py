@@ -73,7 +73,7 @@ def ask(
         reader = sources.open_reader(paths, progress)
         is_searched = isinstance(reader, kvpack.Library) and not all_parts
         if is_searched and is_streamed and not reader.search(questions[0], top_k=1):
-            _no_match(1, 1)  # Not worth loading the model for.
+            _no_match(1, 1)  # Say so without loading the model.
         session = kvpack.Session(
             reader, model, revision=revision, adapter=adapter, device=device, dtype=dtype, progress=progress
         )

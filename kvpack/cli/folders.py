@@ -16,7 +16,7 @@ _REMEDIES = {OTHER_TYPE: "; --also adds them", NOT_MATCHED: "; --reset forgets t
 
 
 def print_result(result: "kvpack.FileResult") -> None:
-    """As each one finishes, to standard error."""
+    """Print one file's result to standard error, as soon as it is finished."""
     if result.status == "failed":
         error = " ".join(str(result.error).splitlines())
         tell(f"Failed: {error if Path(result.name).name in error else f'{result.name}: {error}'}", "red")
@@ -51,7 +51,8 @@ def print_results(results: "list[kvpack.FileResult]", *, is_dry: bool, as_json: 
     words += [
         f"{counts[status]:,} {status}" for status in ("reused", "unchanged", "failed", "orphaned") if counts[status]
     ]
-    words += [f"{counts['pruned']:,} {'to prune' if is_dry else 'pruned'}"] if counts["pruned"] else []
+    if counts["pruned"]:
+        words.append(f"{counts['pruned']:,} {'to prune' if is_dry else 'pruned'}")
     out.print(", ".join(words), style="bold")
     rows = {}
     if new:

@@ -90,9 +90,12 @@ def _print_pack(path: Path, header: "kvpack.Header", heads: bool, text: bool) ->
     rows["Model"] += f"\n{len(model.windows)} layers of {model.heads} KV heads, built in {model.dtype}"
     rows["Model"] += f", revision {model.revision[:7]}" if model.revision else ""
     words = [f"ratio {settings.ratio:g}", f"{settings.effort} effort", f"{settings.bits} bits", f"seed {settings.seed}"]
-    words += [f"last {settings.keep_recent:,} tokens exact"] if settings.keep_recent else []
-    words += [f"parts of up to {settings.part_tokens} tokens"] if settings.part_tokens else []
-    words += ["fitted to expected questions"] if settings.questions_sha256 else []
+    if settings.keep_recent:
+        words.append(f"last {settings.keep_recent:,} tokens exact")
+    if settings.part_tokens:
+        words.append(f"parts of up to {settings.part_tokens} tokens")
+    if settings.questions_sha256:
+        words.append("fitted to expected questions")
     rows["Settings"] = ", ".join([*words, f"format {header.format}"])
     extras = {"System": settings.system, "Template": settings.template_args, "Fields": header.fields}
     rows |= {label: json.dumps(value, ensure_ascii=False) for label, value in extras.items() if value}

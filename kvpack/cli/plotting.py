@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def check_plot(path: Path) -> None:
-    """Before the work, not after it."""
+    """Fail before a long run if the plot cannot be written."""
     require_extra("plot", "--plot")
     if path.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise OptionError(f"--plot takes a .png, .svg or .pdf file; got {path}.")

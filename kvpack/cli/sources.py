@@ -19,7 +19,7 @@ _PROBLEMS_SHOWN = 5
 def packs_in(
     names: list[str], *, recursive: bool = True, is_wanted: Callable[[Path], bool] = may_be_pack
 ) -> tuple[list[Path], dict[str, str]]:
-    """Those that are named, and those in the folders that are. Then the folders that cannot be read, with the cause."""
+    """The packs that are named or lie in the named folders, and the folders that cannot be read, with the cause."""
     packs: list[Path] = []
     unreadable: dict[str, str] = {}
     for name in names:
@@ -39,7 +39,7 @@ def open_reader(paths: list[str], progress: Progress) -> "kvpack.Library | kvpac
             warn([f"{describe_mix(models)} Only one model's can answer. Rebuild the folder with -m."])
         return library
     for path in paths:
-        require_document(kvpack.read_header(path), path)  # Its errors need no torch.
+        require_document(kvpack.read_header(path), path)  # This reports a bad file before torch is imported.
     return kvpack.compose([kvpack.load(path) for path in paths])
 
 
@@ -63,12 +63,14 @@ def open_library(paths: list[str], progress: Progress) -> "kvpack.Library":
 def describe(source: "kvpack.Source") -> str:
     """Such as: manual.pdf, part 3 of 9, pages 5-7 (best match: page 6, Leave)."""
     words = [source.name or str(source.path or "unnamed")]
-    words += [f"part {source.part + 1} of {source.num_parts}"] if source.num_parts > 1 else []
+    if source.num_parts > 1:
+        words.append(f"part {source.part + 1} of {source.num_parts}")
     if pages := source.pages:
         words.append(f"page {pages[0]}" if len(pages) == 1 else f"pages {pages[0]}-{pages[-1]}")
     best = source.passages[0] if source.passages else None
     place = [f"page {best.page}"] if best and len(pages) > 1 else []
-    place += [best.heading] if best and best.heading else []
+    if best and best.heading:
+        place.append(best.heading)
     return ", ".join(words) + (f" (best match: {', '.join(place)})" if place else "")
 
 

@@ -109,7 +109,7 @@ def print_rows(rows: dict[str, str]) -> None:
 
 
 def warn_if_low(header: Header, path: Path | None = None) -> None:
-    """A pack of several parts goes by its worst."""
+    """Warn of a low estimate of fidelity. A pack of several parts is judged by its worst."""
     if (fidelity := _lowest(header)) is not None and fidelity < LOW_FIDELITY:
         ratio = min(1, max(2 * header.settings.ratio, 0.1))
         remedy = f"with --ratio {ratio:g}" if header.settings.bits > 4 else f"with --ratio {ratio:g} or --bits 8"

@@ -55,7 +55,7 @@ def warn(notes: Iterable[str]) -> None:
 
 
 def ask_yes(question: str) -> bool:
-    """Only a person at a terminal is asked. A script has said what it wants by its options."""
+    """Ask whether to go on, but only at a terminal. A script has said what it wants by its options."""
     from rich.prompt import Confirm
 
     try:
@@ -69,7 +69,7 @@ def complain(error: Exception | str) -> None:
 
 
 def print_table(table: RenderableType, *, folds_in_pipes: bool = True) -> None:
-    """Without the spaces that pad each line's end. A name that was folded over two lines could not be searched for."""
+    """Print a table without padding at line ends. A name that was folded over two lines could not be searched for."""
     from rich.text import Text
 
     options = out.options if out.is_terminal or folds_in_pipes else out.options.update_width(_UNLIMITED_WIDTH)

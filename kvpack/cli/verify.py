@@ -77,7 +77,7 @@ def _print_record(record: dict[str, Any]) -> None:
 
 def _problem_of(path: Path, loaded: tuple[Any, ...]) -> str | None:
     try:
-        kvpack.read_header(path)  # Its errors need no torch.
+        kvpack.read_header(path)  # This reports a bad file before torch is imported.
         kvpack.load(path).verify(*loaded)
     except kvpack.KvpackError as error:
         return " ".join(str(error).splitlines())

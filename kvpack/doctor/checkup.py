@@ -46,16 +46,16 @@ class Checkup:
     kernels: str
     """The path that they take: "native" or "torch" on a CPU, or "gpu"."""
     kernel_error: float
-    """Of the fast attention against the reference, as a share of the output."""
+    """The fast attention's difference from the reference, as a share of the output."""
     logit_error: float
-    """Of a pack that keeps everything against the stock model, as a share of the logits' spread."""
+    """A lossless pack's difference from the stock model, as a share of the logits' spread."""
     tokens: int
     fidelity: float | None
     build_seconds: float
     answer: str | None
-    """From the pack, to QUESTION. None with random weights."""
+    """The pack's answer to QUESTION, or None with random weights."""
     first_token_seconds: dict[str, float]
-    """For "pack", and for "stock", which reads the document first."""
+    """The speed of "pack", and of "stock", which reads the document first."""
     tokens_per_second: dict[str, float]
     problems: tuple[str, ...]
     """Empty if all is well."""

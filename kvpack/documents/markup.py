@@ -13,18 +13,19 @@ from kvpack.errors import DocumentError
 from kvpack.format.document import Document, Heading
 
 MAX_UNPACKED_BYTES = 100_000_000
-LONGEST_HEADING = 200  # Characters.
+LONGEST_HEADING = 200  # The most characters of a heading that are kept.
 
 _FRONT_MATTER = re.compile(r"(?s)---\n.*?\n---\n")
 _UNSEEN = "head, script, style, template, noscript, svg, [hidden]"
 
 
 def read_markdown(text: str) -> Document:
-    """The text stays as it is."""
+    """Find the headings of a Markdown text, and leave the text itself as it is."""
     from markdown_it import MarkdownIt
 
     starts = [0, *accumulate(len(line) + 1 for line in text.split("\n"))]
-    skipped = match.end() if (match := _FRONT_MATTER.match(text)) else 0  # Its closing line would make a heading.
+    # The closing line of front matter would be read as a heading's underline.
+    skipped = match.end() if (match := _FRONT_MATTER.match(text)) else 0
     tokens = MarkdownIt().disable("inline").parse("\n" * text.count("\n", 0, skipped) + text[skipped:])
     headings = tuple(
         Heading(starts[token.map[0]], int(token.tag[1]), " ".join(inline.content.split())[:LONGEST_HEADING])

@@ -32,7 +32,7 @@ class Source:
     name: str | None
     part: int
     num_parts: int = 1
-    """In its pack."""
+    """How many parts its pack has."""
     pages: tuple[int, ...] = ()
     """The pages that the part covers, counted from 1, where the document has pages."""
     fields: dict[str, Any] = field(default_factory=dict, hash=False)
@@ -41,7 +41,7 @@ class Source:
     score: float | None = None
     """How well it matches, where there was a search. Scores of different searches do not compare."""
     passages: tuple[Passage, ...] = ()
-    """Those that match best, the best first."""
+    """The passages that match best, the best first."""
 
 
 def source_of_part(header: Header, index: int, path: Path | None) -> Source:

@@ -56,7 +56,7 @@ def _read_pages(pdf: pdfium.PdfDocument, label: str) -> Iterator[tuple[str, bool
 
 
 def _read_page(page: pdfium.PdfPage) -> tuple[str, bool]:
-    """Its text with a blank line after it, and whether it is a scan."""
+    """A page's text with a blank line after it, and whether the page is a scan."""
     text = page.get_textpage().get_text_bounded().replace("\r\n", "\n").replace("\0", "").strip()
     text = _BROKEN_WORD.sub(_mend, text)
     text = _LIGATURE.sub(lambda match: unicodedata.normalize("NFKC", match[0]), text)

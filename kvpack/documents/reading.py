@@ -27,7 +27,7 @@ def display_name(path: StrPath) -> str:
 
 
 def storable(name: str) -> str:
-    """A file's name need not be valid Unicode."""
+    """The name as valid Unicode, which a file's name need not be."""
     return os.fsencode(name).decode(errors="replace")
 
 

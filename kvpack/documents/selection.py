@@ -38,7 +38,7 @@ class Selection(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
         return msgspec.structs.replace(remembered, **given)
 
     def leaves_out(self, name: str) -> bool:
-        """Whether the patterns do."""
+        """Whether the include and exclude patterns leave this file out."""
         return matches(name, self.exclude) or bool(self.include and not matches(name, self.include + self.also))
 
     def takes_type(self, name: str) -> bool:

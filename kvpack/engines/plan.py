@@ -45,11 +45,11 @@ class Plan:
 
     @property
     def num_cached_tokens(self) -> int:
-        """Those that stored slots stand for."""
+        """The number of tokens that stored slots stand for."""
         return len(self.prefix_ids) + sum(each.num_tokens for each in self.stored) if self.stored else 0
 
     @property
     def num_read_tokens(self) -> int:
-        """Those that the model has to read."""
+        """The number of tokens that the model has to read."""
         texts = (segment.content for segment in self.segments if isinstance(segment.content, tuple))
         return len(self.turn) + sum(len(self.prefix_ids) + len(text) for text in texts)

@@ -117,7 +117,7 @@ def _share_out(pack: Pack, asked: list[Question] | None, prompt: Prompt) -> dict
 def _contenders(
     model: Any, full: tuple[Context, float], packs: Sequence[tuple[Pack, int, float | None]], index: int
 ) -> list[Contender]:
-    """For one part. The full cache comes with the seconds that it took, and each pack with its bytes and seconds."""
+    """One part's contenders. The full cache comes with its seconds, and each pack with its bytes and seconds."""
     first = packs[0][0]
     header, token_ids = first.header, first.parts[index].token_ids
 

@@ -68,7 +68,7 @@ def is_foreign(path: Path) -> bool:
 
 
 def stamp_of(path: StrPath) -> Stamp | None:
-    """It changes whenever the file does: unlike the time of modification, no copy can set the time of change.
+    """A value that changes whenever the file does. It has the time of change, which no copy can set.
 
     A link that leads nowhere has its own stamp, so that it is reported and not passed over.
     """

@@ -35,7 +35,7 @@ def make_folder(folder: Path) -> None:
 
 
 def remove_old_drafts(folder: Path) -> None:
-    """Those that a killed build left. One that was written to lately may belong to a build that still runs."""
+    """Remove the drafts that a killed build left. A recent one may belong to a build that still runs."""
     for draft in folder.glob(".kvpack-*.tmp"):
         with suppress(OSError):
             if draft.stat().st_mtime < time.time() - 600:

@@ -13,7 +13,7 @@ MAX_CHARACTERS = 10_000_000
 
 class Heading(Struct, frozen=True, array_like=True):
     start: int
-    """In characters of the text."""
+    """Where the heading starts, in characters of the text."""
     level: int
     text: str
 
@@ -47,12 +47,12 @@ def joined(document: Document, addition: Document) -> Document:
 
 
 def page_at(pages: Sequence[int], offset: int) -> int | None:
-    """Counted from 1."""
+    """The page that this character is on, counted from 1."""
     return bisect_right(pages, offset) or None
 
 
 def headings_at(headings: Sequence[Heading], offset: int) -> list[Heading]:
-    """Those of the sections that hold this character, the outermost first."""
+    """The headings of the sections that hold this character, the outermost first."""
     trail: list[Heading] = []
     for index in reversed(range(bisect_right(headings, offset, key=lambda heading: heading.start))):
         if not trail or headings[index].level < trail[0].level:

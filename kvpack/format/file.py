@@ -25,7 +25,7 @@ class Contents:
     texts: Callable[[], Sequence[str]]
     """Gives every part's text, without reading the slots."""
     documents: Sequence["Contents"] = ()
-    """Those that a conversation was held over."""
+    """For a conversation, the packs that it was held over."""
 
 
 def open_contents(path: Path) -> Contents:

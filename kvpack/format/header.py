@@ -80,7 +80,7 @@ class Settings(Struct, frozen=True, kw_only=True):
     part_tokens: Annotated[int, Meta(ge=64)] | None = None
     """The most tokens in a part, where the user chose that."""
     questions_sha256: str | None = None
-    """Of the questions that the build was told to expect."""
+    """The hash of the questions that the build was told to expect."""
     # What was asked for, where the ratio was chosen to meet it.
     max_size: Annotated[int, Meta(ge=0)] | None = None
     min_fidelity: Annotated[float, Meta(gt=0, lt=1)] | None = None
@@ -97,13 +97,13 @@ class Settings(Struct, frozen=True, kw_only=True):
 
 class SourceFile(Struct, frozen=True, kw_only=True, omit_defaults=True):
     path: Name
-    """From the pack's folder."""
+    """The file's path, relative to the pack's folder."""
     sha256: Digest
-    """Of the text that was read from it, without what was appended since."""
+    """The hash of the text that was read from the file, without what was appended since."""
     is_record: bool = False
     """Whether the file is JSON Lines, of which the pack holds one record."""
     encoding: Name | None = None
-    """Where the user gave one."""
+    """The file's encoding, if the user gave one."""
 
 
 class SourceInfo(Struct, frozen=True, kw_only=True):
@@ -156,7 +156,7 @@ class ConversationInfo(Struct, frozen=True, kw_only=True):
     ends: tuple[Size, ...]
     """For each exchange that has been read, the number of tokens up to its end."""
     compacted: Count
-    """Exchanges. The later ones are exact."""
+    """How many of the first exchanges are compacted. The later ones are exact."""
     max_live_tokens: Annotated[int, Meta(ge=0)]
     is_searched: bool
     """Whether a search chooses among the documents, as in a library."""
@@ -178,7 +178,7 @@ class Header(Struct, frozen=True, kw_only=True):
     prefix: PrefixInfo
     parts: Annotated[tuple[PartInfo, ...], Meta(min_length=1, max_length=MAX_PARTS)]
     fields: dict[str, Any] = {}
-    """The user's own."""
+    """The user's own JSON values, such as a record's fields."""
     conversation: ConversationInfo | None = None
 
     def __post_init__(self) -> None:

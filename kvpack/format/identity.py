@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 def check_identity(expected: ModelIdentity, actual: ModelIdentity, name: object = None) -> None:
-    """name is that of the pack."""
+    """Raise unless the model is the one that the pack was built with. name is the pack's, for the message."""
     if mismatch := difference(expected, actual):
         raise ModelMismatchError(
             f"{name or 'This pack'} was built with {mismatch}. Use the pack's own model, or rebuild the pack with this "

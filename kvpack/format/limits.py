@@ -3,7 +3,7 @@
 MAX_TABLE_BYTES = 16_000_000  # The safetensors table, with the header in it.
 MAX_PARTS = 10_000
 MAX_FIELDS_BYTES = 1_000_000
-MAX_DEPTH = 64  # Of the user's own JSON values.
+MAX_DEPTH = 64  # How deeply the user's own JSON values may be nested.
 MAX_HEADING_LEVEL = 100
 
 # Arguments of apply_chat_template itself. They would not reach the template, and one of them replaces it.

@@ -14,7 +14,7 @@ def real(path: Path) -> Path:
 
 
 def located(file: Path) -> Path:
-    """With its folder's links resolved. A file that is itself a link is still known by its own name."""
+    """The path with its folder's links resolved. A file that is itself a link keeps its own name."""
     return real(file.parent) / file.name
 
 
@@ -38,7 +38,7 @@ def source_path(pack: Path, header: Header) -> Path | None:
 
 
 def is_gone(path: Path) -> bool:
-    """Not where it only cannot be seen."""
+    """Whether the file surely does not exist. One in an unreadable folder is not gone."""
     try:
         path.lstat()
     except OSError as error:

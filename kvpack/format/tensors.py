@@ -47,7 +47,7 @@ class PartTensors:
         return self.offsets.long().diff().tolist()
 
     def slots(self) -> Slots:
-        """With keys and values as floats."""
+        """The part's slots, with keys and values decoded to floats."""
         slots = Slots(self.keys, self.values, self.bias, self.origins.long(), self.offsets.long())
         if self.key_lows is None or self.key_steps is None or self.value_steps is None:
             return slots
@@ -57,7 +57,7 @@ class PartTensors:
 
     @classmethod
     def of(cls, slots: Slots, bits: int) -> "PartTensors":
-        """Without its text."""
+        """Slots in their stored form, without the part's text."""
         slots = slots.to("cpu", torch.float32)
         labels = slots.bias, stored_integers(slots.origins), stored_integers(slots.offsets)
         if bits >= 16:
@@ -93,7 +93,7 @@ def stored_floats(tensor: Tensor, bits: int) -> Tensor:
 
 
 def stored_integers(values: Sequence[int] | Tensor) -> Tensor:
-    """In the narrowest unsigned type that holds them."""
+    """The values in the narrowest unsigned type that holds them."""
     tensor = torch.as_tensor(values, dtype=torch.int64, device="cpu")
     largest = int(tensor.max()) if tensor.numel() else 0
     return tensor.to(torch.uint8 if largest < 1 << 8 else torch.uint16 if largest < 1 << 16 else torch.uint32)

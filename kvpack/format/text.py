@@ -54,7 +54,7 @@ def document_of(header: Header, texts: Sequence[str]) -> Document:
 
 
 def source_of(document: Document, *, keep_text: bool = True) -> SourceInfo:
-    """Without its text, a pack has no title or headings either."""
+    """What a pack records of its document. A pack without text has no title or headings either."""
     return SourceInfo(
         name=document.name,
         sha256=digest(document.text),

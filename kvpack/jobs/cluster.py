@@ -142,7 +142,7 @@ def _marker(packs: Sequence[Path]) -> Iterator[Path]:
 
 
 def _plan(ray: Any, loading: Loading, num_workers: int | None) -> tuple[int, dict[str, int]]:
-    """How many workers, and what each reserves."""
+    """The number of workers, and the resources that each reserves."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
     cores, gpus = (sum(int(node.get(kind, 0)) for node in nodes) for kind in ("CPU", "GPU"))
     if not cores:

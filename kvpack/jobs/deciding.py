@@ -24,7 +24,7 @@ from kvpack.jobs.tasks import Task
 class Decision(NamedTuple):
     task: Task
     old: StoredPack | None
-    """The pack that stands in its place."""
+    """The pack that is already at the job's output path."""
     donor: StoredPack | None
     """A pack that has the very slots that a fit would give."""
 

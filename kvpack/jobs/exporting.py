@@ -28,7 +28,7 @@ _UNCHECKED = "No GGUF was checked, and another model of this shape would answer 
 class ExportResult:
     path: Path
     cells: int
-    """What it takes of the server's context."""
+    """How many cells of the server's context the state takes."""
     notes: tuple[str, ...]
 
 

@@ -34,7 +34,7 @@ class BuildResult:
     path: Path
     replaced: bool
     seconds: float
-    """Building and saving, without loading the model."""
+    """The time to build and save, without loading the model."""
     notes: tuple[str, ...]
     """What the user should know about how the document was read."""
 

@@ -19,7 +19,7 @@ from kvpack.format.provenance import decode_path, encode_path, real
 
 class _Source(msgspec.Struct, frozen=True):
     path: str
-    """From the folder of packs."""
+    """The folder of documents, relative to the folder of packs."""
     selection: Selection
 
 

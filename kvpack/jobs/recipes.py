@@ -34,7 +34,7 @@ class Loading:
         return any((self.name, self.revision, self.adapter))
 
     def completed_by(self, packs: Sequence[StoredPack]) -> "Loading":
-        """With the model of these packs, unless another is named."""
+        """These arguments with the packs' own model filled in, unless another is named."""
         groups = group_by_model((pack.header.model, pack) for pack in packs)
         if self.name is not None:
             # A model that has moved keeps its adapter.

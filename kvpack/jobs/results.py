@@ -14,7 +14,7 @@ Status = Literal["built", "reused", "unchanged", "failed", "ignored", "orphaned"
 class FileResult:
     name: str
     path: Path | None
-    """The pack."""
+    """The pack's file."""
     status: Status
     """A dry run has "planned" for "built", with bytes and seconds estimated, and reuses and prunes nothing."""
     tokens: int = 0

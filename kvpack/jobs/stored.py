@@ -22,7 +22,7 @@ class StoredPack:
     guard: Guard
     header: Header
     source: Path | None
-    """Where its source is or was, if it knows."""
+    """Where its source file is or was, if the pack records that."""
 
     @property
     def path(self) -> Path:
@@ -34,7 +34,7 @@ class StoredPack:
 
 
 def survey(paths: Iterable[Path]) -> dict[Path, StoredPack]:
-    """Those whose header can be read, by their located paths."""
+    """The packs whose header can be read, by their located paths."""
     found = {}
     for path in paths:
         with suppress(PackError):

@@ -35,7 +35,7 @@ class Request:
 
     loading: Loading
     settings: Mapping[str, Any]
-    """Only those that were given."""
+    """The settings that the user gave, without any defaults."""
     force: bool
     reset: bool
     progress: Progress
@@ -69,7 +69,7 @@ class Update:
         self._guards = {job.pack: Guard.begin(job.pack) for job in jobs}
         self.packs = survey(dict.fromkeys([*neighbours, *self._guards]))
         self.digests: dict[Path, str] = {}
-        """Of the text that each document's pack is to hold."""
+        """The hash of the text that each document's pack is to hold."""
         self._neighbours = set(map(located, neighbours))
         usual = None if request.reset else commonest(self._documents(self._neighbours))
         self._decider = Decider(self.packs, request.settings, usual, root, encoding, request.force)

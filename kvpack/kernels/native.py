@@ -22,7 +22,7 @@ from kvpack.kernels.paged import SHARPNESS, PagedAttention, Read
 from kvpack.kernels.pages import paginate
 from kvpack.kernels.slots import Slots
 
-_HEAD_SIZE_STEP = 32  # Two of the widest vectors.
+_HEAD_SIZE_STEP = 32  # The kernel takes two vectors of up to 16 numbers at a time.
 _FLAGS = ("-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
 _POINTER, _INT, _FLOAT = ctypes.c_void_p, ctypes.c_int64, ctypes.c_float
 

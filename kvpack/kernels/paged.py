@@ -87,14 +87,14 @@ class PagedAttention:
         weights = [[*(read.log_weight for read in reads), *[None] * (width + 1 - len(reads))] for reads in rows]
         is_joined = any(read.log_weight is not None for reads in rows for read in reads)
         self.num_heads, self.log_weights = num_heads, np.array(weights, dtype=np.float32) if is_joined else None
-        """[B, M + 1], with NaN for what is not joined."""
+        """Each read's log weight [B, M + 1], with NaN for what is not joined."""
         self._blend = None if self.log_weights is None else _Blend.of(self.log_weights, device)
         if self._blend is None:
             table = np.sort(table)[:, : (table < padding).sum(axis=1).max()]
         self.table = torch.from_numpy(table).to(device)
         self._bags: _Bags | None = None
         self.num_logits = sum(len(each.queries) * each.bias.shape[2] for each in self.products)
-        """For each query of a head."""
+        """The logits that are computed for each query of a head, over the whole batch."""
 
     def attend(
         self,
@@ -161,9 +161,9 @@ class _Blend(NamedTuple):
 
     is_joined: Tensor
     log_weights: Tensor
-    """NEVER for what is not joined."""
+    """The parts' log weights, with NEVER for what is not joined."""
     finite_log_weights: Tensor
-    """0 for what is not joined."""
+    """The same, with 0 for what is not joined."""
 
     @classmethod
     def of(cls, log_weights: NDArray[np.float32], device: torch.device) -> "_Blend":

@@ -42,7 +42,7 @@ def page_size(slots_per_head: float, device: torch.device) -> int:
 
 
 def paginate(slots: Slots, size: int, dtype: torch.dtype) -> Pages:
-    """Gradients flow back to the slots."""
+    """Cut one layer's slots into pages of this size. Gradients flow back to the slots."""
     offsets = slots.offsets.numpy()
     pages_per_head = -(-np.diff(offsets) // size)
     heads = np.repeat(np.arange(len(pages_per_head)), pages_per_head)

@@ -48,7 +48,7 @@ class Slots:
         return pieces
 
     def where(self, is_kept: Tensor) -> "Slots":
-        """is_kept [S] is on the CPU."""
+        """The slots for which is_kept [S], on the CPU, is true."""
         return self._take(is_kept.nonzero()[:, 0], pad(is_kept.cumsum(dim=0), (1, 0))[self.offsets])
 
     def shifted(self, num_tokens: int) -> "Slots":

@@ -41,7 +41,7 @@ class Group(NamedTuple):
         return Heads(*(tensor.to(device) for tensor in tensors))
 
     def write(self, slots: Slots, heads: Heads) -> None:
-        """In place."""
+        """Write the fitted heads into these slots, in place."""
         for flat, padded in zip((slots.keys, slots.values, slots.bias), heads, strict=False):
             flat[self.places[self.is_real]] = padded.to(flat.device)[self.is_real]
 
@@ -62,6 +62,6 @@ def group_by_size(sizes: dict[int, int], num_queries: int, device: torch.device)
 
 
 def solve(matrix: Tensor, right: Tensor) -> Tensor:
-    """For positive definite matrices [H, S, S], and right [H, S, ...]. It does not wait for the device."""
+    """Solve for positive definite matrices [H, S, S] and right sides [H, S, ...], without waiting for the device."""
     lower = torch.linalg.cholesky_ex(matrix).L
     return torch.linalg.solve_triangular(lower.mT, torch.linalg.solve_triangular(lower, right, upper=False), upper=True)

@@ -13,7 +13,7 @@ LOWEST_LOGIT = -30.0
 # Every query that puts this share of its attention on the document is scored.
 SURE_SHARE = 0.3
 FEWEST_QUERIES = 16
-_CERTAIN = 1 << 24  # A chance of 1.
+_CERTAIN = 1 << 24  # The whole number that stands for a probability of 1.
 _LOG2_E = math.log2(math.e)
 
 

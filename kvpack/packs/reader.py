@@ -23,7 +23,7 @@ class Reader:
 
     @property
     def num_parts(self) -> int:
-        """How many there are to choose from."""
+        """How many parts a question can choose from."""
         return self.part_source.num_parts
 
     def load_model(

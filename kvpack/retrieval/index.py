@@ -56,7 +56,7 @@ class _Found(msgspec.Struct, array_like=True):
 
 
 class Writer:
-    """A key stands for one pack."""
+    """Adds and removes passages. Each belongs to a key, which stands for one pack."""
 
     def __init__(self, writer: tantivy.IndexWriter) -> None:
         self._writer = writer
@@ -84,7 +84,7 @@ class Writer:
 
 
 class Index:
-    """In a folder, or in memory. Its failures are ValueError or OSError."""
+    """A search index, in a folder or in memory. Its failures are ValueError or OSError."""
 
     def __init__(self, folder: Path | None = None) -> None:
         self._folder = folder
@@ -148,7 +148,7 @@ def _segments(folder: Path) -> dict[str, tuple[int, int]]:
 
 
 def index_texts(texts: Sequence[str]) -> Index:
-    """In memory, with each text's number as its key."""
+    """An index of these texts in memory, with each text's number as its key."""
     index, unnamed = Index(), SourceInfo(name=None, sha256="", has_text=True)
     with index.writing() as writer:
         for number, text in enumerate(texts):

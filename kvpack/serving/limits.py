@@ -7,8 +7,8 @@ from kvpack.checks import check_count
 MAX_BODY_BYTES = 1_000_000
 BODY_SECONDS = 30
 MAX_STOP_TEXTS = 16
-MAX_PARTS = 32  # That one request joins.
-USUAL_NEW_TOKENS = 1024  # For a request that names no length.
+MAX_PARTS = 32  # The most parts that one request can join.
+USUAL_NEW_TOKENS = 1024  # The longest answer to a request that names no length.
 
 
 @dataclass(frozen=True)

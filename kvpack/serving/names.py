@@ -17,7 +17,7 @@ class Names:
         self._folder = root if root.is_dir() else root.parent
 
     def all(self) -> dict[str, Path]:
-        """As the folder is now. A pack that cannot be searched is there too: it may have no text, and still answer."""
+        """The packs' names now. A pack that cannot be searched is listed too: it may have no text, and still answer."""
         paths = sorted([*self._library.paths, *filter(os.path.isfile, self._library.problems)])
         return {LIBRARY: self._root} | {self.name_of(path): path for path in paths}
 

@@ -80,7 +80,7 @@ class _Body(Struct):
 
 @dataclass(frozen=True)
 class Completion:
-    """What was asked for."""
+    """A request for a chat completion, after it has been checked."""
 
     model: str
     options: Options

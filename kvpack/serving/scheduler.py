@@ -105,7 +105,7 @@ class Scheduler:
             job.post(last)
 
     def _wake(self) -> None:
-        """The caller holds the lock."""
+        """Wake the decoding thread. The caller holds the lock."""
         self._has_news = True
         self._changed.notify()
 

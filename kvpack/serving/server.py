@@ -107,7 +107,7 @@ def _check_models(library: Library, running: ModelIdentity, on_warning: Callable
 
 
 def _bind(host: str, port: int, *, is_guarded: bool) -> socket.socket:
-    """It does not listen yet, so clients are turned away at once while the model loads."""
+    """Take the port without listening yet, so that clients are turned away at once while the model loads."""
     if not 0 <= port < 2**16:
         raise OptionError(f"port is a number from 0 to 65535; got {port}.")
     try:

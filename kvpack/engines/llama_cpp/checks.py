@@ -78,7 +78,8 @@ def check_gguf(path: Path, model: PreTrainedModel, tokenizer: Any, identity: Mod
             "attn_k": in_engine_order(identity.family, by_head).flatten(1).T,
         }
         for name, weight in weights.items():
-            if (tensor := tensors.get(f"blk.{index}.{name}.weight")) is not None:  # A split file has only some.
+            # One file of a split GGUF has only some of the tensors.
+            if (tensor := tensors.get(f"blk.{index}.{name}.weight")) is not None:
                 is_float, theirs = tensor.tensor_type.name in _FLOATS, _floats(tensor)
                 is_quantised |= not is_float
                 most = EXACT if is_float else QUANTISED_WEIGHTS

@@ -8,11 +8,11 @@ import msgspec
 from kvpack.errors import ExportError, OptionError
 
 DEFAULT_SERVER = "http://127.0.0.1:8080"
-_SECONDS = 3600  # A long answer from a large model on a CPU.
+_SECONDS = 3600  # A large model on a CPU can take this long over one answer.
 
 
 class LlamaServer:
-    """Its key, if it has one, is taken from LLAMA_API_KEY, as the server itself does."""
+    """A llama-server. Its API key is taken from LLAMA_API_KEY, as the server itself does."""
 
     def __init__(self, url: str) -> None:
         if not url.startswith(("http://", "https://")):

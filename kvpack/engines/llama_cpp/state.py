@@ -24,11 +24,11 @@ class StateLayout(NamedTuple):
     num_streams: int = 1
     """One for each slot, unless the slots share one cache."""
     is_transposed: bool = False
-    """The values are, without flash attention."""
+    """Whether values are stored transposed, as llama.cpp does without flash attention."""
 
 
 def encode(layout: StateLayout, token_ids: Sequence[int], keys: States, values: States) -> Iterator[bytes]:
-    """The cells take the positions from 0."""
+    """The bytes of a state file, whose cells take the positions from 0."""
     num_layers, num_cells, width = keys.shape
     yield MAGIC + struct.pack(f"<2I{num_cells}i", layout.version, num_cells, *token_ids)
     yield struct.pack("<2I", layout.num_streams, num_cells)

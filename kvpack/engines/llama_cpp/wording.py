@@ -11,7 +11,7 @@ _SAMPLES = ("Who signed it?", "12 of them, or 价格")
 
 
 def stand_ins(tokenizer: Any, count: int, checksum: str) -> list[int]:
-    """Tokens for the server to know the cells by.
+    """Made-up tokens by which the server recognises the cells as a cached prompt.
 
     They differ from pack to pack, and from any real prompt. Not even the prefix keeps its own: its keys have been
     turned, and the server would hand them to any chat that starts with the same template.

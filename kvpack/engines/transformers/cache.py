@@ -53,7 +53,7 @@ class PackCache(DynamicCache):  # type: ignore[misc]
         self.token_ids: Tensor | None = None  # [B, live tokens], with -1 for padding
         self.contexts = list(contexts)
         self._questions, self._seating = self.contexts, Seating(contexts)
-        self._num_padding: list[int] = []  # For each sequence, kept on the host.
+        self._num_padding: list[int] = []  # The padding of each sequence, kept on the host.
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackCache":
         """Copy the live tokens, as users of transformers do to branch a conversation, but not the model or pack."""
@@ -128,7 +128,7 @@ class PackCache(DynamicCache):  # type: ignore[misc]
         self.token_ids = self.token_ids[:, :length] if self.token_ids is not None and length else None
 
     def reset(self) -> None:
-        self.layers.clear()  # 5.17's own reset keeps the length.
+        self.layers.clear()  # In transformers 5.17, reset keeps the cache's length.
         self.token_ids = self.step = None
 
     def reorder_cache(self, beam_idx: Tensor) -> None:

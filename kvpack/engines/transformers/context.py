@@ -21,7 +21,7 @@ class Queries(NamedTuple):
     q: Tensor  # [H, Q, D]
     weights: Tensor  # [Q], how much each counts in the fit
     fitted: Tensor  # The indices of those with a weight above 0.
-    checking: Tensor  # The indices of those that judge the fit.
+    checking: Tensor  # The indices of the queries that judge the fit.
     softcap: float | None
     module: torch.nn.Module
 
@@ -45,11 +45,11 @@ class Run:
 
     layers: list[Pages]
     log_weight: float | None = None
-    """Set where it is one of several joined parts."""
+    """The log of its share, where it is one of several joined parts."""
     shift: int = 0
     """How many positions it ends before the place where it is seen to end."""
     rotations: list[Rotation] | None = None
-    """Those of its keys, by layer, where queries have to be turned to meet them."""
+    """The rotations of its keys, by layer, where queries have to be turned to meet them."""
 
     @classmethod
     def of(cls, layers: Iterable[Slots], slots_per_head: float, dtype: torch.dtype, device: torch.device) -> "Run":
@@ -67,7 +67,7 @@ class Context:
     frequencies: dict[str, list[float]] = field(default_factory=dict)
     """The rotary frequencies that the live tokens turn at, by buffer name."""
     rotations: list[Rotation] | None = None
-    """The same by layer, where a run has rotations of its own."""
+    """The live tokens' rotations by layer, where a run has rotations of its own."""
     recording: Recording | None = None
 
     @property

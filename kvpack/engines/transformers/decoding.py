@@ -43,7 +43,7 @@ class Turn:
 
 
 class Batch:
-    """For one thread."""
+    """Turns that are decoded together. Only one thread may use it."""
 
     def __init__(self, model: PreTrainedModel) -> None:
         attach(model)

@@ -68,7 +68,7 @@ class Engine:
     def inputs(self, plans: Sequence[Plan]) -> dict[str, Any]:
         """Keyword arguments for model.generate."""
         contexts = self.contexts(plans)
-        if len({context.rotation_key for context in contexts}) > 1:  # One pass turns all its tokens alike.
+        if len({context.rotation_key for context in contexts}) > 1:  # A forward pass rotates all its tokens alike.
             contexts = self.contexts(plans, like=max(contexts, key=lambda context: context.num_tokens))
         return inputs_for(self.model, contexts, [plan.turn for plan in plans])
 

@@ -48,7 +48,7 @@ class FullCache:
         return Slots.exact(self.keys[layer][:, seen], self.values[layer][:, seen], seen.start)
 
     def slots(self, start: int = 0, stop: int | None = None) -> Slots:
-        """The same for all layers, on the CPU."""
+        """These tokens as exact slots of all layers, on the CPU."""
         return stack_heads([self.layer_slots(layer, start, stop).to("cpu") for layer in range(len(self.keys))])
 
     @property

@@ -63,7 +63,7 @@ class Seating(_Remembering):
         return self.once(("native", layer), make)
 
     def shifts(self, device: torch.device) -> Tensor:
-        """[B, M, 1, 1]."""
+        """How far each row's runs are shifted [B, M, 1, 1]."""
 
         def make() -> Tensor:
             rows = [[run.shift for run in each.runs] + [0] * (self.width - len(each.runs)) for each in self.contexts]
@@ -162,7 +162,7 @@ class Step(_Remembering):
         return tensor.unflatten(0, (-1, self._num_heads)).transpose(0, 1).flatten(1, 2)
 
     def _new_positions(self, device: torch.device) -> Tensor:
-        """[B, 1, 1, G × N]."""
+        """The position of each new query [B, 1, 1, G × N]."""
         return self._positions[:, None, None, -self._num_new :].repeat(1, 1, 1, self._group).to(device)
 
     def _mask(self, window: int | None) -> Tensor:
