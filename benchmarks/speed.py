@@ -100,6 +100,7 @@ def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--packs", type=Path, help="A folder to keep the packs in, so that the next run reuses them.")
     parser.add_argument("--rounds", type=int, default=3, help="Every way is timed in each round; medians are shown.")
+    parser.add_argument("--effort", default="standard", help="Of the build. It does not change the number of slots.")
     arguments = parser.parse_args()
     document = longest_document(arguments)
     questions = list(islice(cycle(entry.question for entry in document.questions), BATCH))
@@ -110,16 +111,17 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         paths = {ratio: Path(arguments.packs or scratch, f"{document.id}-{ratio}.safetensors") for ratio in RATIOS}
         if not all(path.exists() for path in paths.values()):
-            study = study_part(model, layout_of(model, tokenizer, document.text), make_settings())
+            study = study_part(model, layout_of(model, tokenizer, document.text), make_settings(effort=arguments.effort))
             for ratio, path in paths.items():
-                kvpack.Pack(assemble_one(study, make_settings(ratio=ratio))).save(path)
+                kvpack.Pack(assemble_one(study, make_settings(ratio=ratio, effort=arguments.effort))).save(path)
             del study
 
         prompt = Prompt(tokenizer)
         prefix = prompt.prefix_ids()
         whole, saved = prefix + prompt.document(document.text)[0], Path(scratch, "full.safetensors")
-        cache = DynamicCache()
-        stock(torch.tensor([whole], device=stock.device), logits_to_keep=1, **{CACHE_ARGUMENT: cache})
+        cache, start = DynamicCache(), time.perf_counter()
+        stock(torch.tensor([whole], device=stock.device), logits_to_keep=1, **{CACHE_ARGUMENT: cache}).logits.cpu()
+        again = time.perf_counter() - start
         states = {f"k.{index}": layer.keys for index, layer in enumerate(cache.layers)}
         states |= {f"v.{index}": layer.values for index, layer in enumerate(cache.layers)}
         safetensors.torch.save_file({name: tensor.contiguous() for name, tensor in states.items()}, saved)
@@ -133,7 +135,6 @@ def main() -> None:
             **{f"Pack at {ratio}": Way(model, partial(from_pack, path)) for ratio, path in paths.items()},
             LIMIT: Way(stock, partial(stock_inputs, stock, prompt, prefix, None)),
         }
-        again = run(Way(stock, partial(stock_inputs, stock, prompt, whole, None)), questions[:1], 1)[0]
         firsts, alone, together = ({name: [] for name in ways} for _ in range(3))
         for round_number in range(arguments.rounds):
             for name, way in ways.items():
