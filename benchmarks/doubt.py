@@ -26,7 +26,9 @@ def main() -> None:
     for document in read_documents(arguments):
         pack = kvpack.build(model, tokenizer, document.text, ratio=arguments.ratio)
         turns = [prompt.question(entry.question) for entry in document.questions]
-        contexts = (pack.prepare(model, tokenizer, "?", exact=exact)[CACHE_ARGUMENT].context for exact in (False, True))
+        contexts = (
+            pack.prepare(model, tokenizer, "?", exact=exact)[CACHE_ARGUMENT].contexts[0] for exact in (False, True)
+        )
         answers = (write_answers(model, context, turns, stop) for context in contexts)
         for entry, own, full in zip(document.questions, *answers, strict=True):
             surprises = -own.log_probs.amax(dim=1)
