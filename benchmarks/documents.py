@@ -25,6 +25,22 @@ class Document(msgspec.Struct, frozen=True):
     questions: list[TaskQuestion]
 
 
+class Pair(msgspec.Struct, frozen=True):
+    """Two questions about two documents, to ask in one turn."""
+
+    ids: tuple[str, str]
+    questions: tuple[Question, Question]
+
+    @property
+    def turn(self) -> str:
+        return " ".join(each.question.strip() for each in self.questions)
+
+
+def read_pairs(path: Path, documents: list[Document]) -> list[Pair]:
+    ids = {document.id for document in documents}
+    return [pair for pair in msgspec.json.Decoder(Pair).decode_lines(path.read_bytes()) if ids.issuperset(pair.ids)]
+
+
 def make_parser(description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("data", nargs="?", type=Path, help="JSON Lines of id, text and questions. Default: samples/.")

@@ -1,14 +1,12 @@
-"""Accuracy and time to the first token across documents, beside the right pack alone and ordinary RAG.
+"""What searching, joining and cutting into parts cost in accuracy, without focus and with a search by words.
 
 Packs are built into the given folder, and kept there for the next run. The questions never feed a build.
 """
 
 import argparse
-import random
-import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from statistics import mean, median
+from statistics import mean
 from typing import Any
 
 import msgspec
@@ -24,9 +22,7 @@ from kvpack.engines.transformers.prefill import prefill
 from kvpack.engines.transformers.prompt import Prompt
 from kvpack.engines.transformers.sampling import Sampling
 
-WAYS = ("alone", "library", "quote", "rag", "long", "joined")
-RAG_PASSAGES = 3
-TIMED_QUESTIONS = 15
+WAYS = ("alone", "library", "long", "joined")
 
 Answerer = Callable[[Sequence[str], int], list[str]]  # From questions and the longest answer to the answers.
 
@@ -38,7 +34,6 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--ratio", type=float, default=0.2)
     parser.add_argument("--part-tokens", nargs="+", type=int, default=[None], help='For "long".')
     parser.add_argument("--every", type=int, default=1, metavar="N", help="Ask every Nth question.")
-    parser.add_argument("--time", action="store_true", help="Measure the time to the first token, not accuracy.")
     return parser.parse_args()
 
 
@@ -51,9 +46,9 @@ def build(documents: dict[str, str], folder: Path, arguments: argparse.Namespace
     return [result.path for result in results]
 
 
-def asking(reader: Any, model: Any, tokenizer: Any, **options: Any) -> Answerer:
+def asking(reader: Any, model: Any, tokenizer: Any) -> Answerer:
     def answer(questions: Sequence[str], longest: int) -> list[str]:
-        answers = reader.ask_many(model, tokenizer, questions, max_new_tokens=longest, **options)
+        answers = reader.ask_many(model, tokenizer, questions, max_new_tokens=longest, focus=False, retriever="words")
         return [each.text if each.sources else "" for each in answers]
 
     return answer
@@ -72,46 +67,14 @@ def reading(text: str, model: Any, tokenizer: Any) -> Answerer:
     return answer
 
 
-def rag(library: kvpack.Library, model: Any, tokenizer: Any) -> Answerer:
-    """The same search. The best part's passages, the best last, go to the stock model as text."""
-    tokenizer.padding_side = "left"
-
-    def prompt(question: str) -> str:
-        passages = [passage.text for source in library.search(question, top_k=3) for passage in source.passages]
-        content = "\n\n".join([*reversed(passages[:RAG_PASSAGES]), question])
-        turns = [{"role": "user", "content": content}]
-        return tokenizer.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
-
-    def answer(questions: Sequence[str], longest: int) -> list[str]:
-        prompts, answers = [prompt(question) for question in questions], {}
-        distinct = sorted(set(prompts), key=len)
-        for batch in (distinct[start : start + 24] for start in range(0, len(distinct), 24)):
-            inputs = tokenizer(batch, return_tensors="pt", padding=True, add_special_tokens=False).to(model.device)
-            output = model.generate(**inputs, max_new_tokens=longest, do_sample=False)[:, inputs.input_ids.shape[1] :]
-            answers.update(zip(batch, tokenizer.batch_decode(output, skip_special_tokens=True), strict=True))
-        return [answers[each] for each in prompts]
-
-    return answer
-
-
-def measure(label: str, cases: list[tuple[Answerer, list[kvpack.Question]]], is_timed: bool) -> list[str]:
-    if is_timed:
-        pool = [(answer, entry.question) for answer, entries in cases for entry in entries]
-        times = []
-        for answer, question in random.Random(0).sample(pool, min(len(pool), TIMED_QUESTIONS)):
-            start = time.perf_counter()
-            answer([question], 1)
-            times.append(time.perf_counter() - start)
-        line = [label, str(len(times)), f"{median(times):.2f} s"]
-    else:
-        marks = [
-            bool(entry.is_answered_by(text))
-            for answer, entries in cases
-            if entries
-            for entry, text in zip(entries, answer([each.question for each in entries], ANSWER_TOKENS), strict=True)
-        ]
-        line = [label, str(len(marks)), f"{mean(marks):.1%}"]
-    print(*line, flush=True)
+def measure(label: str, cases: list[tuple[Answerer, list[kvpack.Question]]]) -> list[str]:
+    marks = [
+        bool(entry.is_answered_by(text))
+        for answer, entries in cases
+        if entries
+        for entry, text in zip(entries, answer([each.question for each in entries], ANSWER_TOKENS), strict=True)
+    ]
+    print(*(line := [label, str(len(marks)), f"{mean(marks):.1%}"]), flush=True)
     return line
 
 
@@ -130,7 +93,7 @@ def joined(
         "Three packs joined": [asking(kvpack.compose([packs[i] for i in trio]), model, tokenizer) for trio in trios],
         "The three texts prefilled": [full(trio) for trio in trios],
     }
-    return [measure(label, list(zip(ways[label], questions, strict=True)), False) for label in ways]
+    return [measure(label, list(zip(ways[label], questions, strict=True))) for label in ways]
 
 
 @torch.no_grad()
@@ -145,25 +108,20 @@ def main() -> None:
     if set(ways) != {"long"}:
         paths = build({document.id: document.text for document in documents}, arguments.packs / "each", arguments)
         library, packs = kvpack.Library(arguments.packs / "each"), [kvpack.load(path) for path in paths]
-        answerers = {
-            "library": ("The library, with the defaults", asking(library, model, tokenizer)),
-            "quote": ("The library, --quote", asking(library, model, tokenizer, quote=True)),
-            "rag": ("Ordinary RAG", rag(library, model, tokenizer)),
-        }
         if "alone" in ways:
             cases = list(zip((asking(pack, model, tokenizer) for pack in packs), questions, strict=True))
-            lines.append(measure("The right pack alone", cases, arguments.time))
-        for label, answer in (answerers[way] for way in ways if way in answerers):
-            lines.append(measure(label, [(answer, everything)], arguments.time))
-        if "joined" in ways and not arguments.time:
+            lines.append(measure("The right pack alone", cases))
+        if "library" in ways:
+            lines.append(measure("The library", [(asking(library, model, tokenizer), everything)]))
+        if "joined" in ways:
             lines += joined(documents, packs, model, tokenizer, arguments.every)
     for part_tokens in arguments.part_tokens if "long" in ways else ():
         folder = arguments.packs / f"long-{arguments.ratio:g}-{part_tokens or 'default'}"
         whole = {"all": "\n\n".join(document.text for document in documents)}
         pack = kvpack.load(build(whole, folder, arguments, part_tokens=part_tokens)[0])
         label = f"One long document, in {len(pack.parts)} parts"
-        lines.append(measure(label, [(asking(pack, model, tokenizer), everything)], arguments.time))
-    print_table(["Asked of", "Questions", "First token" if arguments.time else "Accuracy"], lines)
+        lines.append(measure(label, [(asking(pack, model, tokenizer), everything)]))
+    print_table(["Asked of", "Questions", "Accuracy"], lines)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""How often a search ranks the right document first, and how long it takes over a large library.
+"""Which documents a question is sent to, and how long a search takes over a large library.
 
 Search reads only a pack's text, so the packs here hold the real texts beside the slots of a tiny random model.
 """
@@ -8,58 +8,134 @@ import random
 import sys
 import tempfile
 import time
+from collections.abc import Iterable
 from pathlib import Path
 from statistics import mean, median
 
+import msgspec
 import torch
-from documents import make_parser, read_documents
+from documents import Document, make_parser, read_documents, read_pairs
 from msgspec.structs import replace
 
 import kvpack
-from kvpack.building.assembly import source_of
+from kvpack.asking.options import Options
+from kvpack.asking.routing import Router
 from kvpack.format.file import Contents
+from kvpack.format.text import source_of
 from kvpack.format.writing import write_contents
+from kvpack.retrieval.models import forget_queries
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.tiny import tiny_model, tiny_tokenizer
 
+# Written by a model. None names a subject.
+FOLLOW_UPS = """Does that apply to me too?|Why?|Tell me more.|When was that?|Are you sure?|Who else was involved?
+And what happened after that?|Can you give an example?|How long did it last?|Is that still the case today?
+What does that mean in practice?|Where exactly?|Were there any exceptions?|What was the outcome?|How much did it cost?
+Could you explain it more simply?|What about the others?|Who decided that?|Is that a lot?|What are the reasons?
+Which source says so?|And before then?|How does that compare with other countries?|I don't understand.
+What were the consequences?""".replace("\n", "|").split("|")
 
-def write_packs(texts: dict[str, str], folder: Path) -> None:
+
+class Translated(msgspec.Struct):
+    id: str
+    language: str
+    question: str
+
+
+def write_packs(texts: dict[str, str], folder: Path, title: str | None = None) -> None:
     model = kvpack.build(tiny_model(), tiny_tokenizer(), "A text.")._contents
     for number, (name, text) in enumerate(texts.items()):
         part = dataclasses.replace(model.parts[0](), text=torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8))
-        header = replace(model.header, source=source_of(kvpack.Document(text, name)))
+        header = replace(model.header, source=source_of(kvpack.Document(text, name, title)))
         with (folder / f"{number}.safetensors").open("wb") as file:
             write_contents(Contents(header, model.prefix, [lambda part=part: part], list), file)
+
+
+def read_by(library: kvpack.Library, *turns: str) -> list[str | None]:
+    """The documents that the last of these turns would read, with an empty answer to each earlier one."""
+    messages = [{"role": role, "content": text} for turn in turns for role, text in (("user", turn), ("assistant", ""))]
+    return [each.source.name for each in Router(library.part_source, Options()).route(messages[:-1]).choices]
+
+
+def show(what: str, outcomes: Iterable[bool]) -> None:
+    outcomes = list(outcomes)
+    print(f"{what}: {mean(outcomes or [0]):.1%} of {len(outcomes)}", flush=True)
+
+
+def measure_search(library: kvpack.Library, asked: list[tuple[str, str]], label: str | None) -> None:
+    """Without a label, the search is only timed."""
+    times, firsts, declined = [], [], []
+    for name, question in asked:
+        forget_queries()
+        start = time.perf_counter()
+        found = library.search(question)
+        times.append(1000 * (time.perf_counter() - start))
+        firsts.append([source.name for source in found[:1]] == [name])
+        declined.append(label is not None and library.declines(question))
+    print(f"{len(asked)} searches: median {median(times):.1f} ms, mean {mean(times):.1f}, slowest {max(times):.1f}")
+    if label is not None:
+        show(f"{label}, the right document is first", firsts)
+        show(f"{label}, declined", declined)
+
+
+def measure_declining(documents: list[Document], asked: list[tuple[str, str]], folder: Path) -> None:
+    kept = {str(number): document.text for number, document in enumerate(documents) if number % 2 == 0}
+    folder.mkdir()
+    write_packs(kept, folder)
+    library = kvpack.Library(folder)
+    show("Declined, of questions on documents left out", (library.declines(q) for name, q in asked if name not in kept))
+    show("Declined, of the others", (library.declines(q) for name, q in asked if name in kept))
+
+
+def measure_conversations(library: kvpack.Library, asked: list[tuple[str, str]]) -> None:
+    """Each conversation opens with a question that was sent to its own document."""
+    rng, stayed, left = random.Random(0), [], []
+    for number, (name, opening) in enumerate(rng.sample(asked, min(len(asked), 4 * len(FOLLOW_UPS)))):
+        if read_by(library, opening)[:1] == [name]:
+            other, question = rng.choice([each for each in asked if each[0] != name])
+            stayed.append(read_by(library, opening, FOLLOW_UPS[number % len(FOLLOW_UPS)])[:1] == [name])
+            left.append(read_by(library, opening, question)[:1] == [other])
+    show("Vague follow-ups that stay with their document", stayed)
+    show("Questions on a new subject that go to theirs", left)
 
 
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--parts", type=int, help="Time a library of this many packs, each of five random paragraphs.")
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="Ask every Nth question.")
+    parser.add_argument("--asked-in", type=Path, metavar="FILE", help="Questions in other languages.")
+    parser.add_argument("--pairs", type=Path, metavar="FILE", help="Two questions about two documents in each turn.")
+    parser.add_argument("--outside", action="store_true", help="Leave every second document out of the library.")
+    parser.add_argument("--follow-ups", action="store_true", help="Go on from a first question.")
     arguments = parser.parse_args()
-    documents = read_documents(arguments)
-    asked = [(str(number), entry.question) for number, each in enumerate(documents) for entry in each.questions]
+    documents, some = read_documents(arguments), slice(None, None, arguments.every)
     # Numbers for names, since a title would help the search.
-    texts = {str(number): document.text for number, document in enumerate(documents)}
+    names = {document.id: str(number) for number, document in enumerate(documents)}
+    texts = {names[document.id]: document.text for document in documents}
+    asked = [(names[each.id], entry.question) for each in documents for entry in each.questions][some]
     if arguments.parts:
         rng, paragraphs = random.Random(0), [each for text in texts.values() for each in text.split("\n\n")]
         texts = {str(number): "\n\n".join(rng.choices(paragraphs, k=5)) for number in range(arguments.parts)}
     with tempfile.TemporaryDirectory() as folder:
-        write_packs(texts, Path(folder))
+        # Under one title, the passages that a large library repeats are embedded once.
+        write_packs(texts, Path(folder), "Text" if arguments.parts else None)
         for label in ("Indexing", "Opening the index again"):
             start = time.perf_counter()
-            library = kvpack.Library(folder)
-            print(f"{label}: {time.perf_counter() - start:.2f} s for {library.num_parts:,} parts")
-        times, ranks = [], []
-        for name, question in asked:
-            start = time.perf_counter()
-            names = [source.name for source in library.search(question)]
-            times.append(1000 * (time.perf_counter() - start))
-            ranks.append(names.index(name) if name in names else len(texts))
-    print(f"{len(asked)} searches: median {median(times):.1f} ms, slowest {max(times):.1f} ms")
-    if not arguments.parts:
-        first, among = (mean(rank < count for rank in ranks) for count in (1, 3))
-        print(f"The right document is first for {first:.1%}, and among the first three for {among:.1%}")
+            (library := kvpack.Library(folder)).search("A first search embeds the passages.")
+            print(f"{label}: {time.perf_counter() - start:.2f} s for {library.num_parts:,} parts", flush=True)
+        measure_search(library, asked, None if arguments.parts else "In the documents' language")
+        if arguments.asked_in:
+            translated = msgspec.json.Decoder(Translated).decode_lines(arguments.asked_in.read_bytes())
+            others = [(names[each.id], each.question) for each in translated if each.id in names]
+            measure_search(library, others[some], "In other languages")
+        if arguments.pairs:
+            pairs = read_pairs(arguments.pairs, documents)[some]
+            show("Both are read", (set(read_by(library, each.turn)) >= set(map(names.get, each.ids)) for each in pairs))
+        if arguments.follow_ups:
+            measure_conversations(library, asked)
+        if arguments.outside:
+            measure_declining(documents, asked, Path(folder, ".half"))
 
 
 if __name__ == "__main__":

@@ -80,7 +80,7 @@ def main() -> None:
         : arguments.requests
     ]
 
-    options = ["--port", "0", "--device", arguments.device, "--dtype", arguments.dtype]
+    options = ["--port", "0", "--device", arguments.device, "--dtype", arguments.dtype, "--retriever", "words"]
     server = subprocess.Popen(
         [sys.executable, "-m", "kvpack", "serve", arguments.packs, *options], stderr=subprocess.PIPE, text=True
     )

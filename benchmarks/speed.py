@@ -26,6 +26,7 @@ from kvpack.engines.transformers.prompt import Prompt
 
 RATIOS = (1, 0.2, 0.05)
 BATCH = 16
+STEPS = 8
 LIMIT = "No document (the limit)"
 
 
@@ -111,7 +112,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         paths = {ratio: Path(arguments.packs or scratch, f"{document.id}-{ratio}.safetensors") for ratio in RATIOS}
         if not all(path.exists() for path in paths.values()):
-            study = study_part(model, layout_of(model, tokenizer, document.text), make_settings(effort=arguments.effort))
+            study = study_part(
+                model, layout_of(model, tokenizer, document.text), make_settings(effort=arguments.effort)
+            )
             for ratio, path in paths.items():
                 kvpack.Pack(assemble_one(study, make_settings(ratio=ratio, effort=arguments.effort))).save(path)
             del study
@@ -136,14 +139,17 @@ def main() -> None:
             LIMIT: Way(stock, partial(stock_inputs, stock, prompt, prefix, None)),
         }
         firsts, alone, together = ({name: [] for name in ways} for _ in range(3))
-        for round_number in range(arguments.rounds):
+        # The ways take turns in short runs, so that a slow minute of the machine slows them all.
+        for round_number in range(2 * arguments.rounds):
             for name, way in ways.items():
-                first, steps = run(way, [questions[round_number % BATCH]], 17)
+                first, steps = run(way, [questions[round_number % BATCH]], STEPS + 1)
                 firsts[name].append(first)
                 alone[name] += steps
+        for round_number in range(arguments.rounds):
+            for name, way in ways.items():
                 # Stock copies its cache for every question, which makes one round of a few steps slow enough.
                 if not name.startswith("Stock") or round_number == 0:
-                    together[name] += run(way, questions, 7 if name.startswith("Stock") else 17)[1]
+                    together[name] += run(way, questions, 4 if name.startswith("Stock") else STEPS + 1)[1]
 
         print(f"\n{document.id}: {len(whole) - len(prefix):,} tokens")
         print(f"| | First token | Faster than prefilling | Tokens/s, 1 question | Tokens/s, {BATCH} questions |")

@@ -23,11 +23,12 @@ if TYPE_CHECKING:
     from kvpack.asking.session import Session
     from kvpack.asking.streams import AnswerStream
     from kvpack.doctor.checkup import Checkup, check_up
-    from kvpack.documents.passages import Passage, Source
+    from kvpack.documents.passages import Citation, Passage, Source
     from kvpack.documents.questions import Question, read_questions
     from kvpack.documents.reading import read_document
     from kvpack.engines.transformers.hooks import detach
     from kvpack.engines.transformers.loading import load_model
+    from kvpack.evaluation.accuracy import Accuracy, compare_with_rag
     from kvpack.evaluation.comparison import Outcome, Score
     from kvpack.evaluation.evaluate import Evaluation, evaluate, sweep
     from kvpack.format.container import find_packs, read_header
@@ -41,6 +42,7 @@ if TYPE_CHECKING:
     from kvpack.packs.composition import Composition, compose
     from kvpack.packs.library import Library
     from kvpack.packs.pack import Pack, build, load
+    from kvpack.retrieval.retriever import Match, Retriever
     from kvpack.serving.server import serve
 
 __version__ = "0.1.0"
@@ -68,19 +70,23 @@ _MODULES = {
     "format.container": ("find_packs", "read_header"),
     "format.document": ("Document", "Heading"),
     "format.header": ("Header",),
-    "documents.passages": ("Passage", "Source"),
+    "documents.passages": ("Citation", "Passage", "Source"),
     "documents.questions": ("Question", "read_questions"),
     "documents.reading": ("read_document",),
     "engines.transformers.hooks": ("detach",),
+    "retrieval.retriever": ("Match", "Retriever"),
+    "evaluation.accuracy": ("Accuracy", "compare_with_rag"),
     "serving.server": ("serve",),
 }
 
 __all__ = [
+    "Accuracy",
     "Answer",
     "AnswerStream",
     "BuildResult",
     "Chat",
     "Checkup",
+    "Citation",
     "Composition",
     "Document",
     "DocumentError",
@@ -94,6 +100,7 @@ __all__ = [
     "KvpackError",
     "Library",
     "LlamaState",
+    "Match",
     "ModelError",
     "ModelMismatchError",
     "NoMatchError",
@@ -104,6 +111,7 @@ __all__ = [
     "Part",
     "Passage",
     "Question",
+    "Retriever",
     "Score",
     "Session",
     "Source",
@@ -113,6 +121,7 @@ __all__ = [
     "build_folder",
     "check_sources",
     "check_up",
+    "compare_with_rag",
     "compose",
     "detach",
     "evaluate",

@@ -16,9 +16,11 @@ client = OpenAI(base_url=url, api_key=os.environ.get("KVPACK_API_KEY", "none"))
 stream = client.chat.completions.create(
     model="library", messages=[{"role": "user", "content": question}], max_tokens=128, stream=True
 )
-sources = next(stream).sources  # kvpack's addition to the protocol, in the first chunk.
+sources = next(stream).sources  # kvpack's additions to the protocol are in the first chunk and in the last.
 for chunk in stream:
     print(chunk.choices[0].delta.content or "", end="", flush=True)
 print()
 for source in sources:
-    print(f"Source: {source['name']}: {source['passages'][0]['text'][:70]!r}")
+    print(f"Source: {source['name']}")
+for citation in chunk.citations:
+    print(f"{citation['name']} says: {citation['quote']!r}")

@@ -1,3 +1,4 @@
+import os
 import sys
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from tests.tiny import TEXT, tiny_model, tiny_tokenizer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
+os.environ["KVPACK_RETRIEVER"] = "words"  # The search by meaning downloads two models. Its own tests ask for it.
 
 
 @pytest.fixture(scope="session")

@@ -12,6 +12,9 @@ from tests.tiny import QUESTIONS, TEXT, tiny_model
 
 FOLDER = Path(__file__).parents[1] / "benchmarks"
 RUNS = {
+    "answers --packs packs --passages 1 --unfocused": "The packs, without focus",
+    "answers --packs packs --passages 2 --own --lines 1 --rouge": "The full text",
+    "answers --packs packs --passages 2 --pairs pairs.jsonl": "RAG, the best 2",
     "append --lines 1 --pieces 2 --time": "estimated",
     "build_cost --lines 1 --methods fast paper": "Peak memory",
     "chat --lines 1 --tokens 1200 --max-live-tokens 900": "'facts': 12",
@@ -21,7 +24,8 @@ RUNS = {
     "identity --lines 1": "KL",
     "library --packs packs": "The three texts prefilled",
     "scale --tokens 100 --effort fast": "Peak memory",
-    "search": "The right document is first",
+    "search --asked-in asked.jsonl --pairs pairs.jsonl --outside --follow-ups": "new subject",
+    "search --parts 5": "9 searches",
     "serving --lines 1 2 --packs packs --requests 4 --mixed 20": "4 of 4 answers are the same",
     "speed --rounds 1": "Pack at 0.05",
     "tasks --lines 1": '"questions"',
@@ -45,6 +49,8 @@ def benchmark(monkeypatch, capsys, tmp_path, model, tokenizer):
     questions = [{"question": question, "answers": ["Idra Vell"]} for question in QUESTIONS]
     documents = [{"id": name, "text": f"{name} has a ferry. {TEXT}", "questions": questions} for name in "ABC"]
     Path("data.jsonl").write_text("\n".join(map(json.dumps, documents)))
+    Path("pairs.jsonl").write_text(json.dumps({"ids": ["A", "B"], "questions": questions[::2]}))
+    Path("asked.jsonl").write_text(json.dumps({"id": "A", "language": "de", "question": "Wer ist Idra?"}))
 
     def run(name, *options):
         monkeypatch.setattr(sys, "argv", [name, "data.jsonl", "-m", str(tmp_path / "model"), *options])

@@ -1,9 +1,9 @@
 """A finished answer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
-from kvpack.documents.passages import Source
+from kvpack.documents.passages import Citation, Source
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,8 @@ class Answer:
     finish_reason: Literal["stop", "length", "no_match"]
     """"length" means that the answer was cut off, by max_new_tokens or at the model's last position."""
     token_ids: tuple[int, ...]
+    citations: tuple[Citation, ...] = field(default=(), compare=False)
+    """The passages that have the answer's words, the closest first."""
 
 
 NO_MATCH = Answer("Nothing in the documents matched the question.", (), "no_match", ())

@@ -14,7 +14,7 @@ from kvpack.asking.messages import checked
 from kvpack.asking.options import DEFAULT_MAX_LIVE_TOKENS, Answering, Options
 from kvpack.asking.parts import OpenPack, Part
 from kvpack.asking.planning import Planner, Request
-from kvpack.asking.streams import AnswerStream, AnswerWriter
+from kvpack.asking.streams import AnswerStream
 from kvpack.building.conversation import restored, stored
 from kvpack.building.history import History
 from kvpack.building.settings import make_settings
@@ -67,7 +67,7 @@ class Chat:
         self._room: int | None = None
         # The packs that a saved conversation takes along.
         self._packs = _packs_of(source.parts) if isinstance(source, GivenParts) else {}
-        self._is_searched = not isinstance(source, GivenParts) or source.num_groups == 1
+        self._is_searched = not isinstance(source, GivenParts) or len(source.groups) == 1
         if saved is not None:
             self._resume(saved)
 
@@ -118,7 +118,7 @@ class Chat:
         if not request.choices:
             return AnswerStream(self._engine, None)
         documents, turn = self._open(planner, request)
-        writer = AnswerWriter(self._engine, self._history.behind(documents), turn, planner.options, request.sources)
+        writer = planner.writer(request, self._history.behind(documents), turn)
         return AnswerStream(
             self._engine, writer, lambda answer: self._remember(planner, request, documents, answer.text)
         )
@@ -128,7 +128,7 @@ class Chat:
         checked([{"role": "assistant", "content": answer}], question)
         planner, request = self._request(question, {})
         if not request.choices:
-            raise NoMatchError(f"No part has any word of {question[:60]!r}. Start with a question on the documents.")
+            raise NoMatchError(f"No part matches {question[:60]!r}. Start with a question on the documents.")
         self._remember(planner, request, self._open(planner, request)[0], answer)
 
     def save(self, path: StrPath, *, force: bool = False) -> None:
@@ -143,7 +143,8 @@ class Chat:
             raise ConflictError(
                 f"{path} holds turns or appended text that this chat lacks. Choose another name, or use --force."
             )
-        documents = [pack.contents for pack in self._packs.values()]
+        # The format needs one document, also after nothing but small talk.
+        documents = [pack.contents for pack in self._packs.values()] or [self._first.pack.contents]
         info = ConversationInfo(
             messages=tuple(self._messages),
             start=self._start.num_tokens,
@@ -175,7 +176,7 @@ class Chat:
         """The documents that this question reads, and its tokens that are not in the history."""
         if self._first is not None:
             check_joinable([self._first, *planner.open(request.choices[:1])])
-        (plan,) = planner.plans([request]) if planner.combines(request) else [planner.plan(request, self._room)]
+        (plan,) = planner.plans([request]) if request.combines else [planner.plan(request, self._room)]
         (documents,), turn = self._engine.contexts([plan], like=self._start), plan.turn
         if len(turn) > documents.room:
             raise GenerationError(
@@ -194,7 +195,8 @@ class Chat:
         history = self._history.read(model, documents, self._history.unread(prompt.settled(messages)[: documents.room]))
         self._messages, self._history, self._room = messages, history, documents.room
         self._first, self._start = self._first or parts[0], self._start or documents.without_slots()
-        self._packs |= _packs_of(parts)
+        if request.sources:
+            self._packs |= _packs_of(parts)
         self._history = history.held_to(
             self._max_live_tokens, model, documents, prompt, messages, self._settings, self._progress
         )

@@ -1,19 +1,17 @@
-"""Retrieving, the first step of asking: which parts a question reads. This needs no torch."""
+"""What retrieving works with: a source of parts, and the parts that are chosen from it. This needs no torch."""
 
-from collections.abc import Hashable
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+import math
+from collections.abc import Collection, Hashable, Sequence
+from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
 
-from kvpack.asking.options import Options
 from kvpack.asking.part_cache import PartCache
-from kvpack.documents.passages import Source
+from kvpack.documents.passages import Passage, Source
 from kvpack.format.header import ModelIdentity
+from kvpack.progress import Progress
+from kvpack.retrieval.filters import Listed
 
 if TYPE_CHECKING:
     from kvpack.asking.parts import Part
-
-# Unless told how many, read up to this many parts, of those that score at least this share of the best.
-USUAL_PARTS = 3
-CLOSE_SCORE = 0.85
 
 
 class Choice(NamedTuple):
@@ -21,7 +19,25 @@ class Choice(NamedTuple):
 
     key: Hashable
     """The name under which the part source can open the part."""
+    document: Hashable
+    """The key of its document."""
     source: Source
+    relevance: float = math.inf
+    """How well it answers the question, as a search's Found has it."""
+    passages: tuple[tuple[float, Passage], ...] = ()
+    """Its passages that the search found, with their scores, the best first."""
+    weight: float = 1.0
+    """How much it counts beside the other parts that are read."""
+    queries: tuple[str, ...] = ()
+    """The questions that it was chosen for, on whose sentences the model can focus."""
+
+
+class Route(NamedTuple):
+    """The parts that a question reads, the best first. It has none if the documents do not hold the answer."""
+
+    choices: list[Choice]
+    way: Literal["joined", "in turn", "unread"] = "joined"
+    """Small talk leaves its one part unread, and takes only the template's prefix from it."""
 
 
 class PartSource(Protocol):
@@ -33,13 +49,25 @@ class PartSource(Protocol):
     @property
     def cache(self) -> PartCache: ...
 
+    @property
+    def groups(self) -> Sequence[Sequence[Choice]] | None:
+        """The parts of each pack that the user chose. None for a library, where the search chooses."""
+
+    @property
+    def has_text(self) -> bool:
+        """Whether its parts can be searched."""
+
     def model(self) -> ModelIdentity:
         """The model that the first pack was built with."""
 
-    def search(self, query: str, count: int) -> list[Choice]: ...
+    def documents(self) -> list[Listed]: ...
 
-    def choose(self, query: str, options: Options) -> list[Choice]:
-        """The parts to read, the best first."""
+    def parts_of(self, document: Hashable) -> list[Choice]: ...
+
+    def search(
+        self, query: str, count: int, *, by_meaning: bool, within: Collection[Hashable] | None, progress: Progress
+    ) -> list[Choice]:
+        """The best parts, of all documents or of those with these keys."""
 
     def open(self, choice: Choice) -> "Part": ...
 
@@ -49,10 +77,3 @@ class Documents(Protocol):
 
     @property
     def part_source(self) -> PartSource: ...
-
-
-def closest(found: list[Choice], options: Options) -> list[Choice]:
-    if options.top_k is not None:
-        return found[: options.top_k]
-    least = CLOSE_SCORE * (found[0].source.score or 0) if found else 0
-    return [each for each in found[:USUAL_PARTS] if (each.source.score or 0) >= least]

@@ -1,20 +1,20 @@
 """The parts of the packs in some folders. A pack is opened only when a question reads it."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kvpack.asking.choosing import USUAL_PARTS, Choice, closest
-from kvpack.asking.options import Options
+from kvpack.asking.choosing import Choice
 from kvpack.asking.part_cache import PartCache
 from kvpack.documents.passages import source_of_part
-from kvpack.errors import OptionError, PackError
+from kvpack.errors import PackError
 from kvpack.format.container import Stamp, read_header, stamp_of
 from kvpack.format.header import ModelIdentity
 from kvpack.progress import Progress
 from kvpack.retrieval.catalogue import Catalogue
+from kvpack.retrieval.filters import Listed
 
 if TYPE_CHECKING:
     from kvpack.asking.given_parts import GivenParts
@@ -25,6 +25,8 @@ PARTS_HELD = 8
 
 
 class FolderParts:
+    groups, has_text = None, True  # Packs without text are left out.
+
     def __init__(self, roots: Sequence[Path], max_memory: int | None, progress: Progress) -> None:
         self.roots, self.catalogue = roots, Catalogue(roots, progress)
         self.cache = PartCache(max_memory, PARTS_HELD)
@@ -49,19 +51,26 @@ class FolderParts:
                 return read_header(path).model
         raise PackError(f"No pack in {', '.join(map(str, self.roots))}. Make some with `kvpack build`.")
 
-    def search(self, query: str, count: int) -> list[Choice]:
-        return [Choice((source.path, source.part), source) for source in self.catalogue.search(query, count)]
-
-    def choose(self, query: str, options: Options) -> list[Choice]:
-        if options.parts is not None:
-            raise OptionError("A library has no numbered parts. Load the packs, and join them with kvpack.compose.")
-        if not options.all_parts:
-            return closest(self.search(query, options.top_k or USUAL_PARTS), options)
-        headers = ((path, read_header(path)) for path in self.paths())
+    def documents(self) -> list[Listed]:
         return [
-            Choice((path, index), source_of_part(header, index, path))
-            for path, header in headers
-            for index in range(len(header.parts))
+            Listed(entry.key, entry.name, entry.title, Path(path), entry.fields, entry.num_parts)
+            for path, entry in self.catalogue.entries()
+            if entry.num_parts
+        ]
+
+    def parts_of(self, document: Hashable) -> list[Choice]:
+        path = self.catalogue.path_of(str(document))
+        header = read_header(path)
+        return [Choice((path, at), document, source_of_part(header, at, path)) for at in range(len(header.parts))]
+
+    def search(
+        self, query: str, count: int, *, by_meaning: bool, within: Collection[Hashable] | None, progress: Progress
+    ) -> list[Choice]:
+        """A library reports to the progress that it was opened with, and not to the question's."""
+        keys = None if within is None else set(map(str, within))
+        return [
+            Choice((source.path, source.part), key, source, relevance, passages)
+            for key, source, relevance, passages in self.catalogue.search(query, count, by_meaning, keys)
         ]
 
     def open(self, choice: Choice) -> "Part":

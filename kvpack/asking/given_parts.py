@@ -1,87 +1,88 @@
 """Parts that are at hand: those of one pack, or of several that the user chose."""
 
 import dataclasses
-from collections.abc import Collection, Sequence
+import hashlib
+from collections.abc import Collection, Hashable, Sequence
 from functools import cached_property
+from pathlib import Path
+from threading import Lock
 
-from kvpack.asking.choosing import USUAL_PARTS, Choice, closest
-from kvpack.asking.options import Options
-from kvpack.asking.parts import Part
-from kvpack.errors import ModelMismatchError, OptionError, PackError
+from kvpack.asking.choosing import Choice
+from kvpack.asking.parts import OpenPack, Part
+from kvpack.errors import ModelMismatchError, PackError
 from kvpack.format.header import ModelIdentity
 from kvpack.format.identity import difference
+from kvpack.progress import Progress
+from kvpack.retrieval.catalogue import CACHE_FOLDER
+from kvpack.retrieval.filters import Listed, fields_of
 from kvpack.retrieval.index import Index
+from kvpack.retrieval.search import search
+
+# Embedding this many tokens takes a few seconds on a CPU. The vectors of more are kept in a file beside the packs.
+_MAX_UNSAVED_TOKENS = 8192
 
 
 class GivenParts:
     def __init__(self, groups: Sequence[Sequence[Part]]) -> None:
         """A question reads at least one part of each group, unless it asks for the best few of all."""
         self.parts = tuple(part for group in groups for part in group)
-        self.num_groups, self.cache = len(groups), self.parts[0].pack.cache
-        self._group_of = [number for number, group in enumerate(groups) for _ in group]
+        self.cache, self._searching = self.parts[0].pack.cache, Lock()
+        self.has_text = all(part.pack.header.source.has_text for part in self.parts)
+        self._sizes = [len(group) for group in groups]
 
     @property
     def num_parts(self) -> int:
         return len(self.parts)
 
+    @cached_property
+    def groups(self) -> list[list[Choice]]:
+        choices = (Choice(number, part.pack, part.source) for number, part in enumerate(self.parts))
+        return [[next(choices) for _ in range(size)] for size in self._sizes]
+
     def model(self) -> ModelIdentity:
         return self.parts[0].pack.header.model
 
-    def choose(self, query: str, options: Options) -> list[Choice]:
-        if options.parts is not None:
-            return self._ranked(query, self._checked(options.parts), options)
-        if options.all_parts:
-            return self._everything()
-        if self.num_groups == len(self.parts) <= (options.top_k or len(self.parts)):
-            return self._ranked(query, range(len(self.parts)), options)
-        found = self.search(query, len(self.parts) if self.num_groups > 1 else options.top_k or USUAL_PARTS)
-        chosen = closest(found, options)
-        if options.top_k is None and self.num_groups > 1:
-            for choice in found + [each for each in self._everything() if self._is_alone(each)]:
-                if self._group(choice) not in map(self._group, chosen):
-                    chosen.append(choice)
-        return chosen
+    def documents(self) -> list[Listed]:
+        return [_listed(pack) for pack in dict.fromkeys(part.pack for part in self.parts)]
 
-    def _group(self, choice: Choice) -> int:
-        return self._group_of[_number(choice)]
+    def parts_of(self, document: Hashable) -> list[Choice]:
+        return [choice for group in self.groups for choice in group if choice.document is document]
 
-    def _is_alone(self, choice: Choice) -> bool:
-        return self._group_of.count(self._group(choice)) == 1
-
-    def _ranked(self, query: str, numbers: Collection[int], options: Options) -> list[Choice]:
-        """All of these. The search only weighs them, and finds passages to quote and pages to cite."""
-        has_pages = len(self.parts) == 1 and self.parts[0].pack.header.source.pages
-        is_useful = (len(numbers) > 1 or has_pages) and all(part.pack.header.source.has_text for part in self.parts)
-        found = self.search(query, len(self.parts)) if options.quote or is_useful else []
-        chosen = {_number(choice): choice for choice in found if choice.key in numbers}
-        rest = [Choice(number, self.parts[number].source) for number in numbers if number not in chosen]
-        return [*chosen.values(), *rest]
-
-    def _checked(self, numbers: Sequence[int]) -> list[int]:
-        is_list = isinstance(numbers, Sequence) and len(numbers) > 0
-        if not (is_list and all(isinstance(number, int) and 0 <= number < len(self.parts) for number in numbers)):
-            raise OptionError(f"parts is a list of numbers from 0 to {len(self.parts) - 1}; got {numbers!r}.")
-        return [*dict.fromkeys(numbers)]
-
-    def search(self, query: str, count: int) -> list[Choice]:
-        return [
-            Choice(int(key), dataclasses.replace(source, path=self.parts[int(key)].source.path))
-            for key, source in self._index.search(query, count)
-        ]
+    def search(
+        self, query: str, count: int, *, by_meaning: bool, within: Collection[Hashable] | None, progress: Progress
+    ) -> list[Choice]:
+        keys = None if within is None else [str(at) for at, part in enumerate(self.parts) if part.pack in within]
+        with self._searching:
+            results = search(self._index, query, count, by_meaning=by_meaning, keys=keys, progress=progress)
+        choices = []
+        for key, source, relevance, passages in results:
+            pack = self.parts[int(key)].pack
+            choices.append(Choice(int(key), pack, dataclasses.replace(source, path=pack.path), relevance, passages))
+        return choices
 
     @cached_property
     def _index(self) -> Index:
-        index = Index()
+        index = Index(vectors_file=self._vectors_file())
         with index.writing() as writer:
             for number, part in enumerate(self.parts):
                 writer.add(str(number), part.pack.header, part.index, part.text)
         return index
 
-    def _everything(self) -> list[Choice]:
-        return [Choice(number, part.source) for number, part in enumerate(self.parts)]
+    def _vectors_file(self) -> Path | None:
+        paths = sorted({part.pack.path for part in self.parts if part.pack.path})
+        if not paths or sum(part.num_tokens for part in self.parts) <= _MAX_UNSAVED_TOKENS:
+            return None
+        name = hashlib.sha256(repr([path.name for path in paths]).encode()).hexdigest()[:16]
+        return paths[0].parent / CACHE_FOLDER / f"vectors-{name}"
 
     def open(self, choice: Choice) -> Part:
         return self.parts[_number(choice)]
+
+
+def _listed(pack: OpenPack) -> Listed:
+    header = pack.header
+    fields = fields_of(header, pack.texts[0] if header.source.has_text else "")
+    return Listed(pack, header.source.name, header.source.title, pack.path, fields, len(header.parts))
 
 
 def _number(choice: Choice) -> int:

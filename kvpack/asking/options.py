@@ -8,6 +8,8 @@ from typing import TypedDict
 from kvpack.checks import check_seed
 from kvpack.errors import OptionError
 from kvpack.progress import Progress, silent
+from kvpack.retrieval.filters import Where, check_where
+from kvpack.retrieval.retriever import Retriever, chosen_retriever
 
 DEFAULT_MAX_NEW_TOKENS = 256
 DEFAULT_MAX_LIVE_TOKENS = 2048
@@ -25,6 +27,9 @@ class Reading(TypedDict, total=False):
     quote: bool
     exact: bool
     all_parts: bool
+    focus: bool
+    where: Where | None
+    retriever: str | Retriever | None
     progress: Progress
 
 
@@ -50,6 +55,9 @@ class Options:
     quote: bool = False
     exact: bool = False
     all_parts: bool = False
+    focus: bool = True
+    where: Where | None = None
+    retriever: str | Retriever | None = None
     max_new_tokens: int = DEFAULT_MAX_NEW_TOKENS
     temperature: float = 0.0
     top_p: float = 1.0
@@ -65,6 +73,11 @@ class Options:
             check_top_k(self.top_k)
         if self.top_k is not None and (self.all_parts or self.parts is not None):
             raise OptionError("top_k lets a search choose the parts. Leave it out to read all parts, or your own.")
+        chosen_retriever(self.retriever)
+        if self.where is not None:
+            check_where(self.where)
+        if self.where and self.parts is not None:
+            raise OptionError("where chooses among the documents, and parts names them itself. Give only one.")
         if self.all_parts and self.quote:
             raise OptionError(
                 "Quotes come from a search, and reading all parts makes none. Leave out one or the other."
@@ -75,7 +88,7 @@ class Options:
         return [self.stop] if isinstance(self.stop, str) else self.stop
 
 
-def check_top_k(top_k: int) -> None:
+def check_top_k(top_k: object) -> None:
     if isinstance(top_k, bool) or not isinstance(top_k, int) or not 1 <= top_k <= MAX_TOP_K:
         raise OptionError(f"top_k is a number of parts, from 1 to {MAX_TOP_K:,}; got {top_k!r}.")
 

@@ -1,8 +1,7 @@
 """One part of a pack."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +42,11 @@ class OpenPack:
     def prefix_ids(self) -> list[int]:
         return self.contents.prefix.token_ids.tolist()
 
+    @property
+    def texts(self) -> Sequence[str]:
+        self.require_text()
+        return self.contents.texts()
+
     def parts(self) -> list["Part"]:
         return [Part(self, index) for index in range(len(self.contents.parts))]
 
@@ -66,10 +70,9 @@ class Part:
     def source(self) -> Source:
         return source_of_part(self._header, self.index, self.pack.path)
 
-    @cached_property
+    @property
     def text(self) -> str:
-        self.pack.require_text()
-        return self.pack.contents.texts()[self.index]
+        return self.pack.texts[self.index]
 
     @property
     def token_ids(self) -> list[int]:

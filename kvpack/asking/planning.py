@@ -1,28 +1,30 @@
 """Planning, the second step of asking: from the chosen parts and the options to what the engine reads."""
 
+import functools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
-from kvpack.asking.choosing import Choice, PartSource
+from kvpack.asking.choosing import Choice, PartSource, Route
+from kvpack.asking.citing import ReadPart, cite
 from kvpack.asking.combining import combine
+from kvpack.asking.focusing import focus_on
 from kvpack.asking.given_parts import check_joinable
 from kvpack.asking.messages import behind_document, checked
 from kvpack.asking.options import Messages, Options
 from kvpack.asking.parts import Part
+from kvpack.asking.routing import Router
+from kvpack.asking.streams import AnswerWriter
 from kvpack.building.layout import room_for
 from kvpack.documents.passages import Source
 from kvpack.engines.plan import Plan, Segment
+from kvpack.engines.transformers.context import Context
 from kvpack.engines.transformers.engine import Engine
 from kvpack.engines.transformers.prompt import Prompt
 from kvpack.errors import OptionError
 from kvpack.format.header import require_document
 from kvpack.format.identity import check_identity
 
-# A part's weight is its share of the best search score, to this power. The floor is for a part that the user's own
-# retriever chose, which may have the answer in other words.
-WEIGHT_POWER = 6
-LEAST_WEIGHT = 0.02
-
+MAX_CITED_PARTS = 32  # An answer from more parts than this has no citations.
 NUM_QUOTES = 2
 ANSWER_POSITIONS = 96  # A quote is left out if it would leave the answer fewer positions than this.
 
@@ -32,11 +34,23 @@ class Request:
     """A question, with the parts that were chosen for it."""
 
     conversation: Messages
-    choices: list[Choice]
+    route: Route
+
+    @property
+    def choices(self) -> list[Choice]:
+        return self.route.choices
 
     @property
     def sources(self) -> tuple[Source, ...]:
-        return tuple(choice.source for choice in self.choices)
+        return () if self.route.way == "unread" else tuple(choice.source for choice in self.choices)
+
+    @property
+    def combines(self) -> bool:
+        """Whether each part is asked in turn, which runs the model while the plan is made."""
+        return self.route.way == "in turn" and len(self.choices) > 1
+
+    def of_one(self, choice: Choice) -> "Request":
+        return replace(self, route=Route([choice]))
 
 
 class Planner:
@@ -44,16 +58,14 @@ class Planner:
 
     def __init__(self, source: PartSource, engine: Engine, options: Options) -> None:
         self.source, self.engine, self.options = source, engine, options
+        self._router = Router(source, options)
         self._opened: dict[Hashable, Part] = {}  # The latest. They stay the same, even if a file is replaced.
+        self._texts: dict[Hashable, ReadPart] = {}
         self._prompts: dict[str, Prompt] = {}
 
     def request(self, question: str | None) -> Request:
         conversation = checked(self.options.messages, question)
-        asked = [turn["content"] for turn in conversation if turn["role"] == "user"]
-        choices = self.source.choose(asked[-1], self.options)
-        if not choices and len(asked) > 1:  # A follow-up such as "Why?" has no words of its own.
-            choices = self.source.choose("\n".join(asked), self.options)
-        return Request(behind_document(conversation), choices)
+        return Request(behind_document(conversation), self._router.route(conversation))
 
     def open(self, choices: Sequence[Choice]) -> list[Part]:
         self._opened = {each.key: self._opened.get(each.key) or self.source.open(each) for each in choices}
@@ -64,22 +76,33 @@ class Planner:
         check_joinable(parts)
         return parts
 
+    def writer(self, request: Request, context: Context, turn: Sequence[int]) -> AnswerWriter:
+        """What writes the answer to a request that has been planned, and then cites the parts that it read."""
+        keys = [each.key for each in request.choices] if 0 < len(request.sources) <= MAX_CITED_PARTS else []
+        parts = [self._texts[key] for key in keys if key in self._texts]
+        citing = functools.partial(cite, parts, request.conversation[-1]["content"])
+        return AnswerWriter(self.engine, context, turn, self.options, request.sources, citing)
+
     def prompt(self, part: Part) -> Prompt:
         settings = part.pack.header.settings
         if (key := repr((settings.system, settings.template_args))) not in self._prompts:
             self._prompts[key] = self.engine.prompt(settings)
         return self._prompts[key]
 
-    def combines(self, request: Request) -> bool:
-        """Whether each part is asked in turn, which runs the model while the plan is made."""
-        return self.options.all_parts and len(request.choices) > 1
-
     def plans(self, requests: Sequence[Request]) -> list[Plan]:
-        if not self.combines(requests[0]):
-            return [self.plan(request) for request in requests]
+        plans = {row: self.plan(request) for row, request in enumerate(requests) if not request.combines}
+        # Questions that ask the same parts in turn do so side by side.
+        alike: dict[tuple[Hashable, ...], list[int]] = {}
+        for row, request in enumerate(requests):
+            if request.combines:
+                alike.setdefault(tuple(choice.key for choice in request.choices), []).append(row)
+        for rows in alike.values():
+            plans.update(zip(rows, self._combined([requests[row] for row in rows]), strict=True))
+        return [plans[row] for row in range(len(requests))]
 
+    def _combined(self, requests: Sequence[Request]) -> list[Plan]:
         def plans_for(choice: Choice) -> list[Plan]:
-            return [self.plan(replace(request, choices=[choice])) for request in requests]
+            return [self.plan(request.of_one(choice)) for request in requests]
 
         prompt = self.prompt(self.open(requests[0].choices[:1])[0])
         return combine(self.engine, prompt, requests[0].choices, plans_for, self.options.progress)
@@ -87,12 +110,21 @@ class Planner:
     def plan(self, request: Request, most_room: int | None = None) -> Plan:
         parts = self.open(request.choices)
         prompt, prefix_ids = self.prompt(parts[0]), tuple(parts[0].pack.prefix_ids)
-        if self.options.exact:
+        for part, choice in zip(parts, request.choices, strict=True):
+            if part.pack.header.source.has_text:
+                self._texts[choice.key] = ReadPart(choice.source, part.pack.header, part.text)
+        if request.route.way == "unread":
+            plan = Plan(prefix_ids, (Segment(()),))
+        elif self.options.exact:
             plan = Plan(prefix_ids, (Segment(self._exact_tokens(parts, prompt)),))
         else:
-            plan = Plan(prefix_ids, tuple(map(Segment, parts, _weights(request))))
+            plan = Plan(prefix_ids, tuple(map(self._segment, parts, request.choices)))
         room = min(self.engine.room(plan), most_room or self.engine.room(plan)) - ANSWER_POSITIONS
         return replace(plan, turn=tuple(self._turn(request, prompt, room)))
+
+    def _segment(self, part: Part, choice: Choice) -> Segment:
+        can_focus = self.options.focus and part.pack.header.source.has_text
+        return Segment(part, choice.weight, focus_on(part.text, choice) if can_focus else ())
 
     def _exact_tokens(self, parts: list[Part], prompt: Prompt) -> tuple[int, ...]:
         """The best part stands last, next to the question."""
@@ -117,12 +149,6 @@ class Planner:
             if len(quotes) == 1:
                 raise OptionError("The model has no positions left for a quote. Rebuild with a smaller --part-tokens.")
             quotes.pop()
-
-
-def _weights(request: Request) -> list[float]:
-    scores = [source.score or 0 for source in request.sources]
-    best = max(scores)
-    return [max(LEAST_WEIGHT, (score / best) ** WEIGHT_POWER) if best else 1.0 for score in scores]
 
 
 def _best_passages(request: Request) -> list[str]:

@@ -8,10 +8,10 @@ from typing import Any, Unpack
 from kvpack.asking.answers import NO_MATCH, Answer
 from kvpack.asking.chat import Chat
 from kvpack.asking.choosing import Documents
-from kvpack.asking.options import Answering, Options, Reading, check_names, check_top_k
+from kvpack.asking.finding import search_parts
+from kvpack.asking.options import Answering, Options, Reading, check_names
 from kvpack.asking.planning import Planner, Request
 from kvpack.asking.streams import AnswerStream, AnswerWriter, write
-from kvpack.checks import check_text
 from kvpack.documents.passages import Source
 from kvpack.engines.models import locate_model
 from kvpack.engines.plan import Plan
@@ -19,6 +19,8 @@ from kvpack.engines.transformers.engine import Engine
 from kvpack.engines.transformers.loading import load_model
 from kvpack.errors import NoMatchError, OptionError
 from kvpack.progress import Progress, silent
+from kvpack.retrieval.filters import Where
+from kvpack.retrieval.retriever import Retriever
 
 MAX_BATCH = 64
 
@@ -61,11 +63,11 @@ class Session:
         other.documents = _checked(documents)
         return other
 
-    def search(self, query: str, *, top_k: int = 5) -> list[Source]:
+    def search(
+        self, query: str, *, top_k: int = 5, where: Where | None = None, retriever: str | Retriever | None = None
+    ) -> list[Source]:
         """The parts that match the query best, the best first."""
-        check_text(query, "The query")
-        check_top_k(top_k)
-        return [choice.source for choice in self.documents.part_source.search(query, top_k)]
+        return search_parts(self.documents.part_source, query, Options(top_k=top_k, where=where, retriever=retriever))
 
     def ask(self, question: str | None = None, **options: Unpack[Answering]) -> Answer:
         """messages are the earlier turns, which the question follows. Without one they must end with the user's."""
@@ -95,15 +97,15 @@ class Session:
     def prepare(self, question: str | Sequence[str] | None = None, **options: Unpack[Reading]) -> dict[str, Any]:
         """Keyword arguments for model.generate or model(...), with a fresh cache. A list of questions is a batch.
 
-        input_ids holds only what comes after the document.
+        input_ids holds only what comes after the document. Unless focus=True is given, this imitates the plain prompt.
         """
         check_names(options, Reading, "prepare")
-        planner = self._planner(options)
+        planner = self._planner({"focus": False, **options})
         requests = _requests(planner, [question] if question is None or isinstance(question, str) else question)
         for request in requests:
             if not request.choices:
                 asked = request.conversation[-1]["content"]
-                raise NoMatchError(f"No part has any word of {asked[:60]!r}. Use other words, or choose the parts.")
+                raise NoMatchError(f"No part matches {asked[:60]!r}. Use other words, or choose the parts.")
         return self.engine.inputs(planner.plans(requests))
 
     def chat(
@@ -129,10 +131,7 @@ class Session:
 
     def _writers(self, planner: Planner, requests: Sequence[Request], plans: Sequence[Plan]) -> list[AnswerWriter]:
         rows = zip(self.engine.contexts(plans), plans, requests, strict=True)
-        return [
-            AnswerWriter(self.engine, context, plan.turn, planner.options, request.sources)
-            for context, plan, request in rows
-        ]
+        return [planner.writer(request, context, plan.turn) for context, plan, request in rows]
 
     def _batches(self, planner: Planner, requests: list[Request]) -> Iterator[dict[int, Plan]]:
         """Plans by their question's number, in batches whose segments fit in memory together."""

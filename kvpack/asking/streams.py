@@ -8,7 +8,7 @@ from tokenizers.decoders import DecodeStream
 
 from kvpack.asking.answers import NO_MATCH, Answer
 from kvpack.asking.options import Options
-from kvpack.documents.passages import Source
+from kvpack.documents.passages import Citation, Source
 from kvpack.engines.transformers.context import Context
 from kvpack.engines.transformers.decoding import Turn, run
 from kvpack.engines.transformers.engine import Engine
@@ -24,12 +24,18 @@ class AnswerWriter:
     """One turn for the engine to decode, and the text of its answer so far."""
 
     def __init__(
-        self, engine: Engine, context: Context, turn: Sequence[int], options: Options, sources: tuple[Source, ...]
+        self,
+        engine: Engine,
+        context: Context,
+        turn: Sequence[int],
+        options: Options,
+        sources: tuple[Source, ...],
+        cite: Callable[[str], tuple[Citation, ...]],
     ) -> None:
         # Each has a generator of its own, so that its answer does not depend on the others in the batch.
         generator = None if options.seed is None else torch.Generator().manual_seed(options.seed)
         sampling = Sampling(engine.stop_ids, options.max_new_tokens, options.temperature, options.top_p, generator)
-        self.turn, self.sources = Turn(context, turn, sampling), sources
+        self.turn, self.sources, self._cite = Turn(context, turn, sampling), sources, cite
         self.answer: Answer | None = None
         self._tokenizer, self._stop_texts = engine.tokenizer, options.stop_texts
         self._decoder = DecodeStream(skip_special_tokens=True)  # It holds back the first bytes of a character.
@@ -47,7 +53,8 @@ class AnswerWriter:
         if stops or turn.is_done:
             turn.is_done, end = True, min(stops, default=len(unshown))
             reason: Literal["stop", "length"] = "stop" if stops or token in turn.sampling.stop else "length"
-            self.answer = Answer(self._text[: self._num_shown + end], self.sources, reason, tuple(turn.answer))
+            text = self._text[: self._num_shown + end]
+            self.answer = Answer(text, self.sources, reason, tuple(turn.answer), self._cite(text))
         else:
             ends = range(len(unshown))
             end = next((at for at in ends if any(t.startswith(unshown[at:]) for t in self._stop_texts)), len(unshown))
@@ -69,16 +76,16 @@ class AnswerStream(Iterator[str]):
     ) -> None:
         """writer is None where no part matched the question."""
         self.sources = () if writer is None else writer.sources
-        self.answer: Answer | None = None
-        """The whole answer, once the stream has ended."""
+        self.answer: Answer | None = NO_MATCH if writer is None else None
+        """The whole answer, once the stream has ended. Where nothing matched, it is there at once."""
         self._writer, self._on_end = writer, on_end
         self._pieces = iter([NO_MATCH.text]) if writer is None else write(engine, [writer])
 
     def __next__(self) -> str:
         if (piece := next(filter(None, self._pieces), None)) is not None:
             return piece
-        if self.answer is None:
-            self.answer = NO_MATCH if self._writer is None else self._writer.answer
+        if self.answer is None and self._writer is not None:
+            self.answer = self._writer.answer
             if self.answer is not None:
                 self._on_end(self.answer)
         raise StopIteration

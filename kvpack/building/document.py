@@ -82,9 +82,10 @@ def _share_out(questions: Sequence[str], layouts: list[Layout]) -> list[list[str
     shares: list[list[str]] = [[] for _ in layouts]
     if questions:
         from kvpack.retrieval.index import index_texts
+        from kvpack.retrieval.search import search
 
         index = index_texts([layout.text for layout in layouts])
         for question in questions:
-            for key, _ in index.search(question, PARTS_PER_QUESTION):
-                shares[int(key)].append(question)
+            for found in search(index, question, PARTS_PER_QUESTION):
+                shares[int(found.key)].append(question)
     return shares

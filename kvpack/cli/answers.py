@@ -28,6 +28,16 @@ def source_lines(answer: "kvpack.Answer", num_parts: int, quote: bool) -> list[s
     return lines + ([f"  and {len(read) - _SOURCES_SHOWN:,} more"] if len(read) > _SOURCES_SHOWN else [])
 
 
+def citation_lines(answer: "kvpack.Answer") -> list[str]:
+    """Such as: [1] manual.pdf, page 6, Leave: "Staff get 27 days." """
+    lines = []
+    for number, citation in enumerate(answer.citations, 1):
+        page, heading = citation.passage.page, citation.passage.heading
+        place = ", ".join(filter(None, [citation.name, f"page {page}" if page else None, heading]))
+        lines.append(f'[{number}] {place or "unnamed"}: "{" ".join(citation.quote.split())}"')
+    return lines
+
+
 def note_cuts(answers: "list[kvpack.Answer]", max_new_tokens: int) -> None:
     lengths = [len(answer.token_ids) for answer in answers if answer.finish_reason == "length"]
     which = "The answer was" if len(answers) == 1 else f"{len(lengths)} of {len(answers)} answers were"

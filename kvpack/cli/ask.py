@@ -11,7 +11,7 @@ from kvpack.asking.llama_state import STATE_SUFFIX
 from kvpack.asking.options import DEFAULT_MAX_NEW_TOKENS, Options
 from kvpack.checks import check_text
 from kvpack.cli import options, sources, summary
-from kvpack.cli.answers import note_cuts, print_stream, source_lines
+from kvpack.cli.answers import citation_lines, note_cuts, print_stream, source_lines
 from kvpack.cli.terminal import out, print_json, printable, progress_bars, tell
 from kvpack.engines.llama_cpp.client import DEFAULT_SERVER
 
@@ -29,6 +29,9 @@ def ask(
     all_parts: options.AllParts = False,
     quote: options.Quote = False,
     exact: options.Exact = False,
+    focus: options.Focus = True,
+    where: options.Where = None,
+    retriever: options.Retriever = None,
     max_new_tokens: options.MaxNewTokens = DEFAULT_MAX_NEW_TOKENS,
     temperature: options.Temperature = 0.0,
     seed: options.SamplingSeed = None,
@@ -55,8 +58,9 @@ def ask(
     else:
         paths, questions = arguments, [entry.question for entry in kvpack.read_questions(questions_file)]
     reading: dict[str, Any] = {"top_k": top_k, "all_parts": all_parts, "quote": quote, "exact": exact}
+    reading |= {"where": options.parse_where(where), "retriever": retriever}
     writing: dict[str, Any] = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
-    asking = reading | writing
+    asking: dict[str, Any] = reading | writing | {"focus": focus}
     Options(**asking)  # A mistake in them is reported before the model is loaded.
     is_streamed = questions_file is None and not as_json
 
@@ -71,8 +75,7 @@ def ask(
 
     with progress_bars() as progress:
         reader = sources.open_reader(paths, progress)
-        is_searched = isinstance(reader, kvpack.Library) and not all_parts
-        if is_searched and is_streamed and not reader.search(questions[0], top_k=1):
+        if is_streamed and reader.declines(questions[0], progress=progress, **reading):
             _no_match(1, 1)  # Say so without loading the model.
         session = kvpack.Session(
             reader, model, revision=revision, adapter=adapter, device=device, dtype=dtype, progress=progress
@@ -82,8 +85,8 @@ def ask(
         else:
             answers = session.ask_many(questions, progress=progress, **asking)
     if is_streamed:
-        answers = [print_stream(stream)] if stream.sources else _no_match(1, 1)
-        for line in source_lines(answers[0], reader.num_parts, quote):
+        answers = [print_stream(stream)] if stream.answer is None else _no_match(1, 1)
+        for line in source_lines(answers[0], reader.num_parts, quote) + citation_lines(answers[0]):
             tell(line, "dim")
     else:
         _print_answers(
@@ -108,15 +111,19 @@ def _print_answers(
         if is_list:
             out.print(printable(question), style="bold", soft_wrap=True)
         lines = [answer.text.strip(), *source_lines(answer, num_parts, quote)]
+        if len(lines) > 1:  # The answers from one plain pack stay as they are, for scripts.
+            lines += citation_lines(answer)
         print(printable("\n".join(lines)), end="\n\n" if is_list else "\n")
 
 
 def _record(question: str, answer: "kvpack.Answer", num_parts: int) -> dict[str, Any]:
     found = [sources.as_json(source) for source in answer.sources]
-    return {"question": question, **dataclasses.asdict(answer), "sources": found, "num_parts": num_parts}
+    grounds = {"sources": found, "citations": [sources.as_json(citation) for citation in answer.citations]}
+    return {"question": question, **dataclasses.asdict(answer), **grounds, "num_parts": num_parts}
 
 
 def _no_match(count: int, total: int) -> NoReturn:
     which = "the question" if total == 1 else f"{count:,} of {total:,} questions"
-    tell(f"Nothing matched {which}. Try other words, or --all to read every part.", "yellow")
+    advice = "Try other words, --top-k 1 to read the nearest part, or --all to read every part."
+    tell(f"Nothing matched {which}. {advice}", "yellow")
     raise Exit(1)

@@ -15,7 +15,7 @@ from kvpack.asking.options import DEFAULT_MAX_NEW_TOKENS, Options
 from kvpack.building.settings import make_settings
 from kvpack.checks import check_count, given
 from kvpack.cli import options, sources, summary
-from kvpack.cli.answers import source_lines
+from kvpack.cli.answers import citation_lines, source_lines
 from kvpack.cli.terminal import complain, printable, progress_bars, tell
 from kvpack.documents.reading import is_pack
 from kvpack.format.container import stamp_of
@@ -44,6 +44,9 @@ def chat(
     all_parts: options.AllParts = False,
     quote: options.Quote = False,
     exact: options.Exact = False,
+    focus: options.Focus = True,
+    where: options.Where = None,
+    retriever: options.Retriever = None,
     max_new_tokens: options.MaxNewTokens = DEFAULT_MAX_NEW_TOKENS,
     temperature: options.Temperature = 0.0,
     seed: options.SamplingSeed = None,
@@ -62,6 +65,7 @@ def chat(
     """
     fitting = given(ratio=None if ratio is None else options.parse_ratio(ratio), effort=effort)
     asking: dict[str, Any] = {"top_k": top_k, "all_parts": all_parts, "quote": quote, "exact": exact}
+    asking |= {"focus": focus, "where": options.parse_where(where), "retriever": retriever}
     asking |= {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
     # A mistake in these is reported before the model is loaded.
     make_settings(**fitting)
@@ -76,6 +80,8 @@ def chat(
     with progress_bars() as progress:
         resume, documents = kvpack.load(saved[0]) if saved else None, [path for path in paths if path not in saved]
         reader = resume if resume and not documents else sources.open_reader(documents, progress)
+        if resume is None or documents:  # Index, and check --where, now and not within the first answer.
+            reader.declines("Is this searched?", where=asking["where"], retriever=retriever, progress=progress)
         session = kvpack.Session(
             reader, model, revision=revision, adapter=adapter, device=device, dtype=dtype, progress=progress
         )
@@ -187,6 +193,8 @@ class _Screen:
             self._sources = lines
             for line in lines:
                 tell(line, "dim")
+        for line in citation_lines(stream.answer):
+            tell(line, "dim")
         for path in {source.path for source in stream.sources if source.path} - self._paths:
             self._paths.add(path)
             summary.warn_if_low(kvpack.read_header(path), path)

@@ -1,6 +1,7 @@
 """kvpack eval"""
 
 import dataclasses
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,8 +10,9 @@ from typer import Argument, Option
 import kvpack
 from kvpack.building.settings import make_sweep_settings, questions_digest
 from kvpack.checks import given
-from kvpack.cli import options
+from kvpack.cli import options, sources
 from kvpack.cli.terminal import print_json, progress_bars, tell, warn
+from kvpack.documents.questions import Question, check_gold
 from kvpack.documents.reading import is_pack
 from kvpack.engines.models import default_model
 from kvpack.format.container import SUFFIX
@@ -19,7 +21,13 @@ DEFAULT_RATIOS = "0.2,0.1,0.05"
 
 
 def evaluate(
-    target: Annotated[str, Argument(metavar="PACK | DOCUMENT", help="A pack, or a document to try at several ratios.")],
+    target: Annotated[
+        str,
+        Argument(
+            metavar="PACK | DIR | DOCUMENT",
+            help="A pack, a folder of packs to set beside ordinary RAG, or a document to try at several ratios.",
+        ),
+    ],
     questions_file: Annotated[
         str | None,
         Option(
@@ -50,10 +58,11 @@ def evaluate(
     dtype: options.Dtype = "auto",
     as_json: options.Json = False,
 ) -> None:
-    """Measure what a pack loses, on your own questions.
+    """Measure what a pack loses, or how often a folder answers rightly.
 
     \b
     kvpack eval doc.txt.safetensors --questions questions.jsonl
+    kvpack eval packs/ --questions questions.jsonl
     kvpack eval doc.txt --ratios 0.2,0.1,0.05 --plot fidelity.png
     """
     from kvpack.cli import plotting, report
@@ -72,6 +81,11 @@ def evaluate(
         template_args=arguments,
     )
     loading: dict[str, Any] = {"revision": revision, "adapter": adapter, "device": device, "dtype": dtype}
+    if os.path.isdir(target):
+        if ratios or settings or plot:
+            raise kvpack.OptionError(f"{target} is already built. To try other settings, evaluate one document.")
+        _evaluate_folder(target, check_gold(questions), model, loading, worst, as_json)
+        return
     with progress_bars() as progress:
         if target.endswith(SUFFIX) or is_pack(target):
             if ratios or settings:
@@ -102,3 +116,17 @@ def evaluate(
     if plot is not None:
         plotting.save_plot(evaluation, Path(target).name, plot)
         tell(f"Wrote {plot}")
+
+
+def _evaluate_folder(
+    folder: str, questions: list[Question], model: str | None, loading: dict[str, Any], worst: int, as_json: bool
+) -> None:
+    from kvpack.cli import report
+
+    with progress_bars() as progress:
+        session = kvpack.Session(sources.open_reader([folder], progress), model, progress=progress, **loading)
+        ways = kvpack.compare_with_rag(session, questions, progress=progress)
+    if as_json:
+        print_json([dataclasses.asdict(way) for way in ways])
+    else:
+        report.print_accuracies(ways, questions, worst)

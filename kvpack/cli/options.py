@@ -58,6 +58,25 @@ Exact = Annotated[bool, Option("--exact", help="Read the stored text in place of
 TopK = Annotated[
     int | None, Option(metavar="N", help="Read the N best parts. Default: up to 3, of those close to the best.")
 ]
+Focus = Annotated[bool, Option("--focus/--no-focus", help="Give the sentences that match the question more attention.")]
+Where = Annotated[
+    list[str] | None,
+    Option(metavar="FIELD=VALUE", help="Only documents with this field, or path=PATTERN. Repeatable."),
+]
+Retriever = Annotated[
+    str | None, Option(metavar="NAME", help="hybrid (words and meaning, the default), or words, which loads no model.")
+]
+
+
+def parse_where(texts: list[str] | None) -> dict[str, list[str]] | None:
+    """A field that is given twice may have either value."""
+    where: dict[str, list[str]] = {}
+    for text in texts or ():
+        name, equals, value = text.partition("=")
+        if not (name and equals):
+            raise OptionError(f"--where takes FIELD=VALUE, such as team=hr or path=policies/; got {text!r}.")
+        where.setdefault(name, []).append(value)
+    return where or None
 
 
 def split_question(arguments: list[str], example: str) -> tuple[list[str], str]:

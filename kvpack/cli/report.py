@@ -1,14 +1,15 @@
 """An evaluation in the terminal."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from rich.table import Table
 
-from kvpack.cli.summary import fidelity_text, percent, print_rows, size_of
+from kvpack.cli.summary import count_of, fidelity_text, percent, print_rows, size_of
 from kvpack.cli.terminal import out, print_table, printable
 
 if TYPE_CHECKING:
-    from kvpack import Evaluation, Outcome, Score
+    from kvpack import Accuracy, Evaluation, Outcome, Question, Score
 
 _BAR_WIDTH = 36
 
@@ -32,6 +33,33 @@ def print_evaluation(evaluation: "Evaluation", num_worst: int) -> None:
     else:
         _print_chart(evaluation)
     _print_worst(evaluation, num_worst)
+
+
+def print_accuracies(ways: "Sequence[Accuracy]", questions: "Sequence[Question]", num_worst: int) -> None:
+    """The first way is the packs', and the others are ordinary RAG's."""
+    packs, *others = ways
+    out.print(f"On {count_of(len(questions), 'question')}", style="bold")
+    table = Table("", box=None, pad_edge=False, header_style="dim")
+    for title in ("Accuracy", "F1", "Tokens", "First token", "Won", "Lost"):
+        table.add_column(title, justify="right", overflow="fold")
+    for way in ways:
+        label = "The packs" if way is packs else f"RAG, {count_of(way.passages or 0, 'passage')}"
+        cells = [f"{way.accuracy:.1%}", f"{way.f1:.1%}", f"{way.answer_tokens:.1f}", f"{way.first_token_seconds:.2f} s"]
+        cells += ["", ""] if way is packs else [str(len(packs.wins_over(way))), str(len(way.wins_over(packs)))]
+        table.add_row(label, *cells, style="bold" if way is packs else "")
+    print_table(table)
+    out.print(
+        "Ordinary RAG is the same search, with its best passages given to the model as text. Won counts the questions "
+        "that only the packs got right, and lost those that only RAG did. A small difference can be chance.",
+        style="dim",
+    )
+    best = max(others, key=lambda way: way.accuracy)
+    if lost := best.wins_over(packs)[:num_worst]:
+        out.print("\nQuestions that the packs lost", style="bold")
+    for row in lost:
+        out.print(printable(questions[row].question))
+        answers = {"RAG": best.answers[row], "The packs": packs.answers[row] or "(nothing matched)"}
+        print_rows({label: " ".join(text.split()) for label, text in answers.items()})
 
 
 def label_of(score: "Score") -> str:

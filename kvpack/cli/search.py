@@ -1,11 +1,11 @@
 """kvpack search"""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option
 
 import kvpack
-from kvpack.asking.options import check_top_k
+from kvpack.asking.options import Options
 from kvpack.checks import check_text
 from kvpack.cli import options, sources
 from kvpack.cli.terminal import out, print_json, printable, progress_bars, tell
@@ -18,18 +18,21 @@ def search(
         list[str], Argument(metavar="(PACK | DIR)... QUERY", help="Where to look, then the query in quotes.")
     ],
     top_k: Annotated[int, Option(metavar="N", help="How many parts to show.")] = 5,
+    where: options.Where = None,
+    retriever: options.Retriever = None,
     as_json: options.Json = False,
 ) -> None:
-    """Find the parts whose words match a query. This loads no model.
+    """Find the parts that match a query, by its words and its meaning.
 
     \b
     kvpack search packs/ "notice period"
     """
     paths, query = options.split_question(arguments, 'kvpack search packs/ "notice period"')
     check_text(query, "The query")
-    check_top_k(top_k)
+    searching: dict[str, Any] = {"top_k": top_k, "where": options.parse_where(where), "retriever": retriever}
+    Options(**searching)  # A mistake in them is reported before the folder is indexed.
     with progress_bars() as progress:
-        found = sources.open_library(paths, progress).search(query, top_k=top_k)
+        found = sources.open_library(paths, progress).search(query, **searching)
     if as_json:
         print_json([sources.as_json(source) for source in found])
     else:
@@ -43,7 +46,7 @@ def search(
 def _print_source(rank: int, source: "kvpack.Source") -> None:
     from rich.text import Text
 
-    out.print(printable(f"{rank}. {sources.describe(source)}  [{source.score:.1f}]"), style="bold", soft_wrap=True)
+    out.print(printable(f"{rank}. {sources.describe(source)}  [{source.score:.2f}]"), style="bold", soft_wrap=True)
     lines = Text(printable(" ".join(source.passages[0].text.split()))).wrap(out, max(out.width - 7, 20))
     for number, line in enumerate(lines[:_PASSAGE_LINES], 1):
         print(f"   {line.plain.rstrip()}{' ...' if number == _PASSAGE_LINES < len(lines) else ''}")

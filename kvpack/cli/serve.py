@@ -8,8 +8,7 @@ from typer import Argument, Option
 import kvpack
 from kvpack.cli import options
 from kvpack.cli.terminal import progress_bars, tell, warn
-from kvpack.serving.limits import Limits
-from kvpack.serving.server import DEFAULT_HOST, DEFAULT_PORT
+from kvpack.serving.limits import DEFAULT_HOST, DEFAULT_PORT, Limits
 
 
 def serve(
@@ -33,6 +32,7 @@ def serve(
     max_new_tokens: Annotated[
         int, Option(metavar="N", help="The most that a request may ask for.")
     ] = Limits.max_new_tokens,
+    retriever: options.Retriever = None,
     model: options.Model = None,
     revision: options.Revision = None,
     adapter: options.Adapter = None,
@@ -63,6 +63,7 @@ def serve(
             max_queue=max_queue,
             max_prompt_tokens=max_prompt_tokens,
             max_new_tokens=max_new_tokens,
+            retriever=retriever,
             model=model,
             revision=revision,
             adapter=adapter,

@@ -74,5 +74,5 @@ def describe(source: "kvpack.Source") -> str:
     return ", ".join(words) + (f" (best match: {', '.join(place)})" if place else "")
 
 
-def as_json(source: "kvpack.Source") -> dict[str, Any]:
+def as_json(source: "kvpack.Source | kvpack.Citation") -> dict[str, Any]:
     return dataclasses.asdict(source) | {"path": source.path and str(source.path)}

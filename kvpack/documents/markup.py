@@ -15,7 +15,8 @@ from kvpack.format.document import Document, Heading
 MAX_UNPACKED_BYTES = 100_000_000
 LONGEST_HEADING = 200  # The most characters of a heading that are kept.
 
-_FRONT_MATTER = re.compile(r"(?s)---\n.*?\n---\n")
+_FRONT_MATTER = re.compile(r"(?s)---[ \t]*\n(.*?)\n---[ \t]*\n")
+_MAX_FRONT_MATTER = 20_000  # In characters.
 _UNSEEN = "head, script, style, template, noscript, svg, [hidden]"
 
 
@@ -34,6 +35,25 @@ def read_markdown(text: str) -> Document:
     )
     top = [heading for heading in headings if heading.level == 1]
     return Document(text, title=top[0].text if len(top) == 1 and top[0] == headings[0] else None, headings=headings)
+
+
+def front_matter(text: str) -> dict[str, Any]:
+    """The fields of the YAML that a text opens with. Values stay text, so that "no" and "1.10" keep their meaning."""
+    if (match := _FRONT_MATTER.match(text[:_MAX_FRONT_MATTER])) is None:
+        return {}
+    import yaml
+
+    try:
+        fields = yaml.load(match[1], yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError):
+        return {}
+    if not isinstance(fields, dict):
+        return {}
+    # Nested values are left out. No filter names them, and YAML's aliases could make them huge.
+    plain = {
+        name: [each for each in own if isinstance(each, str)] for name, own in fields.items() if isinstance(own, list)
+    }
+    return plain | {name: value for name, value in fields.items() if isinstance(value, str)}
 
 
 def read_html(html: str, label: str) -> Document:

@@ -44,6 +44,20 @@ class Source:
     """The passages that match best, the best first."""
 
 
+@dataclass(frozen=True)
+class Citation:
+    """A passage that has the words of an answer. It is where to check the answer, and no proof that it is right."""
+
+    name: str | None
+    part: int
+    quote: str
+    """The sentence that is closest to the answer, exactly as the document has it."""
+    passage: Passage
+    """The passage around that sentence, with its page and heading."""
+    path: Path | None = field(default=None, compare=False)
+    """The pack's file."""
+
+
 def source_of_part(header: Header, index: int, path: Path | None) -> Source:
     pages, span = header.source.pages, header.parts[index].span
     first, last = (1, len(pages)) if span is None else (page_at(pages, span[0]), page_at(pages, span[1] - 1))

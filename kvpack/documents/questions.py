@@ -2,11 +2,13 @@
 
 import re
 import unicodedata
+from collections import Counter
+from collections.abc import Sequence
 
 import msgspec
 
 from kvpack.documents.reading import display_name, read_text
-from kvpack.errors import DocumentError
+from kvpack.errors import DocumentError, OptionError
 from kvpack.format.container import StrPath
 
 
@@ -18,9 +20,28 @@ class Question(msgspec.Struct, frozen=True):
     def is_answered_by(self, text: str) -> bool | None:
         """Whether text contains a gold answer, ignoring case, punctuation and articles. None if there is none."""
         golds = [gold for gold in map(_normalise, self.answers) if gold]
-        # The digit guards keep 4 from being found in 24.
-        patterns = (r"(?<!\d)" * gold[0].isdigit() + re.escape(gold) + r"(?!\d)" * gold[-1].isdigit() for gold in golds)
-        return any(re.search(pattern, _normalise(text)) for pattern in patterns) if golds else None
+        return any(re.search(_pattern(gold), _normalise(text)) for gold in golds) if golds else None
+
+    def f1(self, text: str) -> float:
+        """The F1 between the words of text and those of the closest gold answer, as SQuAD defines it."""
+        said, golds = Counter(_normalise(text).split()), [Counter(_normalise(each).split()) for each in self.answers]
+        return max((2 * (said & gold).total() / (said.total() + gold.total()) for gold in golds if gold), default=0.0)
+
+
+def check_gold(questions: Sequence[Question] | None) -> list[Question]:
+    has_gold = (isinstance(each, Question) and each.is_answered_by("") is not None for each in questions or ())
+    if not questions or not all(has_gold):
+        raise OptionError(
+            'Accuracy needs questions that each have a gold answer. Write {"question": "Who?", "answers": ["Idra"]} on '
+            "each line of a file, and name it with --questions."
+        )
+    return list(questions)
+
+
+def _pattern(gold: str) -> str:
+    """The guards keep 4 from being found in 24."""
+    before, after = r"(?<!\d)" if gold[0].isdigit() else "", r"(?!\d)" if gold[-1].isdigit() else ""
+    return before + re.escape(gold) + after
 
 
 def _normalise(text: str) -> str:

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 
 class StoredSlots(Protocol):
@@ -19,6 +19,15 @@ class StoredSlots(Protocol):
     def context(self, model: Any) -> Any: ...
 
 
+class Focus(NamedTuple):
+    """Characters of a part's text whose slots get more attention."""
+
+    start: int
+    end: int
+    gain: float
+    """What is added to those slots' logits. Where spans overlap, their gains add up."""
+
+
 @dataclass(frozen=True)
 class Segment:
     """Slots, or the tokens of a text to prefill. Either stands right behind the prefix, as if it were alone."""
@@ -26,6 +35,7 @@ class Segment:
     content: StoredSlots | tuple[int, ...]
     weight: float = 1.0
     """How much it counts beside the plan's other segments."""
+    focus: tuple[Focus, ...] = ()
 
     @property
     def num_tokens(self) -> int:

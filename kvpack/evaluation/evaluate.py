@@ -24,6 +24,7 @@ from kvpack.format.identity import check_identity
 from kvpack.matching.budget import slots_per_head
 from kvpack.packs.pack import Pack
 from kvpack.progress import Progress, silent
+from kvpack.retrieval.retriever import WORDS
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,7 @@ def _share_out(pack: Pack, asked: list[Question] | None, prompt: Prompt) -> dict
         return {index: list(map(Question, questions)) for index, questions in enumerate(probes)}
     shares: dict[int, list[Question]] = {}
     for entry in asked:
-        found = pack.search(entry.question, top_k=1) if len(texts) > 1 else []
+        found = pack.search(entry.question, top_k=1, retriever=WORDS) if len(texts) > 1 else []
         shares.setdefault(found[0].part if found else 0, []).append(entry)
     return shares
 

@@ -22,9 +22,10 @@ typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(4), may_alia
 // Keys and values that some heads of the batch read: a page, or one head's live tokens.
 typedef struct {
     const char *keys, *values;  // [num_slots, D]
-    const float *bias;          // [num_slots]
+    const float *bias;          // [num_biases, num_slots]
     const int64_t *readers;     // [num_readers], indices into the queries
     int64_t num_slots, num_readers;
+    int64_t num_biases;         // One for all readers, or one for each.
     int64_t first_result;       // Each reader has one result of G outputs.
 } Page;
 
@@ -71,6 +72,12 @@ static void attend_page(const Layer *layer, Page page, const float *q, float sca
             const float *own = q + (page.readers[(first + lane) / G] * G + (first + lane) % G) * D;
             for (int64_t d = 0; d < D; d++) scratch[d * LANES + lane] = own[d];
         }
+        // The logits start from the bias. The lanes past the last query get the first reader's.
+        for (int64_t slot = 0; slot < S; slot++) weights[slot] = (floats){0} + page.bias[slot];
+        for (int64_t lane = 0; lane < count && page.num_biases > 1; lane++) {
+            const float *bias = page.bias + (first + lane) / G * S;
+            for (int64_t slot = 0; slot < S; slot++) ((float *)weights)[slot * LANES + lane] = bias[slot];
+        }
 
         floats peak = (floats){0} + NEVER, total = {0};
         for (int64_t slot = 0; slot < S; slot += 8) {
@@ -85,9 +92,9 @@ static void attend_page(const Layer *layer, Page page, const float *q, float sca
                 for (int i = 0; i < 8; i++) sums[i] += queries[d + 1] * rows[i][d + 1];
             }
             for (int i = 0; i < 8; i++) {
-                const int64_t own = MIN(slot + i, S - 1);
-                weights[own] = sums[i] * scale + page.bias[own];
-                peak = choose(weights[own] > peak, weights[own], peak);
+                if (slot + i >= S) continue;
+                weights[slot + i] += sums[i] * scale;
+                peak = choose(weights[slot + i] > peak, weights[slot + i], peak);
             }
         }
         for (int64_t slot = 0; slot < S; slot++) total += weights[slot] = exponential(weights[slot] - peak);
@@ -169,7 +176,7 @@ int attend(const Layer *layer, const float *q, const float *page_q, const char *
 #pragma omp for schedule(dynamic) nowait
         for (int64_t head = 0; head < num_heads; head++) {
             const int64_t start = head * head_stride, result = layer->num_results + head;
-            const Page live = {keys + start, values + start, mask + head * num_live, &head, num_live, 1, result};
+            const Page live = {keys + start, values + start, mask + head * num_live, &head, num_live, 1, 1, result};
             attend_page(layer, live, q, scale, outputs, lses, scratch);
         }
 #pragma omp for schedule(dynamic, 2)

@@ -37,7 +37,7 @@ class NativeAttention:
 
     def __init__(self, paged: PagedAttention, group: int, head_size: int, dtype: torch.dtype) -> None:
         self._paged, self._function = paged, _compiled_function()  # The C structs point into the tensors of paged.
-        rows, num_results = [np.zeros((0, 7), np.int64)], 0
+        rows, num_results = [np.zeros((0, 8), np.int64)], 0
         for product in paged.products:
             (pages,) = product.members
             if pages.keys.dtype != dtype or pages.keys.shape[2] != head_size:
@@ -47,7 +47,8 @@ class NativeAttention:
                 each.data_ptr() + numbers * each.stride(0) * each.itemsize
                 for each in (pages.keys, pages.values, product.bias, readers)
             ]
-            counts = pages.keys.shape[1], readers.shape[1], num_results + numbers * readers.shape[1]
+            first_results = num_results + numbers * readers.shape[1]
+            counts = pages.keys.shape[1], readers.shape[1], product.bias.shape[1], first_results
             rows.append(np.stack(np.broadcast_arrays(*addresses, *counts), axis=1))
             num_results += readers.numel()
         self._pages, self._table, weights = np.concatenate(rows), paged.table.contiguous(), paged.log_weights

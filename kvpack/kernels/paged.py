@@ -30,6 +30,8 @@ class Read(NamedTuple):
     pages: Pages
     log_weight: float | None = None
     """Its share among the row's joined parts. Without one, its mass simply adds to all the rest."""
+    gains: Tensor | None = None
+    """What this row adds to each slot's logit, looked up by the slot's origin [positions]."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,7 @@ class Product:
 
     members: list[Pages]
     queries: Tensor  # [pages × R], which of the batch's heads each page is read by
-    bias: Tensor  # [pages, 1, W]
+    bias: Tensor  # [pages, 1, W], or [pages, R, W] where readers have gains of their own
 
     def joined(self, name: str) -> Tensor:
         """Several packs are copied together anew each time, so that their slots stay in memory once."""
@@ -78,7 +80,8 @@ class PagedAttention:
                 table[own_rows, :, numbers] = np.where(steps < counts[:, None], results, -1)
                 num_results += len(pages.keys) * num_readers
             index = torch.from_numpy(np.concatenate(queries).ravel()).to(device)
-            self.products.append(Product(group, index, torch.cat([pages.bias for pages in group])))
+            gains = [[rows[row][number].gains for row, number in readers[pages]] for pages in group]
+            self.products.append(Product(group, index, _biases(group, gains, num_readers)))
 
         # The live tokens' results follow those of the pages. The table is padded with one more, which has no mass.
         table[:, :, width, 0] = num_results + np.arange(len(rows) * num_heads).reshape(len(rows), num_heads)
@@ -104,6 +107,7 @@ class PagedAttention:
         scale: float = 1.0,
         softcap: float | None = None,
         first_seen: Tensor | None = None,
+        is_decoding: bool = False,
     ) -> tuple[Tensor, Tensor]:
         """Go on with the attention that began on the live tokens [B × H, Q, ...].
 
@@ -115,6 +119,8 @@ class PagedAttention:
         outputs, lses = [], []
         for product in self.products:
             num_pages, bias = len(product.bias), product.bias
+            if bias.shape[1] > 1:
+                bias = bias[:, :, None].expand(-1, -1, num_queries, -1).flatten(1, 2)
             if first_seen is not None:
                 first = first_seen.index_select(0, product.queries).view(num_pages, -1, 1)
                 bias = torch.where(product.joined("origins") < first, NEVER, bias)
@@ -122,9 +128,11 @@ class PagedAttention:
             output, lse = attend(own, product.joined("keys"), product.joined("values"), bias, softcap, scale)
             outputs.append(output.reshape(-1, head_size))
             lses.append(lse.reshape(-1))
-        if self._bags is None or self._bags.num_queries != num_queries:
-            self._bags = _Bags.of(self.table, num_queries, head_size)
         bags = self._bags
+        if bags is None or bags.num_queries != num_queries:
+            bags = _Bags.of(self.table, num_queries, head_size)
+        if is_decoding:  # The next step needs the same. Those of a whole question are large, and are needed once.
+            self._bags = bags
         logits = torch.cat([*lses, live.lse.reshape(-1), bags.no_mass]).take(bags.results)
         if self._blend is not None:
             logits = self._blend.apply(logits)
@@ -133,6 +141,25 @@ class PagedAttention:
         weights = logits.softmax(dim=-1).view(-1)
         output = torch.embedding_bag(results, bags.results.view(-1), bags.starts, per_sample_weights=weights)[0]
         return output.view(-1, num_queries, head_size), logits
+
+
+def _biases(group: list[Pages], gains: list[list[Tensor | None]], num_readers: int) -> Tensor:
+    """The bias of a product's pages. gains has those of each reader, for each member of the group."""
+    if all(own is None for each in gains for own in each):
+        return torch.cat([pages.bias for pages in group])
+    if all(own is each[0] for each in gains for own in each):  # Beams and probes share their question's gains.
+        gains, num_readers = [each[:1] for each in gains], 1
+    biases = []
+    for pages, each in zip(group, gains, strict=True):
+        table = torch.zeros(num_readers, max((len(own) for own in each if own is not None), default=0))
+        for seat, own in enumerate(each):
+            if own is not None:
+                table[seat] = own
+        if table.numel():
+            biases.append(pages.bias + table.to(pages.bias.device)[:, pages.origins[:, 0]].transpose(0, 1))
+        else:
+            biases.append(pages.bias.expand(-1, num_readers, -1))
+    return torch.cat(biases).contiguous()
 
 
 class _Bags(NamedTuple):

@@ -4,11 +4,15 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
 from kvpack.asking.choosing import PartSource
-from kvpack.asking.options import Answering, Reading, check_top_k
-from kvpack.checks import check_text
+from kvpack.asking.finding import search_parts
+from kvpack.asking.messages import checked
+from kvpack.asking.options import Answering, Options, Reading
+from kvpack.asking.routing import Router
 from kvpack.documents.passages import Source
 from kvpack.engines.models import locate_model
 from kvpack.progress import Progress, silent
+from kvpack.retrieval.filters import Where
+from kvpack.retrieval.retriever import Retriever
 
 if TYPE_CHECKING:
     from kvpack.asking.answers import Answer
@@ -42,11 +46,17 @@ class Reader:
 
         return load_model(name, revision=revision, adapter=adapter, device=device, dtype=dtype, progress=progress)
 
-    def search(self, query: str, *, top_k: int = 5) -> list[Source]:
-        """The parts that match the query best, the best first. This needs no model."""
-        check_text(query, "The query")
-        check_top_k(top_k)
-        return [choice.source for choice in self.part_source.search(query, top_k)]
+    def search(
+        self, query: str, *, top_k: int = 5, where: Where | None = None, retriever: str | Retriever | None = None
+    ) -> list[Source]:
+        """The parts that match the query best, the best first. This needs no language model."""
+        return search_parts(self.part_source, query, Options(top_k=top_k, where=where, retriever=retriever))
+
+    def declines(self, question: str | None = None, **options: Unpack[Reading]) -> bool:
+        """Whether asking would end in "no_match". This needs no language model."""
+        checked_options = Options(**options)
+        messages = checked(checked_options.messages, question)
+        return not Router(self.part_source, checked_options).route(messages).choices
 
     def ask(self, model: Any, tokenizer: Any, question: str | None = None, **options: Unpack[Answering]) -> "Answer":
         """See Session.ask."""

@@ -6,21 +6,24 @@ import os
 import shutil
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 import msgspec
 
-from kvpack.documents.passages import Source
 from kvpack.errors import PackError
 from kvpack.format.container import Stamp, list_tensor_files, may_be_pack, stamp_of
 from kvpack.format.header import ModelIdentity
 from kvpack.format.text import read_texts
 from kvpack.progress import Progress
+from kvpack.retrieval.filters import fields_of
 from kvpack.retrieval.index import Index, Writer
+from kvpack.retrieval.search import Found, search
 
-INDEX_FOLDER = Path(".kvpack", "index-2")  # The number changes with the way that text is indexed.
+CACHE_FOLDER = ".kvpack"
+INDEX_FOLDER = Path(CACHE_FOLDER, "index-3")  # The number changes with the way that text is indexed.
 # A folder that changed this lately may change again within one tick of its clock, and so is not yet trusted.
 _SETTLING_NANOSECONDS = 50_000_000
 # Up to this many files are all looked at before each search. Of more, only their folders and the files that are found.
@@ -37,6 +40,9 @@ class Entry(msgspec.Struct, array_like=True):
     problem: str | None = None
     model_key: str = ""
     """Equal for packs whose headers describe their model alike."""
+    name: str | None = None
+    title: str | None = None
+    fields: dict[str, Any] = {}
 
 
 class Catalogue:
@@ -63,20 +69,31 @@ class Catalogue:
             self._refresh()
             return dict(self._unreadable)
 
-    def search(self, query: str, count: int) -> list[Source]:
+    def path_of(self, key: str) -> Path:
+        with self._lock:
+            if key not in self._paths:
+                raise PackError("A pack was removed while it was being asked. Ask again.")
+            return Path(self._paths[key])
+
+    def search(self, query: str, count: int, by_meaning: bool, keys: Collection[str] | None) -> list[Found]:
+        def find() -> list[Found]:
+            return search(self._refresh(), query, count, by_meaning=by_meaning, keys=keys, progress=self._progress)
+
         with self._lock:
             try:
-                found = self._refresh().search(query, count)
+                found = find()
                 # Copying over a pack does not touch its folder, and another process may have added to the index.
-                is_stale = any(key not in self._paths or self._has_changed(key) for key, _ in found)
+                is_stale = any(each.key not in self._paths or self._has_changed(each.key) for each in found)
             except ValueError:
                 self._discard()
                 is_stale = True
             if is_stale:
                 self._folders.clear()
-                found = self._refresh().search(query, count)
+                found = find()
             return [
-                dataclasses.replace(source, path=Path(self._paths[key])) for key, source in found if key in self._paths
+                each._replace(source=dataclasses.replace(each.source, path=Path(self._paths[each.key])))
+                for each in found
+                if each.key in self._paths
             ]
 
     def _has_changed(self, key: str) -> bool:
@@ -107,7 +124,7 @@ class Catalogue:
                 home.mkdir(parents=True, exist_ok=True)
                 for older in set(home.parent.glob("index-*")) - {home}:  # It would keep the text of deleted packs.
                     shutil.rmtree(older, ignore_errors=True)
-            self._index = Index(home)
+            self._index = Index(home, home and home.with_name("vectors"))
             self._read_entries(self._index)
         folders, stamps = self._scan()
         if stamps != {key: entry.stamp for key, entry in self._entries.items()}:
@@ -173,7 +190,8 @@ class Catalogue:
             return Entry(key, stamp)
         for index, text in enumerate(texts):
             writer.add(key, header, index, text)
-        return Entry(key, stamp, len(texts), model_key=_model_key(header.model))
+        labels = header.source.name, header.source.title, fields_of(header, texts[0])
+        return Entry(key, stamp, len(texts), None, _model_key(header.model), *labels)
 
     def _read_entries(self, index: Index) -> None:
         self._entries = {entry.key: entry for entry in map(msgspec.json.Decoder(Entry).decode, index.notes())}

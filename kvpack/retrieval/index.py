@@ -1,44 +1,34 @@
-"""Rank parts by BM25 over their passages, with tantivy."""
+"""Find passages by their words, with BM25 from tantivy, and by their meaning, with embeddings."""
 
-import re
-import unicodedata
+import math
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
+import numpy as np
 import tantivy
+from numpy.typing import NDArray
 
 from kvpack.documents.passages import Passage, Source, passages_of, source_of_part
 from kvpack.format.header import Header, SourceInfo
+from kvpack.progress import Progress, silent
+from kvpack.retrieval import models
+from kvpack.retrieval.vectors import Vectors, digest_of
+from kvpack.retrieval.words import ANALYZER, spaced, words_of
 
 MAX_QUERY_WORDS = 4096  # Of those that the index has. Beyond that the commonest, which count least, are left out.
-PASSAGES_PER_PART = 3
-# What a part's second-best passage adds to the score of its best.
-SECOND_PASSAGE = 0.2
 _SEAL = "seal.json"  # tantivy does not check its files as it opens them, and panics on a broken one.
 
-# Scripts without spaces are searched by pairs of characters. Han is also searched by single ones.
-_UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\uf900-\ufaff]+")
-_FILLERS = """a about all also am an and any are as at be been being but by can could did do does for from had has have
-he her him his how i if in into is it its many me much my of on or our s she should so some t tell than that the their
-them then there these they this those to us was we were what when where which who whom whose why will with would you
-your 的 了 是 在 有 和 什 么 什么 哪 哪个 哪些 谁 多少 吗 呢 是什"""
-_ANALYZER = (
-    tantivy.TextAnalyzerBuilder(tantivy.Tokenizer.regex(r"[\p{L}\p{M}\p{N}]+"))
-    .filter(tantivy.Filter.lowercase())
-    .filter(tantivy.Filter.custom_stopword(_FILLERS.split()))
-    .filter(tantivy.Filter.ascii_fold())
-    .filter(tantivy.Filter.stemmer("english"))
-    .build()
-)
 _SCHEMA = (
     tantivy.SchemaBuilder()
     .add_text_field("key", tokenizer_name="raw", index_option="basic")
     .add_text_field("words", tokenizer_name="words", index_option="freq")
     .add_bytes_field("found", stored=True)
+    .add_integer_field("digest", fast=True)
+    .add_integer_field("key_digest", fast=True)
     .add_boolean_field("is_note", indexed=True)
     .add_bytes_field("note", stored=True)
     .build()
@@ -53,6 +43,32 @@ class _Found(msgspec.Struct, array_like=True):
     pages: tuple[int, ...]
     fields: dict[str, Any]
     passage: Passage
+    context: str
+
+
+class Hit(NamedTuple):
+    """A passage that a search found."""
+
+    key: str
+    source: Source
+    """Its part, without a score."""
+    passage: Passage
+    text: str
+    """The passage below its title and headings, as it was indexed."""
+    score: float
+
+    @property
+    def part(self) -> tuple[str, int]:
+        return self.key, self.source.part
+
+
+class _Table(NamedTuple):
+    """All the passages of one state of the index, a row each."""
+
+    searcher: tantivy.Searcher
+    addresses: list[tantivy.DocAddress]
+    key_digests: NDArray[np.int64]
+    vectors: NDArray[np.float32]
 
 
 class Writer:
@@ -68,8 +84,10 @@ class Writer:
     def add_passages(self, key: str, source: Source, passages: Iterable[tuple[Passage, str]]) -> None:
         labels = source.name, source.part, source.num_parts, source.pages, source.fields
         for passage, context in passages:
-            entry = tantivy.Document(key=key, words=_spaced(f"{context}\n{passage.text}"))
-            entry.add_bytes("found", msgspec.json.encode(_Found(key, *labels, passage)))
+            entry = tantivy.Document(key=key, words=spaced(text := _indexed(passage, context)))
+            entry.add_bytes("found", msgspec.json.encode(_Found(key, *labels, passage, context)))
+            entry.add_integer("digest", digest_of(text))
+            entry.add_integer("key_digest", digest_of(key))
             self._writer.add_document(entry)
 
     def note(self, key: str, note: bytes) -> None:
@@ -86,14 +104,15 @@ class Writer:
 class Index:
     """A search index, in a folder or in memory. Its failures are ValueError or OSError."""
 
-    def __init__(self, folder: Path | None = None) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path | None = None, vectors_file: Path | None = None) -> None:
+        self._folder, self._vectors = folder, Vectors(vectors_file)
+        self._table: _Table | None = None
         if folder is not None and (folder / _SEAL).exists():
             sealed = msgspec.json.decode((folder / _SEAL).read_bytes(), type=dict[str, tuple[int, int]])
             if any(sealed.get(name, stamp) != stamp for name, stamp in _segments(folder).items()):
                 raise ValueError("A file of the index has been changed.")
         self._index = tantivy.Index(_SCHEMA, None if folder is None else str(folder))
-        self._index.register_tokenizer("words", _ANALYZER)
+        self._index.register_tokenizer("words", ANALYZER)
         self._index.config_reader("manual")
 
     @contextmanager
@@ -101,6 +120,7 @@ class Index:
         """All that is written takes effect at the end, or not at all. One process can write at a time."""
         writer = self._index.writer(heap_size=64_000_000, num_threads=1)
         try:
+            self._table = None
             self._index.reload()
             yield Writer(writer)
             writer.commit()
@@ -118,24 +138,73 @@ class Index:
         hits = searcher.search(query, limit=searcher.num_docs + 1).hits
         return (searcher.doc(address)["note"][0] for _, address in hits)
 
-    def search(self, query: str, count: int) -> Sequence[tuple[str, Source]]:
-        """The best parts, each with its pack's key. The query is only ever words: it has no syntax."""
-        searcher, limit = self._index.searcher(), 10 * count + 30
-        counts = {word: searcher.doc_freq("words", word) for word in dict.fromkeys(_ANALYZER.analyze(_spaced(query)))}
+    def by_words(self, query: str, num_parts: int, keys: Collection[str] | None = None) -> list[Hit]:
+        """The best passages, enough to name so many parts. The query is only ever words: it has no syntax."""
+        searcher, limit = self._index.searcher(), _pool(num_parts)
+        counts = {word: searcher.doc_freq("words", word) for word in dict.fromkeys(words_of(query))}
         words = sorted(filter(counts.get, counts), key=counts.__getitem__)[:MAX_QUERY_WORDS]
         terms = [(tantivy.Occur.Should, tantivy.Query.term_query(_SCHEMA, "words", word, "freq")) for word in words]
-        parts: dict[tuple[str, int], list[tuple[float, _Found]]] = {}
+        wanted = tantivy.Query.boolean_query(terms)
+        if keys is not None:
+            among = tantivy.Query.const_score_query(tantivy.Query.term_set_query(_SCHEMA, "key", list(keys)), 0.0)
+            wanted = tantivy.Query.boolean_query([(tantivy.Occur.Must, wanted), (tantivy.Occur.Must, among)])
         while terms:
-            hits = searcher.search(tantivy.Query.boolean_query(terms), min(limit, searcher.num_docs + 1), False).hits
-            parts.clear()
-            for score, address in hits:
-                found = msgspec.json.decode(searcher.doc(address)["found"][0], type=_Found)
-                parts.setdefault((found.key, found.part), []).append((score, found))
-            if len(parts) >= count or len(hits) < limit:
-                break
+            found = searcher.search(wanted, min(limit, searcher.num_docs + 1), False).hits
+            hits = [_hit(searcher, address, score) for score, address in found]
+            if len({hit.part for hit in hits}) >= num_parts or len(hits) < limit:
+                return hits
             limit *= 4  # A few long parts had all the best passages.
-        ranked = [(key, _scored(passages)) for (key, _), passages in sorted(parts.items())]
-        return sorted(ranked, key=lambda entry: -(entry[1].score or 0))[:count]
+        return []
+
+    def by_meaning(self, query: str, num_parts: int, keys: Collection[str] | None = None) -> list[Hit]:
+        """The same by the cosine between embeddings."""
+        table, limit = self.embed_passages(), _pool(num_parts)
+        if not table.addresses:
+            return []
+        # Unlike @, einsum starts no threads of numpy's own, which would spin beside torch's for a while after.
+        cosines, rows = np.einsum("pd,d->p", table.vectors, models.embed_query(query)), np.arange(len(table.addresses))
+        if keys is not None:
+            rows = rows[np.isin(table.key_digests, list(map(digest_of, keys)))]
+        rows = rows[np.argsort(-cosines[rows], kind="stable")]
+        while True:
+            hits = [_hit(table.searcher, table.addresses[row], float(cosines[row])) for row in rows[:limit]]
+            if len({hit.part for hit in hits}) >= num_parts or len(hits) < limit:
+                return hits
+            limit *= 4
+
+    def embed_passages(self, progress: Progress = silent) -> _Table:
+        """Give every passage its vector, if that has not been done since the index last changed."""
+        if self._table is None:
+            searcher = self._index.searcher()
+            found = searcher.search(tantivy.Query.exists_query("digest"), searcher.num_docs + 1, False).hits
+            addresses = [address for _, address in found]
+            digests: Any = searcher.fast_field_values("digest", addresses)
+            vectors = self._vectors.of(digests, lambda row: _hit(searcher, addresses[row], 0).text, progress)
+            key_digests = np.array(searcher.fast_field_values("key_digest", addresses), dtype=np.int64)
+            self._table = _Table(searcher, addresses, key_digests, vectors)
+        return self._table
+
+    def coverage(self, query: str, text: str) -> float:
+        """The share of the query's words that the text has. Rare words count for more, and unknown ones most."""
+        searcher, own = self._index.searcher(), set(words_of(text))
+        weights = {
+            word: math.log1p(searcher.num_docs / (searcher.doc_freq("words", word) + 0.5)) for word in words_of(query)
+        }
+        return sum(weight for word, weight in weights.items() if word in own) / (sum(weights.values()) or 1)
+
+
+def _pool(num_parts: int) -> int:
+    return 10 * num_parts + 30
+
+
+def _indexed(passage: Passage, context: str) -> str:
+    return f"{context}\n{passage.text}".lstrip()
+
+
+def _hit(searcher: tantivy.Searcher, address: tantivy.DocAddress, score: float) -> Hit:
+    found = msgspec.json.decode(searcher.doc(address)["found"][0], type=_Found)
+    source = Source(found.name, found.part, found.num_parts, found.pages, found.fields)
+    return Hit(found.key, source, found.passage, _indexed(found.passage, found.context), score)
 
 
 def _segments(folder: Path) -> dict[str, tuple[int, int]]:
@@ -154,20 +223,3 @@ def index_texts(texts: Sequence[str]) -> Index:
         for number, text in enumerate(texts):
             writer.add_passages(str(number), Source(None, 0), passages_of(text, None, unnamed))
     return index
-
-
-def _scored(passages: list[tuple[float, _Found]]) -> Source:
-    scores, founds = zip(*passages[:PASSAGES_PER_PART], strict=True)
-    score = scores[0] + SECOND_PASSAGE * sum(scores[1:2])
-    best = founds[0]
-    labels = best.name, best.part, best.num_parts, best.pages, best.fields
-    return Source(*labels, score=score, passages=tuple(found.passage for found in founds))
-
-
-def _spaced(text: str) -> str:
-    def pieces(match: re.Match[str]) -> str:
-        run = match[0]
-        singles = [character for character in run if len(run) == 1 or "\u3400" <= character <= "\u9fff"]
-        return f" {' '.join([*singles, *map(str.__add__, run, run[1:])])} "
-
-    return _UNSPACED.sub(pieces, unicodedata.normalize("NFKC", text))

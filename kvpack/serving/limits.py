@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from kvpack.checks import check_count
 
+DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 8000
 MAX_BODY_BYTES = 1_000_000
 BODY_SECONDS = 30
 MAX_STOP_TEXTS = 16

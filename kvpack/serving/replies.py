@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from kvpack.asking.answers import Answer
+from kvpack.documents.passages import Citation, Source
 from kvpack.errors import GenerationError, KvpackError, ModelError, OptionError
 from kvpack.serving.names import Names
 from kvpack.serving.requests import Completion, RefusalError
@@ -21,15 +22,12 @@ class Reply:
     def __init__(self, completion: Completion, start: Start, names: Names) -> None:
         self._completion, self._start = completion, start
         self._labels = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": completion.model}
-        self._sources = []
-        for source in start.sources:
-            fields = dataclasses.asdict(source)
-            self._sources.append({"model": names.name_of(fields.pop("path")), **fields})
+        self._names, self._sources = names, [_labelled(source, names) for source in start.sources]
 
     def whole(self, answer: Answer) -> Json:
         message = {"role": "assistant", "content": answer.text, "refusal": None}
         choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": _finish_reason(answer)}
-        extras = {"usage": self._usage(answer), "sources": self._sources}
+        extras = {"usage": self._usage(answer), "sources": self._sources, **self._grounds(answer)}
         return {**self._labels, "object": "chat.completion", "choices": [choice], **extras}
 
     def opening(self) -> bytes:
@@ -40,7 +38,7 @@ class Reply:
 
     def closing(self, answer: Answer) -> bytes:
         usage = self._chunk(None, usage=self._usage(answer)) if self._completion.streams_usage else b""
-        return self._chunk({}, _finish_reason(answer)) + usage + b"data: [DONE]\n\n"
+        return self._chunk({}, _finish_reason(answer), **self._grounds(answer)) + usage + b"data: [DONE]\n\n"
 
     def _chunk(self, delta: Json | None, finish_reason: str | None = None, **extras: Any) -> bytes:
         choices = (
@@ -48,6 +46,11 @@ class Reply:
         )
         usage = {"usage": None} if self._completion.streams_usage else {}
         return event({**self._labels, "object": "chat.completion.chunk", "choices": choices, **usage, **extras})
+
+    def _grounds(self, answer: Answer) -> Json:
+        """The protocol's finish_reason cannot be "no_match": typed clients refuse a value that they don't know."""
+        citations = [_labelled(citation, self._names) for citation in answer.citations]
+        return {"citations": citations, "no_match": answer.finish_reason == "no_match"}
 
     def _usage(self, answer: Answer) -> Json:
         prompt, written = self._start.num_cached + self._start.num_read, len(answer.token_ids)
@@ -57,6 +60,11 @@ class Reply:
             "total_tokens": prompt + written,
             "prompt_tokens_details": {"cached_tokens": self._start.num_cached},
         }
+
+
+def _labelled(found: Source | Citation, names: Names) -> Json:
+    fields = dataclasses.asdict(found)
+    return {"model": names.name_of(fields.pop("path")), **fields}
 
 
 def _finish_reason(answer: Answer) -> str:

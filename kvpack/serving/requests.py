@@ -74,6 +74,9 @@ class _Body(Struct):
     quote: bool = False
     exact: bool = False
     all_parts: bool = False
+    focus: bool = True
+    where: dict[str, Any] | None = None
+    retriever: Literal["hybrid", "words"] | None = None
     stream: bool = False
     stream_options: _StreamOptions | None = None
 
@@ -99,7 +102,8 @@ def read_request(data: bytes, limits: Limits) -> Completion:
     usual_temperature = 1.0 if body.top_p < 1 else 0.0
     options = Options(
         messages=checked([_plain(message) for message in body.messages], None),
-        **{name: getattr(body, name) for name in ("top_k", "parts", "quote", "exact", "all_parts")},
+        **{name: getattr(body, name) for name in ("top_k", "parts", "quote", "exact", "all_parts", "focus", "where")},
+        retriever=body.retriever,
         max_new_tokens=length,
         temperature=usual_temperature if body.temperature is None else body.temperature,
         top_p=body.top_p,

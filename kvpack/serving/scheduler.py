@@ -27,6 +27,7 @@ from kvpack.engines.transformers.decoding import Batch, Turn
 from kvpack.engines.transformers.engine import Engine
 from kvpack.errors import KvpackError
 from kvpack.packs.library import Library
+from kvpack.retrieval.retriever import Retriever
 from kvpack.serving.limits import Limits
 from kvpack.serving.metrics import Metrics
 from kvpack.serving.names import LIBRARY, Names
@@ -64,7 +65,10 @@ class _Planned:
 
 
 class Scheduler:
-    def __init__(self, library: Library, names: Names, engine: Engine, limits: Limits) -> None:
+    def __init__(
+        self, library: Library, names: Names, engine: Engine, limits: Limits, retriever: str | Retriever | None = None
+    ) -> None:
+        self._retriever = retriever
         self._library, self._names, self._engine, self._limits = library, names, engine, limits
         self._cache, self._changed = library.part_source.cache, threading.Condition()
         self._jobs: set[Job] = set()  # All that hold a place. A job that is not here has ended, or been abandoned.
@@ -125,7 +129,8 @@ class Scheduler:
             if job not in self._jobs or self._is_closed:
                 raise CancelledError
 
-        name, options = job.completion.model, dataclasses.replace(job.completion.options, progress=stop_if_abandoned)
+        name, asked = job.completion.model, job.completion.options
+        options = dataclasses.replace(asked, retriever=asked.retriever or self._retriever, progress=stop_if_abandoned)
         documents = self._library if name == LIBRARY else self._library.load(self._names.path_of(name))
         planner = Planner(documents.part_source, self._engine, options)
         request = planner.request(None)
@@ -134,9 +139,7 @@ class Scheduler:
                 job.post(event)
             self._end(job, NO_MATCH)
             return None
-        plan = planner.plan(
-            Request(request.conversation, request.choices[:1]) if planner.combines(request) else request
-        )
+        plan = planner.plan(request.of_one(request.choices[0]) if request.combines else request)
         room, most = self._engine.room(plan), self._limits.max_prompt_tokens
         if len(plan.turn) > min(room, most):
             message = f"The messages have {len(plan.turn):,} tokens, and {min(room, most):,} may follow this document."
@@ -189,7 +192,7 @@ class Scheduler:
             if not (has_place and self._planned and self._cache.reserve(self._planned[0].sizes)):
                 return False
             self._admitted.add(planned := self._planned.popleft())
-        if all(key in self._cache for key in planned.sizes) and not planned.planner.combines(planned.request):
+        if all(key in self._cache for key in planned.sizes) and not planned.request.combines:
             self._load(planned)
         else:
             threading.Thread(target=self._load, args=(planned,), name="kvpack-loading").start()
@@ -199,10 +202,10 @@ class Scheduler:
         planner, request = planned.planner, planned.request
         outcome: AnswerWriter | Exception
         try:
-            if planner.combines(request):
+            if request.combines:
                 (planned.plan,) = planner.plans([request])
             (context,) = self._engine.contexts([planned.plan])
-            outcome = AnswerWriter(self._engine, context, planned.plan.turn, planner.options, request.sources)
+            outcome = planner.writer(request, context, planned.plan.turn)
         except Exception as error:
             outcome = error
         with self._changed:

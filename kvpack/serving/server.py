@@ -18,12 +18,12 @@ from kvpack.format.header import ModelIdentity
 from kvpack.format.identity import check_identity, difference
 from kvpack.packs.library import Library
 from kvpack.progress import Progress, silent
-from kvpack.serving.limits import Limits
+from kvpack.retrieval.retriever import Retriever, chosen_retriever
+from kvpack.serving.limits import DEFAULT_HOST, DEFAULT_PORT, Limits
 
 if TYPE_CHECKING:
     from kvpack.serving.scheduler import Scheduler
 
-DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 8000
 _LOCAL_NAMES = {"localhost", "127.0.0.1", "::1", "host.docker.internal"}
 
 
@@ -39,6 +39,7 @@ def serve(
     max_queue: int = Limits.max_queue,
     max_prompt_tokens: int = Limits.max_prompt_tokens,
     max_new_tokens: int = Limits.max_new_tokens,
+    retriever: str | Retriever | None = None,
     model: str | None = None,
     revision: str | None = None,
     adapter: str | None = None,
@@ -51,10 +52,11 @@ def serve(
     """Serve a folder of packs, or one, until SIGTERM or Ctrl-C. Requests that it has taken are then finished.
 
     on_ready is given the base URL for clients. Port 0 takes any free one. Before that, on_warning hears of the packs
-    that will not answer.
+    that will not answer. retriever is for the requests that name none.
     """
     require_extra("serve", "Serving")
     limits = Limits(max_batch, max_queue, max_prompt_tokens, max_new_tokens)
+    retriever = chosen_retriever(retriever)
     if api_key is not None and (no_auth or not api_key.strip()):
         raise OptionError("Give an API key that is not empty, or --no-auth, and not both.")
     with ExitStack() as stack:
@@ -85,9 +87,11 @@ def serve(
         engine = Engine(*loaded)
         _check_models(library, engine.identity, on_warning)
         favour_batches(loaded[0])
+        if not isinstance(retriever, Retriever):
+            library.search("A first search loads the search models and embeds the passages.", retriever=retriever)
         library.part_source.cache.max_bytes = max_memory or engine.free_bytes() // 2
         names = Names(library, Path(packs))
-        scheduler = Scheduler(library, names, engine, limits)
+        scheduler = Scheduler(library, names, engine, limits, retriever)
         address, port = listener.getsockname()[:2]
         hosts = None if api_key or no_auth else {*_LOCAL_NAMES, host.lower(), address}
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"

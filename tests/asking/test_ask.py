@@ -11,7 +11,7 @@ from tests.tiny import QUESTIONS
 def test_ask_equals_generate(pack, model, tokenizer):
     inputs = pack.prepare(model, tokenizer, QUESTIONS[0])
     tokens = model.generate(**inputs, max_new_tokens=20)[0, inputs["input_ids"].shape[1] :].tolist()
-    answer = pack.ask(model, tokenizer, QUESTIONS[0], max_new_tokens=20)
+    answer = pack.ask(model, tokenizer, QUESTIONS[0], max_new_tokens=20, focus=False)
     assert answer == kvpack.Answer(
         tokenizer.decode(tokens, skip_special_tokens=True), (kvpack.Source("ferry.txt", 0),), "length", tuple(tokens)
     )

@@ -13,7 +13,7 @@ OTHER = "The Brack tram runs every quarter of an hour. Its driver is Osk."
 
 
 def talk(reader, model, tokenizer, exchanges=EXCHANGES, **options):
-    chat = reader.chat(model, tokenizer, effort="fast", **options)
+    chat = reader.chat(model, tokenizer, effort="fast", focus=False, **options)
     for exchange in exchanges:
         chat.add(*exchange)
     return chat
@@ -21,7 +21,7 @@ def talk(reader, model, tokenizer, exchanges=EXCHANGES, **options):
 
 @torch.no_grad()
 def logits_of(chat, question=QUESTIONS[0]):
-    (documents, turn), model = chat._open(*chat._request(question, {})), chat._engine.model
+    (documents, turn), model = chat._open(*chat._request(question, {"focus": False})), chat._engine.model
     return model(**inputs_for(model, chat._history.behind(documents), [turn])).logits[0, -1]
 
 

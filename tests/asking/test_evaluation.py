@@ -62,3 +62,20 @@ def test_a_sweep_studies_once_and_measures_the_packs_that_build_makes(pack, mode
 def test_another_model_is_refused(pack, tokenizer):
     with pytest.raises(kvpack.ModelMismatchError):
         kvpack.evaluate(tiny_model(seed=1), tokenizer, pack)
+
+
+def test_ordinary_rag_is_the_stock_model_on_the_best_passages_with_the_best_last(model, stock, tokenizer):
+    texts = ["The captain is Idra.", "A captain and a cook sail, among many other sailors.", "Fog."]
+    packs = kvpack.compose([kvpack.build(model, tokenizer, text, ratio=1, effort="fast") for text in texts])
+    questions = [kvpack.Question(question, ("Idra",)) for question in ("Who is the captain?", "Fog?")]
+    _, one, two = kvpack.compare_with_rag(kvpack.Session(packs, model, tokenizer), questions, passages=[1, 2])
+    cases = [(one, 0, texts[0]), (two, 0, f"{texts[1]}\n\n{texts[0]}"), (two, 1, texts[2])]
+    for way, row, context in cases:
+        turn = [{"role": "user", "content": f"{context}\n\n{questions[row].question}"}]
+        inputs = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt")
+        written = stock.generate(**inputs, max_new_tokens=32)[0, inputs["input_ids"].shape[1] :]
+        assert way.answers[row] == tokenizer.decode(written, skip_special_tokens=True)
+
+
+def test_f1_is_that_of_the_closest_gold_answer():
+    assert kvpack.Question("Who?", ("Osk", "the captain Idra Vell")).f1("Idra Vell, I think.") == pytest.approx(4 / 7)

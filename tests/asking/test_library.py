@@ -122,7 +122,7 @@ def test_a_library_answers_as_the_right_pack_does_and_names_it(folder, packs, mo
     assert "".join(library.stream(model, tokenizer, questions[1])) == nothing.text
     with pytest.raises(kvpack.NoMatchError):
         library.prepare(model, tokenizer, questions)
-    batch = model.generate(**library.prepare(model, tokenizer, questions[::2]), max_new_tokens=8)
+    batch = model.generate(**library.prepare(model, tokenizer, questions[::2], focus=True), max_new_tokens=8)
     assert batch[:, -8:].tolist() == [list(oven.token_ids), list(captain.token_ids)]
     earlier = [{"role": "user", "content": questions[0]}, {"role": "assistant", "content": "Hale."}]
     assert library.ask(model, tokenizer, "Why?", messages=earlier, max_new_tokens=1).sources[0].name == "bakery"

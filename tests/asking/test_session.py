@@ -55,7 +55,9 @@ def test_it_loads_the_documents_own_model_and_shares_it(run, pack, monkeypatch):
             kvpack.Session(*arguments)
 
 
-@pytest.mark.parametrize("options", [{"top_k": 2}, {"quote": True}, {"exact": True}, {"all_parts": True}])
+@pytest.mark.parametrize(
+    "options", [{"top_k": 2}, {"quote": True}, {"exact": True}, {"all_parts": True}, {"focus": False}]
+)
 def test_every_option_gives_one_answer_in_every_way_of_asking(session, options, monkeypatch):
     model = session.model
     monkeypatch.setattr("kvpack.asking.combining.NOTE_TOKENS", 4)
@@ -64,7 +66,10 @@ def test_every_option_gives_one_answer_in_every_way_of_asking(session, options, 
     assert answer != session.ask(question, **SHORT)
     assert "".join(session.stream(question, **options, **SHORT)) == answer.text
     assert session.ask_many(["The anchor?", question], **options, **SHORT)[1] == answer
-    assert tuple(model.generate(**session.prepare(question, **options), **SHORT)[0, -6:].tolist()) == answer.token_ids
+    assert (
+        tuple(model.generate(**session.prepare(question, **{"focus": True} | options), **SHORT)[0, -6:].tolist())
+        == answer.token_ids
+    )
     chat = session.chat(**options)
     assert chat.ask(question, **SHORT) == session.chat().ask(question, **options, **SHORT) == answer
     assert chat.ask("And the anchor?", **SHORT).sources and chat.messages[0]["content"] == question

@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
@@ -34,6 +35,29 @@ def test_a_folder_from_forecast_to_answer(run, docs):
     for verb in ("search", "ask"):
         nothing = run(verb, "packs", "Any zeppelin?")
         assert (nothing.status, nothing.out) == (1, "") and "Nothing matched" in nothing.err
+
+
+def test_where_citations_and_accuracy_beside_rag(run, docs, monkeypatch):
+    Path("docs/oven.md").write_text("---\nteam: bakers\n---\nThe new oven burns gas.")
+    run("build", "docs", "-o", "packs", "--effort", "fast")
+    monkeypatch.setattr("kvpack.asking.streams.text_of", lambda *_: "In 1911.")
+    asked = run("ask", "packs", "When was the oven built?", "--where", "path=*.pdf", "--max-new-tokens", 1)
+    assert '[1] bakery.pdf, page 2, Oven: "It was built in 1911."' in asked.err and "oven.md" not in asked.err
+    (found,) = json.loads(run("search", "packs", "oven", "--where", "team=bakers", "--json").out)
+    assert found["name"] == "oven.md"
+    for mistake in (["--where", "team"], ["--where", "tema=bakers"], ["--retriever", "bm25"]):
+        assert run("ask", "packs", "Oven?", *mistake).status == 2
+
+    assert "gold answer" in run("eval", "packs").err
+    questions = [{"question": question, "answers": ["1911"]} for question in ("When was it built?", "Any zeppelin?")]
+    Path("q.jsonl").write_text("\n".join(map(json.dumps, questions)))
+    packs, *rag = json.loads(run("eval", "packs", "--questions", "q.jsonl", "--json").out)
+    assert (packs["accuracy"], packs["are_right"], [each["passages"] for each in rag]) == (
+        0.5,
+        [True, False],
+        [1, 3, 5],
+    )
+    assert re.search(r"RAG, 3 passages +0.0% .* 1 +0\n", run("eval", "packs", "--questions", "q.jsonl").out)
 
 
 def test_extract_prints_what_the_model_reads(run, docs):

@@ -38,4 +38,4 @@ def test_their_texts_and_labels_are_still_there():
 def test_a_program_written_against_the_first_release_prints_what_it_did(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(FROZEN / "program.py")
-    assert capsys.readouterr().out == "(256, 11, 202, 2)\n"
+    assert capsys.readouterr().out == "121 233 165 63\n121 233 165 63\n2\n219 184 25 25\n256 11 202 2\n"

@@ -9,6 +9,7 @@ import pytest
 
 import kvpack
 from kvpack.retrieval import index
+from kvpack.retrieval.search import search
 from tests.jobs.conftest import texts_in, write
 from tests.tiny import TEXT, tiny_model
 
@@ -210,8 +211,8 @@ def test_an_unreadable_subfolder_is_reported(run, monkeypatch):
 def test_a_long_question_keeps_its_subject(monkeypatch, most_words):
     monkeypatch.setattr(index, "MAX_QUERY_WORDS", most_words)
     filler = " ".join(f"word{number}" for number in range(600))
-    found = index.index_texts(["The zeppelin.", filler, filler]).search(f"Zeppelin: {filler}. The zeppelin?", 3)
-    assert "0" in [key for key, _ in found]
+    found = search(index.index_texts(["The zeppelin.", filler, filler]), f"Zeppelin: {filler}. The zeppelin?", 3)
+    assert "0" in [each.key for each in found]
 
 
 def test_a_looped_link_among_packs_is_named(run):

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -77,12 +78,17 @@ def test_rows_that_read_and_join_any_packs_equal_the_reference(counts, rows, sof
     packs = [random_slots(each, seed) for seed, each in enumerate(counts)]
     pages = [paginate(slots, 4, torch.float32) for slots in packs]
     q, k, v = randn(3, len(rows), 3, 5, 8, seed=9)
-    reads = [[Read(pages[pack], weight and math.log(weight)) for pack, weight in row.items()] for row in rows]
+    gains = [randn(13, seed=number) if number % 2 == 0 else None for number in range(len(rows))]
+    reads = [
+        [Read(pages[pack], weight and math.log(weight), own) for pack, weight in row.items()]
+        for row, own in zip(rows, gains, strict=True)
+    ]
     live = attend(*(each.flatten(0, 1) for each in (q, k, v)), softcap=softcap)
     output, logits = PagedAttention(reads, 3, q.device, False).attend(q.flatten(0, 1), live, softcap=softcap)
     expected = []
-    for row, own, keys, values in zip(rows, q, k, v, strict=True):
-        partials = {pack: reference.attend_slots(own, packs[pack], softcap) for pack in row}
+    for row, gain, own, keys, values in zip(rows, gains, q, k, v, strict=True):
+        seen = packs if gain is None else [replace(each, bias=each.bias + gain[each.origins]) for each in packs]
+        partials = {pack: reference.attend_slots(own, seen[pack], softcap) for pack in row}
         whole = reference.attend_slots(own, Slots.exact(keys, values), softcap)
         if joined := [pack for pack in row if row[pack]]:
             whole = merge(whole, reference.blend([partials[pack] for pack in joined], [row[pack] for pack in joined]))

@@ -46,7 +46,11 @@ def test_it_equals_torch_for_any_batch(counts, rows, group, num_live, size, dtyp
     packs, query = list(map(pages_of, counts)), random(len(rows), 2 * group, 1, size)
     keys, values = random(2, len(rows), 2, 25, size)[..., 3 : 3 + num_live, :]
     mask = torch.where(torch.arange(num_live) < num_live // 3, NEVER, 0.0).repeat(2 * len(rows), 1, 1)
-    reads = [[Read(packs[pack], weight and math.log(weight)) for pack, weight in row.items()] for row in rows]
+    gains = [random(80).float() if number % 2 else None for number in range(len(rows))]
+    reads = [
+        [Read(packs[pack], weight and math.log(weight), own) for pack, weight in row.items()]
+        for row, own in zip(rows, gains, strict=True)
+    ]
     paged, q = PagedAttention(reads, 2, CPU, False), query.view(-1, group, size).float()
     expected = paged.attend(q, attend(q, keys.flatten(0, 1), values.flatten(0, 1), mask, scale=0.9), scale=0.9)[0]
     actual = native.NativeAttention(paged, group, size, dtype).attend(query, None, keys, values, mask, 0.9)

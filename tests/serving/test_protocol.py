@@ -98,6 +98,7 @@ def test_clients_at_once_get_what_they_get_alone_from_packs_that_are_loaded_once
         ({"response_format": {"type": "json_object"}}, 400, "unsupported_parameter"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "unsupported_value"),
         *(({name: -1}, 400, "invalid_value") for name in ("temperature", "top_p", "max_tokens", "stop", "messages")),
+        *(({"where": where}, 400, "invalid_value") for where in ({"team": "hr"}, {"path": {}}, "hr")),
         ({"max_tokens": 10**6}, 400, "invalid_value"),
         ({"messages": [USER, {"role": "assistant", "content": "So"}]}, 400, "invalid_value"),
         ({"messages": [{"role": "tool", "content": "4"}]}, 400, "invalid_value"),
@@ -133,10 +134,30 @@ def test_other_routes_and_other_host_names(server):
         assert server.http.get("/v1/models", headers={"Host": host}).status_code == status
 
 
-@pytest.mark.parametrize("options", [{"top_k": 2}, {"quote": True}, {"exact": True}, {"all_parts": True}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"top_k": 2},
+        {"quote": True},
+        {"exact": True},
+        {"all_parts": True},
+        {"focus": False},
+        {"where": {"path": "city/"}},
+    ],
+)
 def test_kvpacks_own_options_answer_as_in_python(server, endless, options):
     question = "Does the tram or the ferry have a captain?"
     expected = kvpack.Library(server.folder).ask(*endless, question, max_new_tokens=12, **options)
     reply = server.ask("library", question, extra_body=options)
     assert reply.choices[0].message.content == expected.text
     assert [source["name"] for source in reply.sources] == [source.name for source in expected.sources]
+    assert [each["quote"] for each in reply.citations] == [each.quote for each in expected.citations]
+
+
+def test_a_reply_says_whether_nothing_matched(server):
+    assert server.ask("library", "Any zeppelin?").no_match and not server.ask("library", "Hello!").no_match
+    *_, last = server.ask("library", "Who is the captain?", stream=True, max_tokens=1)
+    assert (last.no_match, last.citations) == (
+        False,
+        server.ask("library", "Who is the captain?", max_tokens=1).citations,
+    )

@@ -1,12 +1,14 @@
 """What stands before the live tokens, ready to be attended to. It is read-only, and shared by all questions."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
+from kvpack.engines.plan import Focus
 from kvpack.engines.transformers.architecture import Architecture
 from kvpack.errors import GenerationError
 from kvpack.kernels.attention import Partial
@@ -50,6 +52,10 @@ class Run:
     """How many positions it ends before the place where it is seen to end."""
     rotations: list[Rotation] | None = None
     """The rotations of its keys, by layer, where queries have to be turned to meet them."""
+    token_ends: Tensor | None = None
+    """Where each of its last tokens ends in their text, in characters, if it stands for a part with a text."""
+    gains: Tensor | None = None
+    """What a question in focus adds to the logits of the slots that came from each position."""
 
     @classmethod
     def of(cls, layers: Iterable[Slots], slots_per_head: float, dtype: torch.dtype, device: torch.device) -> "Run":
@@ -89,6 +95,17 @@ class Context:
 
     def followed_by(self, run: Run, num_tokens: int) -> "Context":
         return replace(self, runs=(*self.runs, run), num_tokens=self.num_tokens + num_tokens) if num_tokens else self
+
+    def focused(self, spans: Sequence[Focus]) -> "Context":
+        """This context of one part, with more attention on some of its text. It shares the slots."""
+        (run,) = self.runs
+        if not spans or run.token_ends is None:
+            return self
+        gains = torch.zeros(self.num_tokens)
+        own, starts = gains[-len(run.token_ends) :], pad(run.token_ends[:-1], (1, 0))
+        for span in spans:
+            own[(run.token_ends > span.start) & (starts < span.end)] += span.gain
+        return replace(self, runs=(replace(run, gains=gains),))
 
     def without_slots(self) -> "Context":
         return replace(self, runs=(), recording=None)

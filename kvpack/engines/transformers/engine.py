@@ -56,7 +56,7 @@ class Engine:
                 loaded[key] = (
                     self._read(plan.prefix_ids + content) if isinstance(content, tuple) else content.context(self.model)
                 )
-            return loaded[key]
+            return loaded[key].focused(segment.focus) if segment.focus else loaded[key]
 
         return [
             join(

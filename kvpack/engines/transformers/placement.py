@@ -1,5 +1,7 @@
 """Turn stored tensors into a context, in the dtype that the model computes in."""
 
+from dataclasses import replace
+
 import torch
 from transformers import PreTrainedModel
 
@@ -34,6 +36,8 @@ def place(
         each.keys.isfinite().all() & each.values.isfinite().all() for each in run.layers
     ):
         raise ModelError("This pack holds numbers too large for float16. Run the model in bfloat16 or float32.")
+    if part.token_lengths is not None:
+        run = replace(run, token_ends=part.token_lengths.long().cumsum(dim=0))
     return Context(architecture, (run,), num_prefix + num_document_tokens, dtype, frequencies)
 
 

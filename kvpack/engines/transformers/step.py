@@ -44,7 +44,7 @@ class Seating(_Remembering):
 
     def paged(self, layer: int, device: torch.device) -> PagedAttention:
         def make() -> PagedAttention:
-            rows = [[Read(run.layers[layer], run.log_weight) for run in context.runs] for context in self.contexts]
+            rows = [[Read(run.layers[layer], run.log_weight, run.gains) for run in each.runs] for each in self.contexts]
             return PagedAttention(rows, self.architecture.num_heads, device, self.rotations is not None)
 
         return self.once((layer, device), make)
@@ -147,7 +147,9 @@ class Step(_Remembering):
 
         first_seen = None if window is None else self.once((window, device), lambda: self._first_seen(window, device))
         turned = q if self._seating.rotations is None else self._turned(layer, q)
-        output, logits = paged.attend(turned, live, scale=scale, softcap=softcap, first_seen=first_seen)
+        output, logits = paged.attend(
+            turned, live, scale=scale, softcap=softcap, first_seen=first_seen, is_decoding=num_new == 1
+        )
         recording = self._seating.contexts[0].recording
         if recording is not None and layer in recording.recorders:
             roles = self.once(("roles", device), lambda: self._roles(device))

@@ -1,0 +1,72 @@
+"""Restrict a question to some documents, by their path or by the user's own fields."""
+
+import json
+import os
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from kvpack.documents.markup import front_matter
+from kvpack.documents.selection import matches
+from kvpack.errors import OptionError, some_of
+from kvpack.format.header import Header
+
+PATH = "path"
+MAX_CONDITIONS = 64
+
+Where = Mapping[str, Any]
+
+
+class Listed(NamedTuple):
+    """One document of a library or a composition."""
+
+    key: Hashable
+    name: str | None
+    title: str | None
+    path: Path | None
+    """The pack's file."""
+    fields: Mapping[str, Any]
+    num_parts: int
+
+    def is_called(self, name: str) -> bool:
+        return name == self.name or (self.path is not None and os.path.abspath(name) == os.path.abspath(self.path))  # noqa: PTH100
+
+
+def fields_of(header: Header, text: str) -> dict[str, Any]:
+    """The fields that a filter sees: those of the text's front matter, and over them the pack's own."""
+    return front_matter(text) | header.fields
+
+
+def check_where(where: object) -> None:
+    is_mapping = isinstance(where, Mapping) and all(isinstance(name, str) for name in where)
+    values = [value for each in where.values() for value in _listed(each)] if isinstance(where, Mapping) else []
+    if not (is_mapping and all(isinstance(value, str | int | float) for value in values)):
+        raise OptionError(
+            f'where has a value, or a list of values, for each field: {{"team": "hr"}}; got {where!r:.80}.'
+        )
+    if len(values) > MAX_CONDITIONS:
+        raise OptionError(f"where has up to {MAX_CONDITIONS} values; got {len(values):,}. Give fewer.")
+
+
+def select(documents: Sequence[Listed], where: Where) -> list[Listed]:
+    """The documents that have, in each of the fields, one of its values."""
+    known = {PATH, *(name for document in documents for name in document.fields)}
+    if unknown := where.keys() - known:
+        raise OptionError(f"No document has the field {min(unknown)[:80]!r}. Choose from: {some_of(sorted(known))}.")
+    wanted = {name: _texts(values) for name, values in where.items()}
+    return [each for each in documents if all(_has(each, name, texts) for name, texts in wanted.items())]
+
+
+def _has(document: Listed, name: str, texts: set[str]) -> bool:
+    if name == PATH:
+        return matches(document.name or "", list(texts))
+    return name in document.fields and not texts.isdisjoint(_texts(document.fields[name]))
+
+
+def _listed(value: Any) -> Iterable[Any]:
+    return value if isinstance(value, list | tuple | set | frozenset) else [value]
+
+
+def _texts(value: Any) -> set[str]:
+    """Values compare as text, since a command line and front matter cannot tell 2024 from "2024"."""
+    return {each if isinstance(each, str) else json.dumps(each) for each in _listed(value)}

@@ -1,0 +1,102 @@
+"""The two small models of the search by meaning. Each is loaded when it is first needed, once in a process."""
+
+import functools
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kvpack.errors import ModelError
+from kvpack.progress import Progress, silent
+
+# Both know dozens of languages. The thresholds in search.py are set for these two.
+EMBEDDER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+RERANKER = "cross-encoder/mmarco-mMiniLMv2-L12-H384-v1"
+_MAX_TOKENS = 256  # A whole passage, with its headings or a question.
+_QUERY_END = 250  # Of a long query, this many characters at each end are read. A question mostly stands at one.
+
+# A fast tokenizer cannot serve two threads at once.
+_lock = threading.RLock()
+_loaded: dict[str, Any] = {}
+
+
+class SearchModelError(ModelError):
+    """A model of the search by meaning cannot be had."""
+
+
+def load_models(progress: Progress = silent) -> None:
+    """Load both now, and not in the middle of a question."""
+    for name in (EMBEDDER, RERANKER):
+        _model(name, progress)
+
+
+def embed(texts: Sequence[str]) -> NDArray[np.float32]:
+    """A vector of length 1 for each text."""
+    with _lock:
+        return _model(EMBEDDER).encode(list(texts), normalize_embeddings=True, show_progress_bar=False)
+
+
+def embed_query(query: str) -> NDArray[np.float32]:
+    return _embed_query(_ends_of(query))
+
+
+def relevance(query: str, passage: str) -> float:
+    """The reranker's logit for the passage answering the query."""
+    return _relevance(_ends_of(query), passage)
+
+
+def forget_queries() -> None:
+    """Make the next search do all its work again, as a timing needs."""
+    _embed_query.cache_clear()
+    _relevance.cache_clear()
+
+
+def _ends_of(query: str) -> str:
+    return query if len(query) <= 2 * _QUERY_END else f"{query[:_QUERY_END]} {query[-_QUERY_END:]}"
+
+
+@functools.lru_cache(1024)  # A conversation's earlier questions are searched again with each new one.
+def _embed_query(query: str) -> NDArray[np.float32]:
+    return embed([query])[0]
+
+
+@functools.lru_cache(4096)
+def _relevance(query: str, passage: str) -> float:
+    """Pairs run one at a time, so that a score never depends on the padding that other passages would bring."""
+    from torch.nn import Identity
+
+    with _lock:
+        return float(_model(RERANKER).predict([(query, passage)], activation_fn=Identity(), show_progress_bar=False)[0])
+
+
+def _model(name: str, progress: Progress = silent) -> Any:
+    with _lock:
+        if name not in _loaded:
+            try:
+                _loaded[name] = _fetch(name, progress)
+            except (OSError, ValueError, RuntimeError) as error:
+                _loaded[name] = error  # Without a network, each new try would take a long time.
+        if isinstance(model := _loaded[name], Exception):
+            raise SearchModelError(
+                f"Cannot get {name}, which the search by meaning needs. Check your connection, or search by words "
+                "alone: --retriever words."
+            ) from model
+        return model
+
+
+def _fetch(name: str, progress: Progress) -> Any:
+    from sentence_transformers import CrossEncoder, SentenceTransformer
+
+    def load(*, is_local: bool) -> Any:
+        model = (CrossEncoder if name == RERANKER else SentenceTransformer)(name, local_files_only=is_local)
+        model.max_seq_length = _MAX_TOKENS
+        return model
+
+    progress("Loading the search models", 0, 0)
+    with suppress(OSError, ValueError):  # A model that has been downloaded is used without asking the hub.
+        return load(is_local=True)
+    progress(f"Downloading {name} (0.5 GB) from Hugging Face, once", 0, 0)
+    return load(is_local=False)
