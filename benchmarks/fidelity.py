@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -53,11 +54,23 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--evict", action="store_true", help="Also keep each pack's tokens as they are, unfitted.")
     parser.add_argument("--accuracy", action="store_true", help="Also let each method write its own answers.")
     parser.add_argument("--kvpress", type=Path, metavar="PYTHON", help="The Python of an environment with kvpress.")
+    parser.add_argument("--widen", action="store_true", help="Speeds up bfloat16 on a CPU without its instructions.")
     parser.add_argument("--save", type=Path, metavar="FILE", help="Append the results, for report.py.")
     arguments = parser.parse_args()
     if arguments.kvpress is None and set(arguments.methods) & set(peers.PRESS_SETTINGS):
         parser.error("kvpress's methods need --kvpress.")
     return arguments
+
+
+def widen(model: torch.nn.Module) -> None:
+    """Take each linear layer's product in float32 and round the result, as hardware for bfloat16 does."""
+
+    def forward(weight: torch.Tensor, bias: torch.Tensor | None, states: torch.Tensor) -> torch.Tensor:
+        return torch.nn.functional.linear(states.float(), weight, bias).to(states.dtype)
+
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.forward = partial(forward, layer.weight.float(), None if layer.bias is None else layer.bias.float())
 
 
 def layout_of(model: Any, tokenizer: Any, text: str) -> Layout:
@@ -169,6 +182,8 @@ def main() -> None:
     arguments = parse_arguments()
     model, tokenizer = kvpack.load_model(arguments.model, device=arguments.device, dtype=arguments.dtype)
     print_conditions(model)
+    if arguments.widen:
+        widen(model)
     ratios = [ratio for ratio, _ in arguments.ratios]
     shares = head_shares(model, tokenizer, ratios) if "paper-budgets" in arguments.methods else {}
     rows = []

@@ -20,7 +20,7 @@ RUNS = {
     "chat --lines 1 --tokens 1200 --max-live-tokens 900": "'facts': 12",
     "doubt --lines 1": "3 questions",
     "fidelity --lines 1 --ratios 0.5 --methods fast paper h2o --accuracy": "H2O",
-    "fidelity --lines 1 --ratios 0.5 --methods fast --portable --evict": "Eviction",
+    "fidelity --lines 1 --ratios 0.5 --methods fast --portable --evict --dtype bfloat16 --widen": "Eviction",
     "identity --lines 1": "KL",
     "library --packs packs": "The three texts prefilled",
     "scale --tokens 100 --effort fast": "Peak memory",

@@ -32,7 +32,10 @@ def search(
     searching: dict[str, Any] = {"top_k": top_k, "where": options.parse_where(where), "retriever": retriever}
     Options(**searching)  # A mistake in them is reported before the folder is indexed.
     with progress_bars() as progress:
-        found = sources.open_library(paths, progress).search(query, **searching)
+        library = sources.open_library(paths, progress)
+        found = library.search(query, **searching)
+        if found and library.declines(query, **searching | {"top_k": None}):
+            tell("No passage clearly answers this. These are the nearest.", "yellow")
     if as_json:
         print_json([sources.as_json(source) for source in found])
     else:

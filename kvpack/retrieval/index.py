@@ -68,7 +68,7 @@ class _Table(NamedTuple):
     searcher: tantivy.Searcher
     addresses: list[tantivy.DocAddress]
     key_digests: NDArray[np.int64]
-    vectors: NDArray[np.float32]
+    vectors: NDArray[np.float32]  # [passages, embedders, D]
 
 
 class Writer:
@@ -156,13 +156,14 @@ class Index:
             limit *= 4  # A few long parts had all the best passages.
         return []
 
-    def by_meaning(self, query: str, num_parts: int, keys: Collection[str] | None = None) -> list[Hit]:
-        """The same by the cosine between embeddings."""
+    def by_meaning(self, embedder: str, query: str, num_parts: int, keys: Collection[str] | None = None) -> list[Hit]:
+        """The same by the cosine between this model's embeddings."""
         table, limit = self.embed_passages(), _pool(num_parts)
         if not table.addresses:
             return []
         # Unlike @, einsum starts no threads of numpy's own, which would spin beside torch's for a while after.
-        cosines, rows = np.einsum("pd,d->p", table.vectors, models.embed_query(query)), np.arange(len(table.addresses))
+        own = table.vectors[:, models.EMBEDDERS.index(embedder)]
+        cosines, rows = np.einsum("pd,d->p", own, models.embed_query(embedder, query)), np.arange(len(own))
         if keys is not None:
             rows = rows[np.isin(table.key_digests, list(map(digest_of, keys)))]
         rows = rows[np.argsort(-cosines[rows], kind="stable")]

@@ -1,4 +1,4 @@
-"""The two small models of the search by meaning. Each is loaded when it is first needed, once in a process."""
+"""The three small models of the search by meaning. Each is loaded when it is first needed, once in a process."""
 
 import functools
 import threading
@@ -12,9 +12,12 @@ from numpy.typing import NDArray
 from kvpack.errors import ModelError
 from kvpack.progress import Progress, silent
 
-# Both know dozens of languages. The thresholds in search.py are set for these two.
-EMBEDDER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+# The thresholds in search.py are set for these models.
+MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+ENGLISH = "intfloat/e5-small-v2"  # It knows synonyms that the other misses, such as "holiday" and "leave".
+EMBEDDERS = (MULTILINGUAL, ENGLISH)
 RERANKER = "cross-encoder/mmarco-mMiniLMv2-L12-H384-v1"
+_PROMPTS = {(ENGLISH, "query"): "query: ", (ENGLISH, "passage"): "passage: "}  # It was trained with these.
 _MAX_TOKENS = 256  # A whole passage, with its headings or a question.
 _QUERY_END = 250  # Of a long query, this many characters at each end are read. A question mostly stands at one.
 
@@ -28,19 +31,18 @@ class SearchModelError(ModelError):
 
 
 def load_models(progress: Progress = silent) -> None:
-    """Load both now, and not in the middle of a question."""
-    for name in (EMBEDDER, RERANKER):
+    """Load them all now, and not in the middle of a question."""
+    for name in (*EMBEDDERS, RERANKER):
         _model(name, progress)
 
 
-def embed(texts: Sequence[str]) -> NDArray[np.float32]:
-    """A vector of length 1 for each text."""
-    with _lock:
-        return _model(EMBEDDER).encode(list(texts), normalize_embeddings=True, show_progress_bar=False)
+def embed_passages(texts: Sequence[str]) -> NDArray[np.float32]:
+    """A vector of length 1 for each text, from each embedder [texts, embedders, D]."""
+    return np.stack([_embed(name, texts, "passage") for name in EMBEDDERS], axis=1)
 
 
-def embed_query(query: str) -> NDArray[np.float32]:
-    return _embed_query(_ends_of(query))
+def embed_query(embedder: str, query: str) -> NDArray[np.float32]:
+    return _embed_query(embedder, _ends_of(query))
 
 
 def relevance(query: str, passage: str) -> float:
@@ -58,9 +60,15 @@ def _ends_of(query: str) -> str:
     return query if len(query) <= 2 * _QUERY_END else f"{query[:_QUERY_END]} {query[-_QUERY_END:]}"
 
 
-@functools.lru_cache(1024)  # A conversation's earlier questions are searched again with each new one.
-def _embed_query(query: str) -> NDArray[np.float32]:
-    return embed([query])[0]
+@functools.lru_cache(2048)  # A conversation's earlier questions are searched again with each new one.
+def _embed_query(name: str, query: str) -> NDArray[np.float32]:
+    return _embed(name, [query], "query")[0]
+
+
+def _embed(name: str, texts: Sequence[str], kind: str) -> NDArray[np.float32]:
+    with _lock:
+        prompt = _PROMPTS.get((name, kind))
+        return _model(name).encode(list(texts), prompt=prompt, normalize_embeddings=True, show_progress_bar=False)
 
 
 @functools.lru_cache(4096)
@@ -98,5 +106,5 @@ def _fetch(name: str, progress: Progress) -> Any:
     progress("Loading the search models", 0, 0)
     with suppress(OSError, ValueError):  # A model that has been downloaded is used without asking the hub.
         return load(is_local=True)
-    progress(f"Downloading {name} (0.5 GB) from Hugging Face, once", 0, 0)
+    progress(f"Downloading {name} (up to 0.5 GB) from Hugging Face, once", 0, 0)
     return load(is_local=False)

@@ -20,9 +20,10 @@ MAX_RERANKED = 6
 # The rest are the reranker's logits. Reranking ends at a passage that plainly answers.
 PLAIN_RELEVANCE = 4.0
 LEAST_RELEVANCE = -4.0  # Below this, a passage does not answer the question.
+_TELLING_RELEVANCE = -3.0  # Where no passage reaches this, the reranker's order is noise, and the fused one stays.
 # Scores are in the ratio that BM25's would be: a passage that is this many logits worse scores 1/e as much.
 _LOGITS_PER_SCORE = 6
-_LEAST_COSINE = 0.25  # A part that is further from the query is found only by its words, or by the reranker.
+_USUAL_COSINE = 0.35  # With a best match this close, the multilingual ranking counts as much as the English one.
 _RANK_OFFSET = 2
 
 
@@ -52,24 +53,24 @@ def search(
         return _parts(hits, [math.inf] * len(hits))[:count]
     models.load_models(progress)
     index.embed_passages(progress)
-    near = index.by_meaning(query, count, keys)
+    near = index.by_meaning(models.MULTILINGUAL, query, count, keys)
+    if not near:
+        return []
     coverage = index.coverage(query, hits[0].text) if hits else 0.0
-    # The words of a question in another language match by chance, so their ranking counts by how many of them match.
-    fused = _fuse((hits, 2 * coverage), (near, 1.0))
-    agree = hits and near and _identity(hits[0]) == _identity(near[0])
-    is_sure = agree and coverage >= SURE_COVERAGE and near[0].score >= SURE_COSINE
-    parts = _parts(fused, [math.inf]) if is_sure else _parts(*_rerank(query, fused, [*hits[:1], *near[:1]]))
-    related = {hit.part for hit in hits} | {hit.part for hit in near if hit.score >= _LEAST_COSINE}
-    return [
-        found for found in parts if (found.key, found.source.part) in related or found.relevance >= LEAST_RELEVANCE
-    ][:count]
+    # Each ranking counts by how good its best match is. The words of a question in another language match by chance.
+    rankings = [(hits, 2 * coverage), (near, max(near[0].score / _USUAL_COSINE, 0.1) ** 2)]
+    agree = hits and _identity(hits[0]) == _identity(near[0])
+    if agree and coverage >= SURE_COVERAGE and near[0].score >= SURE_COSINE:
+        return _parts(_fuse(rankings), [math.inf])[:count]
+    rankings.append((index.by_meaning(models.ENGLISH, query, count, keys), 1.0))
+    return _parts(*_rerank(query, _fuse(rankings), [*hits[:1], near[0]]))[:count]
 
 
 def _identity(hit: Hit) -> tuple[tuple[str, int], Passage]:
     return hit.part, hit.passage
 
 
-def _fuse(*rankings: tuple[Sequence[Hit], float]) -> list[Hit]:
+def _fuse(rankings: Sequence[tuple[Sequence[Hit], float]]) -> list[Hit]:
     """Reciprocal rank fusion, with a weight for each ranking. The best hit scores 1."""
     fused: dict[object, Hit] = {}
     for hits, weight in rankings:
@@ -81,12 +82,14 @@ def _fuse(*rankings: tuple[Sequence[Hit], float]) -> list[Hit]:
 
 
 def _rerank(query: str, fused: list[Hit], firsts: list[Hit]) -> tuple[list[Hit], list[float]]:
-    """The hits in a new order, and the logits of those that now lead. The first of each ranking always gets one."""
-    logits = {_identity(hit): models.relevance(query, hit.text) for hit in firsts}
+    """The hits in a new order, and the logits of those that now lead. firsts get a logit wherever they stand."""
+    logits = {_identity(hit): models.relevance(query, hit.text) for hit in (*firsts, fused[0])}
     for hit in fused:
         if len(logits) >= MAX_RERANKED or max(logits.values()) >= PLAIN_RELEVANCE:
             break
         logits[_identity(hit)] = models.relevance(query, hit.text)
+    if max(logits.values()) < _TELLING_RELEVANCE:
+        return fused, [logits.get(_identity(hit), -math.inf) for hit in fused]
     judged = sorted((hit for hit in fused if _identity(hit) in logits), key=lambda hit: -logits[_identity(hit)])
     ordered = [logits[_identity(hit)] for hit in judged]
     scores = [math.exp((logit - ordered[0]) / _LOGITS_PER_SCORE) for logit in ordered]

@@ -23,7 +23,7 @@ Known = dict[int, NDArray[np.float16]]
 
 def digest_of(text: str) -> int:
     """The number that a text's vector is kept under. Another model would give it another."""
-    return int.from_bytes(hashlib.sha256(f"{models.EMBEDDER}\n{text}".encode()).digest()[:7])
+    return int.from_bytes(hashlib.sha256(f"{models.EMBEDDERS}\n{text}".encode()).digest()[:7])
 
 
 class Vectors:
@@ -39,7 +39,7 @@ class Vectors:
         for start in range(0, len(missing), _CHUNK_TEXTS):
             progress("Indexing by meaning", start, len(missing))
             chunk = missing[start : start + _CHUNK_TEXTS]
-            vectors = models.embed([text_of(rows[digest]) for digest in chunk]).astype(np.float16)
+            vectors = models.embed_passages([text_of(rows[digest]) for digest in chunk]).astype(np.float16)
             self._known.update(zip(chunk, vectors, strict=True))
             progress("Indexing by meaning", start + len(chunk), len(missing))
             if time.monotonic() - saved_at > _SAVE_SECONDS:

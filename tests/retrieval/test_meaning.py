@@ -1,4 +1,4 @@
-"""The search by meaning, on stand-ins for its two models that know a few words."""
+"""The search by meaning, on stand-ins for its models that know a few words."""
 
 import numpy as np
 import pytest
@@ -22,7 +22,7 @@ class Models:
         self.embedded, self.reranked = [], []
 
     def encode(self, texts, **options):
-        self.embedded += [text for text in texts if "\n" in text]  # Only a passage has a title.
+        self.embedded += texts if options["prompt"] == "passage: " else []
         return np.stack([concepts(text) for text in texts])
 
     def predict(self, pairs, **options):
@@ -33,7 +33,7 @@ class Models:
 @pytest.fixture
 def stand_ins(monkeypatch):
     monkeypatch.delenv("KVPACK_RETRIEVER")
-    monkeypatch.setattr(models, "_loaded", dict.fromkeys([models.EMBEDDER, models.RERANKER], both := Models()))
+    monkeypatch.setattr(models, "_loaded", dict.fromkeys([*models.EMBEDDERS, models.RERANKER], both := Models()))
     models.forget_queries()
     yield both
     models.forget_queries()
@@ -52,13 +52,13 @@ def folder(packs, tmp_path):
 
 
 def names(documents, query, **options):
-    return [source.name for source in documents.search(query, **options)]
+    return [source.name for source in documents.search(query, **{"top_k": 1} | options)]
 
 
 def test_the_reranker_runs_only_where_words_and_meaning_leave_a_doubt(folder, stand_ins):
     library = kvpack.Library(folder)
     assert names(library, "paid leave") == ["leave"] and not stand_ins.reranked
-    assert names(library, "Is a holiday allowed?") == ["leave", "oven"] and stand_ins.reranked
+    assert names(library, "Is a holiday allowed?") == ["leave"] and stand_ins.reranked
     assert names(library, "Is a holiday allowed?", retriever="words") == ["oven"]
 
 
@@ -75,7 +75,7 @@ def test_each_passage_is_embedded_once_and_forgotten_with_its_pack(folder, packs
     size = vectors.stat().st_size
     (folder / "oven.safetensors").unlink()
     packs["leave"].save(folder / "copy.safetensors")
-    assert (names(library, "stove"), names(library, "holiday")) == ([], ["leave", "leave"])
+    assert names(library, "stove", top_k=5) == ["leave", "leave"]
     assert len(stand_ins.embedded) == 2 and vectors.stat().st_size < size
 
 
