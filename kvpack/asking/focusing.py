@@ -17,13 +17,16 @@ _SURE_COVERAGE = 0.3
 # and where it leads the first sentence that gets no gain by less than this share of its score, as in a tie among many.
 _SURE_LEAD = 0.25
 _PASSAGE_GAIN = 1.5  # For a passage that was found by its meaning, with few of the question's words.
+# These say nothing of a subject, yet can be rare in a short text. In "How much holiday do I get?", "get" would draw the
+# focus away from a sentence about leave.
+_LIGHT_VERBS = frozenset(words_of("get gets got go know may might must need please shall want"))
 
 
 def focus_on(text: str, choice: Choice) -> tuple[Focus, ...]:
     """The spans of a part's text whose slots get more attention."""
     spans, most_coverage = [], 0.0
     for query in choice.queries:
-        words = words_of(query)
+        words = set(words_of(query)) - _LIGHT_VERBS
         if not (ranked := rank_sentences(text, words)):
             continue
         best, share = ranked[0].score, ranked[0].score / highest_score(text, words)

@@ -33,8 +33,9 @@ _THROUGHOUT = re.compile(
     r"(?i)\b(?:throughout (?:the|this)|(?:the|this) (?:whole|entire)) (?:story|book|text|document)\b"
 )
 _PRONOUN = re.compile(
-    r"""(?ix) \b(?: it | its | they | them | their | he | him | his | she | her | too | else | instead | same | former
-                  | latter | those | these | this | that(?=\W*$) )\b
+    r"""(?ix) \bit\b(?!\ (?:is\ )?(?:allowed|permitted|possible|necessary|required|ok|okay|true)\ (?:to|that)\b)
+      | \b(?: its | they | them | their | he | him | his | she | her | too | else | instead | same | former | latter
+            | those | these | this | that(?=\W*$) )\b
       | \b(?:is|was|does|did|will|would|can|could|of|for|about|to|on|in|with|by|after|before|from|do|explain)\ that\b
       | ^\W*that\b | \bthere\W*$ | \bthen\W*$"""
 )

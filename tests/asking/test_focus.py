@@ -93,3 +93,7 @@ def test_an_answer_cites_the_sentences_that_have_its_words(manual):
 def test_an_answer_that_the_document_does_not_have_cites_nothing(manual):
     assert cite(manual, "Who is the captain?", "The captain is Nemo.") == ()
     assert cite(manual, "Do bicycles travel free?", "Yes.")[0].passage.page == 2
+
+
+def test_a_light_verb_draws_no_focus():
+    assert gains("Employees have 25 days of leave. Interns get less.", "How much holiday do I get?") == {}

@@ -172,6 +172,7 @@ def test_meaning_finds_other_words_and_languages_and_declines_a_stray_word(libra
     for turns in (
         ["Are dogs allowed?"],
         [LEAVE, "Are dogs allowed?"],
+        [LEAVE, "Is it allowed to bring dogs?"],
         [LEAVE, "Are dogs allowed?", "Are dogs allowed?"],
     ):
         assert read(library, *turns, retriever="hybrid") == []
