@@ -124,7 +124,8 @@ def main() -> None:
             start = time.perf_counter()
             (library := kvpack.Library(folder)).search("A first search embeds the passages.")
             print(f"{label}: {time.perf_counter() - start:.2f} s for {library.num_parts:,} parts", flush=True)
-        measure_search(library, asked, None if arguments.parts else "In the documents' language")
+        if not (arguments.asked_in or arguments.pairs or arguments.follow_ups or arguments.outside):
+            measure_search(library, asked, None if arguments.parts else "In the documents' language")
         if arguments.asked_in:
             translated = msgspec.json.Decoder(Translated).decode_lines(arguments.asked_in.read_bytes())
             others = [(names[each.id], each.question) for each in translated if each.id in names]

@@ -37,11 +37,14 @@ _PRONOUN = re.compile(
       | \b(?: its | they | them | their | he | him | his | she | her | too | else | instead | same | former | latter
             | those | these | this | that(?=\W*$) )\b
       | \b(?:is|was|does|did|will|would|can|could|of|for|about|to|on|in|with|by|after|before|from|do|explain)\ that\b
-      | ^\W*that\b | \bthere\W*$ | \bthen\W*$"""
+      | ^\W*that\b | \b(?:there|then|so)\W*$"""
 )
+_BARE_THE = re.compile(r"(?i)\W*(?:what|who)(?:['’]s| is| are| was| were) the \w+\W*")
 _CONTINUATION = re.compile(r"(?i)\W*(?:and|but|or|so|also|even|only|except|what (?:about|if)|how about|und|et|y|а)\b")
 _QUESTION_WORD = "who|whom|whose|what|when|where|which|why|how|is|are|do|does|did|can"
-_BETWEEN_QUESTIONS = re.compile(rf"(?i)(?<=[?？])\s*|\n+|;\s*|,?\s(?:and|also)\s+(?=(?:{_QUESTION_WORD})\b)")
+_BETWEEN_QUESTIONS = re.compile(
+    rf"(?i)(?<=[?？])\s*|\n+|;\s*|(?:(?<=\w\w\w\.)\s|,?\s(?:and|also)\s+)(?=(?:{_QUESTION_WORD})\b)"
+)
 _BETWEEN_SUBJECTS = re.compile(r"(?i)\s(?:and|or|than|versus|vs\.?|compared? (?:to|with)|differs? from)\s+")
 
 # These words ask for more, or say how to answer. They name no subject.
@@ -87,8 +90,8 @@ def summary_subject(text: str) -> str | None:
 
 
 def has_pronoun(text: str) -> bool:
-    """Whether the text has a word that may point to an earlier turn."""
-    return _PRONOUN.search(text) is not None
+    """Whether the text may point to an earlier turn, by a pronoun or as "What was the outcome?" does."""
+    return (_PRONOUN.search(text) or _BARE_THE.fullmatch(text)) is not None
 
 
 def is_question(text: str) -> bool:
@@ -99,7 +102,7 @@ def is_question(text: str) -> bool:
 def is_vague(question: str) -> bool:
     """Whether a question needs the one before it to say what it is about."""
     num_own = len(own_words(question))
-    return not num_own or (num_own < _INDEPENDENT_WORDS and has_pronoun(question))
+    return not num_own or (num_own < _INDEPENDENT_WORDS and _PRONOUN.search(question) is not None)
 
 
 def is_fragment(text: str) -> bool:

@@ -102,7 +102,7 @@ class Router:
             return []
         query = "\n".join([*dict.fromkeys(chain(*(each.queries for each in subject))), question])[-_MAX_QUERY:]
         if len(documents) == 1 and intent.own_words(question):  # Its own words may lead to another part.
-            subject = _for(query, _closest(self._finder.find(query, USUAL_PARTS, documents))) or subject
+            subject = self._nearest(query, documents) or subject
         return [each._replace(queries=(query,)) for each in subject]
 
     def _matches(self, text: str, within: Collection[Hashable] | None = None) -> list[Choice]:
@@ -110,7 +110,9 @@ class Router:
         if self._options.top_k is not None or self._finder.is_users_own:
             return _for(text, self._finder.find(text, self._options.top_k or USUAL_PARTS, within))
         if len(questions := intent.questions_in(text)) > 1:
-            return _merged([self._answering(each, within) for each in questions]) or self._answering(text, within)
+            searches = [self._nearest(each, within) for each in questions]
+            # Once the turn is taken, the model answers all its questions. So even a weak match is better than none.
+            return _merged(searches) if any(map(_answers, searches)) else self._answering(text, within)
         found = self._answering(text, within)
         if not self._finder.can_judge or (found and found[0].relevance >= PLAIN_RELEVANCE):
             return found
@@ -119,8 +121,10 @@ class Router:
         return _merged([found, *(_for(text, side) for side in sides if side and (not found or side[0].relevance > 0))])
 
     def _answering(self, query: str, within: Collection[Hashable] | None) -> list[Choice]:
-        found = _for(query, _closest(self._finder.find(query, USUAL_PARTS, within)))
-        return found if any(each.relevance >= LEAST_RELEVANCE for each in found) else []
+        return found if _answers(found := self._nearest(query, within)) else []
+
+    def _nearest(self, query: str, within: Collection[Hashable] | None) -> list[Choice]:
+        return _for(query, _closest(self._finder.find(query, USUAL_PARTS, within)))
 
     def _to_summarise(self, named: str, earlier: Sequence[_Turn]) -> list[Hashable]:
         """The documents that a request for a summary means as a whole. None if it means one subject in them."""
@@ -142,7 +146,7 @@ class Router:
         """What a user chose is read, whether or not it matches."""
         if route.way != "joined" or (route.choices and self._options.top_k is not None):
             return route
-        chosen = route.choices or _for(turns[-1].text, _closest(self._finder.find(turns[-1].text, USUAL_PARTS)))
+        chosen = route.choices or self._nearest(turns[-1].text, None)
         given = list(chain(*groups))
         if not chosen and len(given) <= min(self._options.top_k or MAX_JOINED_PARTS, MAX_JOINED_PARTS):
             return self._whole(given)
@@ -205,6 +209,10 @@ def _goes_on(earlier: Sequence[_Turn], text: str) -> bool:
     # It may ask about something that was said. An earlier question does not count: it may have been declined too.
     said = [turn.reply for turn in earlier] + [turn.text for turn in earlier if not intent.is_question(turn.text)]
     return intent.own_words(text).issubset(words_of("\n".join(said)))
+
+
+def _answers(found: list[Choice]) -> bool:
+    return any(each.relevance >= LEAST_RELEVANCE for each in found)
 
 
 def _closest(found: list[Choice]) -> list[Choice]:

@@ -55,7 +55,16 @@ def read(documents, *turns, **options):
 
 
 @pytest.mark.parametrize(
-    "follow_up", ["Does that apply to me too?", "Why?", "Who approves it?", "Thanks!", "And interns?", "I am new."]
+    "follow_up",
+    [
+        "Does that apply to me too?",
+        "Why?",
+        "Who approves it?",
+        "Thanks!",
+        "And interns?",
+        "What was the outcome?",
+        "I am new.",
+    ],
 )
 def test_a_follow_up_stays_with_its_subject(library, retriever, follow_up):
     assert read(library, LEAVE, follow_up) == read(library, LEAVE, "Are you sure?", "OK", follow_up) == ["hr/leave.md"]
