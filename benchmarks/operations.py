@@ -67,11 +67,13 @@ def main() -> None:
     limit = generate(lambda: whole, stock)
     ways = {
         "One pack, generate": generate(lambda: one.prepare(QUESTION)),
-        "One pack, ask": per_token(lambda count: one.ask(QUESTION, max_new_tokens=count)),
+        "One pack, ask": per_token(lambda count: one.ask(QUESTION, max_new_tokens=count, focus=False)),
         "Three packs joined, generate": generate(lambda: three.prepare(QUESTION)),
-        "Three packs joined, ask": per_token(lambda count: three.ask(QUESTION, max_new_tokens=count)),
+        "Three packs joined, ask": per_token(lambda count: three.ask(QUESTION, max_new_tokens=count, focus=False)),
         "16 questions, each with its own weights for the three": per_token(
-            lambda count: three.ask_many([f"Crate {number}?" for number in range(16)], max_new_tokens=count)
+            lambda count: three.ask_many(
+                [f"Crate {number}?" for number in range(16)], max_new_tokens=count, focus=False
+            )
         ),
     }
     print(f"| A decoded token | Operations | Against stock |\n|---|---|---|\n| Stock | {limit:,.0f} | |")
