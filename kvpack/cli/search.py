@@ -34,7 +34,7 @@ def search(
     with progress_bars() as progress:
         library = sources.open_library(paths, progress)
         found = library.search(query, **searching)
-        if found and library.declines(query, **searching | {"top_k": None}):
+        if found and library.declines(query, where=searching["where"], retriever=retriever):
             tell("No passage clearly answers this. These are the nearest.", "yellow")
     if as_json:
         print_json([sources.as_json(source) for source in found])
