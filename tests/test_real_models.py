@@ -24,9 +24,9 @@ NOTICE = (
 
 def test_the_sample_script():
     done = subprocess.run([sys.executable, SAMPLES / "ask_from_python.py"], capture_output=True, text=True, check=True)
-    summary, answer = done.stdout.splitlines()[:2]
+    summary, answer, *later = done.stdout.splitlines()
     assert float(summary.rpartition(" ")[2].rstrip("%")) > 97
-    assert "27 days" in answer and f"- {answer}" in done.stdout
+    assert "27 days" in answer and "27 days" in next(line for line in later if line.startswith("- "))
 
 
 @pytest.mark.parametrize("name", [SMALL, "HuggingFaceTB/SmolLM2-360M-Instruct", "openai-community/gpt2"])
@@ -37,7 +37,7 @@ def test_an_exact_pack_answers_as_the_stock_model_does(name, tmp_path):
     pack = kvpack.load(tmp_path / "pack")
     question = "Who is the captain?"
     prompt = whole_prompt(pack, pack.prepare(model, tokenizer, question)).to(model.device)
-    answer = pack.ask(model, tokenizer, question, max_new_tokens=16)
+    answer = pack.ask(model, tokenizer, question, max_new_tokens=16, focus=False)
 
     stock, _ = pack.load_model(dtype="float32")
     assert list(answer.token_ids) == stock.generate(prompt, max_new_tokens=16)[0, prompt.shape[1] :].tolist()
@@ -52,4 +52,5 @@ def test_the_base_model_is_refused_for_the_instruct_one_and_a_cast_one_is_not():
     pack = kvpack.build(model, tokenizer, NOTICE, ratio=1, effort="fast")
     with pytest.raises(kvpack.ModelMismatchError, match=r"135M-Instruct \(\w+\), and HuggingFaceTB/SmolLM2-135M \("):
         pack.prepare(*kvpack.load_model("HuggingFaceTB/SmolLM2-135M"), "Who?")
-    assert "Idra Vell" in pack.ask(model.bfloat16(), tokenizer, "Who is the captain?", max_new_tokens=16).text
+    answer = pack.ask(model.bfloat16(), tokenizer, "Who is the captain?", max_new_tokens=16, focus=False)
+    assert "Idra Vell" in answer.text

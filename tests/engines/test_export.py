@@ -104,7 +104,7 @@ def test_the_real_model_in_the_real_engine(tmp_path):
             pack.save(tmp_path / "doc.safetensors")
             path = export(tmp_path, server=server.url).path
             answer = kvpack.LlamaState(path, server.url).ask(question, max_new_tokens=16)
-            assert answer.token_ids == pack.ask(model, tokenizer, question, max_new_tokens=16).token_ids
+            assert answer.token_ids == pack.ask(model, tokenizer, question, max_new_tokens=16, focus=False).token_ids
             if ratio == 1:
                 messages = [{"role": "user", "content": f"{TEXT}\n\n{question}"}]
                 whole = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
