@@ -6,12 +6,17 @@ from kvpack.errors import KvpackError
 
 _MODULES = {
     "lora": ("peft",),
+    "ocr": ("rapidocr", "onnxruntime"),
     "plot": ("matplotlib",),
     "ray": ("ray",),
     "serve": ("fastapi", "uvicorn", "prometheus_client"),
 }
 
 
+def has_extra(extra: str) -> bool:
+    return all(map(importlib.util.find_spec, _MODULES[extra]))
+
+
 def require_extra(extra: str, what: str) -> None:
-    if not all(map(importlib.util.find_spec, _MODULES[extra])):
+    if not has_extra(extra):
         raise KvpackError(f'{what} needs the {extra} extra. In kvpack\'s folder, run: pip install ".[{extra}]"')

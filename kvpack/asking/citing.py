@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from kvpack.documents.passages import Citation, Passage, Source, passages_of
+from kvpack.documents.passages import Citation, Passage, Source, locate, passages_of
 from kvpack.format.header import Header
 from kvpack.retrieval.sentences import rank_sentences, split_sentences
 from kvpack.retrieval.words import words_of
@@ -76,8 +76,7 @@ def _citation(place: _Place) -> Citation | None:
     span = header.parts[source.part].span
     end, overlaps = 0 if span is None else len(text) - (span[1] - span[0]), {}
     for passage, _ in passages_of(text, span, header.source):
-        start = text.find(passage.text, end)
-        end = start + len(passage.text)
+        start, end = locate(passage, text, end) or (end, end)
         overlaps[passage] = min(end, place.end) - max(start, place.start)
         if end >= place.end:
             break

@@ -3,6 +3,7 @@
 import math
 
 from kvpack.asking.choosing import Choice
+from kvpack.documents.passages import locate
 from kvpack.engines.plan import Focus
 from kvpack.retrieval.search import LEAST_RELEVANCE
 from kvpack.retrieval.sentences import highest_score, rank_sentences
@@ -37,6 +38,6 @@ def focus_on(text: str, choice: Choice) -> tuple[Focus, ...]:
         ]
         most_coverage = max(most_coverage, share)
     is_judged = choice.queries and LEAST_RELEVANCE <= choice.relevance < math.inf
-    if is_judged and (start := text.find(passage := choice.passages[0][1].text)) >= 0:
-        spans.append(Focus(start, start + len(passage), _PASSAGE_GAIN * (1 - most_coverage / _SURE_COVERAGE)))
+    if is_judged and (place := locate(choice.passages[0][1], text)):
+        spans.append(Focus(*place, _PASSAGE_GAIN * (1 - most_coverage / _SURE_COVERAGE)))
     return tuple(span for span in spans if span.gain > 0)

@@ -53,7 +53,7 @@ class FolderParts:
 
     def documents(self) -> list[Listed]:
         return [
-            Listed(entry.key, entry.name, entry.title, Path(path), entry.fields, entry.num_parts)
+            Listed(entry.key, entry.name, entry.title, Path(path), entry.front_matter | entry.fields, entry.num_parts)
             for path, entry in self.catalogue.entries()
             if entry.num_parts
         ]

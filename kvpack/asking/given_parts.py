@@ -9,12 +9,13 @@ from threading import Lock
 
 from kvpack.asking.choosing import Choice
 from kvpack.asking.parts import OpenPack, Part
+from kvpack.documents.formats.markdown import front_matter
 from kvpack.errors import ModelMismatchError, PackError
 from kvpack.format.header import ModelIdentity
 from kvpack.format.identity import difference
 from kvpack.progress import Progress
 from kvpack.retrieval.catalogue import CACHE_FOLDER
-from kvpack.retrieval.filters import Listed, fields_of
+from kvpack.retrieval.filters import Listed
 from kvpack.retrieval.index import Index
 from kvpack.retrieval.search import search
 
@@ -57,7 +58,8 @@ class GivenParts:
         choices = []
         for key, source, relevance, passages in results:
             pack = self.parts[int(key)].pack
-            choices.append(Choice(int(key), pack, dataclasses.replace(source, path=pack.path), relevance, passages))
+            own = dataclasses.replace(source, path=pack.path, fields=pack.header.fields)
+            choices.append(Choice(int(key), pack, own, relevance, passages))
         return choices
 
     @cached_property
@@ -81,7 +83,7 @@ class GivenParts:
 
 def _listed(pack: OpenPack) -> Listed:
     header = pack.header
-    fields = fields_of(header, pack.texts[0] if header.source.has_text else "")
+    fields = front_matter(pack.texts[0] if header.source.has_text else "") | header.fields
     return Listed(pack, header.source.name, header.source.title, pack.path, fields, len(header.parts))
 
 

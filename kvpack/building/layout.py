@@ -1,7 +1,8 @@
 """A document as the tokens of its parts, behind the template's prefix and checked against the model's window."""
 
 import math
-from collections.abc import Iterable
+from array import array
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate, pairwise
 from typing import Any
@@ -17,6 +18,8 @@ from kvpack.format.document import Document
 from kvpack.format.header import Settings
 from kvpack.format.limits import MAX_PARTS
 from kvpack.matching.budget import slots_per_head
+
+_CHUNK_CHARACTERS = 200_000
 
 
 @dataclass(frozen=True)
@@ -41,22 +44,26 @@ def lay_out(config: PreTrainedConfig, tokenizer: Any, document: Document, settin
         raise ModelError(f"4 bits need an even head size, and this model's is {architecture.head_size}. Use 8.")
     prompt = Prompt(tokenizer, settings.system, settings.template_args)
     prefix_ids = prompt.prefix_ids()
-    token_ids, ends = prompt.document(document.text)
-    if not token_ids:
+    text = document.text
+    ends = _rough_ends(prompt, text, 0)
+    room = room_for(architecture, len(prefix_ids), len(ends))
+    if len(ends) <= 1.05 * room:
+        token_ids, ends = prompt.document(text)
+        room = room_for(architecture, len(prefix_ids), len(ends))
+    if not ends:
         raise DocumentError("The model's tokenizer finds no token in this document. Check the model and the text.")
-    if max(prefix_ids + token_ids) >= config.get_text_config(decoder=True).vocab_size:
-        raise ModelError("The tokenizer gives tokens that the model does not have. Use the model's own tokenizer.")
-
-    room = room_for(architecture, len(prefix_ids), len(token_ids))
-    if len(token_ids) <= min(room, settings.part_tokens or room):
-        num_recent = min(settings.keep_recent, len(token_ids))
-        layouts = [
-            Layout(document.text, None, prompt, prefix_ids, token_ids, token_lengths(ends, document.text), num_recent)
-        ]
+    if len(ends) <= min(room, settings.part_tokens or room):
+        num_recent = min(settings.keep_recent, len(ends))
+        layouts = [Layout(text, None, prompt, prefix_ids, token_ids, token_lengths(ends, text), num_recent)]
     else:
         limit = part_limit(architecture, len(prefix_ids), settings.part_tokens)
-        check_num_parts(len(token_ids) / limit)
+        check_num_parts(len(ends) / limit)
         layouts = _parts(split(document, prompt, ends, limit), prompt, prefix_ids, settings.keep_recent)
+    if (
+        max(max(prefix_ids + each.token_ids, default=0) for each in layouts)
+        >= config.get_text_config(decoder=True).vocab_size
+    ):
+        raise ModelError("The tokenizer gives tokens that the model does not have. Use the model's own tokenizer.")
     _check_recent(layouts[-1], settings.ratio)
     return layouts
 
@@ -70,7 +77,7 @@ def lay_out_more(
     settings: Settings,
 ) -> list[Layout]:
     """Parts for the text after the span of the last one. The recent tokens are as many as the budget allows."""
-    ends = [last[0] + end for end in prompt.document(document.text[last[0] :])[1]]
+    ends = _rough_ends(prompt, document.text, last[0])
     limit = part_limit(architecture, len(prefix_ids), settings.part_tokens)
     *others, final = _parts(split(document, prompt, ends, limit, last), prompt, prefix_ids, settings.keep_recent)
     return [
@@ -79,11 +86,21 @@ def lay_out_more(
     ]
 
 
+def _rough_ends(prompt: Prompt, text: str, start: int) -> Sequence[int]:
+    """Where each token ends, give or take one in each chunk. A tokenizer takes 200 bytes for each character."""
+    ends = array("i")
+    for at in range(start, len(text), _CHUNK_CHARACTERS):
+        ends.extend(at + end for end in prompt.document(text[at : at + _CHUNK_CHARACTERS])[1])
+    return ends
+
+
 def _parts(pieces: Iterable[tuple[str, Span]], prompt: Prompt, prefix_ids: list[int], keep_recent: int) -> list[Layout]:
     layouts: list[Layout] = []
+    shared: dict[int, int] = {}  # Each id is one object, which takes the list from 40 bytes a token to 8.
     for text, span in pieces:
         check_num_parts(len(layouts) + 1)
         token_ids, ends = prompt.document(text)
+        token_ids = [shared.setdefault(each, each) for each in token_ids]
         layouts.append(Layout(text, span, prompt, prefix_ids, token_ids, token_lengths(ends, text), 0))
     return [*layouts[:-1], replace(layouts[-1], num_recent=min(keep_recent, len(layouts[-1].token_ids)))]
 
@@ -93,7 +110,7 @@ def check_num_parts(count: float) -> None:
         raise DocumentError(f"A pack holds up to {MAX_PARTS:,} parts. Raise --part-tokens, or split the document.")
 
 
-def token_lengths(ends: list[int], text: str) -> list[int]:
+def token_lengths(ends: Sequence[int], text: str) -> list[int]:
     """Each token's length, from where each ends. The first and the last take the white space around the text."""
     return [end - start for start, end in pairwise(accumulate([0, *ends[:-1], len(text)], max))]
 

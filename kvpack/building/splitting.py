@@ -2,12 +2,13 @@
 
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from operator import attrgetter
 from pathlib import PurePath
 
+from kvpack.documents.tables import Tables
 from kvpack.engines.transformers.prompt import Prompt
-from kvpack.format.document import Document, headings_at
+from kvpack.format.document import Document, Outline
 
 # Parts aim at this share of their room, which leaves a choice of breaks on either side.
 FILL = 0.85
@@ -29,23 +30,28 @@ Span = tuple[int, int]
 
 
 def split(
-    document: Document, prompt: Prompt, ends: list[int], limit: int, after: Span = (0, 0)
+    document: Document, prompt: Prompt, ends: Sequence[int], limit: int, after: Span = (0, 0)
 ) -> Iterator[tuple[str, Span]]:
     """Each part's text, of at most `limit` tokens, and the span of the document that it ends with.
 
     ends says where each token of the whole text ends. A part opens with the title and the headings above it. Unless it
     starts at a heading it then repeats the end of the part before, so that a fact across the cut is whole in one part.
+    One that starts among a table's rows repeats their header instead.
     after is the span of the last part that there is already.
     """
     text, (earlier, done) = document.text, after
-    heading_starts = {heading.start for heading in document.headings}
+    outline, tables = Outline(document.headings), Tables(text)
     while done < len(text):
-        start = done if done == 0 or done in heading_starts else _overlap(text, ends, earlier, done, limit)
-        context = _context(document, done, prompt, limit // 6)
+        start = done if done == 0 or outline.starts_at(done) else _overlap(text, ends, earlier, done, limit)
+        if tables.is_clean_cut(done) and (tables.at(start) or tables.at(done)):
+            start = done
+        context = _context(document, outline, done, prompt, limit // 6)
+        if (header := tables.header_for(start)) and len(header) < 20 * limit and len(prompt.text(header)) <= limit // 2:
+            context += header
         room = limit - len(prompt.text(context + text[start:done]))
         # The pieces can take a few more tokens on their own than in the whole.
         while True:
-            end = _cut(document, ends, done, max(room, 1))
+            end = _cut(document, tables, ends, done, max(room, 1))
             excess = len(prompt.document(context + text[start:end])[0]) - limit
             if excess <= 0 or (room <= 1 and not context and start == done):
                 break
@@ -57,7 +63,7 @@ def split(
         earlier, done = done, end
 
 
-def _cut(document: Document, ends: list[int], start: int, room: int) -> int:
+def _cut(document: Document, tables: Tables, ends: Sequence[int], start: int, room: int) -> int:
     """Where the part that starts here should end. White space goes with the part before it."""
     text, first = document.text, bisect_right(ends, start)
     if (left := len(ends) - first) <= room:
@@ -65,6 +71,7 @@ def _cut(document: Document, ends: list[int], start: int, room: int) -> int:
     target = min(room, left / max(2, round(left / (FILL * room))))
     low, high = ends[first + int(0.5 * target)], ends[first + room - 1]
     costs = {ends[first + max(int(target) - 1, 0)]: _ANYWHERE_COST} | _breaks(text, low, high)
+    costs = {place: cost + _ANYWHERE_COST * (not tables.is_clean_cut(place)) for place, cost in costs.items()}
     headings, where = document.headings, attrgetter("start")
     near = headings[max(bisect_left(headings, low, key=where) - 1, 0) : bisect_right(headings, high, key=where)]
     costs |= {heading.start: _HEADING_COST * heading.level for heading in near if heading.start >= low}
@@ -75,7 +82,7 @@ def _cut(document: Document, ends: list[int], start: int, room: int) -> int:
     return _past_space(text, max(cut, _past_space(text, start) + 1))
 
 
-def _overlap(text: str, ends: list[int], earlier: int, cut: int, limit: int) -> int:
+def _overlap(text: str, ends: Sequence[int], earlier: int, cut: int, limit: int) -> int:
     """The start of the last few sentences before a cut, or failing that of the last few words."""
     count = min(MOST_OVERLAP_TOKENS, limit // 5)
     low = max(earlier, ends[max(bisect_right(ends, cut) - count, 0)])
@@ -93,9 +100,9 @@ def _past_space(text: str, place: int) -> int:
     return place if match is None else match.end()
 
 
-def _context(document: Document, place: int, prompt: Prompt, most_tokens: int) -> str:
+def _context(document: Document, outline: Outline, place: int, prompt: Prompt, most_tokens: int) -> str:
     """The title and the headings that the part does not have itself, without the outer ones if they are too long."""
-    trail = headings_at(document.headings, place)
+    trail = outline.at(place)
     title = document.title or (document.name and PurePath(document.name).stem)
     own = [heading.text for heading in trail if heading.start == place]
     lines = [line for line in dict.fromkeys([title, *(heading.text for heading in trail)]) if line and line not in own]

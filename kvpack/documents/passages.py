@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kvpack.format.document import headings_at, page_at
+from kvpack.documents.tables import Tables
+from kvpack.format.document import LONGEST_HEADING, Outline, page_at
 from kvpack.format.header import Header, SourceInfo
 
 # In bytes of UTF-8, which follow tokens more closely than characters do, whatever the script.
 PASSAGE_BYTES = 600
+_LONGEST_ROW = 2000  # A passage ends in the middle of a table's row only at this many bytes.
 
 _SENTENCE = re.compile(r"""(?s).{1,200}?(?:[.!?؟।]["'”’)]?\s+|[。！？]\s*|\n\s*|\Z)|.{1,200}\s+|.{1,200}""")
 _PARAGRAPH_END = re.compile(r"\n[^\S\n]*\n\s*\Z")
@@ -18,7 +20,7 @@ _PARAGRAPH_END = re.compile(r"\n[^\S\n]*\n\s*\Z")
 
 @dataclass(frozen=True)
 class Passage:
-    """A few sentences, exactly as the document has them."""
+    """A few sentences or rows, exactly as the document has them. Rows come below their table's header."""
 
     text: str
     page: int | None
@@ -65,23 +67,35 @@ def source_of_part(header: Header, index: int, path: Path | None) -> Source:
     return Source(header.source.name, index, len(header.parts), covered, header.fields, path)
 
 
-def passages_of(text: str, span: tuple[int, int] | None, source: SourceInfo) -> Iterator[tuple[Passage, str]]:
-    """Each passage of a part, with the title and headings that it stands under. A new page or heading ends one."""
+def passages_of(
+    text: str, span: tuple[int, int] | None, source: SourceInfo, outline: Outline | None = None
+) -> Iterator[tuple[Passage, str]]:
+    """Each passage of a part, with the title and headings that it stands under. A new page or heading ends one.
+
+    A caller that goes through many parts gives the source's outline.
+    """
     start, end = span or (0, len(text))
-    body = text[len(text) - (end - start) :]
-    title = source.title or Path(source.name or "").stem
-    borders = {end, *source.pages, *(heading.start for heading in source.headings)}
-    first = size = 0
-    for match in _SENTENCE.finditer(body):
-        size += len(match[0].encode())
+    first, size, shift = len(text) - (end - start), 0, end - len(text)  # shift leads from the text to the document.
+    title = (source.title or Path(source.name or "").stem)[:LONGEST_HEADING]
+    outline, tables = outline or Outline(source.headings), Tables(text)
+    for match in _SENTENCE.finditer(text, first):
+        size, place = size + len(match[0].encode()), match.end() + shift
         is_full = size >= (PASSAGE_BYTES / 2 if _PARAGRAPH_END.search(match[0]) else PASSAGE_BYTES)
-        if is_full or start + match.end() in borders:
-            trail = [heading.text for heading in headings_at(source.headings, start + first)]
-            words = body[first : match.end()].strip()
+        is_border = outline.starts_at(place) or page_at(source.pages, place) != page_at(source.pages, place - 1)
+        if place == end or is_border or (is_full and (size >= _LONGEST_ROW or tables.is_clean_cut(match.end()))):
+            trail = [heading.text for heading in outline.at(first + shift)]
+            words = text[first : match.end()].strip()
             # A heading alone makes a poor quote, and is found through the passages under it.
-            is_bare = trail[-1:] == [words.strip("#=- \n")] and match.end() < len(body)
-            following = headings_at(source.headings, start + match.end()) if is_bare else []
+            is_bare = trail[-1:] == [words.strip("#=- \n")] and place < end
+            following = outline.at(place) if is_bare else []
             if words and not any(heading.text == trail[-1] for heading in following):
-                passage = Passage(words, page_at(source.pages, start + first), trail[-1] if trail else None)
+                header = header if len(header := tables.header_for(first)) <= _LONGEST_ROW else ""
+                passage = Passage(header + words, page_at(source.pages, first + shift), trail[-1] if trail else None)
                 yield passage, " ".join(dict.fromkeys([title, *trail]))
             first, size = match.end(), 0
+
+
+def locate(passage: Passage, text: str, start: int = 0) -> tuple[int, int] | None:
+    """Where a passage stands in its part's text, without a table's header."""
+    own = Tables(passage.text).without_header()
+    return (found, found + len(own)) if (found := text.find(own, start)) >= 0 else None

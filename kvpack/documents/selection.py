@@ -6,17 +6,14 @@ from pathlib import PurePosixPath
 
 import msgspec
 
-from kvpack.documents.reading import HTML_SUFFIXES, MARKDOWN_SUFFIXES, UNREAD_SUFFIXES
+from kvpack.documents.formats.choosing import SUFFIXES
 
 MEMORY_FILE = ".kvpack.json"  # In a folder of packs. It holds the selection of each source.
 
-_TEXT = """txt text rst adoc org tex log csv tsv json jsonl yaml yml toml ini cfg xml sql py pyi js mjs jsx ts tsx
+_TEXT = """txt text rst adoc org tex log json jsonl yaml yml toml ini cfg xml sql py pyi js mjs jsx ts tsx
 java kt scala c h cc cpp cxx hpp cs go rs rb php swift m lua pl r jl sh bash ps1 css vue proto cu hs ml ex dart zig"""
 # Formats that cannot be read count too, so that their files are reported and not passed over.
-DOCUMENT_SUFFIXES = {
-    *(f".{suffix}" for suffix in _TEXT.split()),
-    *(".pdf", ".docx", *MARKDOWN_SUFFIXES, *HTML_SUFFIXES, *UNREAD_SUFFIXES),
-}
+DOCUMENT_SUFFIXES = SUFFIXES | {f".{suffix}" for suffix in _TEXT.split()}
 RECORD_SUFFIXES = {".jsonl", ".ndjson"}
 _BARE_NAMES = {"README", "LICENSE", "NOTICE", "CHANGELOG", "Makefile", "Dockerfile"}
 

@@ -9,6 +9,7 @@ from msgspec import Struct, structs
 from kvpack.errors import DocumentError
 
 MAX_CHARACTERS = 10_000_000
+LONGEST_HEADING = 200  # The most characters of a heading that a reader keeps.
 
 
 class Heading(Struct, frozen=True, array_like=True):
@@ -36,6 +37,12 @@ def check_length(num_characters: int, label: str) -> None:
         raise DocumentError(f"{label} has more than {MAX_CHARACTERS:,} characters. Split it into smaller files.")
 
 
+def title_among(headings: Sequence[Heading]) -> str | None:
+    """The first heading, if it is the only one of the top level."""
+    top = [heading for heading in headings if heading.level == 1]
+    return top[0].text if len(top) == 1 and top[0] == headings[0] else None
+
+
 def joined(document: Document, addition: Document) -> Document:
     """A blank line goes between them, unless there is white space already. Where there are pages, they count on."""
     start = len(document.text)
@@ -51,12 +58,27 @@ def page_at(pages: Sequence[int], offset: int) -> int | None:
     return bisect_right(pages, offset) or None
 
 
-def headings_at(headings: Sequence[Heading], offset: int) -> list[Heading]:
-    """The headings of the sections that hold this character, the outermost first."""
-    trail: list[Heading] = []
-    for index in reversed(range(bisect_right(headings, offset, key=lambda heading: heading.start))):
-        if not trail or headings[index].level < trail[0].level:
-            trail.insert(0, headings[index])
-        if trail[0].level <= 1:
-            break
-    return trail
+class Outline:
+    """Headings, each with the one that it stands under."""
+
+    def __init__(self, headings: Sequence[Heading]) -> None:
+        self._headings, self._parents = headings, list[int]()
+        for index, heading in enumerate(headings):
+            parent = index - 1
+            while parent >= 0 and headings[parent].level >= heading.level:
+                parent = self._parents[parent]
+            self._parents.append(parent if heading.level > 1 else -1)
+
+    def at(self, offset: int) -> list[Heading]:
+        """The headings of the sections that hold this character, the outermost first."""
+        trail, index = list[Heading](), self._count_until(offset) - 1
+        while index >= 0:
+            trail.insert(0, self._headings[index])
+            index = self._parents[index]
+        return trail
+
+    def starts_at(self, offset: int) -> bool:
+        return self._count_until(offset) > self._count_until(offset - 1)
+
+    def _count_until(self, offset: int) -> int:
+        return bisect_right(self._headings, offset, key=lambda heading: heading.start)

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from kvpack.checks import given
-from kvpack.documents.reading import STDIN, check_encoding
+from kvpack.documents.reading import STDIN
 from kvpack.documents.selection import Selection
 from kvpack.documents.sources import Job, collection_of, folder_jobs, record_jobs, records_folder
+from kvpack.documents.text import check_encoding
 from kvpack.errors import DocumentError, OptionError
 from kvpack.format.container import StrPath, find_packs
 from kvpack.format.destination import check_destination, make_folder

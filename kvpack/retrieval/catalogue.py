@@ -1,5 +1,6 @@
 """Keep a search index true to the packs in some folders. The index is a cache: the packs can always rebuild it."""
 
+import copy
 import dataclasses
 import hashlib
 import os
@@ -13,17 +14,17 @@ from urllib.parse import quote
 
 import msgspec
 
+from kvpack.documents.formats.markdown import front_matter
 from kvpack.errors import PackError
 from kvpack.format.container import Stamp, list_tensor_files, may_be_pack, stamp_of
 from kvpack.format.header import ModelIdentity
 from kvpack.format.text import read_texts
 from kvpack.progress import Progress
-from kvpack.retrieval.filters import fields_of
 from kvpack.retrieval.index import Index, Writer
 from kvpack.retrieval.search import Found, search
 
 CACHE_FOLDER = ".kvpack"
-INDEX_FOLDER = Path(CACHE_FOLDER, "index-3")  # The number changes with the way that text is indexed.
+INDEX_FOLDER = Path(CACHE_FOLDER, "index-4")  # The number changes with the way that text is indexed.
 # A folder that changed this lately may change again within one tick of its clock, and so is not yet trusted.
 _SETTLING_NANOSECONDS = 50_000_000
 # Up to this many files are all looked at before each search. Of more, only their folders and the files that are found.
@@ -43,6 +44,7 @@ class Entry(msgspec.Struct, array_like=True):
     name: str | None = None
     title: str | None = None
     fields: dict[str, Any] = {}
+    front_matter: dict[str, Any] = {}
 
 
 class Catalogue:
@@ -90,11 +92,11 @@ class Catalogue:
             if is_stale:
                 self._folders.clear()
                 found = find()
-            return [
-                each._replace(source=dataclasses.replace(each.source, path=Path(self._paths[each.key])))
-                for each in found
-                if each.key in self._paths
-            ]
+            return [self._completed(each) for each in found if each.key in self._paths]
+
+    def _completed(self, found: Found) -> Found:
+        path, fields = Path(self._paths[found.key]), copy.deepcopy(self._entries[found.key].fields)
+        return found._replace(source=dataclasses.replace(found.source, path=path, fields=fields))
 
     def _has_changed(self, key: str) -> bool:
         return stamp_of(self._paths[key]) != self._entries[key].stamp
@@ -190,7 +192,7 @@ class Catalogue:
             return Entry(key, stamp)
         for index, text in enumerate(texts):
             writer.add(key, header, index, text)
-        labels = header.source.name, header.source.title, fields_of(header, texts[0])
+        labels = header.source.name, header.source.title, header.fields, front_matter(texts[0])
         return Entry(key, stamp, len(texts), None, _model_key(header.model), *labels)
 
     def _read_entries(self, index: Index) -> None:

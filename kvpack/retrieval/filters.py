@@ -6,10 +6,8 @@ from collections.abc import Hashable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from kvpack.documents.markup import front_matter
 from kvpack.documents.selection import matches
 from kvpack.errors import OptionError, some_of
-from kvpack.format.header import Header
 
 PATH = "path"
 MAX_CONDITIONS = 64
@@ -30,11 +28,6 @@ class Listed(NamedTuple):
 
     def is_called(self, name: str) -> bool:
         return name == self.name or (self.path is not None and os.path.abspath(name) == os.path.abspath(self.path))  # noqa: PTH100
-
-
-def fields_of(header: Header, text: str) -> dict[str, Any]:
-    """The fields that a filter sees: those of the text's front matter, and over them the pack's own."""
-    return front_matter(text) | header.fields
 
 
 def check_where(where: object) -> None:

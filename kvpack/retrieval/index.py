@@ -13,6 +13,7 @@ import tantivy
 from numpy.typing import NDArray
 
 from kvpack.documents.passages import Passage, Source, passages_of, source_of_part
+from kvpack.format.document import Outline
 from kvpack.format.header import Header, SourceInfo
 from kvpack.progress import Progress, silent
 from kvpack.retrieval import models
@@ -41,7 +42,6 @@ class _Found(msgspec.Struct, array_like=True):
     part: int
     num_parts: int
     pages: tuple[int, ...]
-    fields: dict[str, Any]
     passage: Passage
     context: str
 
@@ -51,7 +51,7 @@ class Hit(NamedTuple):
 
     key: str
     source: Source
-    """Its part, without a score."""
+    """Its part, without a score or fields."""
     passage: Passage
     text: str
     """The passage below its title and headings, as it was indexed."""
@@ -76,13 +76,16 @@ class Writer:
 
     def __init__(self, writer: tantivy.IndexWriter) -> None:
         self._writer = writer
+        self._outlined: tuple[Header, Outline] | None = None
 
     def add(self, key: str, header: Header, index: int, text: str) -> None:
-        passages = passages_of(text, header.parts[index].span, header.source)
+        if self._outlined is None or self._outlined[0] is not header:
+            self._outlined = header, Outline(header.source.headings)
+        passages = passages_of(text, header.parts[index].span, header.source, self._outlined[1])
         self.add_passages(key, source_of_part(header, index, None), passages)
 
     def add_passages(self, key: str, source: Source, passages: Iterable[tuple[Passage, str]]) -> None:
-        labels = source.name, source.part, source.num_parts, source.pages, source.fields
+        labels = source.name, source.part, source.num_parts, source.pages
         for passage, context in passages:
             entry = tantivy.Document(key=key, words=spaced(text := _indexed(passage, context)))
             entry.add_bytes("found", msgspec.json.encode(_Found(key, *labels, passage, context)))
@@ -204,7 +207,7 @@ def _indexed(passage: Passage, context: str) -> str:
 
 def _hit(searcher: tantivy.Searcher, address: tantivy.DocAddress, score: float) -> Hit:
     found = msgspec.json.decode(searcher.doc(address)["found"][0], type=_Found)
-    source = Source(found.name, found.part, found.num_parts, found.pages, found.fields)
+    source = Source(found.name, found.part, found.num_parts, found.pages)
     return Hit(found.key, source, found.passage, _indexed(found.passage, found.context), score)
 
 

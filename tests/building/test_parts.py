@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 import kvpack
 from kvpack.building.layout import lay_out
 from kvpack.building.settings import make_settings
-from kvpack.documents.markup import read_markdown
+from kvpack.documents.formats.markdown import read_markdown
 from tests.tiny import TEXT, tiny_config
 
 CONFIG = tiny_config()

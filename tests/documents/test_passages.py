@@ -3,7 +3,7 @@ from hypothesis import strategies as st
 
 import kvpack
 from kvpack.building.assembly import source_of
-from kvpack.documents.markup import read_markdown
+from kvpack.documents.formats.markdown import read_markdown
 from kvpack.documents.passages import PASSAGE_BYTES, passages_of
 
 

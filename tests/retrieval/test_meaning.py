@@ -5,7 +5,7 @@ import pytest
 
 import kvpack
 from kvpack.asking import finding, given_parts
-from kvpack.documents.markup import front_matter
+from kvpack.documents.formats.markdown import front_matter
 from kvpack.retrieval import models
 from tests.tiny import tiny_model
 
