@@ -23,6 +23,7 @@ RUNS = {
     "fidelity --lines 1 --ratios 0.5 --methods fast --portable --evict --dtype bfloat16 --widen": "Eviction",
     "identity --lines 1": "KL",
     "library --packs packs": "The three texts prefilled",
+    "reading list.html pages.pdf --scale 0.001": "characters",
     "scale --tokens 100 --effort fast": "Peak memory",
     "search --asked-in asked.jsonl --pairs pairs.jsonl --outside --follow-ups": "new subject",
     "search --parts 5": "9 searches",

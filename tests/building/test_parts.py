@@ -43,6 +43,20 @@ def test_parts_start_at_headings_under_their_title(tokenizer):
     ]
 
 
+def test_each_part_of_a_long_table_has_its_header_and_whole_rows(tokenizer):
+    header, rows = "| City | People |\n| --- | --- |\n", [f"| St. Town. Port {at} | {at} |" for at in range(60)]
+    parts = parts_of(read_markdown("# Cities\n\n" + header + "\n".join(rows)), tokenizer, 200)
+    assert len(parts) > 3 and all(part.text.startswith(f"Cities\n\n{header}| St.") for part in parts[1:])
+    assert [line for part in parts for line in part.text.split("\n") if "Town" in line] == rows
+
+
+def test_a_long_text_is_tokenized_in_chunks(tokenizer, monkeypatch):
+    monkeypatch.setattr("kvpack.building.layout._CHUNK_CHARACTERS", 50)
+    (whole,) = parts_of(TEXT, tokenizer)
+    assert tokenizer.decode(whole.token_ids) == TEXT.strip() and sum(whole.token_lengths) == len(TEXT)
+    assert max(len(part.token_ids) for part in parts_of(TEXT * 5, tokenizer, 100)) <= 100
+
+
 def test_a_part_within_a_section_names_it_and_parts_are_balanced(tokenizer):
     parts = parts_of(read_markdown("# Ferry\n\n## Fares\n\n" + "Some words here. " * 120), tokenizer, 400)
     assert all(part.text.startswith("Ferry > Fares\n\nSome words") for part in parts[1:])

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.documents.test_reading import pdf_of
+from tests.documents.files import pdf_of
 from tests.tiny import TEXT
 
 

@@ -4,7 +4,8 @@ from hypothesis import strategies as st
 import kvpack
 from kvpack.building.assembly import source_of
 from kvpack.documents.formats.markdown import read_markdown
-from kvpack.documents.passages import PASSAGE_BYTES, passages_of
+from kvpack.documents.passages import PASSAGE_BYTES, locate, passages_of
+from kvpack.format.document import Outline
 
 
 def passages(document):
@@ -25,3 +26,22 @@ def test_a_heading_alone_is_found_through_what_is_under_it():
         (kvpack.Passage("## Empty", None, "Empty"), "Ferry Empty"),
         (kvpack.Passage("## Fares\n\nPay 14.", None, "Fares"), "Ferry Fares"),
     ]
+
+
+def test_each_passage_of_a_long_table_has_its_header_and_whole_rows():
+    header = "| City | People |\n|---|--:|\n"
+    rows = [f"| St. Town {number}. A port | {number} |" for number in range(100)]
+    text = "Cities.\n\n" + header + "\n".join(rows) + "\n\n" + "After it. " * 100
+    found = [passage for passage, _ in passages(kvpack.Document(text))]
+    with_rows = [passage.text for passage in found if "Town" in passage.text]
+    assert len(with_rows) > 3 and all(each.count(header) == 1 for each in with_rows)
+    assert [line for each in with_rows for line in each.split("\n") if "Town" in line] == rows
+    assert header not in found[-1].text
+    assert text[slice(*locate(found[1], text))] == found[1].text.removeprefix(header)
+
+
+@given(st.lists(st.integers(1, 4), max_size=12))
+def test_the_outline_has_the_nearest_heading_of_each_higher_level(levels):
+    headings = [kvpack.Heading(at, level, "") for at, level in enumerate(levels)]
+    expected = [each for each in headings if all(later.level > each.level for later in headings[each.start + 1 :])]
+    assert Outline(headings).at(len(levels)) == expected

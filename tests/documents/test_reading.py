@@ -1,40 +1,17 @@
-import io
-import zipfile
 from pathlib import Path
 
-import docx
 import pytest
-from fpdf import FPDF
-from PIL import Image
+from hypothesis import given
+from hypothesis import strategies as st
 
 import kvpack
-from kvpack.documents import markup, reading
+from kvpack.documents.formats import archives, choosing
+from tests.documents import files
+from tests.documents.files import docx_of, paragraph, pdf_of, read, zip_of
 
 SAMPLES = Path(__file__).parents[2] / "samples"
 WESTERN = "The café’s “special” costs £5 – or 6 €.\nIt opens at 7, naïvely.\n"
 CHINESE = (SAMPLES / "library-guide-zh.txt").read_text()[:200]
-
-
-def read(tmp_path, name, data, **options):
-    (tmp_path / name).write_bytes(data.encode() if isinstance(data, str) else data)
-    return kvpack.read_document(tmp_path / name, **options)
-
-
-def pdf_of(*pages, password=None):
-    """A page is its lines, or None for a scan. A line that starts with # is bookmarked."""
-    pdf = FPDF()
-    pdf.set_font("helvetica")
-    if password is not None:
-        pdf.set_encryption(owner_password="owner", user_password=password)
-    for lines in pages:
-        pdf.add_page()
-        if lines is None:
-            pdf.image(Image.new("L", (40, 40), 128), w=150)
-        for line in lines or ():
-            if line.startswith("#"):
-                pdf.start_section(line[1:])
-            pdf.cell(text=line.lstrip("#"), new_x="LMARGIN", new_y="NEXT")
-    return bytes(pdf.output())
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])
@@ -74,50 +51,66 @@ def test_markdown_has_headings_but_not_in_code_or_front_matter(tmp_path):
     assert read(tmp_path, "a.py", "# a comment\nx = 1").headings == ()
 
 
-def test_html_gives_what_a_reader_sees(tmp_path):
-    html = """<title>Fares</title><style>p {}</style><script>var x</script><h2>Day  tickets</h2><!-- no -->
-    <p>Pay <b>14</b> &amp; 10<sup>3</sup> at <a href="http://x">pier_two</a>.<p hidden>Old<p>Dogs go free.
-    <table><tr><td>Adult<td>14<tr><td>Child<td>7</table>"""
-    document = read(tmp_path, "a.html", html)
-    assert document.text == (
-        "## Day tickets\n\nPay 14 & 10^3^ at pier_two.\n\nDogs go free.\n\n"
-        "| Adult | 14 |\n| --- | --- |\n| Child | 7 |\n"
-    )
-    assert (document.title, document.headings) == ("Fares", (kvpack.Heading(0, 2, "Day tickets"),))
+ROWS = [["Pier", "Fare"], ["North", "14"], ["South | East", "7"]]
+OPEN_ROWS = "".join(
+    "<table:table-row>"
+    + "".join(f"<table:table-cell><text:p>{text}</text:p></table:table-cell>" for text in row)
+    + "</table:table-row>"
+    for row in ROWS
+)
+HTML = (
+    "<h1>Fares</h1><p>Pay 10<sup>3</sup>.</p><table>"
+    + "".join(f"<tr><td>{a}</td><td>{b}</td></tr>" for a, b in ROWS)
+    + "</table>"
+)
+RAISED = '<style:style style:name="up" style:family="text">'
+RAISED += '<style:text-properties style:text-position="super 58%"/></style:style>'
+TWINS = {
+    "a.html": HTML,
+    "html.xls": f"<html>{HTML}",
+    "a.epub": files.epub_of(HTML),
+    "a.mht": f"MIME-Version: 1.0\nContent-Type: text/html\n\n{HTML}",
+    "a.docx": docx_of(
+        paragraph("Fares", settings='<w:outlineLvl w:val="0"/>')
+        + paragraph("Pay 10", files.run("3", '<w:vertAlign w:val="superscript"/>'), ".")
+        + files.word_table(*ROWS)
+    ),
+    "a.odt": files.open_of(
+        "text",
+        '<text:h>Fares</text:h><text:p>Pay 10<text:span text:style-name="up">3</text:span>.</text:p>'
+        f"<table:table>{OPEN_ROWS}</table:table>",
+        RAISED,
+    ),
+    "rtf.doc": r"{\rtf1 \outlinelevel0 Fares\par\pard Pay 10{\super 3}.\par"
+    + "".join(rf"\trowd\cellx999\cellx1999\intbl {a}\cell {b}\cell\row" for a, b in ROWS)
+    + "}",
+}
 
 
-def test_word_keeps_headings_lists_and_tables(tmp_path):
-    word = docx.Document()
-    word.add_heading("Fares", 1)
-    word.add_paragraph("Dogs <go> free.", style="List Bullet")
-    for cell, text in zip(word.add_table(1, 2).rows[0].cells, ("Adult", "14"), strict=True):
-        cell.text = text
-    word.save(file := io.BytesIO())
-    document = read(tmp_path, "a.docx", file.getvalue())
-    assert document.text == "# Fares\n\n- Dogs <go> free.\n\n| Adult | 14 |\n| --- | --- |\n"
-    assert document.title == "Fares"
-
-
-@pytest.mark.parametrize("password", [None, ""], ids=["open", "only restricted"])
-def test_a_pdf_keeps_pages_and_bookmarks_and_names_its_scans(tmp_path, password):
-    document = read(tmp_path, "a.PDF", pdf_of(["One."], None, ["Two.", "#Fares", "Three."], password=password))
-    assert (document.text, document.pages) == ("One.\n\nTwo.\nFares\nThree.\n\n", (0, 6, 6))
-    assert document.headings == (kvpack.Heading(11, 1, "Fares"),)
-    assert document.notes[0].endswith("will not see: 2.")
-
-
-def test_a_word_broken_at_a_lines_end_is_whole_again(tmp_path):
-    lines = ["The har-", "bour has a well-", "known and well-known anti-", "Dutch fort."]
+@pytest.mark.parametrize("name", TWINS)
+def test_the_same_content_reads_the_same_in_each_format(tmp_path, name):
+    document = read(tmp_path, name, TWINS[name])
     assert (
-        read(tmp_path, "a.pdf", pdf_of(lines)).text
-        == "The harbour has a well-known and well-known anti-Dutch fort.\n\n"
+        document.text
+        == "# Fares\n\nPay 10^3.\n\n| Pier | Fare |\n| --- | --- |\n| North | 14 |\n| South \\| East | 7 |\n"
     )
+    assert (document.headings, document.notes) == ((kvpack.Heading(0, 1, "Fares"),), ())
 
 
-def zip_of(name, data):
-    with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
-        archive.writestr(name, data)
-    return file.getvalue()
+@given(
+    name=st.sampled_from([*TWINS, "a.pdf"]),
+    place=st.floats(0, 1),
+    junk=st.binary(max_size=8),
+    length=st.integers(0, 40),
+)
+def test_a_damaged_file_is_read_or_refused(tmp_path_factory, name, place, junk, length):
+    data = TWINS.get(name) or files.drawn_pdf(files.text_at(50, 700, "Fares"))
+    data = data.encode() if isinstance(data, str) else data
+    at, folder = int(place * len(data)), tmp_path_factory.getbasetemp()
+    try:
+        assert read(folder, name, data[:at] + junk + data[at + length :]).text.strip()
+    except kvpack.DocumentError as error:
+        assert name in str(error)
 
 
 @pytest.mark.parametrize(
@@ -128,20 +121,32 @@ def zip_of(name, data):
         ("a.txt", lambda: bytes(range(256)), "binary"),
         ("a.txt", lambda: b"x" * 5001, "more than 5,000 characters"),
         ("a.txt", lambda: b"x" * 100_001, "MB"),
-        ("a.pdf", lambda: pdf_of(None, None), "scanned"),
         ("a.pdf", lambda: pdf_of(["Secret."], password="key"), "locked"),
         ("a.pdf", lambda: pdf_of(["Text."])[:200], "damaged"),
         ("a.docx", lambda: b"\xd0\xcf\x11\xe0" + bytes(99), "locked"),
-        ("a.docx", lambda: zip_of("other.txt", "a"), "not a Word file"),
-        ("a.docx", lambda: zip_of("word/document.xml", "a" * 10**6), "unpacks"),
+        ("a.docx", lambda: zip_of({"other.txt": "a"}), "not a Word file"),
+        ("a.docx", lambda: zip_of({"word/document.xml": "a" * 10**6}), "unpacks"),
+        ("a.docx", lambda: docx_of(paragraph("a" * 5001)), "5,000 characters"),
+        ("a.odt", lambda: zip_of({"content.xml": "", "META-INF/manifest.xml": "<m><encryption-data/></m>"}), "locked"),
+        (
+            "a.epub",
+            lambda: files.epub_of(
+                "a", **{"META-INF/encryption.xml": '<e><CipherReference URI="book/c%200.xhtml"/></e>'}
+            ),
+            "DRM",
+        ),
+        ("a.html", lambda: "<div>" * 5001, "tags open at once"),
+        ("a.html", lambda: "<table>" + "<tr><td>a<td rowspan=0>b" * 200, "5,000 characters"),
+        ("a.ipynb", lambda: "{}", "not a notebook"),
+        ("a.rtf", lambda: r"{\rtf1 cut sh", "damaged"),
         ("a.html", lambda: "<script>draw()</script>", "no text"),
-        ("a.rtf", lambda: r"{\rtf1 text}", "Save it as"),
+        ("a.doc", lambda: b"\xd0\xcf\x11\xe0" + bytes(99), "Save it as"),
     ],
 )
 def test_what_cannot_be_read_is_refused_with_the_cause(tmp_path, monkeypatch, name, make, cause):
     monkeypatch.setattr("kvpack.format.document.MAX_CHARACTERS", 5000)
-    monkeypatch.setattr(reading, "MAX_TEXT_BYTES", 100_000)
-    monkeypatch.setattr(reading, "MAX_FILE_BYTES", 100_000)
-    monkeypatch.setattr(markup, "MAX_UNPACKED_BYTES", 100_000)
+    monkeypatch.setattr(choosing, "MAX_TEXT_BYTES", 100_000)
+    monkeypatch.setattr(choosing, "MAX_FILE_BYTES", 100_000)
+    monkeypatch.setattr(archives, "MAX_UNPACKED_BYTES", 100_000)
     with pytest.raises(kvpack.DocumentError, match=cause):
         read(tmp_path, name, make())

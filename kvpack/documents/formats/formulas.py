@@ -128,3 +128,11 @@ def _fraction(top: str, bottom: str) -> str:
 
 def _root(body: str, degree: str) -> str:
     return f"({body})^(1/{degree})" if degree else f"sqrt({body})"
+
+
+def equation_field(code: str) -> str:
+    """What Word's old EQ field shows: the word under a reading, or else the formula as the field writes it."""
+    if not code.lstrip().startswith("EQ "):
+        return ""
+    ruby = re.search(r"\(\\s\\up ?\d+\([^)]*\)[,;](.*)\)", code)
+    return ruby[1] if ruby else code.strip().removeprefix("EQ ")

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from kvpack.documents.formats.formulas import equation_field
 from kvpack.documents.formats.grids import Cell
 from kvpack.documents.formats.report import COMMENTS, OBJECTS, PICTURES
 from kvpack.documents.formats.symbols import in_font, symbol_font, tick_box
@@ -28,7 +29,7 @@ _SIGNS = {
     "~": " ",
 }
 _SIGNS |= {"lquote": "‘", "rquote": "’", "ldblquote": "“", "rdblquote": "”", "emspace": " ", "enspace": " ", "_": "-"}
-_SIGNS |= {"nestcell": ", ", "nestrow": "; "}
+_NESTED_ENDS = {"nestcell": ", ", "nestrow": "; "}  # A table in a cell is written on one line.
 _CODE_PAGES = {77: "mac_roman", 128: "cp932", 129: "cp949", 134: "gbk", 136: "cp950", 161: "cp1253", 162: "cp1254"}
 _CODE_PAGES |= {163: "cp1258", 177: "cp1255", 178: "cp1256", 186: "cp1257", 204: "cp1251", 222: "cp874", 238: "cp1250"}
 # Groups whose text is not shown. Others that start with \* are skipped too, unless they are in _READ.
@@ -47,9 +48,9 @@ _SKIPPED = {
     "objdata",
 }
 _UNREAD = {"annotation": COMMENTS, "object": OBJECTS, "moMath": "formulas"}
-_CAPTURED = {"fonttbl", "stylesheet", "listtext", "pntext", "fldinst", "ffl"}
+_CAPTURED = {"fonttbl", "stylesheet", "listtext", "pntext", "fldinst", "ffl", "nesttableprops"}
 _MARGINS = {f"{kind}{side}" for kind in ("header", "footer") for side in ("", "l", "r", "f")}
-_READ = {*_CAPTURED, "footnote", "shpinst", "formfield", "nesttableprops", "do"}
+_READ = {*_CAPTURED, "footnote", "shpinst", "formfield", "do"}
 
 
 class _State(NamedTuple):
@@ -74,6 +75,7 @@ class _Table:
     edges: list[tuple[int, str]] = field(default_factory=list)
     """The right edge of each cell of the row, and the word that merges it with another."""
     merge: str = ""
+    separator: str = ""
     left: int = 0
     tops: dict[int, tuple[list[Cell], int]] = field(default_factory=dict)
 
@@ -165,7 +167,9 @@ class _Reader:
         if not state.capture:
             if self._table.rows and self._writer is self._out and text.strip():
                 self._end_table()
-            self._writer.write(text, state.look)
+            if text:
+                self._writer.write(self._table.separator + text, state.look)
+                self._table.separator = ""
         elif state.capture in ("fonttbl", "stylesheet"):
             self._captured = self._captured[-200:] + text
             if self._captured.rstrip().endswith(";"):
@@ -191,7 +195,7 @@ class _Reader:
             elif closed.capture == "ffl":
                 self._entries.append(text)
             elif closed.capture == "fldinst":
-                self._write(self._form_value())
+                self._write(self._form_value() + equation_field(text))
 
     def _form_value(self) -> str:
         form, entries, self._form, self._entries = self._form, self._entries, {}, []
@@ -272,29 +276,32 @@ class _Reader:
 
     def _table_word(self, word: str, number: int) -> bool:
         table = self._table
-        if self._state.out is not self._out:
-            if word == "cell":
+        match word:
+            case "nestcell" | "nestrow":
+                table.separator = _NESTED_ENDS[word] if word == "nestrow" else table.separator + _NESTED_ENDS[word]
+            case "cell" if self._state.out is not self._out:
                 self._state.out.close()
-        elif word == "trowd":
-            table.edges = []
-            self._state = self._state._replace(is_in_table=True)
-        elif word in ("clvmrg", "clmrg"):
-            table.merge = word
-        elif word == "cellx":
-            table.edges.append((number, table.merge))
-            table.merge = ""
-        elif word == "trleft":
-            table.left = number
-        elif word == "cell":
-            self._state = self._state._replace(is_in_table=True)
-            self._end_paragraph()
-            table.cells.append(self._cell.cell())
-            self._cell = self._out.inner()
-        elif word == "row":
-            self._end_row()
-        else:
-            return False
-        return word != "par" and word in ("trowd", "clvmrg", "clmrg", "cellx", "trleft", "cell", "row")
+            case _ if self._state.out is not self._out or self._state.capture:
+                return False
+            case "trowd":
+                table.edges, self._state = [], self._state._replace(is_in_table=True)
+            case "clvmrg" | "clmrg":
+                table.merge = word
+            case "cellx":
+                table.edges.append((number, table.merge))
+                table.merge = ""
+            case "trleft":
+                table.left = number
+            case "cell":
+                self._state, table.separator = self._state._replace(is_in_table=True), ""
+                self._end_paragraph()
+                table.cells.append(self._cell.cell())
+                self._cell = self._out.inner()
+            case "row":
+                self._end_row()
+            case _:
+                return False
+        return True
 
     def _end_row(self) -> None:
         """A column is a tenth of an inch here. The grid keeps only those in which a cell starts."""

@@ -7,7 +7,7 @@ from itertools import groupby
 
 from kvpack.documents.formats.archives import Archive, Element, attribute, child, children, name_of
 from kvpack.documents.formats.drawings import note_picture, write_graphic
-from kvpack.documents.formats.formulas import office_math
+from kvpack.documents.formats.formulas import equation_field, office_math
 from kvpack.documents.formats.grids import Cell
 from kvpack.documents.formats.report import COMMENTS, OBJECTS, STRUCK
 from kvpack.documents.formats.symbols import integer, tick_box
@@ -130,7 +130,7 @@ class _Reader:
                 case "fldChar":
                     self._field_mark(element, look, out)
                 case "instrText" if self._fields:
-                    self._fields[-1].code += (element.text or "")[:20]
+                    self._fields[-1].code = (self._fields[-1].code + (element.text or ""))[:500]
                 case "fldSimple" if self._is_page_number(attribute(element, "instr") or ""):
                     pass
                 case "sdt" if (box := child(element, "sdtPr", "checkbox")) is not None:
@@ -178,8 +178,8 @@ class _Reader:
         elif kind == "separate" and self._fields:
             code = self._fields[-1].code
             self._fields[-1].shows = not (self._is_page_number(code) or re.match(r"\s*FORM(CHECK|DROP)", code))
-        elif self._fields:
-            self._fields.pop()
+        elif self._fields and not (field := self._fields.pop()).shows:
+            self._show(equation_field(field.code), look, out)
 
     def _is_page_number(self, code: str) -> bool:
         return self._is_in_margin and bool(_PAGE_FIELD.match(code))

@@ -2,6 +2,7 @@
 
 import ctypes
 import math
+import string
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Iterator
@@ -112,7 +113,7 @@ def _run(handle: Any, index: int, owner: Any) -> _Run:
     slope = math.tan((quarters - round(quarters)) * math.pi / 2)
     # Text at a slant, such as a watermark, is no part of the lines that it crosses.
     kind = Kind(round(quarters) % 4, "slanted" if abs(slope) > 0.1 and ink == "dark" else ink)
-    return _Run(kind, max(size, 0.1), symbol_font(name.value.decode("latin-1")), slope)
+    return _Run(kind, max(size, 0.1), symbol_font(name.value.decode("latin-1").replace("OpenSymbol", "Symbol")), slope)
 
 
 def _type_3_size(owner: Any, turn: int) -> float:
@@ -124,8 +125,10 @@ def _type_3_size(owner: Any, turn: int) -> float:
 def _spelled(letter: str, font: str, handle: Any, index: int) -> str:
     if letter in "\xad\x02\ufffe" and (letter == "\xad" or raw.FPDFText_IsHyphen(handle, index)):
         return "-"
-    if "\uf020" <= letter <= "\uf0ff" or (font and (font != "symbol" or (letter.isascii() and letter.isalpha()))):
+    if "\uf020" <= letter <= "\uf0ff":  # In an unknown font, these are mostly bullets.
         letter = in_font(letter, font or "wingdings")
+    elif font != "symbol" or letter in string.ascii_letters:  # Symbol's signs mostly have their names.
+        letter = in_font(letter, font)
     if "\ufb00" <= letter <= "\ufefc":  # Ligatures, and the joined forms of Arabic letters.
         return unicodedata.normalize("NFKC", letter)
     return UNKNOWN if unicodedata.category(letter) in ("Cc", "Co", "Cn") else letter

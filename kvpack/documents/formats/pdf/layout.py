@@ -16,7 +16,8 @@ from kvpack.documents.formats.pdf.words import Row, Word, rows_of, runs_backward
 
 # In font sizes.
 _GUTTER = 0.75
-_SECTION_GAP = 1.9  # So much white across the whole width ends a table.
+_SECTION_GAP = 1.9  # So much white across the whole width ends columns of prose,
+_ROW_GAP = 4.0  # and so much ends a table.
 _MAX_DEPTH = 8
 _ENDS_A_SENTENCE = re.compile(r"[.!?:。！？]\W?$")
 _IDEOGRAPH = re.compile("[\u2e80-\ud7af]")
@@ -34,11 +35,9 @@ def arrange(words: list[Word], tables: Mapping[Word, list[list[Cell]]], depth: i
     if not words:
         return
     size = median(word.size for word in words if word not in tables) if any(w not in tables for w in words) else 10.0
-    waiting: list[tuple[_Group, Gap | None]] = []
-    for group in _groups(_bands(words), size):
-        parting = _parting(group, tables, size) if depth < _MAX_DEPTH else None
-        waiting.append((group, parting))
-    for group, parting in _merged(waiting, tables, size):
+    groups = _groups(_bands(words), size)
+    parted = [(group, _parting(group, tables) if depth < _MAX_DEPTH else None) for group in groups]
+    for group, parting in _merged(parted, size):
         if parting is None:
             yield from _rows_and_tables(group.words, tables)
             continue
@@ -93,16 +92,27 @@ def _cover(spans: list[Gap], size: float) -> list[Gap]:
     return covered
 
 
-def _merged(
-    groups: list[tuple[_Group, Gap | None]], tables: Mapping[Word, object], size: float
-) -> list[tuple[_Group, Gap | None]]:
+def _merged(groups: list[tuple[_Group, Gap | None]], size: float) -> list[tuple[_Group, Gap | None]]:
     """Columns go on past white that happens to cross them all, and one may be longer than the other."""
     merged: list[tuple[_Group, Gap | None]] = []
     for group, parting in groups:
         while merged and (gap := _shared_parting(*merged[-1], group, parting, size)):
             group, parting = _Group(merged.pop()[0].words + group.words, [gap]), gap
+        if merged and parting is None and merged[-1][1] is None and (whole := _one_table(merged[-1][0], group, size)):
+            group = whole
+            merged.pop()
         merged.append((group, parting))
     return merged
+
+
+def _one_table(upper: _Group, lower: _Group, size: float) -> _Group | None:
+    """A table's rows can stand far apart. They still have the same gutters."""
+    distance = min(word.top for word in lower.words) - max(word.bottom for word in upper.words)
+    if not (upper.gutters and lower.gutters) or distance > _ROW_GAP * size:
+        return None
+    gutters = gaps_between(_cover([(word.left, word.right) for word in upper.words + lower.words], size))
+    is_one = len(gutters) == max(len(upper.gutters), len(lower.gutters))
+    return _Group(upper.words + lower.words, gutters) if is_one else None
 
 
 def _shared_parting(upper: _Group, first: Gap | None, lower: _Group, second: Gap | None, size: float) -> Gap | None:
@@ -117,12 +127,8 @@ def _shared_parting(upper: _Group, first: Gap | None, lower: _Group, second: Gap
     # The file's order has to agree: all that is left of the gutter comes before all that is right of it.
     left, right = _sides(upper.words + lower.words, gap)
     is_in_order = _count_switches(left, right) <= 1 + (len(left) + len(right) > 200)
-    return (
-        gap
-        if is_in_order
-        or (first and second and all(_count_switches(*_sides(each.words, gap)) > 2 for each in (upper, lower)))
-        else None
-    )
+    are_line_by_line = first and second and all(_count_switches(*_sides(own.words, gap)) > 2 for own in (upper, lower))
+    return gap if is_in_order or are_line_by_line else None
 
 
 def _sides(words: list[Word], gap: Gap) -> tuple[list[Word], list[Word]]:
@@ -134,7 +140,7 @@ def _count_switches(left: list[Word], right: list[Word]) -> int:
     return sum(one[1] != other[1] for one, other in pairwise(sides))
 
 
-def _parting(group: _Group, tables: Mapping[Word, object], size: float) -> Gap | None:
+def _parting(group: _Group, tables: Mapping[Word, object]) -> Gap | None:
     """The gutter that parts two columns which are read one after the other, if there is one."""
     edges = [-1e9, *(gap[1] - 0.01 for gap in group.gutters), 1e9]
     if not 3 <= len(edges) <= 16:

@@ -3,6 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -15,6 +16,8 @@ _NEAR = 2.5  # Lines that are no more points apart than this meet.
 _MAX_RULES = 1_500  # In each direction.
 _MAX_CELLS = 20_000
 _LONGEST_CELL = 150  # In words. A box with more prose frames a page, and is no cell.
+
+Place = tuple[int, int]  # A row and a column of the grid.
 
 
 class Rule(NamedTuple):
@@ -79,7 +82,7 @@ def ruled_tables(across: list[Rule], down: list[Rule], words: Sequence[Word]) ->
     """The smallest first, so that a table in a page's frame is found before the frame."""
     if not (2 <= len(across) <= _MAX_RULES and 1 <= len(down) <= _MAX_RULES):
         return
-    free = set(words)
+    middles = {word: _middle(word) for word in words}
     for own_across, own_down in sorted(
         _meshes(across, down), key=lambda mesh: sum(rule.end - rule.start for rule in mesh[1])
     ):
@@ -87,13 +90,10 @@ def ruled_tables(across: list[Rule], down: list[Rule], words: Sequence[Word]) ->
         ys = _places(own_across, own_down)
         if len(xs) < 3 or len(ys) < 3 or len(xs) * len(ys) > _MAX_CELLS:
             continue
-        inside = [
-            w
-            for w in words
-            if xs[0] < (w.left + w.right) / 2 < xs[-1] and ys[0] < w.base - 0.3 * w.size < ys[-1] and w in free
-        ]
+        inside = [word for word, (x, y) in middles.items() if xs[0] < x < xs[-1] and ys[0] < y < ys[-1]]
         if inside and (rows := _cells(xs, ys, own_across, own_down, inside)):
-            free.difference_update(inside)
+            for word in inside:
+                del middles[word]
             yield RuledTable((xs[0], ys[0], xs[-1], ys[-1]), rows, inside)
 
 
@@ -120,51 +120,55 @@ def _places(rules: list[Rule], crossing: list[Rule]) -> list[float]:
 def _cells(
     xs: list[float], ys: list[float], across: list[Rule], down: list[Rule], words: list[Word]
 ) -> list[list[Cell]]:
-    """No rows if the lines turn out to be no table, or to leave out its rows or columns."""
-    has_top, has_left = _borders(across, ys, xs), _borders(down, xs, ys)
-    owners: dict[tuple[int, int], tuple[int, int]] = {}
-    sizes: dict[tuple[int, int], tuple[int, int]] = {}
-    for row, column in ((row, column) for row in range(len(ys) - 1) for column in range(len(xs) - 1)):
-        if (row, column) not in owners:
-            right = next(
-                (at for at in range(column + 1, len(xs) - 1) if (at, row) in has_left or (row, at) in owners),
-                len(xs) - 1,
-            )
-            bottom = next(
-                (at for at in range(row + 1, len(ys) - 1) if any((at, own) in has_top for own in range(column, right))),
-                len(ys) - 1,
-            )
-            sizes[row, column] = right - column, bottom - row
-            owners |= {(down_at, at): (row, column) for down_at in range(row, bottom) for at in range(column, right)}
-    held: dict[tuple[int, int], list[Word]] = defaultdict(list)
+    """No rows if the lines turn out to be no table, or to leave out its columns."""
+    width, height = len(xs) - 1, len(ys) - 1
+    owners, sizes = _merge(width, height, _borders(across, ys, xs), _borders(down, xs, ys))
+    held: dict[Place, list[Word]] = defaultdict(list)
     for word in words:
-        held[
-            owners[
-                bisect_right(ys, word.base - 0.3 * word.size) - 1, bisect_right(xs, (word.left + word.right) / 2) - 1
-            ]
-        ].append(word)
+        x, y = _middle(word)
+        held[owners[bisect_right(ys, y) - 1, bisect_right(xs, x) - 1]].append(word)
     lines = {place: rows_of(own) for place, own in held.items()}
-    if min(len({place[axis] for place in held}) for axis in (0, 1)) < 2 or any(
-        len(own) > max(_LONGEST_CELL, 4 * len(lines[place])) for place, own in held.items()
-    ):
-        return []
-    if sum(len(row.pieces(2)) > 1 for own in lines.values() for row in own) > max(
-        2, 0.3 * sum(map(len, lines.values()))
-    ):
+    if not _is_table(lines):
         return []
     rows: list[list[Cell]] = []
-    for row in range(len(ys) - 1):
-        places = [(row, column) for column in range(len(xs) - 1) if (row, column) in sizes]
+    for row in range(height):
+        places = [(row, column) for column in range(width) if (row, column) in sizes]
         texts = [[line.text for line in lines.get(place, ())] for place in places]
-        is_whole = (
-            all(sizes[place][1] == 1 for place in places) and sum(sizes[place][0] for place in places) == len(xs) - 1
-        )
+        is_whole = sum(sizes[place][0] for place in places if sizes[place][1] == 1) == width
         if row and is_whole and _are_rows(texts):
             for own in _split([lines.get(place, []) for place in places]):
                 rows.append([Cell(text, sizes[place][0]) for text, place in zip(own, places, strict=True)])
         else:
             rows.append([Cell(joined_lines(own), *sizes[place]) for own, place in zip(texts, places, strict=True)])
     return rows
+
+
+def _middle(word: Word) -> tuple[float, float]:
+    return (word.left + word.right) / 2, word.base - 0.3 * word.size
+
+
+def _merge(
+    width: int, height: int, has_top: set[Place], has_left: set[Place]
+) -> tuple[dict[Place, Place], dict[Place, tuple[int, int]]]:
+    """The cell that each place of the grid belongs to, and how many columns and rows each cell spans."""
+    owners: dict[Place, Place] = {}
+    sizes = {}
+    for row, column in product(range(height), range(width)):
+        if (row, column) not in owners:
+            ends = (at for at in range(column + 1, width) if (at, row) in has_left or (row, at) in owners)
+            columns = range(column, next(ends, width))
+            ends = (at for at in range(row + 1, height) if any((at, own) in has_top for own in columns))
+            rows = range(row, next(ends, height))
+            sizes[row, column] = len(columns), len(rows)
+            owners |= dict.fromkeys(product(rows, columns), (row, column))
+    return owners, sizes
+
+
+def _is_table(cells: dict[Place, list[Row]]) -> bool:
+    has_two_each_way = all(len({place[axis] for place in cells}) > 1 for axis in (0, 1))
+    has_prose = any(sum(len(row.words) for row in own) > max(_LONGEST_CELL, 4 * len(own)) for own in cells.values())
+    are_split = [len(row.pieces(2)) > 1 for own in cells.values() for row in own]
+    return has_two_each_way and not has_prose and sum(are_split) <= max(2, 0.3 * len(are_split))
 
 
 def _are_rows(cells: list[list[str]]) -> bool:
