@@ -21,7 +21,7 @@ def build(
         str,
         Argument(
             metavar="DOCUMENT | DIR | PACK",
-            help="Text, Markdown, code, HTML, PDF or DOCX; a folder of those; a pack to rebuild; - for standard input.",
+            help="Text, HTML, PDF, an Office file or e-mail; a folder; a pack to rebuild; - for standard input.",
         ),
     ],
     ratio: Annotated[
