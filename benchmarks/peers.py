@@ -53,7 +53,7 @@ class Subject:
         """The prefix, and then each head's slots."""
         pieces = [dataclasses.replace(Slots.exact(k[None], v[None]), bias=bias) for k, v, bias in heads]
         prefix = self.full.slots(0, len(self.document.prefix_ids)).to(pieces[0].keys.device)
-        return self.full.before.then(concatenate(prefix, stack_heads(pieces)), self.full.num_tokens)
+        return self.full.before.then(concatenate(prefix, stack_heads(pieces)), self.full.num_tokens, self.full.state)
 
     def evict(self, kept: Tensor) -> Context:
         """kept is a mask [L, H, T]."""

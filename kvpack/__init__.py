@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from kvpack.asking.session import Session
     from kvpack.asking.streams import AnswerStream
     from kvpack.doctor.checkup import Checkup, check_up
+    from kvpack.doctor.models import ModelReport, check_model, tried_models
     from kvpack.documents.passages import Citation, Passage, Source
     from kvpack.documents.questions import Question, read_questions
     from kvpack.documents.reading import read_document
@@ -53,6 +54,7 @@ _MODULES = {
     "asking.streams": ("AnswerStream",),
     "asking.session": ("Session",),
     "doctor.checkup": ("Checkup", "check_up"),
+    "doctor.models": ("ModelReport", "check_model", "tried_models"),
     "asking.chat": ("Chat",),
     "evaluation.comparison": ("Outcome", "Score"),
     "packs.composition": ("Composition", "compose"),
@@ -103,6 +105,7 @@ __all__ = [
     "Match",
     "ModelError",
     "ModelMismatchError",
+    "ModelReport",
     "NoMatchError",
     "OptionError",
     "Outcome",
@@ -119,6 +122,7 @@ __all__ = [
     "build",
     "build_file",
     "build_folder",
+    "check_model",
     "check_sources",
     "check_up",
     "compare_with_rag",
@@ -134,6 +138,7 @@ __all__ = [
     "read_questions",
     "serve",
     "sweep",
+    "tried_models",
 ]
 
 

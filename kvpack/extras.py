@@ -8,6 +8,7 @@ _MODULES = {
     "lora": ("peft",),
     "ocr": ("rapidocr", "onnxruntime"),
     "plot": ("matplotlib",),
+    "quantize": ("bitsandbytes",),
     "ray": ("ray",),
     "serve": ("fastapi", "uvicorn", "prometheus_client"),
 }

@@ -23,6 +23,7 @@ RUNS = {
     "fidelity --lines 1 --ratios 0.5 --methods fast --portable --evict --dtype bfloat16 --widen": "Eviction",
     "identity --lines 1": "KL",
     "library --packs packs": "The three texts prefilled",
+    "models --lines 1 --ratios 0.5 --passages 1": "RAG, 1",
     "reading list.html pages.pdf --scale 0.001": "characters",
     "scale --tokens 100 --effort fast": "Peak memory",
     "search --asked-in asked.jsonl --pairs pairs.jsonl --outside --follow-ups": "new subject",
@@ -30,6 +31,7 @@ RUNS = {
     "serving --lines 1 2 --packs packs --requests 4 --mixed 20": "4 of 4 answers are the same",
     "speed --rounds 1": "Pack at 0.05",
     "tasks --lines 1": '"questions"',
+    "thinking --lines 1 --tokens 8": "1 to 2",
 }
 
 

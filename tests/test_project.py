@@ -25,7 +25,7 @@ def test_the_architecture_lists_every_package():
 @pytest.mark.parametrize("package", PACKAGES)
 def test_imports_run_one_way(package):
     source = "\n".join(path.read_text() for path in (ROOT / "kvpack" / package).rglob("*.py"))
-    allowed = {"checks", "errors", "extras", "progress", *PACKAGES[: PACKAGES.index(package) + 1]}
+    allowed = {"checks", "errors", "extras", "machine", "progress", *PACKAGES[: PACKAGES.index(package) + 1]}
     assert set(re.findall(r"(?m)^ *(?:from|import) kvpack\.(\w+)", source)) <= allowed
     assert package == "cli" or not re.search(
         r"(?:from|import) (?:typer|rich)\b|(?m:^ *(?:import|from) kvpack\s)", source

@@ -5,17 +5,24 @@ from typing import Literal
 
 from kvpack.documents.passages import Citation, Source
 
+FinishReason = Literal["stop", "length", "no_match", "loop"]
+
 
 @dataclass(frozen=True)
 class Answer:
     text: str
     sources: tuple[Source, ...]
     """The parts that the model read, the best match first."""
-    finish_reason: Literal["stop", "length", "no_match"]
-    """"length" means that the answer was cut off, by max_new_tokens or at the model's last position."""
+    finish_reason: FinishReason
+    """"length" means that the answer was cut off, by max_new_tokens or at the model's last position.
+
+    "loop" comes only with stop_loops.
+    """
     token_ids: tuple[int, ...]
     citations: tuple[Citation, ...] = field(default=(), compare=False)
     """The passages that have the answer's words, the closest first."""
+    reasoning: str = ""
+    """What a thinking model wrote before its answer."""
 
 
 NO_MATCH = Answer("Nothing in the documents matched the question.", (), "no_match", ())

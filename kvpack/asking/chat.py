@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Unpack
 
 import msgspec
+from torch import Tensor
 
 from kvpack.asking.answers import Answer
 from kvpack.asking.choosing import Documents, PartSource
@@ -21,6 +22,7 @@ from kvpack.building.settings import make_settings
 from kvpack.checks import check_count
 from kvpack.engines.transformers.context import Context
 from kvpack.engines.transformers.engine import Engine
+from kvpack.engines.transformers.prompt import Prompt
 from kvpack.errors import GenerationError, NoMatchError, OptionError
 from kvpack.format.container import StrPath, read_header
 from kvpack.format.destination import check_destination
@@ -65,6 +67,7 @@ class Chat:
         self._first: Part | None = None  # The first part that was read. Later ones must be joinable with it.
         self._start: Context | None = None  # Where the conversation stands, without slots.
         self._room: int | None = None
+        self._read_behind: Tensor | None = None  # The recurrent state of the documents that the history follows.
         # The packs that a saved conversation takes along.
         self._packs = _packs_of(source.parts) if isinstance(source, GivenParts) else {}
         self._is_searched = not isinstance(source, GivenParts) or len(source.groups) == 1
@@ -184,7 +187,16 @@ class Chat:
                 f"tokens, and there is room for {documents.room:,} behind the document. Compacting frees memory, not "
                 "positions. Start a new conversation."
             )
+        if documents.state is not None and self._messages and not _is_same(documents.state, self._read_behind):
+            self._read_again(planner.prompt(planner.open(request.choices[:1])[0]), documents)
         return documents, self._history.unread(turn)
+
+    def _read_again(self, prompt: Prompt, documents: Context) -> None:
+        """A recurrent state runs through the document into the conversation, so other documents need it anew."""
+        history, model = History.empty(self._engine.model), self._engine.model
+        for end in range(2, len(self._messages) + 1, 2):
+            history = history.read(model, documents, history.unread(prompt.settled(self._messages[:end])))
+        self._history, self._read_behind = history, documents.state
 
     def _remember(self, planner: Planner, request: Request, documents: Context, answer: str) -> None:
         """The exchange is read again as the template writes it before a next turn, which can differ from the answer."""
@@ -195,6 +207,7 @@ class Chat:
         history = self._history.read(model, documents, self._history.unread(prompt.settled(messages)[: documents.room]))
         self._messages, self._history, self._room = messages, history, documents.room
         self._first, self._start = self._first or parts[0], self._start or documents.without_slots()
+        self._read_behind = documents.state
         if request.sources:
             self._packs |= _packs_of(parts)
         self._history = history.held_to(
@@ -211,6 +224,10 @@ class _Saved(NamedTuple):
     def documents(self) -> GivenParts:
         groups = [OpenPack(contents, self.part.pack.path).parts() for contents in self.part.pack.contents.documents]
         return GivenParts([[part for group in groups for part in group]] if self.info.is_searched else groups)
+
+
+def _is_same(state: Tensor, other: Tensor | None) -> bool:
+    return other is not None and (state is other or state.equal(other))
 
 
 def _saved_in(source: PartSource | None) -> _Saved | None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from kvpack.asking.choosing import Choice
-from kvpack.asking.streams import text_of
+from kvpack.asking.streams import answer_text
 from kvpack.building.layout import room_for
 from kvpack.engines.plan import Plan, Segment
 from kvpack.engines.transformers.decoding import decode
@@ -34,7 +34,7 @@ def combine(
     def write_notes(plans: list[Plan]) -> list[list[int]]:
         turns, sampling = [plan.turn for plan in plans], Sampling(engine.stop_ids, longest)
         answers = decode(engine.model, engine.contexts(plans), turns, sampling)
-        texts = (text_of(engine.tokenizer, token_ids, engine.stop_ids).strip() for token_ids in answers)
+        texts = (answer_text(engine, turn, token_ids).strip() for turn, token_ids in zip(turns, answers, strict=True))
         return [prompt.text(f"\n\n{text}")[:longest] for text in texts]
 
     def reading(plan: Plan, notes: Sequence[list[int]]) -> Plan:

@@ -41,6 +41,8 @@ class Writing(TypedDict, total=False):
     top_p: float
     stop: str | Sequence[str]
     seed: int | None
+    stop_loops: bool
+    split_reasoning: bool
 
 
 class Answering(Reading, Writing, total=False):
@@ -63,6 +65,8 @@ class Options:
     top_p: float = 1.0
     stop: str | Sequence[str] = ()
     seed: int | None = None
+    stop_loops: bool = False
+    split_reasoning: bool = True
     progress: Progress = silent
 
     def __post_init__(self) -> None:

@@ -65,7 +65,15 @@ class Planner:
 
     def request(self, question: str | None) -> Request:
         conversation = checked(self.options.messages, question)
-        return Request(behind_document(conversation), self._router.route(conversation))
+        route = self._router.route(conversation)
+        if self._reads_one_part and route.way == "joined" and not all(map(_has_match, route.choices[1:])):
+            route = Route(route.choices, "in turn")
+        return Request(behind_document(conversation), route)
+
+    @property
+    def _reads_one_part(self) -> bool:
+        """A recurrent state cannot be joined. So the best part is read, and the others' passages follow it as text."""
+        return bool(self.engine.architecture.recurrent_layers) and not self.options.exact
 
     def open(self, choices: Sequence[Choice]) -> list[Part]:
         self._opened = {each.key: self._opened.get(each.key) or self.source.open(each) for each in choices}
@@ -118,7 +126,9 @@ class Planner:
         elif self.options.exact:
             plan = Plan(prefix_ids, (Segment(self._exact_tokens(parts, prompt)),))
         else:
-            plan = Plan(prefix_ids, tuple(map(self._segment, parts, request.choices)))
+            plan = Plan(
+                prefix_ids, tuple(map(self._segment, parts[:1] if self._reads_one_part else parts, request.choices))
+            )
         room = min(self.engine.room(plan), most_room or self.engine.room(plan)) - ANSWER_POSITIONS
         return replace(plan, turn=tuple(self._turn(request, prompt, room)))
 
@@ -142,6 +152,9 @@ class Planner:
     def _turn(self, request: Request, prompt: Prompt, room: int) -> list[int]:
         *earlier, last = request.conversation
         quotes = _best_passages(request) if self.options.quote else []
+        if self._reads_one_part:
+            others = [each.text for choice in request.choices[1:] for each in choice.source.passages[:NUM_QUOTES]]
+            quotes = [*dict.fromkeys(quotes + others)]
         while True:
             turn = prompt.turn([*earlier, {**last, "content": "\n\n".join([*reversed(quotes), last["content"]])}])
             if len(turn) <= room or not quotes:
@@ -149,6 +162,10 @@ class Planner:
             if len(quotes) == 1:
                 raise OptionError("The model has no positions left for a quote. Rebuild with a smaller --part-tokens.")
             quotes.pop()
+
+
+def _has_match(choice: Choice) -> bool:
+    return bool(choice.queries and choice.source.passages)
 
 
 def _best_passages(request: Request) -> list[str]:

@@ -13,7 +13,7 @@ from kvpack.asking.options import Answering, Options, Reading, check_names
 from kvpack.asking.planning import Planner, Request
 from kvpack.asking.streams import AnswerStream, AnswerWriter, write
 from kvpack.documents.passages import Source
-from kvpack.engines.models import locate_model
+from kvpack.engines.models import Quantize, locate_model, quantize_for
 from kvpack.engines.plan import Plan
 from kvpack.engines.transformers.engine import Engine
 from kvpack.engines.transformers.loading import load_model
@@ -42,6 +42,7 @@ class Session:
         adapter: str | None = None,
         device: str = "auto",
         dtype: str = "auto",
+        quantize: Quantize = None,
         progress: Progress = silent,
     ) -> None:
         self.documents = _checked(documents)
@@ -49,11 +50,17 @@ class Session:
         if is_named != (tokenizer is None):
             raise OptionError("Give a loaded model with its tokenizer, or a model's name alone, or neither.")
         if is_named:
-            name, revision, adapter = locate_model(
-                documents.part_source.model(), model and str(model), revision, adapter
-            )
+            own = documents.part_source.model()
+            name, revision, adapter = locate_model(own, model and str(model), revision, adapter)
+            quantize = quantize_for(own, quantize)
             model, tokenizer = load_model(
-                name, revision=revision, adapter=adapter, device=device, dtype=dtype, progress=progress
+                name,
+                revision=revision,
+                adapter=adapter,
+                device=device,
+                dtype=dtype,
+                quantize=quantize,
+                progress=progress,
             )
         self.model, self.tokenizer, self.engine = model, tokenizer, Engine(model, tokenizer)
 

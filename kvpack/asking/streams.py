@@ -1,18 +1,23 @@
 """Answers as they are written."""
 
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any, Literal
+from itertools import groupby
+from typing import Any
 
 import torch
 from tokenizers.decoders import DecodeStream
 
-from kvpack.asking.answers import NO_MATCH, Answer
+from kvpack.asking.answers import NO_MATCH, Answer, FinishReason
 from kvpack.asking.options import Options
+from kvpack.asking.reasoning import Piece, Splitter
 from kvpack.documents.passages import Citation, Source
 from kvpack.engines.transformers.context import Context
 from kvpack.engines.transformers.decoding import Turn, run
 from kvpack.engines.transformers.engine import Engine
 from kvpack.engines.transformers.sampling import Sampling
+
+_LOOP_REPEATS = 3
+_SHORTEST_LOOP, _LONGEST_LOOP = 48, 200  # In tokens: of all the repeats together, and of one.
 
 
 def text_of(tokenizer: Any, token_ids: list[int], stop: Collection[int]) -> str:
@@ -39,30 +44,65 @@ class AnswerWriter:
         self.answer: Answer | None = None
         self._tokenizer, self._stop_texts = engine.tokenizer, options.stop_texts
         self._decoder = DecodeStream(skip_special_tokens=True)  # It holds back the first bytes of a character.
-        self._text, self._num_shown = "", 0
+        self._splitter = Splitter(engine.tokenizer, turn) if options.split_reasoning else None
+        self._stops_loops, self._has_hidden_mark = options.stop_loops, False
+        self._written, self._num_shown, self._num_reasoned = "", 0, 0
 
-    def advance(self) -> str:
+    def advance(self) -> Piece:
         """Take the turn's latest token, and return the text that is now certain. A stop text ends the turn."""
-        turn, token = self.turn, self.turn.answer[-1]
-        if turn.is_done:
-            self._text = text_of(self._tokenizer, turn.answer, turn.sampling.stop)
-        else:
-            self._text += self._decoder.step(self._tokenizer.backend_tokenizer, token) or ""
-        unshown = self._text[self._num_shown :]
-        stops = [unshown.index(text) for text in self._stop_texts if text in unshown]
+        turn = self.turn
+        is_looping = self._stops_loops and not turn.is_done and _is_looping(turn.answer)
+        turn.is_done |= is_looping
+        self._decode()
+        text, reasoning = (
+            self._splitter.split(self._written, is_whole=turn.is_done) if self._splitter else Piece(self._written)
+        )
+        unshown = text[self._num_shown :]
+        stops = [unshown.index(own) for own in self._stop_texts if own in unshown]
         if stops or turn.is_done:
             turn.is_done, end = True, min(stops, default=len(unshown))
-            reason: Literal["stop", "length"] = "stop" if stops or token in turn.sampling.stop else "length"
-            text = self._text[: self._num_shown + end]
-            self.answer = Answer(text, self.sources, reason, tuple(turn.answer), self._cite(text))
+            has_stopped, text = stops or turn.answer[-1] in turn.sampling.stop, text[: self._num_shown + end]
+            reason: FinishReason = "stop" if has_stopped else "loop" if is_looping else "length"
+            self.answer = Answer(text, self.sources, reason, tuple(turn.answer), self._cite(text), reasoning)
         else:
             ends = range(len(unshown))
             end = next((at for at in ends if any(t.startswith(unshown[at:]) for t in self._stop_texts)), len(unshown))
-        self._num_shown += end
-        return unshown[:end]
+        piece = Piece(unshown[:end], reasoning[self._num_reasoned :])
+        self._num_shown, self._num_reasoned = self._num_shown + end, len(reasoning)
+        return piece
+
+    def _decode(self) -> None:
+        turn, token = self.turn, self.turn.answer[-1]
+        mark = self._splitter.hidden_marks.get(token, "") if self._splitter else ""
+        self._has_hidden_mark |= bool(mark)
+        if turn.is_done and not self._has_hidden_mark:
+            self._written = text_of(self._tokenizer, turn.answer, turn.sampling.stop)
+        elif token not in turn.sampling.stop:
+            self._written += (self._decoder.step(self._tokenizer.backend_tokenizer, token) or "") + mark
 
 
-def write(engine: Engine, writers: Sequence[AnswerWriter]) -> Iterator[str]:
+def _is_looping(token_ids: list[int]) -> bool:
+    """Whether they end with the same run of tokens three times over, or more often if it is short."""
+    for period in range(1, min(len(token_ids) // _LOOP_REPEATS, _LONGEST_LOOP) + 1):
+        length = max(_LOOP_REPEATS * period, _SHORTEST_LOOP)
+        if (
+            token_ids[-1] == token_ids[-1 - period]
+            and len(token_ids) >= length
+            and token_ids[period - length :] == token_ids[-length:-period]
+        ):
+            return True
+    return False
+
+
+def answer_text(engine: Engine, turn: Sequence[int], token_ids: list[int]) -> str:
+    """A finished answer without its reasoning."""
+    splitter, backend, written = Splitter(engine.tokenizer, turn), engine.tokenizer.backend_tokenizer, ""
+    for mark, group in groupby(token_ids, splitter.hidden_marks.get):
+        written += mark or backend.decode([token for token in group if token not in engine.stop_ids])
+    return splitter.split(written, is_whole=True).text
+
+
+def write(engine: Engine, writers: Sequence[AnswerWriter]) -> Iterator[Piece]:
     """Decode them side by side, and yield their text as it comes."""
     for step in run(engine.model, [writer.turn for writer in writers]):
         yield from [writers[index].advance() for index in step]
@@ -79,13 +119,15 @@ class AnswerStream(Iterator[str]):
         self.answer: Answer | None = NO_MATCH if writer is None else None
         """The whole answer, once the stream has ended. Where nothing matched, it is there at once."""
         self._writer, self._on_end = writer, on_end
-        self._pieces = iter([NO_MATCH.text]) if writer is None else write(engine, [writer])
+        self._pieces = iter([Piece(NO_MATCH.text)]) if writer is None else write(engine, [writer])
 
     def __next__(self) -> str:
-        if (piece := next(filter(None, self._pieces), None)) is not None:
-            return piece
+        return next(piece.text for piece in self.pieces() if piece.text)
+
+    def pieces(self) -> Iterator[Piece]:
+        """The rest of the stream, with the reasoning too."""
+        yield from filter(any, self._pieces)
         if self.answer is None and self._writer is not None:
             self.answer = self._writer.answer
             if self.answer is not None:
                 self._on_end(self.answer)
-        raise StopIteration

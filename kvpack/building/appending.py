@@ -104,7 +104,7 @@ def _extend_part(
         slots = compact(study, fitting, progress)
         progress("Measuring fidelity", 0, 1)
         estimate = mean_estimate(
-            (part.info.estimate, num_old), (estimate_of(study, context.then(slots, num_new)), num_new)
+            (part.info.estimate, num_old), (estimate_of(study, context.then(slots, num_new, full.state)), num_new)
         )
         progress("Measuring fidelity", 1, 1)
 
@@ -116,4 +116,4 @@ def _extend_part(
     ids = old.token_ids.tolist() + new.token_ids
     whole = replace(new, text=text + new.text, span=span, token_ids=ids, token_lengths=lengths + new.token_lengths)
     slots = followed_by(old.slots().to(dtype=torch.float32), num_old, slots, num_new, context.architecture)
-    return finish_part(PartTensors.of(slots, settings.bits), whole, estimate, settings.ratio)
+    return finish_part(PartTensors.of(slots, settings.bits, full.state), whole, estimate, settings.ratio)

@@ -56,6 +56,7 @@ def assemble(
 ) -> Contents:
     infos, texts, readers = zip(*((part.info, part.text, part.read) for part in parts), strict=True)
     header = Header(
+        format=2 if model.state_size else 1,
         model=model,
         settings=settings,
         source=source,
@@ -76,7 +77,7 @@ def assemble_one(study: Study, settings: Settings) -> Contents:
 def fit_part(study: Study, settings: Settings, *, keep_text: bool = True, progress: Progress = silent) -> FittedPart:
     layout = study.layout
     with evaluating(study.model):
-        tensors = PartTensors.of(compact(study, settings, progress), settings.bits)
+        tensors = PartTensors.of(compact(study, settings, progress), settings.bits, study.full.state)
         progress("Measuring fidelity", 0, 1)
         context = place(
             stored_prefix(study, settings.bits),

@@ -37,7 +37,7 @@ def stored(
     pieces = [decoder.step(tokenizer.backend_tokenizer, token) or "" for token in history.token_ids]
     document = Document("".join(pieces), "conversation")
     layout = Layout(document.text, None, Prompt(tokenizer), [], list(history.token_ids), list(map(len, pieces)), 0)
-    tensors = PartTensors.of(history.slots, settings.bits)
+    tensors = PartTensors.of(history.slots, settings.bits, history.state)
     part = finish_part(tensors, layout, history.estimate, settings.ratio, kind="conversation")
     contents = assemble(model, settings, document, source_of(document), first.prefix, [part], info)
     return dataclasses.replace(contents, documents=documents)
@@ -47,4 +47,4 @@ def restored(contents: Contents, dtype: torch.dtype) -> History:
     info, part, tensors = contents.header.conversation, contents.header.parts[0], contents.parts[0]()
     assert info is not None and tensors.token_ids is not None
     slots = tensors.slots().to(dtype=dtype)
-    return History(slots, tensors.token_ids.tolist(), info.ends, info.compacted, part.estimate)
+    return History(slots, tensors.token_ids.tolist(), info.ends, info.compacted, part.estimate, tensors.state)

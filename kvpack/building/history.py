@@ -36,6 +36,8 @@ class History:
     """For each exchange that has been read, the number of tokens up to its end."""
     num_compacted_exchanges: int = 0
     estimate: Estimate = _EXACT
+    state: Tensor | None = None
+    """A hybrid model's. Unlike the slots, it holds only behind the documents that it was read behind."""
 
     @classmethod
     def empty(cls, model: PreTrainedModel) -> "History":
@@ -50,7 +52,7 @@ class History:
         return len(self.token_ids) - self.first_live
 
     def behind(self, documents: Context) -> Context:
-        return documents.then(self.slots, len(self.token_ids))
+        return documents.then(self.slots, len(self.token_ids), self.state)
 
     def unread(self, token_ids: Sequence[int]) -> list[int]:
         """Given all the tokens that follow the document, return those that the history has not read yet."""
@@ -65,7 +67,7 @@ class History:
         full = read_on(model, prefill(model, []).behind(self.behind(documents)), token_ids)
         ids = [*self.token_ids, *token_ids]
         slots = followed_by(self.slots, len(self.token_ids), full.slots(), len(token_ids), documents.architecture)
-        return replace(self, slots=slots, token_ids=ids, ends=(*self.ends, len(ids)))
+        return replace(self, slots=slots, token_ids=ids, ends=(*self.ends, len(ids)), state=full.state)
 
     def held_to(
         self,
@@ -87,11 +89,11 @@ class History:
         layout = Layout(text, None, FollowUp(prompt), [], list(self.token_ids[first:end]), [], 0)
         earlier, recent = self.slots.where(origins < first), self.slots.where(origins >= end)
         with evaluating(model):
-            full = self._live_cache(documents.then(earlier, first), documents)
+            full = self._live_cache(documents.then(earlier, first, documents.state), documents)
             study = study_part(model, layout, settings, progress=progress, full=full)
             new = compact(study, settings, progress).shifted(first).to(dtype=recent.keys.dtype)
             slots = concatenate(earlier, new, recent)
-            estimate = estimate_of(study, documents.then(slots, total))
+            estimate = estimate_of(study, documents.then(slots, total, self.state))
         estimate = mean_estimate((self.estimate, first), (estimate, end - first))
         return replace(self, slots=slots, num_compacted_exchanges=count, estimate=estimate)
 
@@ -107,7 +109,7 @@ class History:
         layers = [*zip(live.split(architecture.num_heads), documents.runs[0].layers, strict=True)]
         keys = [whole(slots.keys, pages.keys.device) for slots, pages in layers]
         values = [whole(slots.values, pages.keys.device) for slots, pages in layers]
-        return FullCache(architecture, keys, values, earlier.dtype, earlier)
+        return FullCache(architecture, keys, values, earlier.dtype, earlier, self.state)
 
     def _num_to_compact(self, max_live_tokens: int) -> int:
         """Half the limit stays live, so that compacting is rare. So does the last exchange, if it fits the whole."""

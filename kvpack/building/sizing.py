@@ -35,7 +35,7 @@ def size_by_ratio(
     for layout in layouts:
         count = len(layout.token_ids)
         slot = 2 * model.head_size * settings.bits // 8 + 4 + stored_integers([count - 1]).nbytes
-        fixed += _PART_BYTES + 4 * (num_heads + 1)
+        fixed += _PART_BYTES + 4 * (num_heads + 1) + model.state_bytes
         if is_quantised:  # The scales of values and keys.
             slot += 2
             fixed += 8 * num_heads * model.head_size

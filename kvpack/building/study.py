@@ -94,7 +94,9 @@ class Study:
         """The full cache, with these slots in place of the layout's tokens. Gradients flow back to them."""
         start, end = self.span.start, self.span.start + len(self.layout.token_ids)
         before, after = (each.to(slots.keys.device) for each in (self.full.slots(0, start), self.full.slots(end)))
-        return self.full.before.then(concatenate(before, slots.shifted(start), after), self.full.num_tokens)
+        return self.full.before.then(
+            concatenate(before, slots.shifted(start), after), self.full.num_tokens, self.full.state
+        )
 
     def _device_of(self, head: int) -> torch.device:
         return self.full.keys[head // self.full.architecture.num_heads].device
@@ -166,11 +168,15 @@ def study_part(
     return Study(model, identity, layout, effort, full, prefill_seconds, span, *learnt, kl_without_document)
 
 
+def working_bytes(architecture: Architecture, num_tokens: int, itemsize: int) -> tuple[int, int]:
+    """At least what a part's cache takes during its build, and what its references take."""
+    numbers = architecture.num_heads * architecture.head_size * num_tokens
+    return architecture.num_layers * numbers * 2 * itemsize, len(architecture.full_layers) * numbers * 3 * 2
+
+
 def _check_memory(model: PreTrainedModel, architecture: Architecture, num_tokens: int) -> None:
     """A lower bound, so that nothing that would have fitted is refused."""
-    numbers_per_token = architecture.num_heads * architecture.head_size
-    cache = architecture.num_layers * numbers_per_token * 2 * num_tokens * model.dtype.itemsize
-    references = len(architecture.full_layers) * numbers_per_token * 3 * num_tokens * 2
+    cache, references = working_bytes(architecture, num_tokens, model.dtype.itemsize)
     device, what = input_device(model), f"A document of {num_tokens:,} tokens"
     remedy = "Use --part-tokens 1024, choose a smaller model, or use --dtype bfloat16."
     if device.type == "cuda":

@@ -16,6 +16,7 @@ from kvpack.cli.evaluate import evaluate
 from kvpack.cli.export import export
 from kvpack.cli.extract import extract
 from kvpack.cli.inspect import inspect
+from kvpack.cli.models import models
 from kvpack.cli.search import search
 from kvpack.cli.serve import serve
 from kvpack.cli.terminal import complain, reopen_closed_streams, silence
@@ -37,6 +38,7 @@ app.command("eval")(evaluate)
 app.command()(verify)
 app.command()(export)
 app.command()(extract)
+app.command()(models)
 app.command()(doctor)
 
 

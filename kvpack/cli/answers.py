@@ -1,5 +1,7 @@
 """Show answers, with their sources."""
 
+import sys
+
 import kvpack
 from kvpack.cli import sources, summary
 from kvpack.cli.terminal import printable, tell
@@ -8,8 +10,21 @@ _SOURCES_SHOWN = 5
 
 
 def print_stream(stream: "kvpack.AnswerStream") -> "kvpack.Answer":
-    for piece in stream:
-        print(printable(piece), end="", flush=True)
+    """Reasoning goes to standard error, so that a pipe gets the answer alone."""
+    is_reasoning = False
+    for piece in stream.pieces():
+        if piece.reasoning:
+            print(
+                f"{'' if is_reasoning else 'Reasoning: '}{printable(piece.reasoning)}",
+                end="",
+                file=sys.stderr,
+                flush=True,
+            )
+            is_reasoning = True
+        if piece.text and is_reasoning:
+            print("\n", file=sys.stderr)
+            is_reasoning = False
+        print(printable(piece.text), end="", flush=True)
     print()
     assert stream.answer is not None
     return stream.answer
@@ -39,6 +54,9 @@ def citation_lines(answer: "kvpack.Answer") -> list[str]:
 
 
 def note_cuts(answers: "list[kvpack.Answer]", max_new_tokens: int) -> None:
+    if count := sum(answer.finish_reason == "loop" for answer in answers):
+        which = "The answer" if len(answers) == 1 else f"{count} of {len(answers)} answers"
+        tell(f"{which} kept repeating, so kvpack stopped there. Try a larger model, or --temperature 0.3.", "yellow")
     lengths = [len(answer.token_ids) for answer in answers if answer.finish_reason == "length"]
     which = "The answer was" if len(answers) == 1 else f"{len(lengths)} of {len(answers)} answers were"
     if lengths and min(lengths) < max_new_tokens:

@@ -18,6 +18,7 @@ def append(
     adapter: options.Adapter = None,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
+    quantize: options.Quantize = None,
     as_json: options.Json = False,
 ) -> None:
     """Add text to a pack. Only the new text is read.
@@ -35,6 +36,7 @@ def append(
             adapter=adapter,
             device=device,
             dtype=dtype,
+            quantize=quantize,
             progress=progress,
         )
     summary.print_result(result, f"Added to {result.path}", as_json)

@@ -35,6 +35,8 @@ def ask(
     max_new_tokens: options.MaxNewTokens = DEFAULT_MAX_NEW_TOKENS,
     temperature: options.Temperature = 0.0,
     seed: options.SamplingSeed = None,
+    stop_loops: options.StopLoops = True,
+    split_reasoning: options.SplitReasoning = True,
     server: Annotated[
         str | None, Option(metavar="URL", help=f"For an exported {STATE_SUFFIX} file. Default: {DEFAULT_SERVER}.")
     ] = None,
@@ -43,6 +45,7 @@ def ask(
     adapter: options.Adapter = None,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
+    quantize: options.Quantize = None,
     as_json: options.Json = False,
 ) -> None:
     """Answer a question from packs, or from a folder of them. A pack knows its model.
@@ -61,6 +64,7 @@ def ask(
     reading |= {"where": options.parse_where(where), "retriever": retriever}
     writing: dict[str, Any] = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
     asking: dict[str, Any] = reading | writing | {"focus": focus}
+    asking |= {"stop_loops": stop_loops, "split_reasoning": split_reasoning}
     Options(**asking)  # A mistake in them is reported before the model is loaded.
     is_streamed = questions_file is None and not as_json
 
@@ -78,7 +82,14 @@ def ask(
         if is_streamed and reader.declines(questions[0], progress=progress, **reading):
             _no_match(1, 1)  # Say so without loading the model.
         session = kvpack.Session(
-            reader, model, revision=revision, adapter=adapter, device=device, dtype=dtype, progress=progress
+            reader,
+            model,
+            revision=revision,
+            adapter=adapter,
+            device=device,
+            dtype=dtype,
+            quantize=quantize,
+            progress=progress,
         )
         if is_streamed:
             stream = session.stream(questions[0], progress=progress, **asking)

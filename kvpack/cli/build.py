@@ -82,6 +82,7 @@ def build(
     ] = False,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
+    quantize: options.Quantize = None,
     as_json: options.Json = False,
 ) -> None:
     """Read a document, or a folder of them, and save each as a pack.
@@ -98,6 +99,7 @@ def build(
         adapter=adapter,
         device=device,
         dtype=dtype,
+        quantize=quantize,
         encoding=encoding,
         keep_text=keep_text,
         reset=reset,

@@ -50,12 +50,15 @@ def chat(
     max_new_tokens: options.MaxNewTokens = DEFAULT_MAX_NEW_TOKENS,
     temperature: options.Temperature = 0.0,
     seed: options.SamplingSeed = None,
+    stop_loops: options.StopLoops = True,
+    split_reasoning: options.SplitReasoning = True,
     force: Annotated[bool, Option("--force", help="Let --save overwrite another file.")] = False,
     model: options.Model = None,
     revision: options.Revision = None,
     adapter: options.Adapter = None,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
+    quantize: options.Quantize = None,
 ) -> None:
     """Hold a conversation over packs, a line at a time. Ctrl-D ends it.
 
@@ -67,6 +70,7 @@ def chat(
     asking: dict[str, Any] = {"top_k": top_k, "all_parts": all_parts, "quote": quote, "exact": exact}
     asking |= {"focus": focus, "where": options.parse_where(where), "retriever": retriever}
     asking |= {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
+    asking |= {"stop_loops": stop_loops, "split_reasoning": split_reasoning}
     # A mistake in these is reported before the model is loaded.
     make_settings(**fitting)
     Options(**asking)
@@ -83,7 +87,14 @@ def chat(
         if resume is None or documents:  # Index, and check --where, now and not within the first answer.
             reader.declines("Is this searched?", where=asking["where"], retriever=retriever, progress=progress)
         session = kvpack.Session(
-            reader, model, revision=revision, adapter=adapter, device=device, dtype=dtype, progress=progress
+            reader,
+            model,
+            revision=revision,
+            adapter=adapter,
+            device=device,
+            dtype=dtype,
+            quantize=quantize,
+            progress=progress,
         )
     screen = _Screen()
     talk = session.chat(max_live_tokens=max_live_tokens, resume=resume, progress=screen.report, **fitting, **asking)

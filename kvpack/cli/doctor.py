@@ -26,6 +26,7 @@ def doctor(
     adapter: options.Adapter = None,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
+    quantize: options.Quantize = None,
     as_json: options.Json = False,
 ) -> None:
     """Check that kvpack is right and fast on your device and model.
@@ -36,7 +37,14 @@ def doctor(
     """
     with progress_bars() as progress:
         found = kvpack.check_up(
-            model, shape=shape, revision=revision, adapter=adapter, device=device, dtype=dtype, progress=progress
+            model,
+            shape=shape,
+            revision=revision,
+            adapter=adapter,
+            device=device,
+            dtype=dtype,
+            quantize=quantize,
+            progress=progress,
         )
     if as_json:
         print_json(dataclasses.asdict(found))

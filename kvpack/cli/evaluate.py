@@ -56,6 +56,7 @@ def evaluate(
     encoding: options.Encoding = None,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
+    quantize: options.Quantize = None,
     as_json: options.Json = False,
 ) -> None:
     """Measure what a pack loses, or how often a folder answers rightly.
@@ -81,6 +82,7 @@ def evaluate(
         template_args=arguments,
     )
     loading: dict[str, Any] = {"revision": revision, "adapter": adapter, "device": device, "dtype": dtype}
+    loading["quantize"] = quantize
     if os.path.isdir(target):
         if ratios or settings or plot:
             raise kvpack.OptionError(f"{target} is already built. To try other settings, evaluate one document.")
@@ -105,7 +107,7 @@ def evaluate(
             from kvpack.engines.transformers.loading import load_tokenizer, load_weights
             from kvpack.evaluation.evaluate import only_part
 
-            config, tokenizer = load_tokenizer(name := model or default_model(), revision, progress)
+            config, tokenizer = load_tokenizer(name := model or default_model(), revision)
             only_part(config, tokenizer, document, smallest)  # A long one is refused before the weights are loaded.
             loaded = load_weights(name, config, progress=progress, **loading), tokenizer
             evaluation = kvpack.sweep(*loaded, document, shares, questions, progress=progress, **settings)

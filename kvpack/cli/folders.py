@@ -61,7 +61,9 @@ def print_results(results: "list[kvpack.FileResult]", *, is_dry: bool, as_json: 
         rows["Disk"] += ". Packs are thousands of times larger than their text." if is_dry else ""
         rows["Time"] = _duration(sums["seconds"])
         if is_dry:
-            rows["Time"] = f"roughly {rows['Time']} on this machine"
+            untimed = "not estimated: the weights are not downloaded, or do not fit here"
+            rows["Time"] = f"roughly {rows['Time']} on this machine" if sums["seconds"] else untimed
+            rows["Memory"] = f"at least {summary.size_of(max(each.memory for each in new))}, the weights included"
     if ignored := _ignored_lines(results):
         rows["Ignored"] = "\n".join(ignored)
     if rows:

@@ -28,6 +28,14 @@ Device = Annotated[
     str, Option(metavar="NAME", help="auto, cpu, cuda, cuda:N, mps, or spread to share the layers over all devices.")
 ]
 Dtype = Annotated[str, Option(metavar="NAME", help="auto, float32, bfloat16 or float16.")]
+Quantize = Annotated[
+    str | None,
+    Option(metavar="BITS", help="8 or 4: quantise the weights on loading. none: do not. Default: as for the pack."),
+]
+StopLoops = Annotated[bool, Option("--stop-loops/--no-stop-loops", help="End an answer that keeps repeating itself.")]
+SplitReasoning = Annotated[
+    bool, Option("--split-reasoning/--no-split-reasoning", help="Keep a thinking model's reasoning out of the answer.")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]
 System = Annotated[str | None, Option(metavar="TEXT", help="A system prompt. It becomes part of the pack.")]
 TemplateArgs = Annotated[

@@ -38,6 +38,7 @@ def serve(
     adapter: options.Adapter = None,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
+    quantize: options.Quantize = None,
 ) -> None:
     """Serve packs over OpenAI's chat completions protocol.
 
@@ -69,6 +70,7 @@ def serve(
             adapter=adapter,
             device=device,
             dtype=dtype,
+            quantize=quantize,
             on_ready=announce,
             on_warning=lambda message: warn([message]),
             progress=starting.enter_context(progress_bars()),

@@ -19,7 +19,10 @@ def as_json(path: Path, header: Header) -> dict[str, Any]:
         "path": str(path),
         "format": header.format,
         "model": {
-            **{name: getattr(model, name) for name in ("name", "revision", "adapter", "family", "dtype")},
+            **{
+                name: getattr(model, name)
+                for name in ("name", "revision", "adapter", "family", "dtype", "quantization")
+            },
             **{"layers": len(model.windows), "heads": model.heads, "head_size": model.head_size},
             "sliding_layers": sum(window is not None for window in model.windows),
         },

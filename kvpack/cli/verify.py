@@ -25,6 +25,7 @@ def verify(
     adapter: options.Adapter = None,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
+    quantize: options.Quantize = None,
     as_json: options.Json = False,
 ) -> None:
     """Check packs' structure, checksums and numbers. It reads every byte.
@@ -42,7 +43,13 @@ def verify(
     if model is not None:
         with progress_bars() as progress:
             loaded = kvpack.load_model(
-                model, revision=revision, adapter=adapter, device=device, dtype=dtype, progress=progress
+                model,
+                revision=revision,
+                adapter=adapter,
+                device=device,
+                dtype=dtype,
+                quantize=quantize,
+                progress=progress,
             )
     records, states = [], kvpack.check_sources(sorted(found)) if checks_sources else {}
     for path in sorted({*found, *map(Path, unreadable)}):

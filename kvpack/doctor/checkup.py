@@ -16,6 +16,7 @@ from torch import Tensor
 from kvpack.asking.session import Session
 from kvpack.doctor.kernel_check import kernel_error
 from kvpack.doctor.shapes import random_model
+from kvpack.engines.models import Quantize
 from kvpack.engines.transformers.architecture import unwrap
 from kvpack.engines.transformers.cache import CACHE_ARGUMENT
 from kvpack.engines.transformers.evaluating import evaluating
@@ -69,12 +70,13 @@ def check_up(
     adapter: str | None = None,
     device: str = "auto",
     dtype: str = "auto",
+    quantize: Quantize = None,
     progress: Progress = silent,
 ) -> Checkup:
     """With shape, such as "qwen3-4b", the model has random weights and nothing is downloaded."""
     if shape is None:
         loaded, tokenizer = load_model(
-            model, revision=revision, adapter=adapter, device=device, dtype=dtype, progress=progress
+            model, revision=revision, adapter=adapter, device=device, dtype=dtype, quantize=quantize, progress=progress
         )
     elif model or revision or adapter:
         raise OptionError("Random weights stand in for a model. Leave out one or the other.")

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from kvpack.engines.transformers.devices import check_dtype, choose_device, choose_dtype, require_memory
-from kvpack.engines.transformers.loading import count_weights
+from kvpack.engines.transformers.sizes import empty_model
 from kvpack.errors import OptionError
 
 _SIZES = (
@@ -31,8 +31,8 @@ def random_model(shape: str, device: str, dtype: str) -> tuple[Any, Any]:
     check_dtype(dtype)
     family, *sizes = SHAPES[shape.lower()]
     config = AutoConfig.for_model(family, **dict(zip(_SIZES, sizes, strict=True)), max_position_embeddings=8192)
-    target, num_weights = choose_device("auto" if device == "spread" else device), count_weights(config)
-    chosen = choose_dtype(dtype, target, num_weights)
+    target, num_weights = choose_device("auto" if device == "spread" else device), empty_model(config).num_parameters()
+    chosen = choose_dtype(dtype, target, 4 * num_weights)
     require_memory(target, num_weights * chosen.itemsize, shape, "Choose a smaller shape, or --dtype bfloat16.")
     with target, torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)

@@ -3,10 +3,12 @@
 import os
 from pathlib import Path
 
-from kvpack.errors import ModelError
+from kvpack.errors import ModelError, OptionError
 from kvpack.format.header import ModelIdentity
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+Quantize = int | str | None  # 8, 4 or "none".
 
 
 def default_model() -> str:
@@ -37,3 +39,15 @@ def locate_model(
     if name is None or name == own.name:
         return own.name, revision or own.revision, adapter or own.adapter
     return name, revision, adapter or own.adapter
+
+
+def check_quantize(quantize: Quantize) -> int | None:
+    """The bits, or None for the weights as they are."""
+    if str(quantize) not in ("8", "4", "none", "None"):
+        raise OptionError(f"quantize is 8, 4 or none; got {quantize!r}.")
+    return int(str(quantize)) if str(quantize).isdigit() else None
+
+
+def quantize_for(own: ModelIdentity, quantize: Quantize) -> Quantize:
+    """A pack's model is quantised as it was for the build, unless the user says otherwise."""
+    return own.quantization if quantize is None and own.quantization in ("8", "4") else quantize

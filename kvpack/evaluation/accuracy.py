@@ -10,7 +10,7 @@ from kvpack.asking.answers import Answer
 from kvpack.asking.finding import Finder
 from kvpack.asking.options import Options
 from kvpack.asking.session import MAX_BATCH, Session
-from kvpack.asking.streams import text_of
+from kvpack.asking.streams import answer_text
 from kvpack.building.fidelity import ANSWER_TOKENS
 from kvpack.checks import check_count
 from kvpack.documents.questions import Question, check_gold
@@ -79,7 +79,7 @@ def compare_with_rag(
         def answer(asked: Sequence[str], longest: int) -> list[_Written]:
             prompts = [rag_prompt(prompt, finder, question, count) for question in asked]
             written = answer_prompts(engine, prompts, longest)
-            return [_Written(text_of(engine.tokenizer, ids, engine.stop_ids), len(ids)) for ids in written]
+            return [_Written(answer_text(engine, *pair), len(pair[1])) for pair in zip(prompts, written, strict=True)]
 
         return answer
 

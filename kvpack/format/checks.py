@@ -37,6 +37,8 @@ def part_forms(header: Header, part: PartInfo) -> dict[str, Form]:
     if bits < 16:
         ranges = Form(("F32",), (num_heads, model.head_size))
         forms |= {"key_lows": ranges, "key_steps": ranges, "value_steps": Form(("BF16",), slots)}
+    if model.state_size:
+        forms["state"] = Form(("F32",), (model.state_size,))
     if header.source.has_text:
         by_token = Form(_INTEGER, (part.tokens,))
         forms |= {"text": Form(("U8",), None), "token_ids": by_token, "token_lengths": by_token}
@@ -68,7 +70,7 @@ def part_fault(header: Header, info: PartInfo, part: PartTensors) -> str | None:
     if header.settings.portable and part.bias.any():
         return "has a bias, though it is portable"
     slots = part.slots()
-    if not _are_finite(slots.bias, slots.keys, slots.values):
+    if not _are_finite(slots.bias, slots.keys, slots.values, part.state):
         return "has numbers that are not finite"
     return None if part.text is None or _is_tokenized(part.text, part.token_lengths) else "has text that is broken"
 
@@ -80,6 +82,8 @@ def _is_tokenized(text: Tensor, lengths: Tensor | None) -> bool:
         return False
 
 
-def _are_finite(*tensors: Tensor) -> bool:
+def _are_finite(*tensors: Tensor | None) -> bool:
     """The least and the greatest tell, in one pass and without a copy."""
-    return all(bound.isfinite() for tensor in tensors if tensor.numel() for bound in tensor.aminmax())
+    return all(
+        bound.isfinite() for tensor in tensors if tensor is not None and tensor.numel() for bound in tensor.aminmax()
+    )

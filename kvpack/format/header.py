@@ -12,7 +12,7 @@ from kvpack.errors import PackError
 from kvpack.format.document import Heading
 from kvpack.format.limits import MAX_HEADING_LEVEL, MAX_PARTS, RESERVED_TEMPLATE_ARGS, is_too_deep
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # The newest. A pack has the oldest that can hold it, so that older readers open what they can.
 METADATA_KEY = "kvpack"
 
 Count = Annotated[int, Meta(ge=0, le=2**40)]
@@ -25,12 +25,14 @@ class NewerFormatError(PackError):
     """Unlike a damaged pack, such a pack is whole, and so is not replaced unasked."""
 
 
-class ModelIdentity(Struct, frozen=True, kw_only=True):
+class ModelIdentity(Struct, frozen=True, kw_only=True, omit_defaults=True):
     # Where to find the model. These never decide whether a model is accepted.
     name: Name
     revision: Annotated[str, Meta(pattern=r"\A\w[\w.-]{0,200}\Z")] | None  # The hub's cache makes a file name of it.
     adapter: Name | None
     dtype: str
+    quantization: Name | None = None
+    """"8" or "4" where kvpack quantised the weights on loading. Otherwise the library that did, if any."""
     # What the model is.
     family: str
     heads: Size
@@ -41,6 +43,8 @@ class ModelIdentity(Struct, frozen=True, kw_only=True):
     tokenizer: str
     weight_layout: str
     weight_samples: bytes
+    state_size: Count = 0
+    """How many numbers a hybrid model's recurrent layers hold."""
 
     def __post_init__(self) -> None:
         _require(len(self.weight_samples) > 0 == len(self.weight_samples) % 2, "the weight samples are cut")
@@ -56,6 +60,10 @@ class ModelIdentity(Struct, frozen=True, kw_only=True):
     def label_with_revision(self) -> str:
         return self.label if self.revision is None else f"{self.label} ({self.revision[:7]})"
 
+    @property
+    def state_bytes(self) -> int:
+        return 4 * self.state_size
+
     def full_slots(self, num_tokens: int) -> int:
         """The slots that so many tokens take uncompacted. A sliding layer holds only its window."""
         return self.heads * sum(
@@ -63,7 +71,7 @@ class ModelIdentity(Struct, frozen=True, kw_only=True):
         )
 
     def cache_bytes(self, num_prefix_tokens: int, num_slots: int) -> int:
-        """Keys and values at 16 bits."""
+        """Keys and values at 16 bits, without a recurrent state."""
         return (num_prefix_tokens * self.heads * len(self.windows) + num_slots) * self.head_size * 2 * 2
 
 
@@ -171,7 +179,7 @@ class ConversationInfo(Struct, frozen=True, kw_only=True):
 
 
 class Header(Struct, frozen=True, kw_only=True):
-    format: Size = FORMAT_VERSION
+    format: Size = 1
     model: ModelIdentity
     settings: Settings
     source: SourceInfo
@@ -183,6 +191,7 @@ class Header(Struct, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         _require(not is_too_deep(self.fields), "the fields are nested too deeply")
+        _require(self.format > 1 or not self.model.state_size, "format 1 has no recurrent state")
         _require(all(part.slots <= self.model.full_slots(part.tokens) for part in self.parts), "too many slots")
         spans = [(0, 0), *(part.span or (0, 1) for part in self.parts)]
         _require(all(start <= done < end for (_, done), (start, end) in pairwise(spans)), "the parts leave a gap")
@@ -217,7 +226,7 @@ class Header(Struct, frozen=True, kw_only=True):
     @property
     def full_cache_bytes(self) -> int:
         """The full cache of prefix and document, keys and values, at 16 bits."""
-        return self.model.cache_bytes(self.prefix.tokens, self.full_slots)
+        return self.model.cache_bytes(self.prefix.tokens, self.full_slots) + len(self.parts) * self.model.state_bytes
 
 
 def _require(holds: bool, fault: str) -> None:

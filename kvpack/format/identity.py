@@ -24,7 +24,8 @@ def difference(first: ModelIdentity, second: ModelIdentity) -> str | None:
     """The end of a sentence that names both, or None if they are the same model."""
     has_same_samples = first.weight_samples == second.weight_samples or _are_close(_samples(first), _samples(second))
     if first.weight_layout != second.weight_layout or not has_same_samples:
-        cause = "has other weights or another adapter"
+        is_quantised = {first.quantization, second.quantization} - {None, "8", "4"}
+        cause = "has other weights or another adapter" + (", or is quantised otherwise" if is_quantised else "")
     elif _design(first) != _design(second) or not _are_close(_frequencies(first), _frequencies(second)):
         cause = "has other attention or position settings"
     elif first.tokenizer != second.tokenizer:
@@ -53,7 +54,15 @@ def describe_mix(groups: Sequence[tuple[ModelIdentity, Sequence[object]]]) -> st
 
 def _design(identity: ModelIdentity) -> tuple[Any, ...]:
     tables = [len(table) for _, table in sorted(identity.frequencies.items())]
-    return identity.family, identity.heads, identity.head_size, identity.windows, identity.attention, tables
+    return (
+        identity.family,
+        identity.heads,
+        identity.head_size,
+        identity.windows,
+        identity.attention,
+        tables,
+        identity.state_size,
+    )
 
 
 def _samples(identity: ModelIdentity) -> list[float]:

@@ -39,6 +39,7 @@ class PartTensors:
     key_lows: Tensor | None = None  # [L × H, D], at 8 and 4 bits, where keys and values hold codes
     key_steps: Tensor | None = None  # [L × H, D]
     value_steps: Tensor | None = None  # [S]
+    state: Tensor | None = None  # [the model's state_size], in float32
     text: Tensor | None = None  # UTF-8
     token_ids: Tensor | None = None  # [T]
     token_lengths: Tensor | None = None  # [T], in characters of the text
@@ -56,14 +57,14 @@ class PartTensors:
         return replace(slots, keys=keys, values=decode_values(self.values, self.value_steps, bits))
 
     @classmethod
-    def of(cls, slots: Slots, bits: int) -> "PartTensors":
+    def of(cls, slots: Slots, bits: int, state: Tensor | None = None) -> "PartTensors":
         """Slots in their stored form, without the part's text."""
         slots = slots.to("cpu", torch.float32)
         labels = slots.bias, stored_integers(slots.origins), stored_integers(slots.offsets)
         if bits >= 16:
-            return cls(stored_floats(slots.keys, bits), stored_floats(slots.values, bits), *labels)
+            return cls(stored_floats(slots.keys, bits), stored_floats(slots.values, bits), *labels, state=state)
         (keys, lows, steps), (values, value_steps) = encode_keys(slots, bits), encode_values(slots.values, bits)
-        return cls(keys, values, *labels, key_lows=lows, key_steps=steps, value_steps=value_steps)
+        return cls(keys, values, *labels, key_lows=lows, key_steps=steps, value_steps=value_steps, state=state)
 
 
 def named(group: PrefixTensors | PartTensors) -> dict[str, Tensor]:

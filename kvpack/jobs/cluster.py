@@ -18,6 +18,7 @@ from kvpack.jobs.recipes import Loading
 from kvpack.jobs.results import FileResult
 from kvpack.jobs.tasks import Task
 from kvpack.jobs.worker import Worker
+from kvpack.machine import num_cores
 from kvpack.progress import Progress
 
 ATTEMPTS = 3  # For a document whose worker dies. It may be the document that kills it.
@@ -176,7 +177,7 @@ def _connected(address: str, num_workers: int | None) -> Iterator[Any]:
                 ):
                     ray.init(
                         "local",
-                        num_cpus=max(os.cpu_count() or 1, num_workers or 1),
+                        num_cpus=max(num_cores(), num_workers or 1),
                         include_dashboard=False,
                         object_store_memory=200_000_000,
                         _node_ip_address="127.0.0.1",

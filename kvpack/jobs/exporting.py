@@ -76,7 +76,9 @@ def export_file(
 
     opened = load(source)
     header, index = opened.header, part or 0
-    loaded, tokenizer = opened.load_model(model, revision=revision, device="cpu", dtype=dtype, progress=progress)
+    loaded, tokenizer = opened.load_model(
+        model, revision=revision, device="cpu", dtype=dtype, quantize="none", progress=progress
+    )
     check_identity(header.model, identify(loaded, tokenizer))
     prompt = Prompt(tokenizer, header.settings.system, header.settings.template_args)
     context = opened.parts[index].context(loaded)

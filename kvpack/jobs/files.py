@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from kvpack.checks import given
 from kvpack.documents.reading import STDIN, is_pack, read_document, storable
 from kvpack.documents.sources import Job, collection_of, destination, names_folder
+from kvpack.engines.models import Quantize
 from kvpack.errors import PackError
 from kvpack.format.container import SUFFIX, StrPath, find_packs, read_header
 from kvpack.format.destination import check_destination, make_folder, remove_old_drafts
@@ -48,6 +49,7 @@ def build_file(
     adapter: str | None = None,
     device: str = "auto",
     dtype: str = "auto",
+    quantize: Quantize = None,
     encoding: str | None = None,
     force: bool = False,
     reset: bool = False,
@@ -64,7 +66,7 @@ def build_file(
     """
     notes: list[str] = []
     request = Request(
-        loading=Loading(model, revision, adapter, device, dtype),
+        loading=Loading(model, revision, adapter, device, dtype, quantize),
         settings=given(**settings),
         force=force,
         reset=reset,
@@ -130,6 +132,7 @@ def append_file(
     adapter: str | None = None,
     device: str = "auto",
     dtype: str = "auto",
+    quantize: Quantize = None,
     encoding: str | None = None,
     progress: Progress = silent,
 ) -> BuildResult:
@@ -145,7 +148,7 @@ def append_file(
     from kvpack.packs.pack import load
 
     loaded = load(path).load_model(
-        model, revision=revision, adapter=adapter, device=device, dtype=dtype, progress=progress
+        model, revision=revision, adapter=adapter, device=device, dtype=dtype, quantize=quantize, progress=progress
     )
     with taking_turns(path, progress) as guard:
         start, old = time.perf_counter(), load(path)

@@ -12,6 +12,7 @@ from kvpack.documents.reading import STDIN
 from kvpack.documents.selection import Selection
 from kvpack.documents.sources import Job, collection_of, folder_jobs, record_jobs, records_folder
 from kvpack.documents.text import check_encoding
+from kvpack.engines.models import Quantize
 from kvpack.errors import DocumentError, OptionError
 from kvpack.format.container import StrPath, find_packs
 from kvpack.format.destination import check_destination, make_folder
@@ -42,6 +43,7 @@ def build_folder(
     adapter: str | None = None,
     device: str = "auto",
     dtype: str = "auto",
+    quantize: Quantize = None,
     encoding: str | None = None,
     force: bool = False,
     reset: bool = False,
@@ -60,7 +62,7 @@ def build_folder(
     With records, the source is JSON Lines, or a folder of such files. ray is the address of a Ray cluster, or "local".
     """
     request = Request(
-        loading=Loading(model, revision, adapter, device, dtype),
+        loading=Loading(model, revision, adapter, device, dtype, quantize),
         settings=given(**settings),
         force=force,
         reset=reset,

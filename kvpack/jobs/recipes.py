@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 
 from kvpack.building.settings import Recipe, make_recipe
-from kvpack.engines.models import check_not_moved, default_model, has_moved
+from kvpack.engines.models import Quantize, check_not_moved, check_quantize, default_model, has_moved, quantize_for
 from kvpack.errors import ModelMismatchError
 from kvpack.format.document import Document
 from kvpack.format.header import Header
@@ -28,6 +28,10 @@ class Loading:
     adapter: str | None
     device: str
     dtype: str
+    quantize: Quantize = None
+
+    def __post_init__(self) -> None:
+        check_quantize(self.quantize)
 
     @property
     def names_a_model(self) -> bool:
@@ -39,7 +43,9 @@ class Loading:
         if self.name is not None:
             # A model that has moved keeps its adapter.
             adapters = [own.adapter for own, _ in groups if len(groups) == 1 and has_moved(own.name)]
-            return replace(self, adapter=self.adapter or next(iter(adapters), None))
+            same = [own for own, _ in groups if own.name == self.name or has_moved(own.name)]
+            quantize = quantize_for(same[0], self.quantize) if same else self.quantize
+            return replace(self, adapter=self.adapter or next(iter(adapters), None), quantize=quantize)
         if len(groups) > 1:
             mix = describe_mix([(own, [pack.path for pack in members]) for own, members in groups])
             raise ModelMismatchError(f"{mix} Choose one with -m.")
@@ -48,7 +54,10 @@ class Loading:
             return replace(self, name=default_model())
         own = min(named, key=lambda model: has_moved(model.name))
         check_not_moved(own)
-        return replace(self, name=own.name, revision=self.revision or own.revision, adapter=self.adapter or own.adapter)
+        revision, adapter = self.revision or own.revision, self.adapter or own.adapter
+        return replace(
+            self, name=own.name, revision=revision, adapter=adapter, quantize=quantize_for(own, self.quantize)
+        )
 
 
 def options_of(header: Header) -> dict[str, Any]:

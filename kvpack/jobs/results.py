@@ -16,7 +16,10 @@ class FileResult:
     path: Path | None
     """The pack's file."""
     status: Status
-    """A dry run has "planned" for "built", with bytes and seconds estimated, and reuses and prunes nothing."""
+    """A dry run has "planned" for "built", with bytes and seconds estimated, and reuses and prunes nothing.
+
+    The seconds are 0 where the weights are not on this machine, or do not fit.
+    """
     tokens: int = 0
     parts: int = 0
     bytes: int = 0
@@ -24,6 +27,8 @@ class FileResult:
     fidelity: float | None = None
     error: str | None = None
     notes: tuple[str, ...] = ()
+    memory: int = 0
+    """In a dry run, the fewest bytes of memory that the build needs, the weights included."""
 
 
 def result_of(name: str, path: Path, status: Status, header: Header, **more: Any) -> FileResult:

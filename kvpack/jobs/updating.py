@@ -85,6 +85,9 @@ class Update:
             tasks = [self._task_for(self._jobs[0])] if self._is_single else None
             if tasks is None or self.packs:
                 self._model = self._started().start(self._settings)
+                if not any(self._model.weight_samples):  # A dry run without the weights knows a model by its name.
+                    known = (pack.header.model for pack in self.packs.values())
+                    self._model = next((own for own in known if own.name == self._model.name), self._model)
                 self._check_model(self._model)
             on_start()
             for folder in () if self._request.dry_run else {job.pack.parent for job in self._jobs}:

@@ -7,15 +7,19 @@ from functools import cached_property, partial
 from typing import Any
 
 import msgspec
+import torch
 
 from kvpack.building.costs import Pace
 from kvpack.building.document import build_document
 from kvpack.building.layout import Layout, lay_out
 from kvpack.building.sizing import size_by_ratio
-from kvpack.engines.models import default_model
-from kvpack.engines.transformers.architecture import unwrap
+from kvpack.building.study import working_bytes
+from kvpack.engines.models import check_quantize, default_model
+from kvpack.engines.transformers.architecture import architecture_of, unwrap
+from kvpack.engines.transformers.devices import check_dtype, choose_device, choose_dtype, free_bytes
 from kvpack.engines.transformers.identity import identify
-from kvpack.engines.transformers.loading import load_tokenizer, load_weights
+from kvpack.engines.transformers.loading import has_weights, load_tokenizer, load_weights
+from kvpack.engines.transformers.sizes import empty_model, weight_bytes
 from kvpack.errors import OUT_OF_MEMORY, KvpackError, ModelError, is_out_of_memory
 from kvpack.format.document import Document
 from kvpack.format.header import ModelIdentity, Settings
@@ -36,7 +40,7 @@ class Worker:
 
     def __post_init__(self) -> None:
         self._name = str(self.loading.name or default_model())
-        self._config, self._tokenizer = load_tokenizer(self._name, self.loading.revision, self.progress)
+        self._config, self._tokenizer = load_tokenizer(self._name, self.loading.revision)
 
     def start(self, settings: Settings) -> ModelIdentity:
         """Load the model. Settings that suit no document at all are refused here once, and not for each."""
@@ -73,7 +77,8 @@ class Worker:
 
     def _forecast(self, task: Task, layouts: list[Layout]) -> FileResult:
         settings, labels = task.recipe.settings, [task.source, task.document.fields]
-        identity = identify(self._model, self._tokenizer)
+        identity, pace, architecture = identify(self._model, self._tokenizer), self._pace, architecture_of(self._config)
+        longest = max(len(layout.prefix_ids) + len(layout.token_ids) for layout in layouts)
         size = size_by_ratio(layouts, identity, settings, keep_text=task.recipe.keep_text, labels=labels)
         return FileResult(
             task.name,
@@ -82,15 +87,43 @@ class Worker:
             tokens=sum(len(layout.token_ids) for layout in layouts),
             parts=len(layouts),
             bytes=min(size(settings.ratio), settings.max_size or size(settings.ratio)),
-            seconds=sum(self._pace.build_seconds(len(layout.token_ids), settings) for layout in layouts),
+            seconds=sum(pace.build_seconds(len(layout.token_ids), settings) for layout in layouts if pace),
+            memory=self._weight_bytes + sum(working_bytes(architecture, longest, self._dtype.itemsize)),
             notes=task.notes,
         )
 
     @cached_property
     def _model(self) -> Any:
-        options = {name: getattr(self.loading, name) for name in ("revision", "adapter", "device", "dtype")}
+        if not self._loads_weights:
+            return self._empty
+        options = {name: getattr(self.loading, name) for name in ("revision", "adapter", "device", "dtype", "quantize")}
         return unwrap(load_weights(self._name, self._config, **options, progress=self.progress))
 
     @cached_property
-    def _pace(self) -> Pace:
-        return Pace.measure(self._model)
+    def _loads_weights(self) -> bool:
+        """A dry run downloads no weights, and loads them only to time them, where they fit."""
+        if not self.dry_run:
+            return True
+        return has_weights(self._name, self.loading.revision) and self._weight_bytes < free_bytes(self._device)
+
+    @cached_property
+    def _empty(self) -> Any:
+        return empty_model(self._config)
+
+    @cached_property
+    def _device(self) -> torch.device:
+        return choose_device("auto" if self.loading.device == "spread" else self.loading.device)
+
+    @cached_property
+    def _dtype(self) -> torch.dtype:
+        check_dtype(self.loading.dtype)
+        widest = weight_bytes(self._empty, torch.float32, check_quantize(self.loading.quantize))
+        return choose_dtype(self.loading.dtype, self._device, widest)
+
+    @cached_property
+    def _weight_bytes(self) -> int:
+        return weight_bytes(self._empty, self._dtype, check_quantize(self.loading.quantize))
+
+    @cached_property
+    def _pace(self) -> Pace | None:
+        return Pace.measure(self._model) if self._loads_weights else None

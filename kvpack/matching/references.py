@@ -65,6 +65,9 @@ class Reservoir:
     def is_empty(self) -> bool:
         return not self._batches
 
+    def __len__(self) -> int:
+        return min(self._capacity, sum(priority.shape[1] for priority in self._priorities))
+
     def take(self) -> References:
         """The sample, which the reservoir then no longer holds."""
         self._thin()
@@ -85,13 +88,23 @@ class Reservoir:
 def stack_layers(reservoirs: Sequence[Reservoir]) -> References:
     """The heads of all layers in one. This is the largest store of a build, so it is filled a layer at a time."""
     stacked: list[Tensor] = []
+    size = max(len(reservoir) for reservoir in reservoirs)
     for number, reservoir in enumerate(reservoirs):
-        layer = reservoir.take()
+        layer = _filled(reservoir.take(), size)
         stacked = stacked or [tensor.new_empty((len(reservoirs), *tensor.shape)) for tensor in layer]
         for index, tensor in enumerate(layer):
             stacked[index] = stacked[index].to(torch.promote_types(stacked[index].dtype, tensor.dtype))
             stacked[index][number] = tensor
     return References(*(tensor.flatten(0, 1) for tensor in stacked))
+
+
+def _filled(sample: References, size: int) -> References:
+    """A layer whose keys others share has more queries. The rest repeat theirs, and divide the weights."""
+    if sample.q.shape[1] == size:
+        return sample
+    index = torch.arange(size) % sample.q.shape[1]
+    repeated = References(*(tensor[:, index] for tensor in sample))
+    return repeated._replace(weight=repeated.weight / index.bincount()[index])
 
 
 def _halved(tensor: Tensor) -> Tensor:

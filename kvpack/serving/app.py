@@ -15,6 +15,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from kvpack.asking.answers import Answer
+from kvpack.asking.reasoning import Piece
 from kvpack.errors import KvpackError
 from kvpack.serving.limits import BODY_SECONDS, MAX_BODY_BYTES, Limits
 from kvpack.serving.names import Names
@@ -123,7 +124,7 @@ class _Exchange:
     async def _stream(self, reply: Reply) -> AsyncIterator[bytes]:
         yield reply.opening()
         try:
-            while isinstance(happened := await self._next(), str):
+            while isinstance(happened := await self._next(), Piece):
                 yield reply.piece(happened)
         except RefusalError as error:
             yield event(self.fail(error)[0])

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from kvpack.engines.transformers.quantised import is_quantised_linear
+
 # For so many rows of x, MKL computes W xᵀ up to twice as fast as x Wᵀ. For fewer or more it is slower.
 _FEW_ROWS = range(8, 49)
 
@@ -19,5 +21,10 @@ class _WeightsFirst(torch.nn.Linear):
 def favour_batches(model: torch.nn.Module) -> None:
     if torch.backends.mkl.is_available():
         for module in model.modules():
-            if type(module) is torch.nn.Linear and module.weight.is_cpu and module.weight.dtype == torch.float32:
+            if (
+                type(module) is torch.nn.Linear
+                and not is_quantised_linear(module)
+                and module.weight.is_cpu
+                and module.weight.dtype == torch.float32
+            ):
                 module.__class__ = _WeightsFirst

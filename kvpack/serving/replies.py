@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 
 from kvpack.asking.answers import Answer
+from kvpack.asking.reasoning import Piece
 from kvpack.documents.passages import Citation, Source
 from kvpack.errors import GenerationError, KvpackError, ModelError, OptionError
 from kvpack.serving.names import Names
@@ -26,6 +27,7 @@ class Reply:
 
     def whole(self, answer: Answer) -> Json:
         message = {"role": "assistant", "content": answer.text, "refusal": None}
+        message |= {"reasoning_content": answer.reasoning} if answer.reasoning else {}
         choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": _finish_reason(answer)}
         extras = {"usage": self._usage(answer), "sources": self._sources, **self._grounds(answer)}
         return {**self._labels, "object": "chat.completion", "choices": [choice], **extras}
@@ -33,8 +35,10 @@ class Reply:
     def opening(self) -> bytes:
         return self._chunk({"role": "assistant", "content": ""}, sources=self._sources)
 
-    def piece(self, text: str) -> bytes:
-        return self._chunk({"content": text})
+    def piece(self, piece: Piece) -> bytes:
+        return self._chunk(
+            {name: text for name, text in zip(("content", "reasoning_content"), piece, strict=True) if text}
+        )
 
     def closing(self, answer: Answer) -> bytes:
         usage = self._chunk(None, usage=self._usage(answer)) if self._completion.streams_usage else b""

@@ -75,6 +75,7 @@ class _Body(Struct):
     exact: bool = False
     all_parts: bool = False
     focus: bool = True
+    split_reasoning: bool = True
     where: dict[str, Any] | None = None
     retriever: Literal["hybrid", "words"] | None = None
     stream: bool = False
@@ -104,6 +105,7 @@ def read_request(data: bytes, limits: Limits) -> Completion:
         messages=checked([_plain(message) for message in body.messages], None),
         **{name: getattr(body, name) for name in ("top_k", "parts", "quote", "exact", "all_parts", "focus", "where")},
         retriever=body.retriever,
+        split_reasoning=body.split_reasoning,
         max_new_tokens=length,
         temperature=usual_temperature if body.temperature is None else body.temperature,
         top_p=body.top_p,

@@ -20,6 +20,7 @@ from typing import NamedTuple
 
 from kvpack.asking.answers import NO_MATCH, Answer
 from kvpack.asking.planning import Planner, Request
+from kvpack.asking.reasoning import Piece
 from kvpack.asking.streams import AnswerWriter
 from kvpack.documents.passages import Source
 from kvpack.engines.plan import Plan
@@ -42,7 +43,7 @@ class Start(NamedTuple):
     num_read: int = 0
 
 
-Event = Start | str | Answer | Exception
+Event = Start | Piece | Answer | Exception
 """A job gets a start, pieces of text and then its answer. An exception can end that at any point."""
 
 
@@ -135,7 +136,7 @@ class Scheduler:
         planner = Planner(documents.part_source, self._engine, options)
         request = planner.request(None)
         if not request.choices:
-            for event in (Start(), NO_MATCH.text):
+            for event in (Start(), Piece(NO_MATCH.text)):
                 job.post(event)
             self._end(job, NO_MATCH)
             return None
@@ -232,7 +233,7 @@ class Scheduler:
             self.metrics.written.inc()
             if len(turn.answer) == 1:
                 self.metrics.first_token.observe(time.monotonic() - planned.job.arrived)
-            if piece := writer.advance():
+            if any(piece := writer.advance()):
                 planned.job.post(piece)
             if writer.answer is not None:
                 self._end(planned.job, writer.answer)

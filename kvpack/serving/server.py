@@ -11,6 +11,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from kvpack.engines.models import Quantize
 from kvpack.errors import KvpackError, OptionError, some_of
 from kvpack.extras import require_extra
 from kvpack.format.container import StrPath, read_header
@@ -45,6 +46,7 @@ def serve(
     adapter: str | None = None,
     device: str = "auto",
     dtype: str = "auto",
+    quantize: Quantize = None,
     on_ready: Callable[[str], None] = lambda url: None,
     on_warning: Callable[[str], None] = lambda message: None,
     progress: Progress = silent,
@@ -71,6 +73,7 @@ def serve(
         if dtype == "auto" and device != "spread" and choose_device(device).type == "cpu":
             dtype = "float32"  # In 16 bits, rounding makes an answer depend on the requests that run beside it.
         loading: dict[str, Any] = {"revision": revision, "adapter": adapter, "device": device, "dtype": dtype}
+        loading["quantize"] = quantize
         if model is not None and not library.paths:  # The packs may come later.
             loaded = load_model(model, **loading, progress=progress)
         else:

@@ -129,15 +129,12 @@ def test_a_window_that_still_holds_part_of_the_prefix(text, tokenizer):
     ("family", "changes", "reason"),
     [
         ("deepseek_v3", {}, "latent attention"),
-        ("mamba", {}, "recurrent layers"),
-        ("jamba", {}, "recurrent layers"),
-        ("qwen3_next", {}, "linear_attention"),
-        ("gemma3n_text", {}, "share their keys"),
+        ("mamba", {}, "no transformer|no attention"),
+        ("recurrent_gemma", {}, "recurrent layers"),
         ("falcon", {"alibi": True}, "ALiBi"),
-        ("bloom", {}, "not a plain transformer"),
+        ("bloom", {}, "no transformer"),
         ("t5", {}, "encoder-decoder"),
         ("mistral", {"sliding_window": 4096}, "no layer to shrink"),
-        ("llama", {"quantization_config": {"quant_method": "bitsandbytes", "load_in_4bit": True}}, "quantised weights"),
     ],
 )
 def test_unsupported_designs_are_refused_from_the_configuration(family, changes, reason):
@@ -148,13 +145,6 @@ def test_unsupported_designs_are_refused_from_the_configuration(family, changes,
 def test_a_model_with_attention_of_its_own_is_refused(tokenizer):
     with pytest.raises(kvpack.ModelError, match="does not take an attention function"):
         kvpack.build(tiny_model("xglm"), tokenizer, TEXT)
-
-
-def test_integer_weights_are_refused(model, tokenizer):
-    layer = model.model.layers[0].mlp.up_proj
-    layer.weight = torch.nn.Parameter(layer.weight.to(torch.int8), requires_grad=False)
-    with pytest.raises(kvpack.ModelError, match="quantised"):
-        kvpack.build(model, tokenizer, TEXT)
 
 
 @pytest.mark.parametrize("family", ["gemma", "starcoder2", "olmo"])

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from transformers import PreTrainedConfig, PreTrainedModel
+from transformers import Cache, PreTrainedConfig, PreTrainedModel
 
 from kvpack.errors import ModelError
 
@@ -15,18 +15,25 @@ TESTED_FAMILIES = frozenset(
     }
 )
 
+# The tests hold these to the stock logits only with the newest transformers, so each is checked once it is loaded.
+CHECKED_FAMILIES = frozenset(
+    {
+        *("qwen3_5_text", "qwen3_next", "lfm2", "granitemoehybrid", "jamba", "gemma3n_text", "gemma4_text"),
+        *("ministral3", "qwen2_5_vl_text", "qwen3_vl_text"),
+    }
+)
+
 _UNSUPPORTED_SETTINGS = {
     "is_encoder_decoder": "it is an encoder-decoder model",
-    "kv_lora_rank": "it uses latent attention",
-    "num_kv_shared_layers": "its layers share their keys and values",
-    "kv_sharing_modes": "its layers share their keys and values",
+    # A slot needs a key and a value for each head, which is 9 to 70 times the latent vector of a token.
+    "kv_lora_rank": "it uses latent attention, whose own cache is already smaller than a pack would be",
     "alibi": "it uses ALiBi positions",
     "attention_chunk_size": "it uses chunked attention",
-    "use_bidirectional_attention": "its attention is not causal",
-    "state_size": "it has recurrent layers",
-    "mamba_d_state": "it has recurrent layers",
-    "lru_width": "it has recurrent layers",
+    "lru_width": "its recurrent layers are of an unknown kind",
 }
+_FULL, _SLIDING = {"full_attention", "attention", "hybrid"}, {"sliding_attention"}
+_RECURRENT = {"linear_attention", "conv", "mamba", "hybrid"}
+_STATELESS = {"mlp", "moe"}
 
 
 @dataclass(frozen=True)
@@ -36,10 +43,15 @@ class Architecture:
     num_query_heads: int
     head_size: int
     windows: tuple[int | None, ...]
-    """For each layer its sliding window, or None where it sees everything and so can shrink."""
+    """For each layer with keys of its own: its sliding window, or None where it sees all and so can shrink."""
     max_positions: int
     rope_switch: int | None
     """LongRoPE rotates all keys anew once a prompt is longer than this, which a stored cache cannot follow."""
+    cached_layers: tuple[int, ...]
+    """The model's own number for each of those layers."""
+    reads: tuple[int, ...]
+    """Which of those layers each attention reads, in the order that they run. Later ones may share an earlier one's."""
+    recurrent_layers: tuple[int, ...]
 
     @property
     def num_layers(self) -> int:
@@ -72,7 +84,7 @@ def unwrap(model: Any) -> PreTrainedModel:
 
 def unsupported(config: PreTrainedConfig, reason: str) -> ModelError:
     name = config.name_or_path or f"this {config.model_type} model"
-    return ModelError(f"kvpack cannot use {name}: {reason}. Choose a Llama, Qwen, Mistral, Gemma or Phi-3 model.")
+    return ModelError(f"kvpack cannot use {name}: {reason}. For models that work, run: kvpack models")
 
 
 def architecture_of(config: PreTrainedConfig) -> Architecture:
@@ -81,31 +93,62 @@ def architecture_of(config: PreTrainedConfig) -> Architecture:
     for setting, reason in _UNSUPPORTED_SETTINGS.items():
         if getattr(config, setting, None) or getattr(text, setting, None):
             raise unsupported(config, reason)
-    if getattr(config, "quantization_config", None):
-        name = config.name_or_path or "This model"
-        raise ModelError(f"{name} has quantised weights, which kvpack does not support. Load it in 16 or 32 bits.")
+    if getattr(text, "use_bidirectional_attention", None) in (True, "all"):
+        raise unsupported(config, "its attention is not causal")
     for setting in ("num_attention_heads", "num_hidden_layers", "max_position_embeddings"):
         if not isinstance(getattr(text, setting, None), int):
-            raise unsupported(config, f"it is not a plain transformer (its configuration has no {setting})")
-    rope = getattr(text, "rope_parameters", None) or {}
+            raise unsupported(config, f"it is no transformer of a known kind (its configuration has no {setting})")
+    rope, kinds = getattr(text, "rope_parameters", None) or {}, _kinds(config, text)
+    attending = [layer for layer, kind in enumerate(kinds) if kind in _FULL | _SLIDING]
+    cached = [layer for layer in attending if layer < len(kinds) - (getattr(text, "num_kv_shared_layers", 0) or 0)]
+    # A layer that shares reads the last one of its kind that has keys.
+    sources = [max((own for own in cached if own <= at and kinds[own] == kinds[at]), default=None) for at in attending]
+    if None in sources:
+        raise unsupported(config, "its layers read another model's keys")
+    windows = _windows(config, text, [kinds[layer] for layer in cached])
+    num_heads, head_size = _heads(config, text, dict(zip(cached, windows, strict=True)))
     return Architecture(
         family=text.model_type,
-        num_heads=getattr(text, "num_key_value_heads", None) or text.num_attention_heads,
+        num_heads=num_heads,
         num_query_heads=text.num_attention_heads,
-        head_size=getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads,
-        windows=_windows(config, text),
+        head_size=head_size,
+        windows=windows,
         # Dynamic NTK scaling starts past max_position_embeddings, so this limit also keeps it from moving the keys.
         max_positions=text.max_position_embeddings,
         rope_switch=rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None,
+        cached_layers=tuple(cached),
+        reads=tuple(cached.index(source) for source in sources if source is not None),
+        recurrent_layers=tuple(layer for layer, kind in enumerate(kinds) if kind in _RECURRENT),
     )
 
 
-def _windows(config: PreTrainedConfig, text: PreTrainedConfig) -> tuple[int | None, ...]:
-    window = getattr(text, "sliding_window", None)
-    kinds = getattr(text, "layer_types", None)
-    kinds = kinds or ["sliding_attention" if window else "full_attention"] * text.num_hidden_layers
-    if others := set(kinds) - {"full_attention", "sliding_attention"}:
+def _kinds(config: PreTrainedConfig, text: PreTrainedConfig) -> list[str]:
+    kinds = getattr(text, "layer_types", None) or getattr(text, "layers_block_type", None)
+    usual = "sliding_attention" if getattr(text, "sliding_window", None) else "full_attention"
+    kinds = list(kinds or [usual] * text.num_hidden_layers)
+    if others := set(kinds) - _FULL - _SLIDING - _RECURRENT - _STATELESS:
         raise unsupported(config, f"it has layers of type {', '.join(sorted(others))}")
+    if set(kinds).isdisjoint(_FULL | _SLIDING):
+        raise unsupported(config, "it has no attention, so there is no layer to shrink")
+    if not (_RECURRENT.isdisjoint(kinds) or hasattr(Cache, "get_recurrent_state")):
+        raise ModelError("A model with recurrent layers needs a newer transformers: pip install 'transformers~=5.27.0'")
+    return kinds
+
+
+def _heads(config: PreTrainedConfig, text: PreTrainedConfig, windows: dict[int, int | None]) -> tuple[int, int]:
+    """Their number and size. Gemma 4's sliding layers have smaller heads, which are padded with zeros."""
+    is_mixed = getattr(text, "is_heterogeneous", False)
+    own = {layer: text.per_layer_config[layer] if is_mixed else text for layer in windows}
+    counts = {getattr(each, "num_key_value_heads", None) or text.num_attention_heads for each in own.values()}
+    usual = text.hidden_size // text.num_attention_heads
+    sizes = {layer: getattr(each, "head_dim", None) or usual for layer, each in own.items()}
+    if len(counts) > 1 or any(sizes[layer] < max(sizes.values()) for layer in windows if windows[layer] is None):
+        raise unsupported(config, "its layers differ in their numbers of key heads")
+    return counts.pop(), max(sizes.values())
+
+
+def _windows(config: PreTrainedConfig, text: PreTrainedConfig, kinds: list[str]) -> tuple[int | None, ...]:
+    window = getattr(text, "sliding_window", None)
     if window and window >= text.max_position_embeddings:
         window = None
     windows = tuple(window if kind == "sliding_attention" else None for kind in kinds)

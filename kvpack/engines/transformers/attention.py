@@ -12,11 +12,12 @@ from kvpack.engines.transformers.cache import Handle
 
 
 def attention(
-    own: str, module: torch.nn.Module, query: Tensor, key: Any, value: Any, attention_mask: Any, **kwargs: Any
+    own: str, module: Any, query: Tensor, key: Any, value: Any, attention_mask: Any, **kwargs: Any
 ) -> tuple[Tensor, Tensor | None]:
     """query [B, H × G, N, D] -> [B, N, H × G, D]. Without a pack, the model's own implementation runs."""
     if not isinstance(key, Handle):
         eager = getattr(sys.modules[type(module).__module__], "eager_attention_forward", None)
+        module = _AsLoaded(module, own) if "flash" in own else module
         return ALL_ATTENTION_FUNCTIONS.get_interface(own, eager)(module, query, key, value, attention_mask, **kwargs)
 
     assert key.cache.step is not None
@@ -30,4 +31,16 @@ def attention(
     # Autocast would take the logits in 16 bits.
     device_type = query.device.type
     with torch.autocast(device_type, enabled=False) if torch.is_autocast_enabled(device_type) else nullcontext():
-        return key.cache.step.attend(key.layer, query, key.states, value.states, **options).contiguous(), None
+        output = key.cache.step.attend(key.layer, key.cache.widened(query), key.states, value.states, **options)
+    return output[..., : query.shape[-1]].contiguous(), None
+
+
+class _AsLoaded:
+    """A module whose configuration names its own attention again. transformers finds the flash kernel by that name."""
+
+    def __init__(self, module: torch.nn.Module, own: str) -> None:
+        self._module, self.config = module, object.__new__(type(module.config))
+        vars(self.config).update(vars(module.config), _attn_implementation_internal=own)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)

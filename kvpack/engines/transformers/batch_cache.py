@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from kvpack.engines.transformers.cache import Handle, PackCache
+from kvpack.engines.transformers.cache import PackCache
 from kvpack.engines.transformers.context import Context
 from kvpack.engines.transformers.step import Seating
 
@@ -69,18 +69,13 @@ class BatchCache(PackCache):
         self._states: dict[int, tuple[_States, _States]] = {}
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
-        return self._states[layer_idx][0].window.shape[2] if layer_idx in self._states else 0
+        layer = self._places.get(layer_idx, 0)
+        return self._states[layer][0].window.shape[2] if layer in self._states else 0
 
-    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
-        return self.get_seq_length(layer_idx) + query_length, 0
-
-    def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Handle, Handle]:
-        if layer_idx not in self._states:
-            self._states[layer_idx] = _States(keys), _States(values)
-        all_keys, all_values = self._states[layer_idx]
-        return Handle(self, layer_idx, all_keys.add_tokens(keys)), Handle(
-            self, layer_idx, all_values.add_tokens(values)
-        )
+    def _add(self, keys: Tensor, values: Tensor, layer: int) -> tuple[Tensor, Tensor]:
+        if layer not in self._states:
+            self._states[layer] = _States(keys), _States(values)
+        return self._states[layer][0].add_tokens(keys), self._states[layer][1].add_tokens(values)
 
     def drop(self, is_gone: Sequence[bool]) -> list[int]:
         """Drop sequences, and the padding that only they needed. Returns the old row of each that is left."""
@@ -107,6 +102,8 @@ class BatchCache(PackCache):
         padded = [pad(ids, (length - ids.shape[1], 0), value=-1) for ids in (self.token_ids, other.token_ids)]
         self._num_padding = [each + length - cache.num_live for cache in (self, other) for each in cache._num_padding]
         self.token_ids, self.contexts = torch.cat(padded), self.contexts + other.contexts
+        if self.recurrence is not None and other.recurrence is not None:
+            self.recurrence = self.recurrence.followed_by(other.recurrence)
         for layer, pair in self._states.items():
             for ours, theirs in zip(pair, other._states[layer], strict=True):
                 ours.add_rows(theirs.window)

@@ -3,14 +3,17 @@
 import copy
 import inspect
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers import DynamicCache, GenerationMixin
 
+from kvpack.engines.transformers.architecture import Architecture
 from kvpack.engines.transformers.context import Context
+from kvpack.engines.transformers.recurrence import Recurrence
 from kvpack.engines.transformers.step import Seating, Step
 from kvpack.errors import GenerationError
 
@@ -29,6 +32,10 @@ class Handle:
     layer: int
     states: Tensor
 
+    def to(self, *args: Any, **kwargs: Any) -> "Handle":
+        """A layer that shares another's keys moves them to its own device."""
+        return replace(self, states=self.states.to(*args, **kwargs))
+
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("__"):
             raise AttributeError(name)
@@ -39,12 +46,33 @@ class Handle:
         raise GenerationError("This model's attention does not go through kvpack, so it cannot read a pack.")
 
 
-class PackCache(DynamicCache):  # type: ignore[misc]
+class LayerCache(DynamicCache):  # type: ignore[misc]
+    """Has only the layers with keys of their own, and all their tokens. Recurrent layers keep their state beside it."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        super().__init__()  # Given no configuration, it keeps every token of the sliding layers too.
+        self._places = {layer: place for place, layer in enumerate(architecture.cached_layers)}
+        self._head_size = architecture.head_size
+        self.recurrence: Recurrence | None = None
+        self.real_tokens: Tensor | None = None
+        """For recurrent layers, which of this pass's tokens are no padding [B, N], if any is."""
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return super().get_seq_length(self._places.get(layer_idx, 0))
+
+    def get_mask_sizes(self, query_length: int, layer_idx: int) -> tuple[int, int]:
+        return self.get_seq_length(layer_idx) + query_length, 0
+
+    def widened(self, states: Tensor) -> Tensor:
+        return states if states.shape[-1] >= self._head_size else pad(states, (0, self._head_size - states.shape[-1]))
+
+
+class PackCache(LayerCache):
     """Holds and reports the live tokens alone. If it reported the logical length, generate would cut the question."""
 
     def __init__(self, contexts: Sequence[Context], owner: Any) -> None:
         """Each question has its context. The model must turn the live tokens alike behind all of them."""
-        super().__init__()
+        super().__init__(contexts[0].architecture)
         # This outlives the first sequences of a batch, so it must not hold on to the slots of any.
         self.like, self.owner = contexts[0].without_slots(), owner
         self.modules = list(owner.modules())
@@ -59,6 +87,7 @@ class PackCache(DynamicCache):  # type: ignore[misc]
         """Copy the live tokens, as users of transformers do to branch a conversation, but not the model or pack."""
         twin = copy.copy(self)
         twin.layers = [copy.copy(layer) for layer in self.layers]  # Layers replace their tensors, never change them.
+        twin.recurrence = self.recurrence and self.recurrence.copy()
         return twin
 
     @property
@@ -88,8 +117,13 @@ class PackCache(DynamicCache):  # type: ignore[misc]
             if others:
                 raise GenerationError(f"This cache is for {len(self._questions)} questions. {ASK_AGAIN}")
             self.contexts = [context for context in self._questions for _ in range(repeats)]
+            if self.like.architecture.recurrent_layers:
+                self.recurrence = Recurrence.of([context.state for context in self.contexts], self.owner)
+        self.real_tokens = is_real[:, -num_new:].cpu() if self.recurrence and num_new > 1 else None
         if self.token_ids is None or num_new > 1:  # Decoding one more token reads nothing back from the device.
             new = slice(-num_new, None)
+            if position_ids is not None and position_ids.ndim == 3:  # Qwen-VL has more axes, for pictures.
+                position_ids = position_ids[0]
             if position_ids is not None and ((position_ids.to(live.device) != live[:, new]) & is_real[:, new]).any():
                 raise GenerationError("Leave position_ids out: kvpack places the question behind the document itself.")
             self._num_padding = (~is_real).sum(dim=1).tolist()
@@ -103,7 +137,7 @@ class PackCache(DynamicCache):  # type: ignore[misc]
 
     def end(self) -> None:
         assert self.step is not None
-        if self.step.layers_read != list(range(self.like.architecture.num_layers)):
+        if tuple(self.step.layers_read) != self.like.architecture.reads:
             raise GenerationError("Not every layer of this model read the pack, so its answer cannot be trusted.")
         self.step = None
 
@@ -119,17 +153,25 @@ class PackCache(DynamicCache):  # type: ignore[misc]
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Handle, Handle]:
         if self.step is None:
             raise GenerationError(f"This cache belongs to another model, or kvpack was detached from it. {ASK_AGAIN}")
-        keys, values = super().update(keys, values, layer_idx, *args, **kwargs)
-        return Handle(self, layer_idx, keys), Handle(self, layer_idx, values)
+        layer = self._places[layer_idx]
+        keys, values = self._add(self.widened(keys), self.widened(values), layer)
+        return Handle(self, layer, keys), Handle(self, layer, values)
+
+    def _add(self, keys: Tensor, values: Tensor, layer: int) -> tuple[Tensor, Tensor]:
+        return super().update(keys, values, layer)
 
     def crop(self, *args: Any, **kwargs: Any) -> None:
+        if self.recurrence is not None:
+            raise GenerationError(
+                "A recurrent state cannot be cropped. Generate without an assistant or prompt lookup."
+            )
         super().crop(*args, **kwargs)
         length = self.get_seq_length()
         self.token_ids = self.token_ids[:, :length] if self.token_ids is not None and length else None
 
     def reset(self) -> None:
         self.layers.clear()  # In transformers 5.17, reset keeps the cache's length.
-        self.token_ids = self.step = None
+        self.token_ids = self.step = self.recurrence = None
 
     def reorder_cache(self, beam_idx: Tensor) -> None:
         self.batch_select_indices(beam_idx)
@@ -148,3 +190,4 @@ class PackCache(DynamicCache):  # type: ignore[misc]
         assert self.token_ids is not None
         self.token_ids, self.contexts = self.token_ids[rows], [self.contexts[row] for row in rows]
         self._num_padding = [self._num_padding[row] for row in rows]
+        self.recurrence = self.recurrence and self.recurrence.rows(rows)

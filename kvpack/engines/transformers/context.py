@@ -75,6 +75,8 @@ class Context:
     rotations: list[Rotation] | None = None
     """The live tokens' rotations by layer, where a run has rotations of its own."""
     recording: Recording | None = None
+    state: Tensor | None = None
+    """What a hybrid model's recurrent layers hold after its last token, on the CPU."""
 
     @property
     def room(self) -> int:
@@ -87,14 +89,16 @@ class Context:
         switch = self.architecture.rope_switch
         return switch is not None and self.num_tokens > switch, repr(self.frequencies)
 
-    def then(self, slots: Slots, num_tokens: int) -> "Context":
-        """This context, followed by slots that stand for num_tokens more."""
+    def then(self, slots: Slots, num_tokens: int, state: Tensor | None) -> "Context":
+        """This context, followed by slots that stand for num_tokens more, and the state after those."""
         layers = slots.shifted(self.num_tokens).split(self.architecture.num_heads)
         run = Run.of(layers, len(slots) / len(slots.counts), self.dtype, slots.keys.device)
-        return self.followed_by(run, num_tokens)
+        return self.followed_by(run, num_tokens, state)
 
-    def followed_by(self, run: Run, num_tokens: int) -> "Context":
-        return replace(self, runs=(*self.runs, run), num_tokens=self.num_tokens + num_tokens) if num_tokens else self
+    def followed_by(self, run: Run, num_tokens: int, state: Tensor | None) -> "Context":
+        if not num_tokens:
+            return self
+        return replace(self, runs=(*self.runs, run), num_tokens=self.num_tokens + num_tokens, state=state)
 
     def focused(self, spans: Sequence[Focus]) -> "Context":
         """This context of one part, with more attention on some of its text. It shares the slots."""
@@ -108,7 +112,7 @@ class Context:
         return replace(self, runs=(replace(run, gains=gains),))
 
     def without_slots(self) -> "Context":
-        return replace(self, runs=(), recording=None)
+        return replace(self, runs=(), recording=None, state=None)
 
     def check_room(self, num_live: int) -> None:
         if num_live > self.room:

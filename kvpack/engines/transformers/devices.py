@@ -1,9 +1,9 @@
 """Choose a device and a dtype, and tell whether work will fit in memory."""
 
-import psutil
 import torch
 
 from kvpack.errors import ModelError, OptionError
+from kvpack.machine import free_memory
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
@@ -27,7 +27,7 @@ def check_dtype(name: str) -> None:
         raise OptionError(f"dtype must be auto, {', '.join(DTYPES)}; got {name!r}.")
 
 
-def choose_dtype(name: str, device: torch.device, num_weights: int) -> torch.dtype:
+def choose_dtype(name: str, device: torch.device, float32_bytes: int) -> torch.dtype:
     if name != "auto":
         return DTYPES[name]
     if device.type == "cuda":
@@ -37,14 +37,14 @@ def choose_dtype(name: str, device: torch.device, num_weights: int) -> torch.dty
     # Without instructions for it, bfloat16 is several times slower than float32, and pays only where that won't fit.
     capabilities = torch.cpu.get_capabilities()
     is_fast = capabilities.get("avx512_bf16") or capabilities.get("amx_bf16")
-    return torch.bfloat16 if is_fast or num_weights * 4 > 0.7 * free_bytes(device) else torch.float32
+    return torch.bfloat16 if is_fast or float32_bytes > 0.7 * free_bytes(device) else torch.float32
 
 
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
         return torch.cuda.mem_get_info(device)[0] + cached
-    return psutil.virtual_memory().available  # MPS shares the machine's memory.
+    return free_memory()  # MPS shares the machine's memory.
 
 
 def require_memory(device: torch.device, needed: int, what: str, remedy: str) -> None:

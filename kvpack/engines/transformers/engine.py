@@ -11,6 +11,7 @@ from kvpack.engines.transformers.devices import free_bytes
 from kvpack.engines.transformers.identity import identify
 from kvpack.engines.transformers.inputs import input_device, inputs_for, stop_ids
 from kvpack.engines.transformers.joining import join
+from kvpack.engines.transformers.mistral import fast_tokenizer
 from kvpack.engines.transformers.prefill import prefill
 from kvpack.engines.transformers.prompt import Prompt
 from kvpack.format.header import Settings
@@ -20,7 +21,7 @@ class Engine:
     """A model with its tokenizer. Its identity is taken once, so make a new one after changing the weights."""
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
-        self.model, self.tokenizer = unwrap(model), tokenizer
+        self.model, self.tokenizer = unwrap(model), fast_tokenizer(tokenizer)
         self.identity, self.architecture = identify(self.model, tokenizer), architecture_of(self.model.config)
         self.stop_ids = stop_ids(self.model, tokenizer)
 

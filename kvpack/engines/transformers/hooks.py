@@ -15,10 +15,11 @@ from kvpack.engines.transformers.attention import attention
 from kvpack.engines.transformers.cache import ASK_AGAIN, CACHE_ARGUMENT, PackCache
 from kvpack.engines.transformers.evaluating import without_dropout
 from kvpack.engines.transformers.frequencies import rotary_modules, twin_with
+from kvpack.engines.transformers.recurrence import take_over, templates_of
 from kvpack.errors import GenerationError, ModelError
 
 # Our name for each implementation that we can stand in front of.
-_NAMES = {"sdpa": "kvpack_sdpa", "eager": "kvpack_eager"}
+_NAMES = {own: f"kvpack_{own}" for own in ("sdpa", "eager", "flex_attention", *(f"flash_attention_{n}" for n in "234"))}
 _OWN = {ours: own for own, ours in _NAMES.items()}
 
 _lock = threading.Lock()
@@ -30,23 +31,30 @@ _restoring: ContextVar[ExitStack | None] = ContextVar("kvpack_restoring", defaul
 _NO_MASK = torch.ones(1, 1, 1, 1, dtype=torch.bool, device="cpu")
 
 
+def check_attachable(model: PreTrainedModel) -> None:
+    # Many models take one without declaring it. transformers then tells from their source.
+    if not (model.is_backend_compatible() or model._can_set_attn_implementation()):
+        raise unsupported(model.config, "it does not take an attention function from transformers")
+
+
 def attach(model: PreTrainedModel) -> None:
     """Let the model read packs. Calls without a pack still run its own attention. Attaching twice does nothing."""
     config = model.config.get_text_config(decoder=True)
     with _lock:
         own = _OWN.get(config._attn_implementation, config._attn_implementation)
-        if own not in _NAMES:
+        if own not in _NAMES or own not in AttentionMaskInterface():
             raise ModelError(
                 f"kvpack cannot run beside {own} attention. Load the model with attn_implementation='sdpa'."
             )
-        if not model.is_backend_compatible():
-            raise unsupported(model.config, "it does not take an attention function from transformers")
+        check_attachable(model)
         AttentionInterface.register(_NAMES[own], functools.partial(attention, own))
         AttentionMaskInterface.register(_NAMES[own], AttentionMaskInterface()[own])
         config._attn_implementation = _NAMES[own]
         if hasattr(model, "_kvpack_hooks"):
+            if model._kvpack_undoing:
+                templates_of(model)  # Its dtype may have changed.
             return
-        base = model.base_model
+        base, model._kvpack_undoing = model.base_model, take_over(model)
         model._kvpack_hooks = [
             base.register_forward_pre_hook(_before_forward, with_kwargs=True),
             base.register_forward_hook(_after_forward, with_kwargs=True, always_call=True),
@@ -67,7 +75,9 @@ def detach(model: Any) -> None:
         if hasattr(model, "_kvpack_hooks"):
             for hook in model._kvpack_hooks:
                 hook.remove()
-            del model._kvpack_hooks, model.prepare_inputs_for_generation
+            for undo in model._kvpack_undoing:
+                undo()
+            del model._kvpack_hooks, model._kvpack_undoing, model.prepare_inputs_for_generation
 
 
 def _cache_in(args: tuple[Any, ...], kwargs: dict[str, Any]) -> PackCache | None:
@@ -96,6 +106,8 @@ def _before_forward(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     kwargs = {**kwargs, "position_ids": positions}
     if cache.like.architecture.family in TESTED_FAMILIES:
         kwargs["attention_mask"] = _NO_MASK
+    elif cache.recurrence is not None:
+        kwargs["attention_mask"] = None  # kvpack keeps padding from the recurrent layers itself.
     return args, kwargs
 
 

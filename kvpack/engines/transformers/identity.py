@@ -1,6 +1,5 @@
 """Recognise a model quickly, whatever its dtype, device or folder."""
 
-import functools
 import hashlib
 import weakref
 from collections.abc import Iterator
@@ -14,11 +13,11 @@ from transformers import PreTrainedModel
 
 from kvpack.engines.transformers.architecture import architecture_of
 from kvpack.engines.transformers.frequencies import frequencies_of
+from kvpack.engines.transformers.mistral import fast_tokenizer
 from kvpack.engines.transformers.origin import origin_of
-from kvpack.errors import ModelError
+from kvpack.engines.transformers.quantised import is_quantised_linear, method_of, sample_indices, sample_linear
+from kvpack.engines.transformers.recurrence import state_size
 from kvpack.format.header import ModelIdentity
-
-SAMPLES_PER_TENSOR = 16
 
 # Settings that change keys or attention, and that neither the weights nor the rotary frequencies reveal.
 _ATTENTION_SETTINGS = (
@@ -40,8 +39,12 @@ def identify(model: PreTrainedModel, tokenizer: Any) -> ModelIdentity:
     attention = {name: getattr(config, name, None) for name in _ATTENTION_SETTINGS}
     if rope.get("rope_type", "default") != "default":
         attention |= {name: rope.get(name) for name in _ROPE_SETTINGS}
-    weights = sorted(_sample_weights(model), key=lambda weight: weight[0])
-    name, revision, adapter = origin_of(model)
+    if method_of(model.config) == "compressed-tensors" and any(
+        hasattr(own, "weight_packed") for own in model.modules()
+    ):
+        model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=model.device))  # Its first pass unpacks the layers.
+    weights = sorted(_sample_weights(model, model.dtype), key=lambda weight: weight[0])
+    name, revision, adapter, quantize = origin_of(model)
     return ModelIdentity(
         name=name,
         revision=revision,
@@ -53,16 +56,22 @@ def identify(model: PreTrainedModel, tokenizer: Any) -> ModelIdentity:
         windows=architecture.windows,
         attention=msgspec.json.decode(msgspec.json.encode({k: v for k, v in attention.items() if v is not None})),
         frequencies=frequencies_of(model),
-        tokenizer=_tokenizer_hash(tokenizer),
+        tokenizer=_tokenizer_hash(fast_tokenizer(tokenizer)),
         weight_layout=_sha256([label for label, _ in weights]),
         weight_samples=torch.cat([sample for _, sample in weights]).view(torch.uint8).numpy().tobytes(),
+        quantization=str(quantize) if quantize else method_of(model.config),
+        state_size=state_size(model),
     )
 
 
-def _sample_weights(module: Any, path: str = "") -> Iterator[tuple[str, Tensor]]:
+def _sample_weights(module: Any, dtype: torch.dtype, path: str = "") -> Iterator[tuple[str, Tensor]]:
     """A label and samples for every weight in use, named as if idle adapters had never been loaded."""
     if hasattr(module, "adapter_layer_names"):  # A peft layer, or a module that peft trains whole.
-        yield from _sample_adapted(module, path)
+        yield from _sample_adapted(module, dtype, path)
+        return
+    if is_quantised_linear(module):
+        yield f"{path}weight {module.out_features},{module.in_features}", sample_linear(module, dtype)
+        yield from [] if getattr(module, "bias", None) is None else [_sample(f"{path}bias", module.bias)]
         return
     if has_offloaded_params(module):
         with align_module_device(module, "cpu"):
@@ -70,11 +79,11 @@ def _sample_weights(module: Any, path: str = "") -> Iterator[tuple[str, Tensor]]
     else:
         yield from _sample_own(module, path)
     for name, child in module.named_children():
-        yield from _sample_weights(child, f"{path}{name}.")
+        yield from _sample_weights(child, dtype, f"{path}{name}.")
 
 
-def _sample_adapted(module: Any, path: str) -> Iterator[tuple[str, Tensor]]:
-    yield from _sample_weights(getattr(module, "base_layer", None) or module.original_module, path)
+def _sample_adapted(module: Any, dtype: torch.dtype, path: str) -> Iterator[tuple[str, Tensor]]:
+    yield from _sample_weights(getattr(module, "base_layer", None) or module.original_module, dtype, path)
     is_idle = module.disable_adapters or getattr(module, "merged", False)
     for index, adapter in enumerate([] if is_idle else module.active_adapters):
         for name in (*module.adapter_layer_names, "scaling"):
@@ -82,7 +91,7 @@ def _sample_adapted(module: Any, path: str) -> Iterator[tuple[str, Tensor]]:
             if adapter in holder:
                 weight, label = holder[adapter], f"{path}{name}.{index}."
                 if isinstance(weight, torch.nn.Module):
-                    yield from _sample_weights(weight, label)
+                    yield from _sample_weights(weight, dtype, label)
                 else:
                     yield _sample(label, torch.as_tensor(weight, dtype=torch.float32))
 
@@ -92,16 +101,12 @@ def _sample_own(module: torch.nn.Module, path: str) -> Iterator[tuple[str, Tenso
 
 
 def _sample(name: str, weight: Tensor) -> tuple[str, Tensor]:
-    if not weight.is_floating_point() or weight.element_size() < 2:
-        raise ModelError(f"{name} is quantised, which kvpack does not support. Load the model in 16 or 32 bits.")
-    samples = weight.reshape(-1).index_select(0, _indices(weight.numel(), weight.device))
+    if weight.is_meta:  # A forecast has the model without its weights.
+        samples = torch.zeros_like(sample_indices(1, torch.device("cpu")))
+    else:  # Quantised weights outside a linear layer, such as packed experts, are sampled as they are stored.
+        plain = weight.dequantize() if type(weight.data) is not Tensor else weight
+        samples = plain.reshape(-1).index_select(0, sample_indices(plain.numel(), plain.device))
     return f"{name} {','.join(map(str, weight.shape))}", samples.to("cpu", torch.bfloat16)
-
-
-@functools.cache
-def _indices(size: int, device: torch.device) -> Tensor:
-    """A large prime stride spreads the samples over rows and columns alike."""
-    return torch.arange(1, SAMPLES_PER_TENSOR + 1, device=device) * 2_654_435_761 % size
 
 
 def _tokenizer_hash(tokenizer: Any) -> str:

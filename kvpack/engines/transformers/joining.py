@@ -21,6 +21,7 @@ def join(
 
     Live tokens stand and turn as they would behind `like`, which by default is the longest part.
     """
+    assert len(parts) == 1 or not parts[0].architecture.recurrent_layers, "Recurrent states cannot be joined."
     like = like or max(parts, key=lambda part: part.num_tokens)
     if len(parts) == 1 and (parts[0].num_tokens, parts[0].frequencies) == (like.num_tokens, like.frequencies):
         return parts[0]
@@ -36,4 +37,6 @@ def join(
     # No part may be seen from further away than the model allows.
     limit = like.num_tokens + min(context.room for context in (like, *parts))
     architecture = replace(like.architecture, max_positions=limit)
-    return replace(like, architecture=architecture, runs=runs, rotations=rotations_for(model, like))
+    return replace(
+        like, architecture=architecture, runs=runs, rotations=rotations_for(model, like), state=parts[0].state
+    )

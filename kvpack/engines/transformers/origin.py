@@ -13,6 +13,8 @@ class Origin(NamedTuple):
     name: str
     revision: str | None
     adapter: str | None
+    quantize: int | None = None
+    """The bits that kvpack quantised its weights to as it loaded them."""
 
 
 def origin_of(model: PreTrainedModel) -> Origin:
@@ -35,6 +37,11 @@ def cached_file(name: str, filename: str, revision: str | None) -> Path | None:
     except (HFValidationError, OSError):
         return None
     return Path(found) if isinstance(found, str) else None
+
+
+def local_file(name: str, filename: str, revision: str | None) -> Path | None:
+    """A model's file, in its folder or in the hub's cache."""
+    return Path(name, filename) if os.path.isfile(Path(name, filename)) else cached_file(name, filename, revision)
 
 
 def cached_commit(name: str, revision: str | None) -> str | None:

@@ -38,7 +38,7 @@ def place(
         raise ModelError("This pack holds numbers too large for float16. Run the model in bfloat16 or float32.")
     if part.token_lengths is not None:
         run = replace(run, token_ends=part.token_lengths.long().cumsum(dim=0))
-    return Context(architecture, (run,), num_prefix + num_document_tokens, dtype, frequencies)
+    return Context(architecture, (run,), num_prefix + num_document_tokens, dtype, frequencies, state=part.state)
 
 
 def place_part(contents: Contents, index: int, model: PreTrainedModel, part: PartTensors | None = None) -> Context:
@@ -58,6 +58,5 @@ def placed_bytes(header: Header, num_slots: int, dtype: torch.dtype, device: tor
     """An upper bound for a part with so many slots: it counts the prefix, and a page of padding for each head."""
     num_heads = header.model.heads * len(header.model.windows)
     per_head = header.prefix.tokens + num_slots / num_heads
-    return round(num_heads * (per_head + page_size(per_head, device))) * (
-        2 * header.model.head_size * dtype.itemsize + 8
-    )
+    slot_bytes = 2 * header.model.head_size * dtype.itemsize + 8
+    return round(num_heads * (per_head + page_size(per_head, device))) * slot_bytes + header.model.state_bytes

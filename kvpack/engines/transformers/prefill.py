@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache, PreTrainedModel
+from transformers import PreTrainedModel
 
 from kvpack.engines.transformers.architecture import Architecture, architecture_of, unsupported
-from kvpack.engines.transformers.cache import CACHE_ARGUMENT
+from kvpack.engines.transformers.cache import CACHE_ARGUMENT, LayerCache
 from kvpack.engines.transformers.context import Context, Run
 from kvpack.engines.transformers.evaluating import evaluating
+from kvpack.engines.transformers.hooks import attach
 from kvpack.engines.transformers.inputs import input_device, inputs_for
+from kvpack.engines.transformers.recurrence import Recurrence
 from kvpack.errors import ModelError, PackError
 from kvpack.kernels.slots import Slots, concatenate, stack_heads
 
@@ -29,6 +31,8 @@ class FullCache:
     dtype: torch.dtype
     earlier: Context | None = None
     """What stands before these tokens, if they are not the first."""
+    state: Tensor | None = None
+    """The recurrent layers' state after them."""
 
     @property
     def num_tokens(self) -> int:
@@ -67,17 +71,20 @@ class FullCache:
 
         layers = (slots_of(*each).shifted(self.before.num_tokens) for each in enumerate(self.architecture.windows))
         run = Run.of(layers, self.num_tokens - (without.stop - without.start), self.dtype, self.keys[0].device)
-        return self.before.followed_by(run, self.num_tokens)
+        return self.before.followed_by(run, self.num_tokens, self.state)
 
 
-class _ReportingCache(DynamicCache):  # type: ignore[misc]
-    def __init__(self, on_layer: Callable[[int], None]) -> None:
-        super().__init__()  # Given no configuration, it keeps every token of the sliding layers too.
+class _ReportingCache(LayerCache):
+    def __init__(self, architecture: Architecture, on_layer: Callable[[int], None]) -> None:
+        super().__init__(architecture)
         self.on_layer = on_layer
 
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
-        self.on_layer(layer_idx)
-        return super().update(keys, values, layer_idx, *args, **kwargs)
+        self.on_layer(self._places[layer_idx])
+        return super().update(keys, values, self._places[layer_idx])
+
+    def has_previous_state(self, *args: Any, **kwargs: Any) -> bool:
+        return False
 
 
 @torch.no_grad()
@@ -93,16 +100,21 @@ def prefill(
         return FullCache(architecture, empty, empty, model.dtype)
     if max(token_ids) >= model.get_input_embeddings().num_embeddings:
         raise PackError("This pack holds a token that its model does not have. Rebuild it from its document.")
-    cache = _ReportingCache(on_layer)
+    cache = _ReportingCache(architecture, on_layer)
+    if architecture.recurrent_layers:
+        attach(model)
+        cache.recurrence = Recurrence.of([None], model.base_model)
     with evaluating(model):
         model.base_model(input_ids=torch.tensor([token_ids], device=device), use_cache=True, **{CACHE_ARGUMENT: cache})
-    keys, values = [layer.keys[0] for layer in cache.layers], [layer.values[0] for layer in cache.layers]
+    keys = [cache.widened(layer.keys[0]) for layer in cache.layers]
+    values = [cache.widened(layer.values[0]) for layer in cache.layers]
+    state = _state_of(cache)
     expected = (architecture.num_heads, len(token_ids), architecture.head_size)
     if len(keys) != architecture.num_layers or any(states.shape != expected for states in (*keys, *values)):
         raise unsupported(model.config, "its cache does not have the shape that its configuration describes")
-    if not all(states.isfinite().all() for states in (*keys, *values)):
+    if not all(states.isfinite().all() for states in (*keys, *values, state) if states is not None):
         raise ModelError(f"The model overflowed in {model.dtype} on this document. Use bfloat16 or float32.")
-    return FullCache(architecture, keys, values, model.dtype)
+    return FullCache(architecture, keys, values, model.dtype, state=state)
 
 
 @torch.no_grad()
@@ -114,8 +126,12 @@ def read_on(model: PreTrainedModel, full: FullCache, token_ids: Sequence[int]) -
         layers = inputs[CACHE_ARGUMENT].layers
         keys = [_joined(old, layer.keys[0]) for old, layer in zip(full.keys, layers, strict=True)]
         values = [_joined(old, layer.values[0]) for old, layer in zip(full.values, layers, strict=True)]
-        full = replace(full, keys=keys, values=values)
+        full = replace(full, keys=keys, values=values, state=_state_of(inputs[CACHE_ARGUMENT]))
     return full
+
+
+def _state_of(cache: LayerCache) -> Tensor | None:
+    return None if cache.recurrence is None else cache.recurrence.state_of(0)
 
 
 def _joined(old: Tensor, new: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from kvpack.engines.transformers.mistral import fast_tokenizer
 from kvpack.errors import ModelError, OptionError
 
 Message = Mapping[str, str]
@@ -24,6 +25,7 @@ class Prompt:
     """The prompt is prefix + document + turn, tokenized apart so that no question changes the document's tokens."""
 
     def __init__(self, tokenizer: Any, system: str | None = None, template_args: Mapping[str, Any] | None = None):
+        tokenizer = fast_tokenizer(tokenizer)
         if not getattr(tokenizer, "is_fast", False):
             raise ModelError(f"kvpack needs a fast tokenizer, as AutoTokenizer gives; got {type(tokenizer).__name__}.")
         self.tokenizer = tokenizer

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import weakref
 
 import torch
 from transformers import PreTrainedModel
@@ -10,15 +11,18 @@ from kvpack.engines.transformers.architecture import TESTED_FAMILIES, Architectu
 from kvpack.engines.transformers.hooks import attach, detach
 from kvpack.engines.transformers.inputs import input_device, inputs_for
 from kvpack.engines.transformers.prefill import prefill
+from kvpack.engines.transformers.quantised import method_of
 from kvpack.errors import ModelError
 from kvpack.kernels.slots import Slots, concatenate
 
 _TURN_TOKENS = 6
 
+_passed: weakref.WeakSet[PreTrainedModel] = weakref.WeakSet()
+
 
 def check_family(model: PreTrainedModel, architecture: Architecture) -> None:
     attach(model)
-    if architecture.family in TESTED_FAMILIES:
+    if architecture.family in TESTED_FAMILIES or model in _passed:
         return
     try:
         error = _relative_error(model, architecture)
@@ -29,9 +33,10 @@ def check_family(model: PreTrainedModel, architecture: Architecture) -> None:
         raise unsupported(
             model.config, f"it failed a quick check with an exact pack ({type(cause).__name__})"
         ) from cause
-    if not error < (1e-3 if model.dtype == torch.float32 else 0.1):
+    if not error < (1e-3 if model.dtype == torch.float32 and not method_of(model.config) else 0.1):
         detach(model)
         raise unsupported(model.config, "an exact pack does not reproduce its own output")
+    _passed.add(model)
 
 
 @torch.no_grad()
@@ -45,11 +50,12 @@ def _relative_error(model: PreTrainedModel, architecture: Architecture) -> float
     vocabulary = min(model.get_input_embeddings().num_embeddings, 1000)
     ids = torch.randint(vocabulary // 2, vocabulary, (2, length + _TURN_TOKENS), generator=generator)
     ids[1, length:] = ids[0, length:]
-    stock = model(input_ids=ids.to(input_device(model)), logits_to_keep=_TURN_TOKENS).logits[:, -_TURN_TOKENS:].float()
+    stock = model.base_model(input_ids=ids.to(input_device(model))).last_hidden_state[:, -_TURN_TOKENS:].float()
 
     full = prefill(model, ids[0, :length].tolist())
-    context = full.before.then(_doubled(full.slots(), architecture), length)
-    packed = model(**inputs_for(model, context, [ids[0, length:].tolist()]), use_cache=True).logits[0].float()
+    context = full.before.then(_doubled(full.slots(), architecture), length, full.state)
+    inputs = inputs_for(model, context, [ids[0, length:].tolist()])
+    packed = model.base_model(**inputs, use_cache=True).last_hidden_state[0].float()
     return float((packed - stock[0]).norm() / (stock[1] - stock[0]).norm())
 
 

@@ -104,6 +104,9 @@ class Step(_Remembering):
     def attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, **options: Any) -> Tensor:
         """query [B, H × G, N, D], and the live keys and values [B, H, live tokens, D] -> [B, N, H × G, D]."""
         self.layers_read.append(layer)
+        if query.shape[2] < self._num_new:  # Gemma 4 runs its last layers only for the tokens whose logits are wanted.
+            fewer = Step(self._seating, self._positions, self._is_real, query.shape[2])
+            return fewer.attend(layer, query, keys, values, **options)
         is_plain = self._num_new == 1 and options["softcap"] is None and options["sinks"] is None
         is_plain = is_plain and query.dtype == keys.dtype == values.dtype and not torch.is_grad_enabled()
         if is_plain and (native := self._seating.native(layer, query)) is not None:

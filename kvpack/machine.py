@@ -1,0 +1,43 @@
+"""The memory and the cores that this process may use. In a container they are fewer than the machine's."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+CGROUPS = Path("/sys/fs/cgroup")
+MEMBERSHIP = Path("/proc/self/cgroup")
+# The files of the limit and the usage, and the entry for cached files that could be dropped: in version 2, and in 1.
+_MEMORY_FILES = (
+    ("", "memory.max", "memory.current", "inactive_file"),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
+)
+
+
+def free_memory() -> int:
+    return max(0, min([psutil.virtual_memory().available, *_left_in_groups()]))
+
+
+def num_cores() -> int:
+    import joblib
+
+    return joblib.cpu_count()  # It honours a container's quota, and the cores that the process is pinned to.
+
+
+def _left_in_groups() -> Iterator[int]:
+    """What is left under the limit of this process's control group, and of each group above it."""
+    paths = {}
+    with suppress(OSError, ValueError):
+        paths = {kind: path for _, kind, path in (line.split(":", 2) for line in MEMBERSHIP.read_text().splitlines())}
+    for kind, limit, usage, cached in _MEMORY_FILES:
+        own = Path(paths.get(kind, "/").lstrip("/"))
+        for folder in (CGROUPS / kind / each for each in (own, *own.parents)):
+            with suppress(OSError, ValueError):  # A group without a limit says "max".
+                counts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                used = (
+                    int((folder / usage).read_text())
+                    - int(counts.get(cached, 0))
+                    - int(counts.get(cached.replace("inactive", "active"), 0))
+                )
+                yield int((folder / limit).read_text()) - used
