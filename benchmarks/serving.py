@@ -1,5 +1,7 @@
 """Load on a real server on loopback: one client against many, then a mix of good, bad and abandoned requests."""
 
+import json
+import os
 import random
 import re
 import subprocess
@@ -7,8 +9,9 @@ import sys
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from itertools import zip_longest
+from itertools import cycle, islice, zip_longest
 from pathlib import Path
+from statistics import median
 from typing import Any
 
 import httpx
@@ -53,12 +56,62 @@ def send_mixed(http: httpx.Client, body: Body, rng: random.Random) -> str:
         return kind
 
 
+def first_token(http: httpx.Client, body: Body) -> tuple[float, str]:
+    """The seconds until the first text comes, and the whole answer."""
+    start, seconds, text = time.perf_counter(), 0.0, ""
+    with http.stream("POST", ROUTE, json=body | {"stream": True}) as reply:
+        for line in (line for line in reply.raise_for_status().iter_lines() if line.startswith("data: {")):
+            text += json.loads(line[6:])["choices"][0]["delta"].get("content", "")
+            seconds = seconds or (text and time.perf_counter() - start) or 0.0
+    return seconds, text
+
+
+def measure_turns(http: httpx.Client, by_document: list[list[Body]], count: int) -> None:
+    """Each document's conversation asks its questions in turn. Their packs are loaded already."""
+    for model in (None, "library"):
+        times = []
+        for bodies in by_document:
+            messages, own = [], []
+            for body in islice(cycle(bodies), count):
+                messages += body["messages"]
+                seconds, text = first_token(
+                    http, {"model": model or body["model"], "messages": messages, "max_tokens": 48}
+                )
+                messages, own = [*messages, {"role": "assistant", "content": text}], [*own, seconds]
+            times.append(own)
+        first, last = (median(own[at] for own in times) for at in (0, -1))
+        print(
+            f"{model or 'One pack'}: turn 1 {first:.3f} s, turn {count} {last:.3f} s ({last / first:.2f} times)",
+            flush=True,
+        )
+
+
+def measure_refused(http: httpx.Client, bodies: list[Body], text: str) -> None:
+    """Five prompts of 900 kB go out just before each normal request."""
+    long = json.dumps(
+        {"model": "library", "messages": [{"role": "user", "content": (text * (900_000 // len(text) + 1))[:880_000]}]}
+    )
+    alone, beside = [], []
+    with ThreadPoolExecutor(5) as pool:
+        for body in bodies[:15]:
+            alone.append(first_token(http, body | {"max_tokens": 1})[0])
+            refused = [pool.submit(http.post, ROUTE, content=long) for _ in range(5)]
+            time.sleep(0.005)
+            beside.append(first_token(http, body | {"max_tokens": 1})[0])
+            assert [each.result().json()["error"]["code"] for each in refused] == ["context_length_exceeded"] * 5
+    print(
+        f"Alone {median(alone):.3f} s, beside five refused {median(beside):.3f} s, at worst {max(beside):.3f} s",
+        flush=True,
+    )
+
+
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--packs", type=Path, required=True, help="A folder for the packs. Those in it are reused.")
     parser.add_argument("--clients", type=int, default=16)
     parser.add_argument("--requests", type=int, default=64, help="For the speed.")
     parser.add_argument("--mixed", type=int, default=1000)
+    parser.add_argument("--turns", type=int, help="Time conversations of so many turns, and refusals, and no more.")
     parser.set_defaults(dtype="float32")  # The server's own choice on a CPU.
     arguments = parser.parse_args()
     model, tokenizer = kvpack.load_model(arguments.model, device=arguments.device, dtype=arguments.dtype)
@@ -81,12 +134,18 @@ def main() -> None:
     ]
 
     options = ["--port", "0", "--device", arguments.device, "--dtype", arguments.dtype, "--retriever", "words"]
+    options += ["--log", os.devnull]
     server = subprocess.Popen(
         [sys.executable, "-m", "kvpack", "serve", arguments.packs, *options], stderr=subprocess.PIPE, text=True
     )
     try:
         url = next(match[0] for line in server.stderr or () if (match := re.search(r"http://[\d.:]+", line)))
         http = httpx.Client(base_url=url, timeout=600, trust_env=False)
+        if arguments.turns:
+            throughput(http, [own[0] | {"max_tokens": 1} for own in by_document], 1)  # Loads the packs.
+            measure_turns(http, by_document, arguments.turns)
+            measure_refused(http, bodies, documents[0].text)
+            return
         if arguments.requests > len(documents):
             throughput(http, bodies[: len(documents)], len(documents))  # Loads the packs.
             (alone, slow), (together, fast) = throughput(http, bodies, 1), throughput(http, bodies, arguments.clients)

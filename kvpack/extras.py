@@ -5,6 +5,8 @@ import importlib.util
 from kvpack.errors import KvpackError
 
 _MODULES = {
+    "langchain": ("langchain_core",),
+    "llama-index": ("llama_index",),
     "lora": ("peft",),
     "ocr": ("rapidocr", "onnxruntime"),
     "plot": ("matplotlib",),

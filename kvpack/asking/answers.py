@@ -23,6 +23,8 @@ class Answer:
     """The passages that have the answer's words, the closest first."""
     reasoning: str = ""
     """What a thinking model wrote before its answer."""
+    num_prompt_tokens: int = field(default=0, compare=False)
+    """The positions before the answer: those of the longest part that was read, and of the conversation."""
 
 
 NO_MATCH = Answer("Nothing in the documents matched the question.", (), "no_match", ())

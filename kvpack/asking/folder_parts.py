@@ -1,5 +1,6 @@
 """The parts of the packs in some folders. A pack is opened only when a question reads it."""
 
+import copy
 import functools
 from collections.abc import Collection, Hashable, Sequence
 from contextlib import suppress
@@ -12,7 +13,7 @@ from kvpack.documents.passages import source_of_part
 from kvpack.errors import PackError
 from kvpack.format.container import Stamp, read_header, stamp_of
 from kvpack.format.header import ModelIdentity
-from kvpack.progress import Progress
+from kvpack.progress import Progress, silent
 from kvpack.retrieval.catalogue import Catalogue
 from kvpack.retrieval.filters import Listed
 
@@ -32,6 +33,14 @@ class FolderParts:
         self.cache = PartCache(max_memory, PARTS_HELD)
         self._load = functools.lru_cache(PACKS_OPEN)(functools.partial(_load, self.cache))
         self.catalogue.entries()
+
+    def within(self, folders: Sequence[Path]) -> "FolderParts":
+        """The parts in these folders, with an index of their own. They share the memory of the loaded ones."""
+        pairs = ((own, root) for own in folders for root in self.roots)
+        roots = dict.fromkeys(max(pair, key=lambda path: len(path.parts)) for pair in pairs if _nest(*pair))
+        other = copy.copy(self)
+        other.roots, other.catalogue = list(roots), Catalogue(list(roots), silent, self.catalogue)
+        return other
 
     @property
     def num_parts(self) -> int:
@@ -80,6 +89,10 @@ class FolderParts:
         if choice.source.part >= len(parts):
             raise PackError(f"{path} was replaced while it was being asked. Ask again.")
         return parts[choice.source.part]
+
+
+def _nest(one: Path, other: Path) -> bool:
+    return one.is_relative_to(other) or other.is_relative_to(one)
 
 
 def _load(cache: PartCache, path: Path, stamp: Stamp | None) -> "GivenParts":

@@ -18,6 +18,7 @@ from kvpack.retrieval.catalogue import CACHE_FOLDER
 from kvpack.retrieval.filters import Listed
 from kvpack.retrieval.index import Index
 from kvpack.retrieval.search import search
+from kvpack.retrieval.vectors import Vectors
 
 # Embedding this many tokens takes a few seconds on a CPU. The vectors of more are kept in a file beside the packs.
 _MAX_UNSAVED_TOKENS = 8192
@@ -64,7 +65,7 @@ class GivenParts:
 
     @cached_property
     def _index(self) -> Index:
-        index = Index(vectors_file=self._vectors_file())
+        index = Index(vectors=Vectors(self._vectors_file()))
         with index.writing() as writer:
             for number, part in enumerate(self.parts):
                 writer.add(str(number), part.pack.header, part.index, part.text)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import Any, TypedDict
 
 from kvpack.checks import check_seed
 from kvpack.errors import OptionError
@@ -41,6 +41,9 @@ class Writing(TypedDict, total=False):
     top_p: float
     stop: str | Sequence[str]
     seed: int | None
+    frequency_penalty: float
+    presence_penalty: float
+    json_schema: Mapping[str, Any] | None
     stop_loops: bool
     split_reasoning: bool
 
@@ -65,6 +68,9 @@ class Options:
     top_p: float = 1.0
     stop: str | Sequence[str] = ()
     seed: int | None = None
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    json_schema: Mapping[str, Any] | None = None
     stop_loops: bool = False
     split_reasoning: bool = True
     progress: Progress = silent
@@ -73,6 +79,10 @@ class Options:
         check_sampling(self.max_new_tokens, self.temperature, self.top_p, self.seed)
         if not all(isinstance(text, str) and text for text in self.stop_texts):
             raise OptionError(f"stop is a text, or a list of texts, and none may be empty; got {self.stop!r}.")
+        if not all(-2 <= penalty <= 2 for penalty in (self.frequency_penalty, self.presence_penalty)):
+            raise OptionError("frequency_penalty and presence_penalty go from -2 to 2.")
+        if not isinstance(self.json_schema, Mapping | None):
+            raise OptionError(f'json_schema is a dict, such as {{"type": "object"}}; got {self.json_schema!r:.80}.')
         if self.top_k is not None:
             check_top_k(self.top_k)
         if self.top_k is not None and (self.all_parts or self.parts is not None):

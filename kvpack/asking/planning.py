@@ -19,6 +19,7 @@ from kvpack.documents.passages import Source
 from kvpack.engines.plan import Plan, Segment
 from kvpack.engines.transformers.context import Context
 from kvpack.engines.transformers.engine import Engine
+from kvpack.engines.transformers.grammar import Grammar
 from kvpack.engines.transformers.prompt import Prompt
 from kvpack.errors import OptionError
 from kvpack.format.header import require_document
@@ -114,6 +115,10 @@ class Planner:
 
         prompt = self.prompt(self.open(requests[0].choices[:1])[0])
         return combine(self.engine, prompt, requests[0].choices, plans_for, self.options.progress)
+
+    def check_schema(self) -> None:
+        if self.options.json_schema is not None:
+            Grammar(self.options.json_schema, self.engine.tokenizer, self.engine.stop_ids)
 
     def plan(self, request: Request, most_room: int | None = None) -> Plan:
         parts = self.open(request.choices)

@@ -14,6 +14,7 @@ from kvpack.documents.passages import Citation, Source
 from kvpack.engines.transformers.context import Context
 from kvpack.engines.transformers.decoding import Turn, run
 from kvpack.engines.transformers.engine import Engine
+from kvpack.engines.transformers.grammar import Grammar
 from kvpack.engines.transformers.sampling import Sampling
 
 _LOOP_REPEATS = 3
@@ -39,12 +40,23 @@ class AnswerWriter:
     ) -> None:
         # Each has a generator of its own, so that its answer does not depend on the others in the batch.
         generator = None if options.seed is None else torch.Generator().manual_seed(options.seed)
-        sampling = Sampling(engine.stop_ids, options.max_new_tokens, options.temperature, options.top_p, generator)
+        schema = options.json_schema
+        grammar = None if schema is None else Grammar(schema, engine.tokenizer, engine.stop_ids)
+        sampling = Sampling(
+            engine.stop_ids,
+            options.max_new_tokens,
+            options.temperature,
+            options.top_p,
+            generator,
+            options.frequency_penalty,
+            options.presence_penalty,
+            grammar,
+        )
         self.turn, self.sources, self._cite = Turn(context, turn, sampling), sources, cite
         self.answer: Answer | None = None
         self._tokenizer, self._stop_texts = engine.tokenizer, options.stop_texts
         self._decoder = DecodeStream(skip_special_tokens=True)  # It holds back the first bytes of a character.
-        self._splitter = Splitter(engine.tokenizer, turn) if options.split_reasoning else None
+        self._splitter = Splitter(engine.tokenizer, turn) if options.split_reasoning and grammar is None else None
         self._stops_loops, self._has_hidden_mark = options.stop_loops, False
         self._written, self._num_shown, self._num_reasoned = "", 0, 0
 
@@ -61,9 +73,18 @@ class AnswerWriter:
         stops = [unshown.index(own) for own in self._stop_texts if own in unshown]
         if stops or turn.is_done:
             turn.is_done, end = True, min(stops, default=len(unshown))
-            has_stopped, text = stops or turn.answer[-1] in turn.sampling.stop, text[: self._num_shown + end]
+            text, grammar = text[: self._num_shown + end], turn.sampling.grammar
+            has_stopped = stops or turn.answer[-1] in turn.sampling.stop or (grammar and grammar.is_complete)
             reason: FinishReason = "stop" if has_stopped else "loop" if is_looping else "length"
-            self.answer = Answer(text, self.sources, reason, tuple(turn.answer), self._cite(text), reasoning)
+            self.answer = Answer(
+                text,
+                self.sources,
+                reason,
+                tuple(turn.answer),
+                self._cite(text),
+                reasoning,
+                turn.context.num_tokens + len(turn.token_ids),
+            )
         else:
             ends = range(len(unshown))
             end = next((at for at in ends if any(t.startswith(unshown[at:]) for t in self._stop_texts)), len(unshown))

@@ -1,5 +1,6 @@
 """A folder of packs, to search and to ask."""
 
+import copy
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -59,6 +60,13 @@ class Library(Reader):
                 alike.setdefault(entry.model_key, []).append(Path(path))
         groups = group_by_model((read_header(paths[0]).model, paths) for paths in alike.values())
         return [(model, sorted(path for paths in members for path in paths)) for model, members in groups]
+
+    def within(self, *folders: StrPath) -> "Library":
+        """The part of this library in these folders. It shares this one's memory, and knows of no other pack."""
+        other = copy.copy(self)
+        other.part_source = other._parts = self._parts.within([Path(folder) for folder in folders])
+        other._roots, other._catalogue = list(other._parts.roots), other._parts.catalogue
+        return other
 
     def load(self, path: StrPath) -> "Pack":
         """One of its packs, as the file is now. It shares the library's memory."""

@@ -22,6 +22,7 @@ from kvpack.format.text import read_texts
 from kvpack.progress import Progress
 from kvpack.retrieval.index import Index, Writer
 from kvpack.retrieval.search import Found, search
+from kvpack.retrieval.vectors import Vectors
 
 CACHE_FOLDER = ".kvpack"
 INDEX_FOLDER = Path(CACHE_FOLDER, "index-4")  # The number changes with the way that text is indexed.
@@ -50,9 +51,11 @@ class Entry(msgspec.Struct, array_like=True):
 class Catalogue:
     """Threads may share it. Only a single folder has its index on disk."""
 
-    def __init__(self, roots: Sequence[Path], progress: Progress) -> None:
+    def __init__(self, roots: Sequence[Path], progress: Progress, whole: "Catalogue | None" = None) -> None:
+        """whole is a catalogue that has these packs too. Its vectors are then used, and nothing is written."""
         self._roots, self._progress = roots, progress
-        self._home = roots[0] / INDEX_FOLDER if len(roots) == 1 and roots[0].is_dir() else None
+        self._home = roots[0] / INDEX_FOLDER if len(roots) == 1 and roots[0].is_dir() and whole is None else None
+        self.vectors_file: Path | None = whole.vectors_file if whole else self._home and self._home.with_name("vectors")
         self._lock = threading.RLock()
         self._index: Index | None = None
         self._folders: dict[str, Stamp | None] = {}
@@ -126,7 +129,7 @@ class Catalogue:
                 home.mkdir(parents=True, exist_ok=True)
                 for older in set(home.parent.glob("index-*")) - {home}:  # It would keep the text of deleted packs.
                     shutil.rmtree(older, ignore_errors=True)
-            self._index = Index(home, home and home.with_name("vectors"))
+            self._index = Index(home, Vectors(self.vectors_file, is_borrowed=home is None))
             self._read_entries(self._index)
         folders, stamps = self._scan()
         if stamps != {key: entry.stamp for key, entry in self._entries.items()}:

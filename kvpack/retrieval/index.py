@@ -107,8 +107,8 @@ class Writer:
 class Index:
     """A search index, in a folder or in memory. Its failures are ValueError or OSError."""
 
-    def __init__(self, folder: Path | None = None, vectors_file: Path | None = None) -> None:
-        self._folder, self._vectors = folder, Vectors(vectors_file)
+    def __init__(self, folder: Path | None = None, vectors: Vectors | None = None) -> None:
+        self._folder, self._vectors = folder, vectors or Vectors(None)
         self._table: _Table | None = None
         if folder is not None and (folder / _SEAL).exists():
             sealed = msgspec.json.decode((folder / _SEAL).read_bytes(), type=dict[str, tuple[int, int]])

@@ -27,9 +27,12 @@ def digest_of(text: str) -> int:
 
 
 class Vectors:
-    def __init__(self, path: Path | None) -> None:
-        """Without a path, or where it cannot be written, they last only as long as this object."""
-        self._path, self._known = path, Known()
+    def __init__(self, path: Path | None, *, is_borrowed: bool = False) -> None:
+        """Without a path, or where it cannot be written, they last only as long as this object.
+
+        A borrowed file belongs to a larger index, and is only read.
+        """
+        self._path, self._is_borrowed, self._known = path, is_borrowed, Known()
 
     def of(self, digests: Sequence[int], text_of: Callable[[int], str], progress: Progress) -> NDArray[np.float32]:
         """A row for each digest. text_of gives a row's text, if it has to be embedded. All others are forgotten."""
@@ -58,7 +61,7 @@ class Vectors:
         return {}
 
     def _write(self) -> None:
-        if self._path is None:
+        if self._path is None or self._is_borrowed:
             return
         digests, vectors = np.array(list(self._known), dtype=np.int64), np.array(list(self._known.values()))
         checksum = np.frombuffer(_checksum(digests, vectors), dtype=np.uint8)

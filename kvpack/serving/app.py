@@ -1,173 +1,118 @@
 """The routes."""
 
 import asyncio
-import hmac
 import re
-from collections.abc import AsyncIterator
-from contextlib import suppress
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 
-import msgspec
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
-from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
-from starlette.requests import ClientDisconnect
+from starlette.middleware.cors import CORSMiddleware
 
-from kvpack.asking.answers import Answer
-from kvpack.asking.reasoning import Piece
+from kvpack.documents.passages import Source
 from kvpack.errors import KvpackError
-from kvpack.serving.limits import BODY_SECONDS, MAX_BODY_BYTES, Limits
+from kvpack.serving.access import Caller, Keys
+from kvpack.serving.exchange import LOGGED_CHARACTERS, Exchange, json_response, read_body
+from kvpack.serving.limits import MAX_SEARCHES
 from kvpack.serving.names import Names
-from kvpack.serving.replies import Reply, error_object, event, model_object, refusal_for
-from kvpack.serving.requests import RefusalError, read_request
-from kvpack.serving.scheduler import Event, Job, Scheduler, Start
+from kvpack.serving.records import Record, Recording
+from kvpack.serving.replies import error_object, labelled, model_object, refusal_for
+from kvpack.serving.requests import RefusalError, read_search
+from kvpack.serving.scheduler import Scheduler
 
-_HEADERS = {429: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}}
+_ROUTES = "kvpack serves POST /v1/chat/completions, /v1/completions and /v1/search, and GET /v1/models."
 
 
-def make_app(
-    scheduler: Scheduler, names: Names, limits: Limits, api_key: str | None, hosts: set[str] | None
-) -> FastAPI:
-    """hosts are the only names that a request may be addressed to, where that is all that guards the server."""
+@dataclass(frozen=True)
+class Door:
+    """Who is let in, and what is noted of them."""
 
-    async def authorise(request: Request) -> None:
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        if api_key and not (
-            hmac.compare_digest(key.encode("latin-1"), api_key.encode()) and scheme.lower() == "bearer"
-        ):
+    keys: Keys
+    names: Mapping[Caller, Names]
+    hosts: set[str] | None
+    """The only names that a request may be addressed to, where that is all that guards the server."""
+    origins: Sequence[str]
+    on_request: Callable[[Record], None]
+    logs_questions: bool
+
+    async def admit(self, request: Request) -> None:
+        if (caller := self.keys.caller_of(request.headers.get("authorization", ""))) is None:
             raise RefusalError(401, "invalid_api_key", "Send the server's API key, as: Authorization: Bearer KEY")
         # A web page can point a name of its own at loopback, and would then read the packs as its own origin.
-        if hosts is not None and re.sub(r":\d+$", "", request.headers.get("host", "")).strip("[]").lower() not in hosts:
+        host = re.sub(r":\d+$", "", request.headers.get("host", "")).strip("[]").lower()
+        if self.hosts is not None and host not in self.hosts:
             raise RefusalError(403, "unknown_host", "Without --api-key, this server answers only as localhost.")
+        request.state.names, request.state.record["key"] = self.names[caller], caller.name
 
-    async def refuse(request: Request, error: Exception) -> Response:
-        if isinstance(error, HTTPException):
-            error = RefusalError(
-                error.status_code, "unknown_route", "kvpack serves POST /v1/chat/completions and GET /v1/models."
-            )
-        refusal = refusal_for(error, names)
-        return _json(error_object(refusal), refusal.status)
 
+def make_app(scheduler: Scheduler, door: Door) -> FastAPI:
     app = FastAPI(
-        openapi_url=None, exception_handlers=dict.fromkeys((RefusalError, KvpackError, HTTPException), refuse)
+        openapi_url=None, exception_handlers=dict.fromkeys((RefusalError, KvpackError, HTTPException), _refuse)
     )
-    guarded = APIRouter(dependencies=[Depends(authorise)])
+    guarded, searches = APIRouter(dependencies=[Depends(door.admit)]), Counter[str]()
 
     @app.get("/health")
     async def health() -> Response:
-        return _json({"status": "ok"})
+        return json_response({"status": "ok"})
 
     @guarded.get("/metrics")
     async def metrics() -> Response:
         return Response(generate_latest(scheduler.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @guarded.get("/v1/models")
-    def models() -> Response:
-        return _json({"object": "list", "data": [model_object(*entry) for entry in names.all().items()]})
+    def models(request: Request) -> Response:
+        listed = request.state.names.all().items()
+        return json_response({"object": "list", "data": [model_object(*entry) for entry in listed]})
 
     @guarded.get("/v1/models/{name:path}")
-    def model(name: str) -> Response:
-        return _json(model_object(name, names.path_of(name)))
+    def model(request: Request, name: str) -> Response:
+        return json_response(model_object(name, request.state.names.path_of(name)))
 
     @guarded.post("/v1/chat/completions")
+    @guarded.post("/v1/completions")
     async def complete(request: Request) -> Response:
-        exchange = _Exchange(request, scheduler, names)
+        is_chat = request.scope["route"].path == "/v1/chat/completions"
+        exchange = Exchange(request, scheduler, is_chat=is_chat, logs_question=door.logs_questions)
         try:
-            return await exchange.respond(limits)
+            return await exchange.respond()
         except (RefusalError, KvpackError) as error:
-            return _json(*exchange.fail(error))
+            return json_response(*exchange.fail(error))
+
+    @guarded.post("/v1/search")
+    async def search(request: Request) -> Response:
+        wanted, names, record = read_search(await read_body(request)), request.state.names, request.state.record
+        record |= {"question": wanted.query[:LOGGED_CHARACTERS]} if door.logs_questions else {}
+
+        def find() -> list[Source]:
+            documents, retriever = names.documents(wanted.model, wanted.packs), wanted.retriever or scheduler.retriever
+            return documents.search(wanted.query, top_k=wanted.top_k, where=wanted.where, retriever=retriever)
+
+        if searches[record["key"]] >= MAX_SEARCHES * (1 if len(door.names) > 1 else 16):
+            raise RefusalError(429, "queue_full", "Too many searches are under way. Try again shortly.")
+        searches[record["key"]] += 1
+        passing = ThreadPoolExecutor(1)  # scheduler.py says why no thread that has used torch may stay.
+        try:
+            found = [labelled(source, names) for source in await asyncio.wrap_future(passing.submit(find))]
+        finally:
+            searches[record["key"]] -= 1
+            passing.shutdown(wait=False)
+        record["sources"] = [*dict.fromkeys(each["model"] for each in found)]
+        return json_response({"object": "list", "data": found})
 
     app.include_router(guarded)
+    if door.origins:
+        app.add_middleware(
+            CORSMiddleware, allow_origins=door.origins, allow_methods=["GET", "POST"], allow_headers=["*"]
+        )
+    app.add_middleware(Recording, door.on_request)
     return app
 
 
-def _json(value: Any, status: int = 200) -> Response:
-    return Response(msgspec.json.encode(value), status, _HEADERS.get(status), "application/json")
-
-
-class _Exchange:
-    """One request for a completion. It is counted once, with the way that it ends."""
-
-    def __init__(self, request: Request, scheduler: Scheduler, names: Names) -> None:
-        self._request, self._scheduler, self._names = request, scheduler, names
-        self._events: asyncio.Queue[Event] = asyncio.Queue()
-        self._is_counted = False
-
-    async def respond(self, limits: Limits) -> Response:
-        completion, loop = read_request(await self._body(), limits), asyncio.get_running_loop()
-
-        def post(happened: Event) -> None:
-            with suppress(RuntimeError):  # After a second Ctrl-C, the loop closes before the last step ends.
-                loop.call_soon_threadsafe(self._events.put_nowait, happened)
-
-        job = Job(completion, post)
-        self._scheduler.submit(job)
-        self._watcher = asyncio.create_task(self._watch(job))  # The loop holds a task only weakly.
-        # The status is sent only once the request runs, so that a stream fails with a real one too.
-        start = await self._next()
-        assert isinstance(start, Start)
-        reply = Reply(completion, start, self._names)
-        if completion.is_streamed:
-            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-            return StreamingResponse(self._stream(reply), headers=headers, media_type="text/event-stream")
-        while not isinstance(answer := await self._next(), Answer):
-            pass
-        self._count(200)
-        return _json(reply.whole(answer))
-
-    def fail(self, error: Exception) -> tuple[dict[str, Any], int]:
-        refusal = refusal_for(error, self._names)
-        self._count(refusal.status)
-        return error_object(refusal), refusal.status
-
-    async def _stream(self, reply: Reply) -> AsyncIterator[bytes]:
-        yield reply.opening()
-        try:
-            while isinstance(happened := await self._next(), Piece):
-                yield reply.piece(happened)
-        except RefusalError as error:
-            yield event(self.fail(error)[0])
-            return
-        assert isinstance(happened, Answer)
-        self._count(200)
-        yield reply.closing(happened)
-
-    async def _body(self) -> bytes:
-        too_large = RefusalError(413, "body_too_large", f"The body may have up to {MAX_BODY_BYTES:,} bytes. Send less.")
-        if int(self._request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-            raise too_large
-        body = bytearray()
-        try:
-            async with asyncio.timeout(BODY_SECONDS):
-                async for chunk in self._request.stream():
-                    body += chunk
-                    if len(body) > MAX_BODY_BYTES:
-                        raise too_large
-        except TimeoutError as error:
-            raise RefusalError(408, "body_too_slow", f"The body must arrive within {BODY_SECONDS} seconds.") from error
-        except ClientDisconnect as error:
-            raise _abandoned() from error
-        return bytes(body)
-
-    async def _next(self) -> Event:
-        if isinstance(happened := await self._events.get(), Exception):
-            raise refusal_for(happened, self._names)
-        return happened
-
-    async def _watch(self, job: Job) -> None:
-        """A disconnect comes when the client leaves, and otherwise after the response."""
-        while (await self._request.receive())["type"] != "http.disconnect":
-            pass
-        self._scheduler.cancel(job)
-        self._count(499)
-        self._events.put_nowait(_abandoned())
-
-    def _count(self, status: int) -> None:
-        if not self._is_counted:
-            self._is_counted = True
-            self._scheduler.metrics.requests.labels(status).inc()
-
-
-def _abandoned() -> RefusalError:
-    return RefusalError(499, "abandoned", "The client left.")
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = RefusalError(error.status_code, "unknown_route", _ROUTES)
+    refusal = refusal_for(error, getattr(request.state, "names", None))
+    return json_response(error_object(refusal), refusal.status)

@@ -1,7 +1,8 @@
 """Take requests in as they come, and decode them together.
 
 One thread at a time plans: it searches, opens packs and tokenizes, so that a bad request is refused while others run.
-The thread that loaded the model admits planned requests in order, as places and memory allow, and steps the batch.
+The thread that loaded the model admits planned requests, as places and memory allow, and steps the batch. Each caller's
+requests keep their order, and the caller who has the fewest running goes first.
 What an admitted request still has to load or prefill, a thread of its own does, while the batch goes on.
 
 No other thread that has used torch may stay alive. It would keep a team of OpenMP threads, and with more of those than
@@ -12,13 +13,14 @@ import dataclasses
 import logging
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Hashable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvpack.asking.answers import NO_MATCH, Answer
+from kvpack.asking.part_cache import PartCache
 from kvpack.asking.planning import Planner, Request
 from kvpack.asking.reasoning import Piece
 from kvpack.asking.streams import AnswerWriter
@@ -26,12 +28,13 @@ from kvpack.documents.passages import Source
 from kvpack.engines.plan import Plan
 from kvpack.engines.transformers.decoding import Batch, Turn
 from kvpack.engines.transformers.engine import Engine
+from kvpack.engines.transformers.prefill import FullCache
 from kvpack.errors import KvpackError
-from kvpack.packs.library import Library
 from kvpack.retrieval.retriever import Retriever
+from kvpack.serving.conversations import Conversations, Earlier, key_of
 from kvpack.serving.limits import Limits
 from kvpack.serving.metrics import Metrics
-from kvpack.serving.names import LIBRARY, Names
+from kvpack.serving.names import Names
 from kvpack.serving.requests import Completion, RefusalError
 
 _log = logging.getLogger(__name__)
@@ -51,6 +54,8 @@ Event = Start | Piece | Answer | Exception
 class Job:
     completion: Completion
     post: Callable[[Event], None]
+    names: Names
+    caller: str = ""
     arrived: float = field(default_factory=time.monotonic)
 
 
@@ -63,15 +68,26 @@ class _Planned:
     """Where each part is asked in turn, this is the plan for the first."""
     sizes: dict[Hashable, int]
     """The bytes of each segment that it reads."""
+    scope: object
+    """What must be the same in a later request, for it to use the cache of this one's turns."""
 
 
 class Scheduler:
     def __init__(
-        self, library: Library, names: Names, engine: Engine, limits: Limits, retriever: str | Retriever | None = None
+        self,
+        cache: PartCache,
+        conversations: Conversations,
+        engine: Engine,
+        limits: Limits,
+        retriever: str | Retriever | None = None,
+        *,
+        is_shared: bool = False,
     ) -> None:
-        self._retriever = retriever
-        self._library, self._names, self._engine, self._limits = library, names, engine, limits
-        self._cache, self._changed = library.part_source.cache, threading.Condition()
+        """With is_shared there are several callers, of whom none may take all the places."""
+        self.engine, self.limits, self.retriever, self._is_shared = engine, limits, retriever, is_shared
+        self._cache, self._conversations, self._changed = cache, conversations, threading.Condition()
+        self._unplanned: list[Job] = []
+        self._last_caller = ""
         self._jobs: set[Job] = set()  # All that hold a place. A job that is not here has ended, or been abandoned.
         self._planned: deque[_Planned] = deque()
         self._admitted: set[_Planned] = set()  # Each has a place in the batch and its memory, and loads or runs.
@@ -83,10 +99,15 @@ class Scheduler:
 
     def submit(self, job: Job) -> None:
         with self._changed:
-            if len(self._jobs) >= self._limits.max_batch + self._limits.max_queue:
+            free = self.limits.max_batch + self.limits.max_queue - len(self._jobs)
+            if free <= 0:
                 raise RefusalError(429, "queue_full", "The server's queue is full. Try again shortly.")
+            # A caller that holds no more than is free always leaves room for another.
+            if self._is_shared and sum(each.caller == job.caller for each in self._jobs) >= free:
+                raise RefusalError(429, "queue_full", "This key has its share of the queue. Try again shortly.")
             self._jobs.add(job)
-        self._planning.submit(self._plan, job)
+            self._unplanned.append(job)
+        self._planning.submit(self._plan_next)
 
     def cancel(self, job: Job) -> bool:
         """Free the job's place, and say whether it still had one."""
@@ -114,7 +135,10 @@ class Scheduler:
         self._has_news = True
         self._changed.notify()
 
-    def _plan(self, job: Job) -> None:
+    def _plan_next(self) -> None:
+        with self._changed:
+            ahead = Counter(each.job.caller for each in (*self._planned, *self._admitted))
+            self._unplanned.remove(job := min(self._unplanned, key=lambda each: ahead[each.caller]))
         try:
             with ThreadPoolExecutor(1) as passing:
                 planned = passing.submit(self._checked_plan, job).result() if job in self._jobs else None
@@ -130,10 +154,11 @@ class Scheduler:
             if job not in self._jobs or self._is_closed:
                 raise CancelledError
 
-        name, asked = job.completion.model, job.completion.options
-        options = dataclasses.replace(asked, retriever=asked.retriever or self._retriever, progress=stop_if_abandoned)
-        documents = self._library if name == LIBRARY else self._library.load(self._names.path_of(name))
-        planner = Planner(documents.part_source, self._engine, options)
+        completion, asked = job.completion, job.completion.options
+        options = dataclasses.replace(asked, retriever=asked.retriever or self.retriever, progress=stop_if_abandoned)
+        documents = job.names.documents(completion.model, completion.packs)
+        planner = Planner(documents.part_source, self.engine, options)
+        planner.check_schema()
         request = planner.request(None)
         if not request.choices:
             for event in (Start(), Piece(NO_MATCH.text)):
@@ -141,18 +166,19 @@ class Scheduler:
             self._end(job, NO_MATCH)
             return None
         plan = planner.plan(request.of_one(request.choices[0]) if request.combines else request)
-        room, most = self._engine.room(plan), self._limits.max_prompt_tokens
+        room, most = self.engine.room(plan), self.limits.max_prompt_tokens
         if len(plan.turn) > min(room, most):
             message = f"The messages have {len(plan.turn):,} tokens, and {min(room, most):,} may follow this document."
             raise RefusalError(400, "context_length_exceeded", f"{message} Send fewer turns.", "messages")
         if plan.num_read_tokens > most:
             message = f"With the exact text this has {plan.num_read_tokens:,} tokens, and the server reads {most:,}."
             raise RefusalError(400, "context_length_exceeded", f"{message} Leave out exact.", "exact")
-        sizes, limit = self._engine.memory(plan), self._cache.max_bytes
+        sizes, limit = self.engine.memory(plan), self._cache.max_bytes
         if limit is not None and (needed := sum(sizes.values())) > limit:
             message = f"This needs {needed:,} bytes of packs, and the server's --max-memory is {limit:,}."
             raise RefusalError(422, "pack_too_large", message, "model")
-        return _Planned(job, planner, request, plan, sizes)
+        scope = job.caller, completion.model, repr(options.where), plan.prefix_ids
+        return _Planned(job, planner, request, plan, sizes, scope)
 
     def run(self) -> None:
         """Decode until another thread closes this."""
@@ -170,7 +196,7 @@ class Scheduler:
                     self._start(*self._loaded.popleft())
                 self._step()
             except Exception as error:  # Such as running out of memory. The batch is lost, and the server is not.
-                self._batch = Batch(self._engine.model)
+                self._batch = Batch(self.engine.model)
                 for planned, _ in self._running.values():
                     self._end(planned.job, error)
 
@@ -184,15 +210,23 @@ class Scheduler:
 
     def _release(self, planned: _Planned) -> None:
         self._cache.release(planned.sizes)
-        self._admitted.remove(planned)
+        with self._changed:
+            self._admitted.remove(planned)
 
     def _admit(self) -> bool:
-        """The first in line, if there is a place for it and memory for its parts. Says whether the line moved."""
+        """The next in line, if there is a place for it and memory for its parts. Says whether the line moved."""
         with self._changed:
-            has_place = len(self._admitted) < self._limits.max_batch
-            if not (has_place and self._planned and self._cache.reserve(self._planned[0].sizes)):
+            running, most = Counter(each.job.caller for each in self._admitted), self.limits.max_batch
+            share = max(1, most * 3 // 4) if self._is_shared else most
+            allowed = [each for each in self._planned if running[each.job.caller] < share]
+            planned = min(
+                allowed, key=lambda each: (running[each.job.caller], each.job.caller == self._last_caller), default=None
+            )
+            if planned is None or len(self._admitted) >= most or not self._cache.reserve(planned.sizes):
                 return False
-            self._admitted.add(planned := self._planned.popleft())
+            self._planned.remove(planned)
+            self._admitted.add(planned)
+            self._last_caller = planned.job.caller
         if all(key in self._cache for key in planned.sizes) and not planned.request.combines:
             self._load(planned)
         else:
@@ -205,13 +239,32 @@ class Scheduler:
         try:
             if request.combines:
                 (planned.plan,) = planner.plans([request])
-            (context,) = self._engine.contexts([planned.plan])
-            outcome = planner.writer(request, context, planned.plan.turn)
+            outcome = self._writer_for(planned)
         except Exception as error:
             outcome = error
         with self._changed:
             self._loaded.append((planned, outcome))
             self._wake()
+
+    def _writer_for(self, planned: _Planned) -> AnswerWriter:
+        """As in a chat, earlier turns keep their cache and their place, whichever parts this one reads."""
+        plan, request = planned.plan, planned.request
+        # A recurrent state cannot be cut back to where two requests part, nor put behind other documents.
+        can_keep = self._conversations.max_bytes > 0 and not self.engine.architecture.recurrent_layers
+        earlier = self._conversations.get(key_of(planned.scope, request.conversation[:-2]))
+        (context,) = self.engine.contexts([plan], like=earlier and earlier.start)
+        if earlier and context.room < min(
+            self.engine.room(plan), len(plan.turn) + planned.planner.options.max_new_tokens
+        ):
+            earlier, (context,) = None, self.engine.contexts([plan])
+        writer = planned.planner.writer(request, context, plan.turn)
+        answer, key, start = writer.turn.answer, key_of(planned.scope, request.conversation), context.without_slots()
+
+        def keep(cache: FullCache) -> None:
+            self._conversations.put(key, Earlier([*plan.turn, *answer[:-1]], cache, start))
+
+        writer.turn.read, writer.turn.on_leave = earlier and earlier.shared_with(plan.turn), keep if can_keep else None
+        return writer
 
     def _start(self, planned: _Planned, outcome: AnswerWriter | Exception) -> None:
         if isinstance(outcome, Exception):
@@ -220,7 +273,8 @@ class Scheduler:
             return
         self._running[outcome.turn] = planned, outcome
         self._batch.add(outcome.turn)
-        start = Start(planned.request.sources, planned.plan.num_cached_tokens, planned.plan.num_read_tokens)
+        plan, reused = planned.plan, outcome.turn.read.num_tokens if outcome.turn.read else 0
+        start = Start(planned.request.sources, plan.num_cached_tokens + reused, plan.num_read_tokens - reused)
         self.metrics.count_prompt(start.num_cached, start.num_read)
         planned.job.post(start)
 

@@ -2,15 +2,17 @@
 
 import ipaddress
 import logging
+import re
 import signal
 import socket
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from kvpack.checks import check_count
 from kvpack.engines.models import Quantize
 from kvpack.errors import KvpackError, OptionError, some_of
 from kvpack.extras import require_extra
@@ -20,6 +22,7 @@ from kvpack.format.identity import check_identity, difference
 from kvpack.packs.library import Library
 from kvpack.progress import Progress, silent
 from kvpack.retrieval.retriever import Retriever, chosen_retriever
+from kvpack.serving.access import EVERYTHING, Caller, Keys, missing_folders, read_keys
 from kvpack.serving.limits import DEFAULT_HOST, DEFAULT_PORT, Limits
 
 if TYPE_CHECKING:
@@ -34,8 +37,11 @@ def serve(
     host: str = DEFAULT_HOST,
     port: int = DEFAULT_PORT,
     api_key: str | None = None,
+    keys: StrPath | None = None,
     no_auth: bool = False,
+    cors: Sequence[str] = (),
     max_memory: int | None = None,
+    conversation_memory: int | None = None,
     max_batch: int = Limits.max_batch,
     max_queue: int = Limits.max_queue,
     max_prompt_tokens: int = Limits.max_prompt_tokens,
@@ -49,20 +55,30 @@ def serve(
     quantize: Quantize = None,
     on_ready: Callable[[str], None] = lambda url: None,
     on_warning: Callable[[str], None] = lambda message: None,
+    on_request: Callable[[dict[str, Any]], None] = lambda record: None,
+    log_questions: bool = False,
     progress: Progress = silent,
 ) -> None:
     """Serve a folder of packs, or one, until SIGTERM or Ctrl-C. Requests that it has taken are then finished.
 
     on_ready is given the base URL for clients. Port 0 takes any free one. Before that, on_warning hears of the packs
-    that will not answer. retriever is for the requests that name none.
+    that will not answer. retriever is for the requests that name none. keys is a file of keys with their folders.
+    on_request is given a record of each request, on the thread that serves HTTP.
     """
     require_extra("serve", "Serving")
     limits = Limits(max_batch, max_queue, max_prompt_tokens, max_new_tokens)
     retriever = chosen_retriever(retriever)
     if api_key is not None and (no_auth or not api_key.strip()):
         raise OptionError("Give an API key that is not empty, or --no-auth, and not both.")
+    if keys is not None and (api_key is not None or no_auth or not Path(packs).is_dir()):
+        raise OptionError("--keys is for a folder, and takes the place of --api-key, KVPACK_API_KEY and --no-auth.")
+    known = Keys({api_key: Caller("api-key")} if api_key else {}) if keys is None else read_keys(keys)
+    is_guarded = bool(api_key or keys) or no_auth
+    origins = [_origin(each, is_guarded) for each in ([cors] if isinstance(cors, str) else cors)]
+    if conversation_memory is not None:
+        check_count(conversation_memory, "conversation_memory", "bytes", 0)
     with ExitStack() as stack:
-        listener = stack.enter_context(_bind(host, port, is_guarded=bool(api_key) or no_auth))
+        listener = stack.enter_context(_bind(host, port, is_guarded=is_guarded))
         if not Path(packs).is_dir():
             read_header(packs)
         library = Library(packs, max_memory=max_memory, progress=progress)
@@ -80,7 +96,8 @@ def serve(
             loaded = library.load_model(model, **loading, progress=progress)
 
         from kvpack.engines.transformers.engine import Engine
-        from kvpack.serving.app import make_app
+        from kvpack.serving.app import Door, make_app
+        from kvpack.serving.conversations import Conversations
         from kvpack.serving.linear import favour_batches
         from kvpack.serving.names import Names
         from kvpack.serving.scheduler import Scheduler
@@ -90,15 +107,31 @@ def serve(
         engine = Engine(*loaded)
         _check_models(library, engine.identity, on_warning)
         favour_batches(loaded[0])
-        if not isinstance(retriever, Retriever):
-            library.search("A first search loads the search models and embeds the passages.", retriever=retriever)
-        library.part_source.cache.max_bytes = max_memory or engine.free_bytes() // 2
-        names = Names(library, Path(packs))
-        scheduler = Scheduler(library, names, engine, limits, retriever)
+        if missing := missing_folders(known, root := Path(packs)):
+            on_warning(f"these keys name folders that are not there: {some_of(missing)}.")
+        # Each set of folders has a library of its own, so that not even a score depends on what it may not read.
+        scopes = dict.fromkeys([EVERYTHING, *(caller.folders for caller in known.callers)])
+        libraries = {own: library if "." in own else library.within(*(root / each for each in own)) for own in scopes}
+        for each in () if isinstance(retriever, Retriever) else libraries.values():
+            each.search("A first search loads the search models and embeds the passages.", retriever=retriever)
+        cache, free = library.part_source.cache, engine.free_bytes()
+        cache.max_bytes = max_memory or free // 2
+        conversations = Conversations(free // 8 if conversation_memory is None else conversation_memory)
+        scheduler = Scheduler(cache, conversations, engine, limits, retriever, is_shared=len(known.callers) > 1)
         address, port = listener.getsockname()[:2]
-        hosts = None if api_key or no_auth else {*_LOCAL_NAMES, host.lower(), address}
+        hosts = None if is_guarded else {*_LOCAL_NAMES, host.lower(), address}
+        names = {caller: Names(libraries[caller.folders], root) for caller in known.callers}
+        app = make_app(scheduler, Door(known, names, hosts, origins, on_request, log_questions))
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
-        _run(make_app(scheduler, names, limits, api_key, hosts), scheduler, listener, lambda: on_ready(url))
+        _run(app, scheduler, listener, lambda: on_ready(url))
+
+
+def _origin(text: str, is_guarded: bool) -> str:
+    if text == "*" and not is_guarded:
+        raise OptionError("With --cors '*', any web page that you open could read the documents. Give --api-key.")
+    if not re.fullmatch(r"\*|[a-z][\w+.-]*://[^/\s]+", origin := text.lower().rstrip("/")):
+        raise OptionError(f"--cors takes an origin, such as https://chat.example.org; got {text!r}.")
+    return origin
 
 
 def _check_models(library: Library, running: ModelIdentity, on_warning: Callable[[str], None]) -> None:

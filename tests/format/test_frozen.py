@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import Cache
 
 import kvpack
 from tests.asking.test_chat import logits_of as chat_logits
@@ -22,7 +23,11 @@ def logits_of(pack, model, tokenizer):
 @pytest.mark.parametrize("path", sorted(FROZEN.glob("*.safetensors")), ids=lambda path: path.stem)
 def test_it_opens_whole_and_answers_as_it_did(path, kernels):
     pack = kvpack.load(path)
-    model, tokenizer = pack.load_model(FROZEN / "model", dtype="float32")
+    if pack.header.model.state_size and not hasattr(Cache, "get_recurrent_state"):
+        pytest.skip("needs the newest transformers")
+    model, tokenizer = pack.load_model(
+        FROZEN / ("model" if pack.header.format == 1 else "hybrid-model"), dtype="float32"
+    )
     pack.verify(model, tokenizer)
     expected = torch.tensor(json.loads((FROZEN / "logits.json").read_text())[path.stem])
     torch.testing.assert_close(logits_of(pack, model, tokenizer), expected, atol=1e-3, rtol=0)

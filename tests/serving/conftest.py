@@ -58,10 +58,10 @@ def endless(tmp_path_factory, model_folder):
 def start(tmp_path_factory, endless):
     servers = []
 
-    def start(*options, key=None):
+    def start(*options, key=None, documents=DOCUMENTS):
         folder = tmp_path_factory.mktemp("packs")
-        (folder / "city").mkdir()
-        for name, text in DOCUMENTS.items():
+        for name, text in documents.items():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
             kvpack.build(*endless, text, name=name, ratio=1).save(folder / f"{name}.safetensors")
         command = [sys.executable, "-m", "kvpack", "serve", folder, "--port", "0", "--dtype", "float32", *options]
         process = subprocess.Popen(command + ["--api-key", key] * bool(key), stderr=subprocess.PIPE, text=True)

@@ -24,7 +24,8 @@ def text_of(reply):
 
 
 def test_models_are_the_packs_and_the_library(server):
-    assert [model.id for model in server.client.models.list()] == ["library", "city/tram.txt", "ferry.txt", "zebra.txt"]
+    listed = [model.id for model in server.client.models.list()]
+    assert listed == ["library", "city/tram.txt", "ferry.txt", "zebra.txt", "city/"]
     assert server.client.models.retrieve("city/tram.txt").id == "city/tram.txt"
     assert server.http.get("/health").json() == {"status": "ok"}
 
@@ -93,9 +94,10 @@ def test_clients_at_once_get_what_they_get_alone_from_packs_that_are_loaded_once
         ),
         *(
             ({name: value}, 400, "unsupported_parameter")
-            for name, value in {"n": 2, "tools": [{}], "logprobs": True, "presence_penalty": 1, "min_p": 0.1}.items()
+            for name, value in {"n": 2, "tool_choice": "required", "logprobs": True, "min_p": 0.1}.items()
         ),
-        ({"response_format": {"type": "json_object"}}, 400, "unsupported_parameter"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": 4}}}}, 400, "invalid_value"),
+        ({"packs": ["library"]}, 404, "model_not_found"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "unsupported_value"),
         *(({name: -1}, 400, "invalid_value") for name in ("temperature", "top_p", "max_tokens", "stop", "messages")),
         *(({"where": where}, 400, "invalid_value") for where in ({"team": "hr"}, {"path": {}}, "hr")),

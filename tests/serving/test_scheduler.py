@@ -1,13 +1,16 @@
 import queue
 import threading
 
+import pytest
+
 import kvpack
 from kvpack.asking import parts
 from kvpack.asking.options import Options
 from kvpack.engines.transformers.engine import Engine
+from kvpack.serving.conversations import Conversations
 from kvpack.serving.limits import Limits
 from kvpack.serving.names import Names
-from kvpack.serving.requests import Completion
+from kvpack.serving.requests import Completion, RefusalError
 from kvpack.serving.scheduler import Job, Scheduler
 
 
@@ -15,14 +18,20 @@ def test_others_are_answered_while_a_cold_pack_loads(pack, exact, model, tokeniz
     pack.save(tmp_path / "warm.safetensors")
     exact.save(tmp_path / "cold.safetensors")
     library, answers = kvpack.Library(tmp_path), queue.Queue()
-    scheduler = Scheduler(library, Names(library, tmp_path), Engine(model, tokenizer), Limits())
+    scheduler = Scheduler(library.part_source.cache, Conversations(0), Engine(model, tokenizer), Limits())
     place, is_loading, may_load = parts.place_part, threading.Event(), threading.Event()
 
     def submit(name):
         completion = Completion(
             name, Options(messages=[{"role": "user", "content": "Why?"}], max_new_tokens=3), False, False
         )
-        scheduler.submit(Job(completion, lambda event: isinstance(event, kvpack.Answer) and answers.put(name)))
+        scheduler.submit(
+            Job(
+                completion,
+                lambda event: isinstance(event, kvpack.Answer) and answers.put(name),
+                Names(library, tmp_path),
+            )
+        )
 
     threading.Thread(target=scheduler.run).start()
     try:
@@ -37,4 +46,33 @@ def test_others_are_answered_while_a_cold_pack_loads(pack, exact, model, tokeniz
         assert answers.get(timeout=30) == "cold"
     finally:
         may_load.set()
+        scheduler.close()
+
+
+def test_one_key_cannot_take_every_place_and_another_goes_first(pack, model, tokenizer, tmp_path):
+    pack.save(tmp_path / "a.safetensors")
+    library, ended = kvpack.Library(tmp_path), queue.Queue()
+    limits, names = Limits(max_batch=1, max_queue=7), Names(library, tmp_path)
+    scheduler = Scheduler(library.part_source.cache, Conversations(0), Engine(model, tokenizer), limits, is_shared=True)
+
+    def submit(caller):
+        options = Options(messages=[{"role": "user", "content": "Why?"}], max_new_tokens=2)
+        job = Job(
+            Completion("a", options, False, False),
+            lambda event: isinstance(event, kvpack.Answer) and ended.put(caller),
+            names,
+            caller,
+        )
+        scheduler.submit(job)
+
+    try:
+        for _ in range(4):
+            submit("greedy")
+        with pytest.raises(RefusalError, match="its share"):
+            submit("greedy")
+        submit("modest")
+        scheduler._planning.submit(int).result()
+        threading.Thread(target=scheduler.run).start()
+        assert [ended.get(timeout=30) for _ in range(5)].index("modest") <= 1
+    finally:
         scheduler.close()

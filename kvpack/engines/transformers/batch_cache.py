@@ -77,6 +77,12 @@ class BatchCache(PackCache):
             self._states[layer] = _States(keys), _States(values)
         return self._states[layer][0].add_tokens(keys), self._states[layer][1].add_tokens(values)
 
+    def states_of(self, row: int) -> tuple[list[Tensor], list[Tensor]]:
+        """One sequence's keys and values [H, N, D], by layer."""
+        own = (row, slice(None), slice(self._num_padding[row], None))
+        keys, values = ([pair[kind].window[own] for _, pair in sorted(self._states.items())] for kind in (0, 1))
+        return keys, values
+
     def drop(self, is_gone: Sequence[bool]) -> list[int]:
         """Drop sequences, and the padding that only they needed. Returns the old row of each that is left."""
         assert self.token_ids is not None

@@ -1,6 +1,6 @@
 """Answer turns side by side, each behind its own context. They can join and leave the batch at any step."""
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,8 +14,8 @@ from kvpack.engines.transformers.context import Context
 from kvpack.engines.transformers.hooks import attach
 from kvpack.engines.transformers.inputs import input_device, padded
 from kvpack.engines.transformers.prefill import FullCache, prefill, read_on
-from kvpack.engines.transformers.sampling import Sampling, choose_tokens
-from kvpack.errors import ModelError
+from kvpack.engines.transformers.sampling import Sampling, choose_tokens, constrained
+from kvpack.errors import KvpackError, ModelError
 
 # A longer turn is read this many tokens a step, into a context of its own. So it neither stalls the others for long,
 # nor pads them all to its length.
@@ -30,7 +30,11 @@ class Turn:
     answer: list[int] = field(default_factory=list)
     is_done: bool = False
     """After a stop token, max_new_tokens, or the model's last position. Set it to take the turn out of its batch."""
-    failure: ModelError | None = None
+    failure: KvpackError | None = None
+    read: FullCache | None = None
+    """The cache of its first tokens, if those have been read before."""
+    on_leave: Callable[[FullCache], None] | None = None
+    """Is given the cache of its tokens and of its answer, but for the last, when it leaves its batch."""
 
     def __post_init__(self) -> None:
         self.context.check_room(len(self.token_ids))
@@ -40,6 +44,12 @@ class Turn:
         most = min(self.sampling.max_new_tokens, self.context.room - len(self.token_ids) + 1)
         if token in self.sampling.stop or len(self.answer) >= most:
             self.is_done = True
+        if (grammar := self.sampling.grammar) is not None:
+            try:
+                grammar.take(token)
+            except KvpackError as error:
+                self.failure = error
+            self.is_done |= grammar.is_complete or self.failure is not None
 
 
 class Batch:
@@ -53,7 +63,7 @@ class Batch:
         self._lanes: dict[Hashable, tuple[BatchCache, list[Turn]]] = {}
 
     def add(self, turn: Turn) -> None:
-        self._waiting[turn] = self._nothing_read.behind(turn.context)
+        self._waiting[turn] = (turn.read or self._nothing_read).behind(turn.context)
 
     @torch.no_grad()
     def step(self) -> list[tuple[Turn, Tensor]]:
@@ -65,6 +75,8 @@ class Batch:
             advanced += self._advance(turns, {"input_ids": input_ids, CACHE_ARGUMENT: cache})
         for key, turns in self._ready().items():
             read = [self._waiting.pop(turn) for turn in turns]
+            for turn, each in zip(turns, read, strict=True):
+                turn.read = each if turn.on_leave else None
             unread = [turn.token_ids[each.num_tokens :] for turn, each in zip(turns, read, strict=True)]
             cache = BatchCache([each.context() for each in read], self._model.base_model)
             advanced += self._advance(turns, padded(self._model, unread) | {CACHE_ARGUMENT: cache})
@@ -90,7 +102,9 @@ class Batch:
 
     def _advance(self, turns: list[Turn], inputs: dict[str, Any]) -> list[tuple[Turn, Tensor]]:
         logits = self._model(**inputs, logits_to_keep=1, use_cache=True).logits[:, -1].float()
-        for turn, token in zip(turns, choose_tokens(logits, [turn.sampling for turn in turns]), strict=True):
+        samplings = [turn.sampling for turn in turns]
+        tokens = choose_tokens(constrained(logits, samplings, [turn.answer for turn in turns]), samplings)
+        for turn, token in zip(turns, tokens, strict=True):
             if token >= 0:
                 turn.write(token)
             else:
@@ -102,6 +116,9 @@ class Batch:
         """Let go of the turns that are done, and of their contexts. Each step does this too."""
         self._waiting = {turn: read for turn, read in self._waiting.items() if not turn.is_done}
         for key, (cache, turns) in list(self._lanes.items()):
+            for row, turn in enumerate(turns):
+                if turn.is_done and turn.on_leave and turn.read and turn.failure is None:
+                    turn.on_leave(turn.read.then(*cache.states_of(row)))
             if all(is_done := [turn.is_done for turn in turns]):
                 del self._lanes[key]
             elif any(is_done):

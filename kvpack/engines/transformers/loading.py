@@ -23,7 +23,12 @@ from kvpack.engines.transformers.architecture import architecture_of, unsupporte
 from kvpack.engines.transformers.devices import check_dtype, choose_device, choose_dtype, require_memory
 from kvpack.engines.transformers.mistral import fast_tokenizer
 from kvpack.engines.transformers.origin import Origin, cached_commit, cached_file, local_file, portable_name
-from kvpack.engines.transformers.quantised import method_of, quantization_config, remember_originals
+from kvpack.engines.transformers.quantised import (
+    import_bitsandbytes,
+    method_of,
+    quantization_config,
+    remember_originals,
+)
 from kvpack.engines.transformers.sizes import empty_model, loader_for, weight_bytes
 from kvpack.errors import OUT_OF_MEMORY, ModelError, OptionError, is_out_of_memory
 from kvpack.extras import require_extra
@@ -112,6 +117,8 @@ def load_weights(
     check_dtype(dtype)
     is_spread = device == "spread"
     target = choose_device("auto" if is_spread else device)
+    if check_quantize(quantize) or adapter is not None or method_of(config):
+        import_bitsandbytes()  # Before transformers or peft do.
     if adapter is not None:
         _check_adapter(adapter, progress)
     if bits := check_quantize(quantize):

@@ -46,6 +46,11 @@ class FullCache:
     def behind(self, earlier: Context) -> "FullCache":
         return replace(self, earlier=earlier)
 
+    def then(self, keys: Sequence[Tensor], values: Sequence[Tensor]) -> "FullCache":
+        """These tokens and more, behind nothing in particular."""
+        keys, values = list(map(_joined, self.keys, keys)), list(map(_joined, self.values, values))
+        return replace(self, keys=keys, values=values, earlier=None)
+
     def layer_slots(self, layer: int, start: int = 0, stop: int | None = None) -> Slots:
         """The tokens in this range that can still be seen, as they are."""
         seen = slice(max(start, self.first_visible(layer)), stop)
@@ -124,9 +129,8 @@ def read_on(model: PreTrainedModel, full: FullCache, token_ids: Sequence[int]) -
         inputs = inputs_for(model, full.context(), [token_ids[start : start + _READ_TOKENS]])
         model.base_model(**inputs, use_cache=True)
         layers = inputs[CACHE_ARGUMENT].layers
-        keys = [_joined(old, layer.keys[0]) for old, layer in zip(full.keys, layers, strict=True)]
-        values = [_joined(old, layer.values[0]) for old, layer in zip(full.values, layers, strict=True)]
-        full = replace(full, keys=keys, values=values, state=_state_of(inputs[CACHE_ARGUMENT]))
+        longer = full.then([layer.keys[0] for layer in layers], [layer.values[0] for layer in layers])
+        full = replace(longer, earlier=full.earlier, state=_state_of(inputs[CACHE_ARGUMENT]))
     return full
 
 

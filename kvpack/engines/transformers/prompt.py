@@ -3,6 +3,7 @@
 import re
 import uuid
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
 from jinja2 import TemplateError
@@ -90,7 +91,12 @@ class Prompt:
         elif self.system is not None:
             turns[0]["content"] = f"{self._escape(self.system)}\n\n{turns[0]['content']}"
         try:
-            pieces = self._apply_template(turns).split(_DOCUMENT)
+            try:
+                pieces = self._apply_template(turns).split(_DOCUMENT)
+            except TemplateError:  # Gemma's and Mistral's templates demand that the roles alternate.
+                runs = groupby(turns, lambda turn: turn["role"])
+                turns = [{"role": role, "content": "\n\n".join(turn["content"] for turn in run)} for role, run in runs]
+                pieces = self._apply_template(turns).split(_DOCUMENT)
         except (TemplateError, TypeError, ValueError) as error:
             raise OptionError(f"The chat template refused the messages or its arguments: {error}") from error
         if len(pieces) != 2:

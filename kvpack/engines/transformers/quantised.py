@@ -1,7 +1,10 @@
 """Quantised weights: making them on loading, and sampling them for a model's identity."""
 
 import functools
+import importlib.util
 import json
+import logging
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,6 +16,21 @@ from transformers import BitsAndBytesConfig, PreTrainedConfig
 
 SAMPLES_PER_TENSOR = 16
 _KNOWN = "_kvpack_samples"  # On a quantised weight. Whatever changes one, such as merging an adapter, makes a new one.
+
+
+def import_bitsandbytes() -> None:
+    """On some CPUs, version 0.51 fetches a kernel from the hub as it is imported. Without `kernels` it uses its own."""
+    if "bitsandbytes" in sys.modules or importlib.util.find_spec("bitsandbytes") is None:
+        return
+    modules: dict[str, Any] = sys.modules
+    log, kernels = logging.getLogger("bitsandbytes.backends.cpu.ops"), modules.get("kernels")
+    log.disabled, modules["kernels"] = True, None
+    try:
+        importlib.import_module("bitsandbytes.backends.cpu.ops")
+    finally:
+        log.disabled, modules["kernels"] = False, kernels
+        if kernels is None:
+            del modules["kernels"]
 
 
 def quantization_config(bits: int, dtype: torch.dtype) -> BitsAndBytesConfig:
@@ -85,7 +103,8 @@ def remember_originals(model: torch.nn.Module, find_file: Callable[[str], Path |
         if is_quantised_linear(module) and (key := _key_of(f"{path}.weight", keys)):
             stored, size = keys[key].get_slice(key), module.in_features * module.out_features
             places = sample_indices(size, torch.device("cpu")).tolist()
-            is_turned = type(module).__name__ != "Linear" and getattr(module, "source_cls", None) not in (
+            # GPT-2's layers hold their matrices transposed.
+            is_turned = getattr(module, "source_cls", None) not in (
                 None,
                 torch.nn.Linear,
             )

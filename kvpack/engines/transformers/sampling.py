@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from kvpack.engines.transformers.grammar import Grammar
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -15,6 +17,22 @@ class Sampling:
     temperature: float = 0.0
     top_p: float = 1.0
     generator: torch.Generator | None = None
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    grammar: Grammar | None = None
+
+
+def constrained(logits: Tensor, samplings: Sequence[Sampling], answers: Sequence[list[int]]) -> Tensor:
+    """Logits [B, vocabulary] after each row's penalties and grammar. As OpenAI's do, they count only the answer."""
+    rows = [row for row, own in enumerate(samplings) if own.frequency_penalty or own.presence_penalty or own.grammar]
+    logits = logits.clone() if rows else logits
+    for row in rows:
+        own = samplings[row]
+        tokens, counts = torch.tensor(answers[row], dtype=torch.long).unique(return_counts=True)
+        logits[row, tokens] -= (own.presence_penalty + own.frequency_penalty * counts).to(logits.device)
+        if own.grammar is not None:
+            logits[row].masked_fill_(~own.grammar.allowed(logits.shape[1]).to(logits.device), -math.inf)
+    return logits
 
 
 def choose_tokens(logits: Tensor, samplings: Sequence[Sampling]) -> list[int]:

@@ -1,0 +1,1 @@
+"""Sessions for other frameworks. Each module needs its extra."""

@@ -1,0 +1,80 @@
+"""A LangChain chat model and retriever."""
+
+import asyncio
+from collections.abc import Iterator
+from typing import Any
+
+from kvpack.asking.answers import Answer
+from kvpack.extras import require_extra
+from kvpack.integrations.passages import cited, found
+
+require_extra("langchain", "LangChain")
+
+from langchain_core.documents import Document  # noqa: E402
+from langchain_core.language_models.chat_models import BaseChatModel, generate_from_stream  # noqa: E402
+from langchain_core.messages import AIMessageChunk, BaseMessage, convert_to_openai_messages  # noqa: E402
+from langchain_core.outputs import ChatGenerationChunk, ChatResult  # noqa: E402
+from langchain_core.retrievers import BaseRetriever  # noqa: E402
+
+
+class ChatKvpack(BaseChatModel):  # type: ignore[misc]
+    """Answers from a session's documents. A call's keywords, and options, are those of Session.ask."""
+
+    session: Any
+    options: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it.)
+
+    @property
+    def _llm_type(self) -> str:
+        return "kvpack"
+
+    def _get_ls_params(self, stop: list[str] | None = None, **kwargs: Any) -> Any:
+        options = self.options | kwargs
+        own = {"ls_provider": "kvpack", "ls_model_name": kwargs.get("model", self.session.engine.identity.label)}
+        own |= {"ls_temperature": options.get("temperature", 0.0), "ls_max_tokens": options.get("max_new_tokens")}
+        return super()._get_ls_params(stop) | own
+
+    def _generate(
+        self, messages: list[BaseMessage], stop: list[str] | None = None, run_manager: Any = None, **kwargs: Any
+    ) -> ChatResult:
+        return generate_from_stream(self._stream(messages, stop, **kwargs))
+
+    def _stream(
+        self, messages: list[BaseMessage], stop: list[str] | None = None, run_manager: Any = None, **kwargs: Any
+    ) -> Iterator[ChatGenerationChunk]:
+        turns = [
+            {"role": "system" if each["role"] == "developer" else each["role"], "content": each["content"]}
+            for each in convert_to_openai_messages(messages)
+        ]
+        stream = self.session.stream(messages=turns, **self.options | kwargs | ({"stop": stop} if stop else {}))
+        for text, reasoning in stream.pieces():
+            more = {"reasoning_content": reasoning} if reasoning else {}
+            yield ChatGenerationChunk(message=AIMessageChunk(text, additional_kwargs=more))
+        yield ChatGenerationChunk(message=self._closing(stream.answer))
+
+    def _closing(self, answer: Answer) -> AIMessageChunk:
+        read, written = answer.num_prompt_tokens, len(answer.token_ids)
+        labels = {"model_name": self.session.engine.identity.label, "finish_reason": answer.finish_reason}
+        return AIMessageChunk(
+            "",
+            response_metadata=labels | {"citations": [{"text": text, **own} for text, own in cited(answer)]},
+            usage_metadata={"input_tokens": read, "output_tokens": written, "total_tokens": read + written},
+            chunk_position="last",
+        )
+
+
+class KvpackRetriever(BaseRetriever):  # type: ignore[misc]
+    """The best passage of each of the k best parts. documents is a library, a pack, a composition or a session."""
+
+    documents: Any
+    k: int = 4
+    options: dict[str, Any] = {}  # noqa: RUF012
+    """where and retriever, as in Session.search."""
+
+    def _get_relevant_documents(
+        self, query: str, *, run_manager: Any, k: int | None = None, **kwargs: Any
+    ) -> list[Document]:
+        sources = self.documents.search(query, top_k=k or self.k, **self.options | kwargs)
+        return [Document(text, metadata=metadata) for text, metadata in map(found, sources)]
+
+    async def _aget_relevant_documents(self, query: str, *, run_manager: Any, **kwargs: Any) -> list[Document]:
+        return await asyncio.to_thread(self._get_relevant_documents, query, run_manager=run_manager, **kwargs)
