@@ -82,6 +82,21 @@ def test_a_ruled_table_has_merged_and_wrapped_cells(tmp_path):
     assert lines[2:] == ["| Deck | Scrub the planks and coil all the ropes |", "| Deck | Paint |"]
 
 
+def test_numbers_at_the_right_of_their_columns_stand_under_their_headings(text_of):
+    numbers = lines_at(220, 684, ["90", "", "4"], 16) + lines_at(320, 684, ["", "12", "7"], 16)
+    headings = text_at(155, 700, "In") + text_at(255, 700, "Out")
+    assert text_of(table_at(700, [row[:1] for row in ROWS]) + headings + "".join(numbers)) == TABLE
+
+
+def test_wrapped_cells_without_rules_stay_in_their_row(text_of):
+    rows = [(["Question"], ["Answer"]), (["When is", "High Water?"], LEFT), (["Boats?"], RIGHT)]
+    page = "".join(
+        "".join(lines_at(50, top, question) + lines_at(200, top, answer))
+        for top, (question, answer) in zip((700, 684, 644), rows, strict=True)
+    )
+    assert text_of(page).split("\n")[2:] == [f"| {' '.join(left)} | {' '.join(right)} |" for left, right in rows[1:]]
+
+
 def test_a_table_goes_on_over_the_page(text_of):
     more = [["Oil", "1", "2"], ["Net", "3", "4"], ["Map", "5", "6"]]
     expected = TABLE + "".join(f"\n| {' | '.join(row)} |" for row in more)
@@ -115,6 +130,7 @@ def test_turned_text_reads_as_upright_text(text_of, turn, rotation):
             "Seen",
         ),
         ("40 690 99 30 re f 1 g " + text_at(50, 700, "White on black"), "White on black"),
+        (text_at(50, 698, "1.", 13) + text_at(66, 700, "A smaller line"), "1. A smaller line"),
         (text_at(50, 700, "On") + text_at(700, 700, "Off"), "On"),
         (
             "".join(lines_at(50, 700, ["Rent:", "Bond:", "Keys:"]) + lines_at(200, 700, "123")),

@@ -55,7 +55,7 @@ def ods():
     lines = "".join(f"<table:table-row {settings}>{cells}</table:table-row>" for settings, cells in rows)
     old = '<table:table table:name="Old" table:style-name="no"><table:table-row/></table:table>'
     style = '<style:style style:name="no" style:family="table">'
-    '<style:table-properties table:display="false"/></style:style>'
+    style += '<style:table-properties table:display="false"/></style:style>'
     return open_of("spreadsheet", f'<table:table table:name="Q1">{lines}</table:table>{old}', style)
 
 

@@ -151,8 +151,11 @@ def _parting(group: _Group, tables: Mapping[Word, object]) -> Gap | None:
     for at, gap in sorted(enumerate(group.gutters), key=lambda each: each[1][0] - each[1][1]):
         left, right = _sides(group.words, gap)
         near = rows[at], rows[at + 1]
-        if any(word in tables for word in columns[at] + columns[at + 1]):
-            return gap
+        for one, other in ((columns[at], right), (columns[at + 1], left)):
+            if any(own.top < word.base < own.bottom for own in one if own in tables for word in other):
+                return gap
+        if not all(near):
+            continue
         num_switches, flows = _count_switches(left, right), [_flows(own) for own in near]
         if all(flows) and (num_switches <= 3 or num_switches >= 1.5 * min(map(len, near)) or not _are_level(*near)):
             return gap
@@ -160,7 +163,8 @@ def _parting(group: _Group, tables: Mapping[Word, object]) -> Gap | None:
         if num_switches <= 3 and max(map(len, near)) >= 3:
             is_wide = narrowest >= 0.2 * width
             are_long = all(median(map(_length, own)) >= 24 for own in near)
-            if (is_wide and any(flows)) or (are_long and len(columns) <= 3 and num_switches == 1):
+            has_margin_notes = any(flows[side] and len(near[side]) >= 2 * len(near[1 - side]) for side in (0, 1))
+            if has_margin_notes or (is_wide and any(flows)) or (are_long and len(columns) <= 3 and num_switches == 1):
                 return gap
             if num_switches == 1 and not _are_level(rows_of(left), rows_of(right)):
                 return gap

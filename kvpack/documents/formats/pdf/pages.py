@@ -46,7 +46,7 @@ def read_page(page: pdfium.PdfPage, number: int, report: Report) -> Page:
     words, bounds = by_turn.pop((turn, False), []), upright(page.get_bbox(), turn)
     lines = [upright(line, turn) for line in shapes.lines]
     struck = [*rules.strikes_among(lines, words), *(upright(box, turn) for box in typed.struck)][:_MAX_BOXES]
-    if struck and (kept := [own for word in words for own in _unstruck(word, struck)]) != words:
+    if struck and (kept := _without_struck(words, struck)) != words:
         words = kept
         report.left_out(STRUCK, f"page {number}")
     text = "".join(word.text for own in (words, *by_turn.values()) for word in own)
@@ -80,6 +80,17 @@ def _shown(words: list[Word], kind: glyphs.Kind, shapes: Shapes, page: pdfium.Pd
         return bool((pixels[y0 : y1 + 1, x0 : x1 + 1] < 250).any())
 
     return [word for word, box in zip(words, boxes, strict=True) if is_inked(box)]
+
+
+def _without_struck(words: list[Word], struck: list[Box]) -> list[Word]:
+    """The word before takes up the room of one that goes, which would otherwise look like a table's gutter."""
+    kept: list[Word] = []
+    for word in words:
+        own = _unstruck(word, struck)
+        if not own and kept and kept[-1].base == word.base and 0 <= word.left - kept[-1].right < 0.6 * word.size:
+            kept[-1] = replace(kept[-1], right=word.right)
+        kept += own
+    return kept
 
 
 def _unstruck(word: Word, struck: list[Box]) -> list[Word]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from kvpack.documents.formats.grids import Cell
 from kvpack.documents.formats.pdf.hyphens import joined_lines
 from kvpack.documents.formats.pdf.words import Row, Word
+from kvpack.documents.formats.symbols import TICKED, UNTICKED
 
 _CELL_GAP = 0.75  # In font sizes.
 _WIDE_GAP = 1.5  # Two rows are enough for a table if their cells are so far apart.
@@ -17,7 +18,10 @@ _SPANNING_SHARE = 0.2  # So many of the rows may have a cell that spans a gutter
 _MARKER = re.compile(r"\W|o|\(?(\d{1,3}(\.\d+)*[.)]|\d+(\.\d+)+|[a-zA-Z][.)]|[ivx]+[.)])|\[.{1,4}\]|.*[:：]")
 _BULLET = re.compile(r"[•◦▪■●○–]")
 
+_PROSE_CHARACTERS = 30  # A cell with a line this long may go on in the next.
+
 Gap = tuple[float, float]
+_Cells = dict[int, tuple[int, list[str]]]  # For each first column of a row's cells: the last, and the lines.
 
 
 class Table(NamedTuple):
@@ -50,10 +54,11 @@ def unruled(rows: list[Row]) -> Iterator[Row | Table]:
 
 
 def _is_list(firsts: list[str], num_columns: int) -> bool:
-    """Whether these first cells are only bullets, labels, or the line numbers of a legal paper."""
+    """Whether these first cells are only bullets, labels, tick boxes, or the numbers of items or lines."""
     marker = _MARKER if num_columns == 2 else _BULLET
-    is_counted = num_columns == 2 and len(firsts) > 10 and all(map(str.isdecimal, firsts))
-    return is_counted or 3 * sum(bool(marker.fullmatch(text)) for text in firsts) >= 2 * len(firsts)
+    is_counted = all(map(str.isdecimal, firsts)) and (len(firsts) > 10 or firsts[0] == "1")
+    count = sum(bool(marker.fullmatch(text)) or text.startswith((TICKED, UNTICKED)) for text in firsts)
+    return (is_counted and num_columns == 2) or 3 * count >= 2 * len(firsts)
 
 
 def _column_starts(rows: list[list[list[Word]]], size: float) -> list[float]:
@@ -86,28 +91,43 @@ def _gutters(valley: list[tuple[int, float, float]], size: float, *, is_inner: b
 
 
 def _cells(rows: list[list[list[Word]]], starts: list[float]) -> list[list[Cell]]:
-    table: list[dict[int, tuple[int, list[str]]]] = []  # For each first column: the last, and the lines.
-    last_order = -1
-    for pieces in rows:
-        own: dict[int, tuple[int, list[str]]] = {}
-        end = start = -1
-        for piece in (part for whole in pieces for part in _cut(whole, starts)):
-            first, last = (bisect_right(starts, x) - 1 for x in (piece[0].left + 1, piece[-1].right - 1))
-            if first <= end:
-                own[start] = (end := max(end, last)), [f"{own[start][1][0]} {Row(piece).text}"]
-            else:
-                own[start := first] = (end := max(first, last)), [Row(piece).text]
-        orders = [word.order for piece in pieces for word in piece]
-        if table and _continues(
-            own, table[-1], max(orders) < last_order or (min(orders) < last_order and len(own) < len(starts))
-        ):
-            for first, (last, lines) in own.items():
+    orders = [sorted(word.order for piece in pieces for word in piece) for pieces in rows]
+    latest = [-1, *accumulate((own[-1] for own in orders), max)]
+    # Most programs write a table cell by cell. A line then starts a row only if it follows all that is above it.
+    is_by_cell = sum(own[0] > last for own, last in zip(orders, latest, strict=False)) > 2
+    table: list[_Cells] = []
+    for pieces, own, last_order in zip(rows, orders, latest, strict=False):
+        cells = _line_cells(pieces, starts)
+        if table and _continues(cells, table[-1], is_by_cell and own[0] < last_order):
+            for first, (last, lines) in cells.items():
                 table[-1].setdefault(first, (last, []))[1].extend(lines)
-            last_order = max(last_order, *orders)
         else:
-            table.append(own)
-            last_order = max(orders)
+            table.append(cells)
+    _put_headings_over_values(table)
     return [list(_row(own)) for own in table]
+
+
+def _line_cells(pieces: list[list[Word]], starts: list[float]) -> _Cells:
+    cells: _Cells = {}
+    end = start = -1
+    for piece in (part for whole in pieces for part in _cut(whole, starts)):
+        first, last = (bisect_right(starts, x) - 1 for x in (piece[0].left + 1, piece[-1].right - 1))
+        if first <= end:
+            cells[start] = (end := max(end, last)), [f"{cells[start][1][0]} {Row(piece).text}"]
+        else:
+            cells[start := first] = (end := max(first, last)), [Row(piece).text]
+    return cells
+
+
+def _put_headings_over_values(table: list[_Cells]) -> None:
+    """A heading at the left of a wide column does not touch the numbers at its right, nor the other way round."""
+    header, filled = table[0], {column for row in table[1:] for column in row}
+    headed = {column for first, (last, _) in header.items() for column in range(first, last + 1)}
+    for column in sorted(header.keys() - filled):
+        beside = next((own for own in (column + 1, column - 1) if own in filled - headed and own > 0), None)
+        if beside is not None and header[column][0] == column:
+            header[beside] = beside, header.pop(column)[1]
+            headed.add(beside)
 
 
 def _cut(piece: list[Word], starts: list[float]) -> Iterator[list[Word]]:
@@ -126,22 +146,18 @@ def _cut(piece: list[Word], starts: list[float]) -> Iterator[list[Word]]:
     yield piece[begin:]
 
 
-def _continues(
-    row: dict[int, tuple[int, list[str]]], above: dict[int, tuple[int, list[str]]], is_earlier: bool
-) -> bool:
+def _continues(row: _Cells, above: _Cells, is_earlier: bool) -> bool:
     """Whether a line holds only the ends of the cells above it. is_earlier says so from the file's order."""
     texts = [lines[0] for _, lines in row.values()]
-    if (
-        any(sum(map(str.isalpha, text)) <= sum(map(str.isdigit, text)) for text in texts)
-        or not above.keys() >= row.keys()
+    if not above.keys() >= row.keys() or any(
+        sum(map(str.isalpha, text)) <= sum(map(str.isdigit, text)) for text in texts
     ):
         return False
-    return (is_earlier and len(row) < len(above)) or (
-        len(row) < len(above) and all(text[0].islower() for text in texts)
-    )
+    follows_prose = 0 not in row and all(len(above[column][1][-1]) >= _PROSE_CHARACTERS for column in row)
+    return is_earlier or (len(row) < len(above) and (follows_prose or all(text[0].islower() for text in texts)))
 
 
-def _row(cells: dict[int, tuple[int, list[str]]]) -> Iterator[Cell]:
+def _row(cells: _Cells) -> Iterator[Cell]:
     done = 0
     for first, (last, lines) in sorted(cells.items()):
         if first > done:

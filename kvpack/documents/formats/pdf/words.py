@@ -83,7 +83,7 @@ class Row:
         for before, word in pairwise([words[0], *words]):
             gap = max(word.left - before.right, before.left - word.right)
             rise = (anchor.base - word.base) / anchor.size
-            is_script = abs(rise) >= _LEAST_SHIFT and word.size <= _SCRIPT_SIZE * anchor.size
+            is_script = abs(rise) >= _LEAST_SHIFT and word.size <= _SCRIPT_SIZE * min(anchor.size, self.size)
             if abs(rise) >= 0.25 and gap < WORD_GAP * word.size and word.text.isdigit() and word.size <= anchor.size:
                 is_script = True  # Raised, but in the full size.
             if not is_script or gap > anchor.size:
