@@ -37,6 +37,12 @@ def test_html_gives_what_a_reader_sees(tmp_path):
         ("<ol type=I start=4><li><p>a<ul><li>b</ul><li value=9>c<li>d</ol>", "IV. a\n  - b\nIX. c\nX. d"),
         ("<ol reversed style='list-style:lower-alpha'><li>x<li>y</ol>", "b. x\na. y"),
         ("<svg aria-label=Open></svg><img alt=Shut><ruby>港<rt>みなと</rt></ruby>", "Open Shut 港"),
+        ("<b><math><mn>7</mn></math></b><b aria-hidden=true>7</b> <b aria-hidden=true>m</b>", "7 m"),
+        ("Sauna<i aria-label=Yes></i>Po<span></span>ol<span title=No></span>", "Sauna Yes Pool No"),
+        (
+            "<table><thead><tr><th>A<th>B<tfoot><tr><td>Sum<td>2<tbody><tr><td>x<td>2</table>",
+            "| A | B |\n| --- | --- |\n| x | 2 |\n| Sum | 2 |",
+        ),
         ("<font size=2>a " * 600, " ".join("a" * 600)),
         ("<table><tr><td><h2>A</h2><p>b<td>c</table>", "## A\n\nb\n\nc"),
     ],

@@ -6,6 +6,7 @@ import pytest
 import xlwt
 
 from kvpack.documents.formats.cell_formats import shown_number
+import kvpack
 from tests.documents.files import open_of, read, xlsx_of
 
 TABLE = "# Q1\n\nCosts\n\n| Team | Share | Due |\n| --- | --- | --- |\n| Ops | 15% | 2024-03-04 |\n| Ops | 5% |  |\n"
@@ -108,3 +109,9 @@ def test_a_number_as_its_cell_shows_it(number, code, expected):
 )
 def test_csv_however_it_is_saved(tmp_path, name, data):
     assert read(tmp_path, name, data).text == "| Café | Fare |\n| --- | --- |\n| a, b | 1,5 |\n| c |  |\n"
+
+
+def test_a_quote_that_is_never_closed_swallows_no_rows(tmp_path):
+    with pytest.raises(kvpack.DocumentError, match="never closed"):
+        read(tmp_path, "a.csv", 'Pipe,Price\n"Long,1\nShort,2\n')
+    assert '| 5" | 1 |' in read(tmp_path, "a.csv", 'Pipe,Price\n5",1').text

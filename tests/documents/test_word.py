@@ -139,3 +139,8 @@ def test_an_opendocument_text(tmp_path):
     document = read(tmp_path, "a.odt", open_of("text", body, styles))
     assert document.text == "a) x\n\n9[^1]\n\n[^1]: Net.\n\nb) x\n"
     assert document.notes[0].endswith("struck-out or deleted text; hidden text.")
+
+
+def test_a_copy_for_older_readers_is_not_read_again(tmp_path):
+    body = f"<AlternateContent><Choice>{paragraph('One')}</Choice><Fallback>{paragraph('One')}</Fallback>"
+    assert read(tmp_path, "a.docx", docx_of(f"{body}</AlternateContent>")).text == "One\n"

@@ -117,6 +117,8 @@ class _Page:
             if tag in ("td", "th") and "display" not in style and "hidden" not in attributes and context.rows:
                 context.rows[-1].append(Cell(""))
             return
+        if attributes.get("aria-hidden") == "true" and (_has_formula(node.prev) or _has_formula(node.next)):
+            return  # KaTeX and MathJax draw a formula again, in pieces.
         display = style.get("display", "block" if tag in _IS_BLOCK else "inline")
         is_block = tag in _IS_BLOCK or display in ("block", "flex", "grid", "list-item", "table", "table-row")
         is_apart = context.spaces_children or display != "inline" or tag in ("button", "label", "textarea")
@@ -130,7 +132,7 @@ class _Page:
             out.end()
         elif is_apart:
             out.write(" ")
-        if tag in _LEAVES:
+        if tag in _LEAVES or (tag in ("i", "span") and node.first_child is None):
             out.write(_leaf(node, tag, attributes, out), context.look)
         else:
             yield from self._content(node, tag, attributes, style, context)
@@ -151,7 +153,8 @@ class _Page:
         out = context.out
         if tag == "table":
             rows: list[list[Cell]] = []
-            yield from _children(node, context._replace(rows=rows))
+            # A footer is shown last, wherever it is written.
+            yield from sorted(_children(node, context._replace(rows=rows)), key=lambda step: step[0].tag == "tfoot")
             out.table(rows, is_layout=attributes.get("role") in ("presentation", "none"))
         elif tag in ("td", "th") and context.rows:
             yield from _children(node, context._replace(out=(inner := out.inner()), items=None))
@@ -197,6 +200,10 @@ def _children(node: LexborNode, context: _Context) -> _Steps:
         elif tag is not None and tag not in _UNSHOWN:
             yield each, context
         each = each.next
+
+
+def _has_formula(node: LexborNode | None) -> bool:
+    return node is not None and node.first_child is not None and node.first_child.tag == "math"
 
 
 def _look(tag: str, attributes: Attributes, style: Style, outer: Look) -> Look:
@@ -246,6 +253,9 @@ def _leaf(node: LexborNode, tag: str, attributes: Attributes, out: Writer) -> st
         case "svg", _:
             shown = [each.text() for each in node.css("title, text, foreignObject")]
             text = " ".join(dict.fromkeys([attributes.get("aria-label") or "", *shown]))
+        case "i" | "span", _:  # An icon.
+            if not (text := attributes.get("aria-label") or attributes.get("title") or ""):
+                return ""
         case "img", _:
             text = attributes.get("alt") or attributes.get("aria-label") or attributes.get("title") or ""
         case _:

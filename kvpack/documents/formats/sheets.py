@@ -118,9 +118,13 @@ def read_csv(text: str, out: Writer, delimiter: str | None = None) -> None:
     sheet = Sheet("", out.report)
     try:
         delimiter = delimiter or max(_DELIMITERS, key=lambda each: _regularity(text[:50_000], each))
-        for row, texts in enumerate(filter(any, _records(text, delimiter))):
+        row = 0
+        for texts in _records(f"{text}\n\n", delimiter):
             for column, own in enumerate(texts):
                 sheet.put(row, column, own)
+            row += any(texts)
+        if texts:  # An open quote has swallowed the blank line.
+            raise csv.Error
     except csv.Error as error:
         raise DocumentError(
             f"{out.report.label} has a quote that is never closed, or a field of over 131,072 characters. Mend it, or "

@@ -48,7 +48,8 @@ class _Reader:
         self._is_in_margin = False
 
     def read(self, out: Writer) -> None:
-        self._blocks(self._archive.stream(self._part, *_BLOCKS), out)
+        elements = self._archive.stream(self._part, *_BLOCKS, "Fallback")  # A copy, for older readers.
+        self._blocks((each for each in elements if name_of(each) != "Fallback"), out)
         margins = out.inner()
         self._is_in_margin = True
         for link in [link for link in self._links.values() if link.kind in ("header", "footer")]:
