@@ -11,6 +11,7 @@ import torch
 from documents import Document, make_parser, print_conditions, read_documents
 from fidelity import layout_of, timed
 from report import print_table
+from torchao.utils import get_model_size_in_bytes
 
 import kvpack
 from kvpack.building.assembly import assemble_one
@@ -62,7 +63,7 @@ def main() -> None:
     model, tokenizer = kvpack.load_model(arguments.model, **loading, quantize=arguments.quantize)
     plain = kvpack.load_model(arguments.model, **loading)[0] if arguments.quantize else None
     print_conditions(model)
-    memory = model.get_memory_footprint()
+    memory = get_model_size_in_bytes(model)
     kls: dict[str, list[tuple[float, float]]] = {}
     with tempfile.TemporaryDirectory() as folder:
         seconds = num_tokens = 0

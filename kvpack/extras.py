@@ -10,7 +10,7 @@ _MODULES = {
     "lora": ("peft",),
     "ocr": ("rapidocr", "onnxruntime"),
     "plot": ("matplotlib",),
-    "quantize": ("bitsandbytes",),
+    "quantize": ("bitsandbytes", "torchao"),
     "ray": ("ray",),
     "serve": ("fastapi", "uvicorn", "prometheus_client"),
 }

@@ -1,6 +1,7 @@
 """The command line: one module a verb, each a thin call into the library. Only this package uses typer and rich."""
 
 import errno
+import logging
 import os
 import sys
 
@@ -63,6 +64,8 @@ def _root(
 def main() -> None:
     for variable in ("TRANSFORMERS_VERBOSITY", "HF_HUB_VERBOSITY"):  # Read when those libraries are imported.
         os.environ.setdefault(variable, "error")
+    for name in ("torchao", "torch.utils._pytree"):  # transformers imports torchao, which warns of unused kernels.
+        logging.getLogger(name).addFilter(lambda record: record.levelno >= logging.ERROR)
     reopen_closed_streams()
     try:
         try:

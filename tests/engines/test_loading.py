@@ -82,7 +82,8 @@ def test_a_quantised_checkpoint_is_a_model_of_its_own(kind, folder, tokenizer, t
 def test_a_model_that_is_quantised_on_loading_is_still_its_checkpoint(bits, folder, tokenizer, tmp_path):
     pytest.importorskip("bitsandbytes")
     plain, small = kvpack.load_model(folder), kvpack.load_model(folder, quantize=bits)
-    assert small[0].get_memory_footprint() < 0.8 * plain[0].get_memory_footprint()
+    size = pytest.importorskip("torchao.utils").get_model_size_in_bytes
+    assert size(small[0]) < 0.8 * size(plain[0])
     pack = kvpack.build(*small, TEXT, ratio=0.3)
     assert pack.fidelity > 0.5 and pack.ask(*plain, "Why?", max_new_tokens=1).token_ids
     assert kvpack.build(*plain, TEXT, ratio=1).ask(*small, "Why?", max_new_tokens=1).token_ids

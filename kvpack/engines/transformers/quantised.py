@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from torch import Tensor
-from transformers import BitsAndBytesConfig, PreTrainedConfig
+from transformers import BitsAndBytesConfig, PreTrainedConfig, TorchAoConfig
 
 SAMPLES_PER_TENSOR = 16
 _KNOWN = "_kvpack_samples"  # On a quantised weight. Whatever changes one, such as merging an adapter, makes a new one.
@@ -33,9 +33,12 @@ def import_bitsandbytes() -> None:
             del modules["kernels"]
 
 
-def quantization_config(bits: int, dtype: torch.dtype) -> BitsAndBytesConfig:
+def quantization_config(bits: int, dtype: torch.dtype) -> BitsAndBytesConfig | TorchAoConfig:
+    """Only the weights are rounded. bitsandbytes' 8 bits also round the activations, whose noise no pack can follow."""
     if bits == 8:
-        return BitsAndBytesConfig(load_in_8bit=True)
+        from torchao.quantization import Int8WeightOnlyConfig
+
+        return TorchAoConfig(Int8WeightOnlyConfig(set_inductor_config=False))
     return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
 
 
@@ -104,10 +107,7 @@ def remember_originals(model: torch.nn.Module, find_file: Callable[[str], Path |
             stored, size = keys[key].get_slice(key), module.in_features * module.out_features
             places = sample_indices(size, torch.device("cpu")).tolist()
             # GPT-2's layers hold their matrices transposed.
-            is_turned = getattr(module, "source_cls", None) not in (
-                None,
-                torch.nn.Linear,
-            )
+            is_turned = getattr(module, "source_cls", None) not in (None, torch.nn.Linear)
             if stored.get_shape() == [module.out_features, module.in_features] and not is_turned:
                 samples = [
                     stored[row : row + 1][0, column]

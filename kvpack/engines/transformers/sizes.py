@@ -29,7 +29,7 @@ def empty_model(config: PreTrainedConfig) -> Any:
 
 
 def weight_bytes(empty: Any, dtype: torch.dtype, bits: int | None = None) -> int:
-    """A lower bound. Quantising leaves the embeddings as they are, and bitsandbytes also fused experts."""
+    """A lower bound. Quantising leaves the embeddings as they are, and on loading also fused experts."""
     ends = {
         id(weight)
         for own in (empty.get_input_embeddings(), empty.get_output_embeddings())
