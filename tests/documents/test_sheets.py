@@ -5,8 +5,8 @@ import openpyxl
 import pytest
 import xlwt
 
-from kvpack.documents.formats.cell_formats import shown_number
 import kvpack
+from kvpack.documents.formats.cell_formats import shown_number
 from tests.documents.files import open_of, read, xlsx_of
 
 TABLE = "# Q1\n\nCosts\n\n| Team | Share | Due |\n| --- | --- | --- |\n| Ops | 15% | 2024-03-04 |\n| Ops | 5% |  |\n"
