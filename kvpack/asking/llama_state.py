@@ -10,7 +10,7 @@ from kvpack.asking.options import Options, Writing, check_names
 from kvpack.checks import check_text
 from kvpack.documents.passages import Source
 from kvpack.engines.llama_cpp.client import DEFAULT_SERVER, LlamaServer
-from kvpack.errors import ExportError, GenerationError, ModelMismatchError
+from kvpack.errors import ExportError, GenerationError, ModelMismatchError, OptionError
 from kvpack.format.container import StrPath
 
 STATE_SUFFIX = ".llama"
@@ -57,6 +57,8 @@ class LlamaState:
     def ask(self, question: str, **options: Unpack[Writing]) -> Answer:
         check_names(options, Writing, "ask")
         writing, own = Options(**options), self._manifest
+        if others := options.keys() - {"max_new_tokens", "temperature", "top_p", "stop", "seed"}:
+            raise OptionError(f"llama-server is asked without {min(others)}. Leave it out, or ask the pack itself.")
         check_text(question, "The question")
         self._check_model()
         turn = self._turn(question)

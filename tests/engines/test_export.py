@@ -85,6 +85,8 @@ def test_a_server_that_would_answer_wrongly_is_caught(make, tmp_path, tokenizer)
                 export(tmp_path, server=server.url)
     with llama_server(tmp_path / "model.gguf", tmp_path) as server:
         state = kvpack.LlamaState(export(tmp_path, server=server.url).path, server.url)
+        with pytest.raises(kvpack.OptionError, match="without json_schema"):
+            state.ask("Why?", json_schema={"type": "object"})
         state._manifest.stand_ins[5] = state._manifest.stand_ins[6]
         with pytest.raises(kvpack.ExportError, match="did not answer from the pack"):
             state._complete([70], n_predict=1, logit_bias=[[70, 1000]])
