@@ -45,7 +45,7 @@ def model(tokenizer):
 
 
 @pytest.fixture
-def benchmark(monkeypatch, capsys, tmp_path, model, tokenizer):
+def run_benchmark(monkeypatch, capsys, tmp_path, model, tokenizer):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(FOLDER)
     model.save_pretrained("model")
@@ -65,17 +65,17 @@ def benchmark(monkeypatch, capsys, tmp_path, model, tokenizer):
 
 
 @pytest.mark.parametrize(("command", "expected"), RUNS.items())
-def test_a_benchmark_runs(benchmark, command, expected):
-    assert expected in benchmark(*command.split())
+def test_a_benchmark_runs(run_benchmark, command, expected):
+    assert expected in run_benchmark(*command.split())
 
 
 @needs_engine
-def test_the_llama_cpp_benchmark_runs(benchmark, model, tokenizer, tmp_path):
+def test_the_llama_cpp_benchmark_runs(run_benchmark, model, tokenizer, tmp_path):
     weights = write_gguf(model, tokenizer, tmp_path / "model.gguf")
     with llama_server(weights, tmp_path) as server:
         options = ["--lines", "1", "--questions", "1", "--dtype", "float32", "--slots", ".", "--server", server.url]
-        assert "tokens agree" in benchmark("llama_cpp", *options)
-        assert "full.bin" in benchmark("llama_cpp", *options, "--time")
+        assert "tokens agree" in run_benchmark("llama_cpp", *options)
+        assert "full.bin" in run_benchmark("llama_cpp", *options, "--time")
 
 
 def test_the_count_of_operations_runs(monkeypatch, capsys):

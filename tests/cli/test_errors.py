@@ -3,6 +3,7 @@ from types import SimpleNamespace
 
 import pytest
 from huggingface_hub.errors import GatedRepoError
+from transformers import AutoModelForCausalLM
 
 from kvpack.engines.transformers import loading
 from tests.tiny import tiny_config, tiny_model
@@ -10,7 +11,7 @@ from tests.tiny import tiny_config, tiny_model
 
 @pytest.fixture
 def no_weights(monkeypatch):
-    monkeypatch.setattr(loading.AutoModelForCausalLM, "from_pretrained", lambda *_, **__: pytest.fail("Loaded weights"))
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", lambda *_, **__: pytest.fail("Loaded weights"))
 
 
 @pytest.mark.parametrize(
@@ -93,13 +94,14 @@ def test_a_gated_model(run, monkeypatch):
     assert "Accept its licence at https://huggingface.co/org/gated" in run("build", "doc.txt", "-m", "org/gated").err
 
 
-def test_a_download_is_announced_before_it_starts(run, monkeypatch):
+def test_a_download_is_announced_before_it_starts(run, monkeypatch, tokenizer):
     def download(*args, **kwargs):
         raise OSError
 
     monkeypatch.setattr(loading.AutoConfig, "from_pretrained", lambda *_, **__: tiny_config())
-    monkeypatch.setattr(loading.AutoTokenizer, "from_pretrained", download)
-    notice, error = run("build", "doc.txt", "-m", "org/new").err.splitlines()
+    monkeypatch.setattr(loading.AutoTokenizer, "from_pretrained", lambda *_, **__: tokenizer)
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", download)
+    notice, _, error = run("build", "doc.txt", "-m", "org/new").err.splitlines()
     assert notice.startswith("Downloading org/new") and "Check the name" in error
 
 

@@ -21,7 +21,7 @@ def test_a_folder_from_forecast_to_answer(run, docs):
     assert all(words in forecast.out for words in ("2 to build", "tokens in 2 parts", "Disk", "roughly", "(.png)"))
     Path("docs/scan.pdf").write_bytes(pdf_of(None))
     built = run("build", "docs", "-o", "packs", "--effort", "fast")
-    assert built.status == 1 and "2 built, 1 failed" in built.out and "scanned" in built.err
+    assert built.status == 1 and "2 built, 1 failed" in built.out and "scan.pdf has no text" in built.err
     assert "bakery.pdf" in run("inspect", ".").out
 
     cited = "bakery.pdf, pages 1-2 (best match: page 2, Oven)"

@@ -96,6 +96,6 @@ def test_the_last_position_can_be_used_and_the_next_cannot(pack, model, tokenize
 
 
 def test_attention_that_kvpack_cannot_stand_beside(pack, model, tokenizer):
-    model.config._attn_implementation = "flash_attention_2"
+    model.config._attn_implementation = "paged|eager"
     with pytest.raises(kvpack.ModelError, match="attn_implementation='sdpa'"):
         pack.prepare(model, tokenizer, "Why?")

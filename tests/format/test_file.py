@@ -63,7 +63,7 @@ def test_a_file_overwritten_in_place_is_noticed(pack_path, model, tokenizer):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda header: header.update(format=2), "Upgrade kvpack"),
+        (lambda header: header.update(format=3), "Upgrade kvpack"),
         (lambda header: header["settings"].update(ratio=7), "not valid"),
         (lambda header: header["parts"][0].update(slots=5), "shapes"),
     ],

@@ -51,7 +51,7 @@ def sparse(path, size, opening=b""):
 
 def zip_bomb(path):
     with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
-        archive.writestr("word/text.bin", bytes(110_000_000))
+        archive.writestr("word/document.xml", bytes(110_000_000))
 
 
 def many_pages(path):
