@@ -57,7 +57,8 @@ def run_benchmark(monkeypatch, capsys, tmp_path, model, tokenizer):
     Path("asked.jsonl").write_text(json.dumps({"id": "A", "language": "de", "question": "Wer ist Idra?"}))
 
     def run(name, *options):
-        monkeypatch.setattr(sys, "argv", [name, "data.jsonl", "-m", str(tmp_path / "model"), *options])
+        data = [] if name == "reading" else ["data.jsonl", "-m", str(tmp_path / "model")]
+        monkeypatch.setattr(sys, "argv", [name, *data, *options])
         importlib.import_module(name).main()
         return capsys.readouterr().out
 
