@@ -11,7 +11,6 @@ import torch
 from documents import Document, make_parser, print_conditions, read_documents
 from fidelity import layout_of, timed
 from report import print_table
-from torchao.utils import get_model_size_in_bytes
 
 import kvpack
 from kvpack.building.assembly import assemble_one
@@ -63,7 +62,7 @@ def main() -> None:
     model, tokenizer = kvpack.load_model(arguments.model, **loading, quantize=arguments.quantize)
     plain = kvpack.load_model(arguments.model, **loading)[0] if arguments.quantize else None
     print_conditions(model)
-    memory = get_model_size_in_bytes(model)
+    memory = sum(getattr(weight, "qdata", weight).nbytes for weight in model.parameters())  # torchao's are in qdata.
     kls: dict[str, list[tuple[float, float]]] = {}
     with tempfile.TemporaryDirectory() as folder:
         seconds = num_tokens = 0

@@ -102,7 +102,7 @@ def measure_conversations(library: kvpack.Library, asked: list[tuple[str, str]])
 
 def main() -> None:
     parser = make_parser(__doc__)
-    parser.add_argument("--parts", type=int, help="Time a library of this many packs, each of five random paragraphs.")
+    parser.add_argument("--parts", type=int, help="Time a library that is filled up to this with packs of random words.")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="Ask every Nth question.")
     parser.add_argument("--asked-in", type=Path, metavar="FILE", help="Questions in other languages.")
     parser.add_argument("--pairs", type=Path, metavar="FILE", help="Two questions about two documents in each turn.")
@@ -115,8 +115,9 @@ def main() -> None:
     texts = {names[document.id]: document.text for document in documents}
     asked = [(names[each.id], entry.question) for each in documents for entry in each.questions][some]
     if arguments.parts:
-        rng, paragraphs = random.Random(0), [each for text in texts.values() for each in text.split("\n\n")]
-        texts = {str(number): "\n\n".join(rng.choices(paragraphs, k=5)) for number in range(arguments.parts)}
+        rng, words = random.Random(0), " ".join(texts.values()).split()
+        fillers = ["\n\n".join(" ".join(rng.choices(words, k=120)) for _ in range(5)) for _ in range(30)]
+        texts |= {str(number): rng.choice(fillers) for number in range(len(texts), arguments.parts)}
     with tempfile.TemporaryDirectory() as folder:
         # Under one title, the passages that a large library repeats are embedded once.
         write_packs(texts, Path(folder), "Text" if arguments.parts else None)
