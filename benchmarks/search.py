@@ -102,7 +102,7 @@ def measure_conversations(library: kvpack.Library, asked: list[tuple[str, str]])
 
 def main() -> None:
     parser = make_parser(__doc__)
-    parser.add_argument("--parts", type=int, help="Time a library that is filled up to this with packs of random words.")
+    parser.add_argument("--parts", type=int, help="Time a library filled up to this with packs of random words.")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="Ask every Nth question.")
     parser.add_argument("--asked-in", type=Path, metavar="FILE", help="Questions in other languages.")
     parser.add_argument("--pairs", type=Path, metavar="FILE", help="Two questions about two documents in each turn.")
