@@ -1,8 +1,8 @@
 """What retrieving works with: a source of parts, and the parts that are chosen from it. This needs no torch."""
 
 import math
-from collections.abc import Collection, Hashable, Sequence
-from typing import TYPE_CHECKING, Literal, NamedTuple, Protocol
+from collections.abc import Callable, Collection, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
 from kvpack.asking.part_cache import PartCache
 from kvpack.documents.passages import Passage, Source
@@ -77,3 +77,6 @@ class Documents(Protocol):
 
     @property
     def part_source(self) -> PartSource: ...
+
+    @property
+    def load_model(self) -> Callable[..., tuple[Any, Any]]: ...

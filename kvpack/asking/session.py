@@ -13,10 +13,9 @@ from kvpack.asking.options import Answering, Options, Reading, check_names
 from kvpack.asking.planning import Planner, Request
 from kvpack.asking.streams import AnswerStream, AnswerWriter, write
 from kvpack.documents.passages import Source
-from kvpack.engines.models import Quantize, locate_model, quantize_for
+from kvpack.engines.models import Quantize
 from kvpack.engines.plan import Plan
 from kvpack.engines.transformers.engine import Engine
-from kvpack.engines.transformers.loading import load_model
 from kvpack.errors import NoMatchError, OptionError
 from kvpack.progress import Progress, silent
 from kvpack.retrieval.filters import Where
@@ -50,11 +49,8 @@ class Session:
         if is_named != (tokenizer is None):
             raise OptionError("Give a loaded model with its tokenizer, or a model's name alone, or neither.")
         if is_named:
-            own = documents.part_source.model()
-            name, revision, adapter = locate_model(own, model and str(model), revision, adapter)
-            quantize = quantize_for(own, quantize)
-            model, tokenizer = load_model(
-                name,
+            model, tokenizer = documents.load_model(
+                model and str(model),
                 revision=revision,
                 adapter=adapter,
                 device=device,

@@ -117,11 +117,12 @@ def load_weights(
     check_dtype(dtype)
     is_spread = device == "spread"
     target = choose_device("auto" if is_spread else device)
-    if check_quantize(quantize) or adapter is not None or method_of(config):
+    bits = check_quantize(quantize)
+    if bits or adapter is not None or method_of(config):
         import_bitsandbytes()  # Before transformers or peft do.
     if adapter is not None:
         _check_adapter(adapter, progress)
-    if bits := check_quantize(quantize):
+    if bits:
         if method_of(config):
             raise OptionError(f"{name} is quantised already. Leave out --quantize.")
         require_extra("quantize", "Quantising")
