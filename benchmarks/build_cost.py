@@ -1,10 +1,13 @@
 """Time and memory to build each document's pack, against a stock prefill of it in the same run."""
 
+import argparse
 import resource
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from statistics import mean
 from typing import Any
 
@@ -50,11 +53,32 @@ def build_paper(model: Any, tokenizer: Any, text: str, ratio: float, shares: tor
     peers.prepare_paper(subject)(peers.share_out(shares, slots_per_head(ratio, num_tokens), num_tokens))
 
 
+def time_folder(model: Any, tokenizer: Any, arguments: argparse.Namespace) -> None:
+    """Each document's prefill is timed as soon as its pack is saved, since a shared machine's speed drifts."""
+    documents = {f"{number}.txt": document.text for number, document in enumerate(read_documents(arguments))}
+    loading = {"model": arguments.model, "device": arguments.device, "dtype": arguments.dtype}
+    prefills: list[float] = []
+
+    def time_prefill(result: kvpack.FileResult) -> None:
+        prefills.append(seconds_of(partial(stock_prefill, model, tokenizer(documents[result.name]).input_ids)))
+
+    stock_prefill(model, tokenizer(documents["0.txt"]).input_ids)
+    for effort in arguments.methods:
+        with tempfile.TemporaryDirectory() as folder:
+            for name, text in documents.items():
+                Path(folder, name).write_text(text)
+            prefills.clear()
+            build = partial(kvpack.build_folder, folder, **loading, ratio=arguments.ratio, effort=effort)
+            seconds = seconds_of(partial(build, on_result=time_prefill)) - sum(prefills)
+        print(f"{effort}: {len(documents)} documents in {seconds:.1f} s, {seconds / sum(prefills):.1f} prefills each")
+
+
 @torch.no_grad()
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--ratio", type=float, default=0.1)
     parser.add_argument("--methods", nargs="+", choices=[*EFFORTS, "paper", "paper-budgets"], default=["standard"])
+    parser.add_argument("--folder", action="store_true", help="Build all the documents as one folder, files and all.")
     arguments = parser.parse_args()
     model, tokenizer = kvpack.load_model(arguments.model, device=arguments.device, dtype=arguments.dtype)
     print_conditions(model)
@@ -63,7 +87,9 @@ def main() -> None:
     if "paper-budgets" in arguments.methods:
         builders["paper-budgets"] = partial(build_paper, shares=head_shares(model, tokenizer, [ratio])[ratio])
 
-    for document in read_documents(arguments):
+    if arguments.folder:
+        time_folder(model, tokenizer, arguments)
+    for document in () if arguments.folder else read_documents(arguments):
         token_ids = tokenizer(document.text).input_ids
         print(f"{document.id}: {len(token_ids):,} tokens at ratio {ratio}", flush=True)
         stock_prefill(model, token_ids[:512])  # Warm up, so that the prefill is not charged for the first use.

@@ -24,7 +24,7 @@ from kvpack.building.compaction import choose_tokens, kept_slots
 from kvpack.building.effort import EFFORTS
 from kvpack.building.layout import Layout
 from kvpack.building.settings import make_settings
-from kvpack.building.study import study_part
+from kvpack.building.study import study_for_each, study_part
 from kvpack.engines.transformers.cache import CACHE_ARGUMENT
 from kvpack.engines.transformers.context import Context
 from kvpack.engines.transformers.identity import identify
@@ -37,19 +37,19 @@ PEERS = ("h2o", "paper", "paper-budgets", "kvzip", "expected-attention")
 # Where "paper-budgets" learns its fixed budget for each head. No benchmark asks about it.
 CALIBRATION = "handbook.txt"
 
-Mix = tuple[float, int]  # Ratio and bits.
+Mix = tuple[float, int | None]  # Ratio and bits.
 Entry = tuple[Contender, dict[str, Any]]  # With the fields of its rows that no question changes.
 
 
 def mix(text: str) -> Mix:
     ratio, _, bits = text.partition(":")
-    return float(ratio), int(bits or 16)
+    return float(ratio), int(bits) if bits else None
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = make_parser(__doc__)
     parser.add_argument("--methods", nargs="+", choices=[*EFFORTS, *PEERS], default=["standard"])
-    parser.add_argument("--ratios", nargs="+", type=mix, default=[(0.2, 16), (0.1, 16)], metavar="RATIO[:BITS]")
+    parser.add_argument("--ratios", nargs="+", type=mix, default=[(0.2, None), (0.1, None)], metavar="RATIO[:BITS]")
     parser.add_argument("--portable", action="store_true", help="Build portable packs.")
     parser.add_argument("--evict", action="store_true", help="Also keep each pack's tokens as they are, unfitted.")
     parser.add_argument("--accuracy", action="store_true", help="Also let each method write its own answers.")
@@ -83,15 +83,14 @@ def timed(function: Callable[..., Any], *args: Any) -> tuple[Any, float]:
 
 
 def packs(subject: peers.Subject, effort: str, mixes: list[Mix], portable: bool, evicts: bool) -> Iterator[Entry]:
-    """The two steps of kvpack.build. The first does not depend on the ratio, so it is done once."""
+    """The two steps of kvpack.build. Ratios that take the same effort share the first."""
     model, document = subject.model, subject.document
     tokenizer = document.prompt.tokenizer
-    study, study_seconds = timed(study_part, model, document, make_settings(effort=effort))
+    all_settings = [make_settings(ratio=ratio, bits=bits, effort=effort, portable=portable) for ratio, bits in mixes]
     with tempfile.TemporaryDirectory() as folder:
-        for ratio, bits in mixes:
-            contents, seconds = timed(
-                assemble_one, study, make_settings(ratio=ratio, bits=bits, effort=effort, portable=portable)
-            )
+        for settings, study, study_seconds in study_for_each(model, document, all_settings):
+            contents, seconds = timed(assemble_one, study, settings)
+            ratio, bits = settings.ratio, settings.bits
             kvpack.Pack(contents).save(path := Path(folder, "pack.safetensors"))
             pack = kvpack.load(path)
             context = pack.prepare(model, tokenizer, "?")[CACHE_ARGUMENT].contexts[0]

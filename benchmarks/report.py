@@ -82,12 +82,12 @@ def print_details(rows: list[Row]) -> None:
 
 
 def on_shared_documents(rows: list[Row]) -> list[Row]:
-    """Those at 16 bits, on the documents of each task that all of its methods were run on."""
+    """Those that are not coded, on the documents of each task that all of its methods were run on."""
     documents = defaultdict(list)
     for (task, _, _, bits), group in grouped(rows).items():
-        if bits == 16:
+        if bits >= 8:
             documents[task].append({row.document for row in group})
-    return [row for row in rows if row.bits == 16 and row.document in set.intersection(*documents[row.task])]
+    return [row for row in rows if row.bits >= 8 and row.document in set.intersection(*documents[row.task])]
 
 
 def print_comparison(rows: list[Row]) -> None:

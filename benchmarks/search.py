@@ -13,7 +13,7 @@ from pathlib import Path
 from statistics import mean, median
 
 import msgspec
-import torch
+import numpy as np
 from documents import Document, make_parser, read_documents, read_pairs
 from msgspec.structs import replace
 
@@ -46,7 +46,7 @@ class Translated(msgspec.Struct):
 def write_packs(texts: dict[str, str], folder: Path, title: str | None = None) -> None:
     model = kvpack.build(tiny_model(), tiny_tokenizer(), "A text.")._contents
     for number, (name, text) in enumerate(texts.items()):
-        part = dataclasses.replace(model.parts[0](), text=torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8))
+        part = dataclasses.replace(model.parts[0](), text=np.frombuffer(text.encode(), np.uint8))
         header = replace(model.header, source=source_of(kvpack.Document(text, name, title)))
         with (folder / f"{number}.safetensors").open("wb") as file:
             write_contents(Contents(header, model.prefix, [lambda part=part: part], list), file)

@@ -5,6 +5,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 from kvpack.engines.transformers.cache import CACHE_ARGUMENT
+from kvpack.engines.transformers.placement import as_slots
 
 TEXT = (
     "The Orrin ferry leaves at 7:40 from pier two. Captain Idra Vell has sailed it for nineteen years.\n\n"
@@ -88,4 +89,4 @@ def cache_of(inputs):
 
 
 def slots_of(pack, part=0):
-    return pack._contents.parts[part]().slots()
+    return as_slots(pack._contents.parts[part]().slots(pack.header.model.head_size))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
+import numpy as np
 
 from kvpack.asking.part_cache import PartCache
 from kvpack.documents.passages import Source, source_of_part
@@ -17,6 +17,7 @@ from kvpack.errors import PackError
 from kvpack.format.file import Contents
 from kvpack.format.guard import Guard
 from kvpack.format.header import Header
+from kvpack.format.slots import Integers
 from kvpack.format.tensors import PartTensors
 
 
@@ -80,21 +81,23 @@ class Part:
 
     def slots_per_head(self) -> list[list[int]]:
         """The number of slots in each KV head, as a list for each layer."""
-        return torch.tensor(self._read().slots_per_head()).view(-1, self._header.model.heads).tolist()
+        return self._kept(self._read())[0].reshape(-1, self._header.model.heads).tolist()
 
     def kept_by_token(self) -> list[tuple[str, float]]:
         """Each token's text, and the share of heads that keep a slot for it in the layers that can shrink."""
         tensors, model = self._read(), self._header.model
         text, lengths = self.text, self._tokens(tensors)[1]
-        can_shrink = torch.tensor([window is None for window in model.windows]).repeat_interleave(model.heads)
-        origins = tensors.origins.long()[can_shrink.repeat_interleave(torch.tensor(tensors.slots_per_head()))]
-        shares = (origins.bincount(minlength=self.num_tokens) / can_shrink.sum()).tolist()
-        ends = torch.tensor(lengths).cumsum(0).tolist()
+        can_shrink = np.repeat([window is None for window in model.windows], model.heads)
+        counts, origins = self._kept(tensors)
+        shares = (
+            np.bincount(origins[can_shrink.repeat(counts)], minlength=self.num_tokens) / can_shrink.sum()
+        ).tolist()
+        ends = np.cumsum(lengths).tolist()
         return [(text[end - length : end], share) for end, length, share in zip(ends, lengths, shares, strict=True)]
 
     def memory(self, model: Any) -> int:
         """The bytes that it takes once it is loaded for this model."""
-        return placed_bytes(self._header, self.num_slots, model.dtype, input_device(model))
+        return placed_bytes(self._header, self._header.parts[self.index], model.dtype, input_device(model))
 
     def context(self, model: Any) -> Context:
         """Its slots as the model reads them, from the cache if they are there."""
@@ -104,6 +107,14 @@ class Part:
 
         variant = architecture_of(model.config), model.dtype, model.device
         return self.pack.cache.get(self.key, variant, self.memory(model), load)
+
+    def _kept(self, tensors: PartTensors) -> tuple[Integers, Integers]:
+        """How many slots each head has, and their origins."""
+        model = self._header.model
+        if tensors.offsets is None:
+            return np.zeros(len(model.windows) * model.heads, np.int64), np.zeros(0, np.int64)
+        slots = tensors.slots(model.head_size)
+        return slots.counts, slots.origins
 
     def _tokens(self, tensors: PartTensors) -> tuple[list[int], list[int]]:
         self.pack.require_text()

@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-import torch
 from transformers import PreTrainedModel
 
 from kvpack.building.assembly import FittedPart, assemble, estimate_of, finish_part, mean_estimate
@@ -19,7 +18,7 @@ from kvpack.engines.transformers.architecture import architecture_of, unwrap
 from kvpack.engines.transformers.context import Context
 from kvpack.engines.transformers.evaluating import evaluating
 from kvpack.engines.transformers.identity import identify
-from kvpack.engines.transformers.placement import place_part
+from kvpack.engines.transformers.placement import as_arrays, as_slots, place_part, state_array
 from kvpack.engines.transformers.prefill import prefill, read_on
 from kvpack.engines.transformers.prompt import Prompt
 from kvpack.errors import ModelMismatchError
@@ -29,6 +28,7 @@ from kvpack.format.header import Settings
 from kvpack.format.identity import check_identity
 from kvpack.format.tensors import PartTensors
 from kvpack.format.text import document_of, source_of
+from kvpack.format.writing import Spool
 from kvpack.matching.budget import ratio_of, slots_per_head
 from kvpack.progress import Progress
 
@@ -59,8 +59,8 @@ def append_document(
     limit = room_for(architecture, num_prefix, last.info.tokens)
     if len(parts) > 1 or settings.part_tokens is not None:
         limit = min(limit, settings.part_tokens or part_limit(architecture, num_prefix, None))
-    # New keys widen their head's range, and at 4 bits the old ones would not survive being rounded to it again.
-    if last.info.tokens + len(new.token_ids) <= limit and settings.bits > 4:
+    # Coded slots would not survive being rounded again.
+    if last.info.tokens + len(new.token_ids) <= limit and not settings.is_coded and not last.info.is_pending:
         parts[-1] = _extend_part(model, last, place_part(contents, -1, model), new, settings, progress)
     else:
         if identity.frequencies != header.model.frequencies:  # A pack has one set of them for all its parts.
@@ -72,11 +72,18 @@ def append_document(
         parts[-1] = replace(last, info=msgspec.structs.replace(last.info, span=span))
         layouts = lay_out_more(architecture, prompt, prefix_ids, document, span, settings)
         check_num_parts(len(parts) + len(layouts))
-        parts += build_parts(model, layouts, Recipe(settings), spool_folder, progress)[1]
+        spool = Spool(spool_folder) if layouts[1:] else None
+        parts += [part for _, _, part in build_parts(model, layouts, Recipe(settings), spool, progress)]
     source = msgspec.structs.replace(
         source_of(document), collection=header.source.collection, file=header.source.file, is_appended=True
     )
-    return assemble(header.model, settings, document, source, contents.prefix, parts)
+    longer = assemble(header.model, settings, document, source, contents.prefix, parts)
+    # At 16 bits and more, nothing was added that the pack's own format lacks.
+    return (
+        longer
+        if settings.bits < 16
+        else replace(longer, header=msgspec.structs.replace(longer.header, format=header.format))
+    )
 
 
 def _continuation(part: FittedPart, text: str, prompt: Prompt, prefix_ids: list[int]) -> Layout:
@@ -99,7 +106,7 @@ def _extend_part(
         progress("Reading the document", 0, 1)
         full = read_on(model, prefill(model, []).behind(context), new.token_ids)
         study = study_part(
-            model, new, fitting, progress=progress, full=full, effort=effort_for(settings.effort, num_old + num_new)
+            model, new, fitting, progress=progress, full=full, effort=effort_for(settings, num_old + num_new)
         )
         slots = compact(study, fitting, progress)
         progress("Measuring fidelity", 0, 1)
@@ -115,5 +122,8 @@ def _extend_part(
     span = part.info.span and (part.info.span[0], part.info.span[1] - num_spaces + len(new.text))
     ids = old.token_ids.tolist() + new.token_ids
     whole = replace(new, text=text + new.text, span=span, token_ids=ids, token_lengths=lengths + new.token_lengths)
-    slots = followed_by(old.slots().to(dtype=torch.float32), num_old, slots, num_new, context.architecture)
-    return finish_part(PartTensors.of(slots, settings.bits, full.state), whole, estimate, settings.ratio)
+    slots = followed_by(
+        as_slots(old.slots(context.architecture.head_size)), num_old, slots, num_new, context.architecture
+    )
+    tensors = PartTensors.of(as_arrays(slots), settings.bits, state_array(full.state))
+    return finish_part(tensors, whole, estimate, settings.ratio)

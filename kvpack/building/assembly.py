@@ -4,24 +4,25 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Literal
 
-import torch
+import numpy as np
 
+from kvpack.building.coding import code
 from kvpack.building.compaction import compact
 from kvpack.building.fidelity import fidelity_of, mean_kl
 from kvpack.building.layout import Layout
 from kvpack.building.study import Study
 from kvpack.engines.transformers.context import Context
 from kvpack.engines.transformers.evaluating import evaluating
-from kvpack.engines.transformers.placement import place
+from kvpack.engines.transformers.placement import as_arrays, place, state_array
 from kvpack.format.document import Document
 from kvpack.format.file import Contents
 from kvpack.format.header import (
+    FORMAT_VERSION,
     ConversationInfo,
     Estimate,
     Header,
     ModelIdentity,
     PartInfo,
-    PrefixInfo,
     Settings,
     SourceInfo,
 )
@@ -30,11 +31,15 @@ from kvpack.format.tensors import (
     PrefixTensors,
     checksum,
     named,
+    prefix_info,
     stored_floats,
     stored_integers,
 )
 from kvpack.format.text import source_of
 from kvpack.progress import Progress, silent
+
+# People's questions lose about this much more than the probes do. docs/benchmarks.md sets the two side by side.
+MARGIN = 1.4
 
 
 @dataclass(frozen=True)
@@ -56,11 +61,11 @@ def assemble(
 ) -> Contents:
     infos, texts, readers = zip(*((part.info, part.text, part.read) for part in parts), strict=True)
     header = Header(
-        format=2 if model.state_size else 1,
+        format=FORMAT_VERSION,
         model=model,
         settings=settings,
         source=source,
-        prefix=PrefixInfo(tokens=len(prefix.token_ids), checksum=checksum(named(prefix))),
+        prefix=prefix_info(prefix),
         parts=infos,
         fields=document.fields,
         conversation=conversation,
@@ -77,17 +82,14 @@ def assemble_one(study: Study, settings: Settings) -> Contents:
 def fit_part(study: Study, settings: Settings, *, keep_text: bool = True, progress: Progress = silent) -> FittedPart:
     layout = study.layout
     with evaluating(study.model):
-        tensors = PartTensors.of(compact(study, settings, progress), settings.bits, study.full.state)
+        slots = compact(study, settings, progress)
+        if settings.is_coded:
+            tensors = code(study, slots, settings, progress)
+        else:
+            tensors = PartTensors.of(as_arrays(slots), settings.bits, state_array(study.full.state))
         progress("Measuring fidelity", 0, 1)
-        context = place(
-            stored_prefix(study, settings.bits),
-            tensors,
-            architecture=study.full.architecture,
-            num_document_tokens=len(layout.token_ids),
-            frequencies=study.identity.frequencies,
-            dtype=study.model.dtype,
-            device=study.full.keys[0].device,
-        )
+        prefix = study.full.first(len(layout.prefix_ids))
+        context = place(study.model, study.identity, prefix, tensors, len(layout.token_ids), settings.bits)
         estimate = estimate_of(study, context)
         progress("Measuring fidelity", 1, 1)
     return finish_part(tensors, layout, estimate, settings.ratio, keep_text=keep_text)
@@ -106,32 +108,38 @@ def finish_part(
     if keep_text:
         tensors = replace(
             tensors,
-            text=torch.frombuffer(bytearray(layout.text.encode()), dtype=torch.uint8),
+            text=np.frombuffer(layout.text.encode(), np.uint8),
             token_ids=stored_integers(layout.token_ids),
             token_lengths=stored_integers(layout.token_lengths),
         )
     info = PartInfo(
         kind=kind,
         tokens=len(layout.token_ids),
-        slots=len(tensors.bias),
+        slots=0 if tensors.offsets is None else int(tensors.offsets[-1]),
         estimate=estimate,
         checksum=checksum(named(tensors)),
         span=layout.span,
+        storage="text" if tensors.offsets is None else "plain" if tensors.stream is None else "coded",
     )
     return FittedPart(ratio, info, layout.text, lambda: tensors)
 
 
+def pending_part(layout: Layout, ratio: float) -> FittedPart:
+    """A part that has its text, and waits for its slots."""
+    return finish_part(PartTensors(), layout, Estimate(fidelity=None, kl=0, kl_without_document=0, probes=0), ratio)
+
+
 def stored_prefix(study: Study, bits: int) -> PrefixTensors:
-    ids = study.layout.prefix_ids
-    keys, values = (
-        stored_floats(torch.stack([layer[:, : len(ids)].cpu() for layer in states]), bits)
-        for states in (study.full.keys, study.full.values)
-    )
-    return PrefixTensors(keys, values, stored_integers(ids))
+    """Only its tokens, where the model makes the same keys of them without the document behind."""
+    token_ids = stored_integers(study.layout.prefix_ids)
+    if not study.identity.can_switch_rotation:
+        return PrefixTensors(token_ids)
+    return PrefixTensors(token_ids, *(stored_floats(each.numpy(), bits) for each in study.full.first(len(token_ids))))
 
 
 def estimate_of(study: Study, context: Context) -> Estimate:
     kl, without = mean_kl(study.model, context, study.answers.held_back), study.kl_without_document
+    kl = max(kl, min(MARGIN * kl, without))
     return Estimate(
         fidelity=fidelity_of(kl, without), kl=kl, kl_without_document=without, probes=len(study.answers.held_back)
     )

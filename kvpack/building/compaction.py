@@ -1,5 +1,7 @@
 """Steps 3 to 7 over a whole study: choose the slots and fit them."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -7,12 +9,12 @@ from kvpack.building.distillation import distil
 from kvpack.building.study import HeadGroup, Study
 from kvpack.errors import ModelError
 from kvpack.format.header import Settings
-from kvpack.format.quantised import decode_keys, encode_keys
 from kvpack.kernels.slots import Slots, stack_heads
 from kvpack.matching.budget import FLOOR, keep_best, slots_per_head
 from kvpack.matching.cluster import MASS_QUERIES, cluster_heads
 from kvpack.matching.fit import DAMPING, fit_heads
 from kvpack.matching.heads import Heads
+from kvpack.matching.references import References
 from kvpack.matching.refine import refine_heads
 from kvpack.progress import Progress
 
@@ -25,30 +27,38 @@ DAMP_MORE_ABOVE_RATIO = 0.05
 
 def compact(study: Study, settings: Settings, progress: Progress) -> Slots:
     """The slots of the layout's tokens, in float32 on the CPU. Their origins count from its first token."""
-    kept, num_tokens = choose_tokens(study, settings), study.span.stop - study.span.start
-    slots, counts = kept_slots(study, kept), kept[..., :num_tokens].sum(dim=2).flatten().tolist()
-    # The recent tokens, which stand last in each head, and the sliding layers stay as they are.
-    sizes = {head: counts[head] for head in study.heads if counts[head]}
-    lossy = {head: size for head, size in sizes.items() if size < num_tokens}
-    most_refined = num_tokens if settings.portable else REFINE_BELOW * num_tokens
-    refined = study.groups(slots, {head: size for head, size in lossy.items() if size < most_refined})
-    solved = study.groups(slots, {head: size for head, size in lossy.items() if size >= most_refined})
+    slots, num_tokens = kept_slots(study, choose_tokens(study, settings)), study.span.stop - study.span.start
+    lossy = {head: size for head, size in fitted_sizes(study, slots).items() if size < num_tokens}
     fitter = _Fitter(study, settings, slots)
-
-    steps = [(group, True, False) for group in refined] + [(group, False, False) for group in solved]
-    if settings.fits_rounding:
-        exact = study.groups(slots, {head: size for head, size in sizes.items() if head not in lossy})
-        steps += [(group, True, True) for group in refined] + [(group, False, True) for group in solved + exact]
+    refined, solved = fitter.groups(lossy)
+    steps = [(group, True) for group in refined] + [(group, False) for group in solved]
     progress("Fitting the slots", 0, len(steps) + 1)
     fitter.cluster({head: size for head, size in lossy.items() if size < CLUSTER_BELOW * num_tokens})
-    for done, (group, is_refined, is_rounded) in enumerate(steps, 1):
+    for done, (group, is_refined) in enumerate(steps, 1):
         progress("Fitting the slots", done, len(steps) + 1)
-        (fitter.make_up_for_rounding if is_rounded else fitter.fit)(group, is_refined)
+        fitter.fit(group, is_refined)
     progress("Fitting the slots", len(steps) + 1, len(steps) + 1)
     if refined and study.effort.distil_steps:
         slots = distil(study, slots, refined, settings, progress)
     if not all(tensor.isfinite().all() for tensor in (slots.keys, slots.values, slots.bias)):
         raise ModelError(f"The model overflowed in {study.model.dtype} on the probes. Use bfloat16 or float32.")
+    return slots
+
+
+def fitted_sizes(study: Study, slots: Slots) -> dict[int, int]:
+    """How many slots of each head a fit may change. The recent tokens, which stand last, and sliding layers stay."""
+    counts = slots.where(slots.origins < study.span.stop - study.span.start).counts.tolist()
+    return {head: counts[head] for head in study.heads if counts[head]}
+
+
+def make_up_for_rounding(study: Study, slots: Slots, settings: Settings) -> Slots:
+    """Fit bias and values again, to keys that have been rounded. A portable pack has no bias to do that with."""
+    slots = replace(slots, values=slots.values.clone(), bias=slots.bias.clone())
+    if not settings.portable:
+        fitter = _Fitter(study, settings, slots)
+        for groups, is_refined in zip(fitter.groups(fitted_sizes(study, slots)), (True, False), strict=True):
+            for group in groups:
+                fitter.refit(group, is_refined)
     return slots
 
 
@@ -59,7 +69,14 @@ class _Fitter:
         self._study, self._settings, self._slots = study, settings, slots
         self._generator = torch.Generator().manual_seed(settings.seed)
         self._damping = DAMPING * min(max(settings.ratio / DAMP_MORE_ABOVE_RATIO, 1), study.effort.max_damping_factor)
-        self._rounded_keys: Tensor | None = None
+
+    def groups(self, sizes: dict[int, int]) -> tuple[list[HeadGroup], list[HeadGroup]]:
+        """The heads that are refined, and those that are only solved."""
+        study = self._study
+        most = (study.span.stop - study.span.start) * (1 if self._settings.portable else REFINE_BELOW)
+        refined = {head: size for head, size in sizes.items() if size < most}
+        solved = {head: size for head, size in sizes.items() if size >= most}
+        return study.groups(self._slots, refined), study.groups(self._slots, solved)
 
     def cluster(self, sizes: dict[int, int]) -> None:
         """A layer at a time, since each head's clusters are made from all its tokens."""
@@ -78,27 +95,25 @@ class _Fitter:
                 group.slots.write(self._slots, clusters)
 
     def fit(self, group: HeadGroup, is_refined: bool) -> None:
-        heads = self._solve(group, group.slots.read(self._slots, group.device))
-        group.slots.write(self._slots, self._refine(group, heads, moves_keys=True) if is_refined else heads)
+        references = self._study.references_of(group)
+        heads = self._solve(references, group.slots.read(self._slots, group.device))
+        group.slots.write(self._slots, self._refine(group, references, heads, moves_keys=True) if is_refined else heads)
 
-    def make_up_for_rounding(self, group: HeadGroup, is_refined: bool) -> None:
-        """Round the keys as the file will, and let bias and values make up for that."""
-        if self._rounded_keys is None:
-            bits = self._settings.bits
-            self._rounded_keys = decode_keys(encode_keys(self._slots, bits), self._slots.heads, bits)
-        keys = self._rounded_keys[group.slots.places].to(group.device)
-        heads = group.slots.read(self._slots, group.device)._replace(keys=keys)
-        # Least squares would undo a refinement.
-        heads = self._refine(group, heads, moves_keys=False) if is_refined else self._solve(group, heads)
+    def refit(self, group: HeadGroup, is_refined: bool) -> None:
+        """The keys stay. Least squares would undo a refinement."""
+        references, heads = self._study.references_of(group), group.slots.read(self._slots, group.device)
+        heads = (
+            self._refine(group, references, heads, moves_keys=False) if is_refined else self._solve(references, heads)
+        )
         group.slots.write(self._slots, heads)
 
-    def _solve(self, group: HeadGroup, heads: Heads) -> Heads:
-        return fit_heads(self._study.references_of(group), heads, self._study.softcap, self._damping)
+    def _solve(self, references: References, heads: Heads) -> Heads:
+        return fit_heads(references, heads, self._study.softcap, self._damping)
 
-    def _refine(self, group: HeadGroup, heads: Heads, *, moves_keys: bool) -> Heads:
+    def _refine(self, group: HeadGroup, references: References, heads: Heads, *, moves_keys: bool) -> Heads:
         study, num_steps = self._study, self._study.effort.refine_steps
         return refine_heads(
-            study.references_of(group),
+            references,
             None if study.checks is None else study.checks.of_heads(group.rows, group.device),
             heads,
             num_steps if moves_keys else num_steps // 2,

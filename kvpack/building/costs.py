@@ -44,7 +44,7 @@ class Pace:
         return cls(reading / count, decoding / _TRIAL_STEPS, model.num_parameters(exclude_embeddings=True) / per_token)
 
     def build_seconds(self, num_tokens: int, settings: Settings) -> float:
-        effort, attention = effort_for(settings.effort, num_tokens), num_tokens / self.crossover
+        effort, attention = effort_for(settings, num_tokens), num_tokens / self.crossover
         turn = _QUESTION_TOKENS + effort.answer_tokens
         quoted = effort.quoted_share * num_tokens * (1 + _QUESTION_TOKENS / (1.5 * effort.passage_tokens))
         probed = quoted + turn * (effort.num_answered + effort.num_sampled + effort.num_checks + effort.num_held_back)

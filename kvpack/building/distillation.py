@@ -33,10 +33,9 @@ def distil(study: Study, slots: Slots, groups: list[HeadGroup], settings: Settin
 
     if not answers.checks or (before := kl_of(slots)) < (1 - ENOUGH) * study.kl_without_document:
         return slots
-    # Keys that are rounded already stay where they are.
-    freedoms = {"moves_keys": not settings.fits_rounding, "has_bias": not settings.portable}
+    has_bias = not settings.portable
     descents = [
-        Descent(study.references_of(group), group.slots.read(slots, group.device), num_steps, **freedoms)
+        Descent(study.references_of(group), group.slots.read(slots, group.device), num_steps, has_bias=has_bias)
         for group in groups
     ]
     fixed = slots.to(device)

@@ -1,26 +1,47 @@
 """From a document that has been laid out to the contents of its pack."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 
-from kvpack.building.assembly import FittedPart, assemble, fit_part, stored_prefix
+from kvpack.building.assembly import FittedPart, assemble, fit_part, pending_part, stored_prefix
 from kvpack.building.layout import Layout
 from kvpack.building.settings import Recipe
 from kvpack.building.sizing import ratio_for_size, size_by_ratio, smallest_reaching
+from kvpack.building.splitting import Span
 from kvpack.building.study import study_part
 from kvpack.engines.transformers.identity import identify
+from kvpack.errors import PackError
 from kvpack.format.document import Document
 from kvpack.format.file import Contents
-from kvpack.format.header import SourceInfo
-from kvpack.format.tensors import PrefixTensors
+from kvpack.format.header import ModelIdentity, Settings, SourceInfo
+from kvpack.format.tensors import PrefixTensors, stored_integers
 from kvpack.format.writing import Spool
 from kvpack.progress import PARTS_STAGE, Progress, silent
 
 PARTS_PER_QUESTION = 3  # An expected question is put to the parts that match it best.
+
+
+class Earlier(NamedTuple):
+    """The parts of an earlier build with the same model and settings. Its text may have been another."""
+
+    prefix: PrefixTensors
+    parts: list[FittedPart]
+
+    @property
+    def pieces(self) -> list[tuple[str, Span]]:
+        return [(part.text, part.info.span) for part in self.parts if part.info.span]
+
+
+class Built(NamedTuple):
+    contents: Contents
+    num_kept: int
+    """How many parts were taken over from the earlier build."""
 
 
 def build_document(
@@ -30,35 +51,89 @@ def build_document(
     source: SourceInfo,
     recipe: Recipe,
     *,
+    earlier: Earlier | None = None,
+    on_part: Callable[[Callable[[], Contents]], None] | None = None,
     spool_folder: Path | None = None,
     progress: Progress = silent,
-) -> Contents:
+) -> Built:
+    """on_part is given a way to make the unfinished pack: before the first part is fitted, and after each."""
     settings, identity = recipe.settings, identify(model, layouts[0].prompt.tokenizer)
     if settings.max_size is not None:
         labels = [source, document.fields]
         size_at = size_by_ratio(layouts, identity, settings, keep_text=recipe.keep_text, labels=labels)
         settings = msgspec.structs.replace(settings, ratio=ratio_for_size(layouts, size_at, settings.max_size))
-    prefix, parts = build_parts(model, layouts, replace(recipe, settings=settings), spool_folder, progress)
+    spool = None if len(layouts) == 1 else Spool(spool_folder)
+    done = {} if earlier is None or spool is None else dict(_kept(earlier, layouts, settings, spool))
+    prefix, num_kept = earlier.prefix if earlier and done else None, len(done)
+    unfinished = partial(unfinished_pack, identity, document, layouts, source, settings, done)
+    if on_part is not None and spool is not None:
+        on_part(partial(unfinished, prefix))
+    for index, prefix, part in build_parts(model, layouts, replace(recipe, settings=settings), spool, progress, done):
+        done[index] = part
+        if on_part is not None and len(done) < len(layouts):
+            on_part(partial(unfinished, prefix))
+    parts = [done[index] for index in range(len(layouts))]
     if settings.min_fidelity is not None:
         mean = sum(part.ratio * part.info.tokens for part in parts) / sum(part.info.tokens for part in parts)
         settings = msgspec.structs.replace(settings, ratio=parts[0].ratio if len(parts) == 1 else float(f"{mean:.3g}"))
-    return assemble(identity, settings, document, source, prefix, parts)
+    assert prefix is not None
+    return Built(assemble(identity, settings, document, source, prefix, parts), num_kept)
+
+
+def unfinished_pack(
+    model: ModelIdentity,
+    document: Document,
+    layouts: list[Layout],
+    source: SourceInfo,
+    settings: Settings,
+    done: dict[int, FittedPart],
+    prefix: PrefixTensors | None = None,
+) -> Contents:
+    """The parts that are not done have only their text."""
+    parts = [done.get(index) or pending_part(layout, settings.ratio) for index, layout in enumerate(layouts)]
+    prefix = prefix or PrefixTensors(stored_integers(layouts[0].prefix_ids))
+    return assemble(model, settings, document, source, prefix, parts)
 
 
 def build_parts(
-    model: Any, layouts: list[Layout], recipe: Recipe, spool_folder: Path | None, progress: Progress
-) -> tuple[PrefixTensors, list[FittedPart]]:
-    """Several parts are reported as one stage, and wait on disk."""
+    model: Any,
+    layouts: list[Layout],
+    recipe: Recipe,
+    spool: Spool | None,
+    progress: Progress,
+    done: Container[int] = (),
+) -> Iterator[tuple[int, PrefixTensors, FittedPart]]:
+    """Each part that is not done, with its index. Several are reported as one stage, and wait in the spool."""
     if len(layouts) == 1:
-        prefix, part = _build_part(model, layouts[0], recipe, progress)
-        return prefix, [part]
-    parts, spool = [], Spool(spool_folder)
-    progress(PARTS_STAGE, 0, len(layouts))
-    for layout, questions in zip(layouts, _share_out(recipe.questions, layouts), strict=True):
-        prefix, part = _build_part(model, layout, replace(recipe, questions=questions), silent)
-        parts.append(replace(part, read=spool.add(part.read())))
-        progress(PARTS_STAGE, len(parts), len(layouts))
-    return prefix, parts
+        yield 0, *_build_part(model, layouts[0], recipe, progress)
+        return
+    shares = _share_out(recipe.questions, layouts)
+    left = [index for index in range(len(layouts)) if index not in done]
+    progress(PARTS_STAGE, 0, len(left))
+    for number, index in enumerate(left, 1):
+        prefix, part = _build_part(model, layouts[index], replace(recipe, questions=shares[index]), silent)
+        yield index, prefix, part if spool is None else replace(part, read=spool.add(part.read()))
+        progress(PARTS_STAGE, number, len(left))
+
+
+def _kept(
+    earlier: Earlier, layouts: list[Layout], settings: Settings, spool: Spool
+) -> Iterator[tuple[int, FittedPart]]:
+    """The earlier parts that a fit would only make again, by their new index."""
+    if earlier.prefix.token_ids.tolist() != layouts[0].prefix_ids:  # Some templates write today's date.
+        return
+    has_recent = bool(settings.keep_recent)
+    known = {
+        (part.text, has_recent and part is earlier.parts[-1]): part
+        for part in earlier.parts
+        if not part.info.is_pending
+    }
+    for index, layout in enumerate(layouts):
+        part = known.get((layout.text, layout.num_recent > 0))
+        if part is not None and (settings.min_fidelity is not None or part.ratio == settings.ratio):
+            with suppress(PackError):  # A part that is damaged is fitted again.
+                info = msgspec.structs.replace(part.info, span=layout.span)
+                yield index, replace(part, info=info, read=spool.add(part.read()))
 
 
 def _build_part(model: Any, layout: Layout, recipe: Recipe, progress: Progress) -> tuple[PrefixTensors, FittedPart]:

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass, replace
 
+from kvpack.format.header import Settings
+
 
 @dataclass(frozen=True)
 class Effort:
@@ -25,36 +27,40 @@ class Effort:
     distil_steps: int
     max_damping_factor: float = 1
     """The most that the default damping is multiplied by. With sparse probes, many slots would learn their noise."""
+    begins_answers: bool = False
+    """Whether a probe is given the first words of its answer. They are read in one pass, where writing takes many."""
 
 
 EFFORTS = {
     "fast": Effort(
-        passage_tokens=24,
+        passage_tokens=32,
         quoted_share=0.5,
         quotes_every_fact=False,
         num_answered=4,
         num_sampled=0,
-        answer_tokens=16,
-        num_checks=4,
-        num_held_back=8,
+        answer_tokens=6,
+        num_checks=0,
+        num_held_back=6,
         prior=0.2,
         references=1536,
-        refine_steps=6,
+        refine_steps=10,
         distil_steps=0,
+        begins_answers=True,
     ),
     "standard": Effort(
-        passage_tokens=24,
+        passage_tokens=48,
         quoted_share=1,
         quotes_every_fact=True,
-        num_answered=20,
+        num_answered=6,
         num_sampled=0,
-        answer_tokens=16,
-        num_checks=4,
-        num_held_back=10,
-        prior=0.03,
+        answer_tokens=6,
+        num_checks=0,
+        num_held_back=6,
+        prior=0.1,
         references=3072,
         refine_steps=30,
         distil_steps=0,
+        begins_answers=True,
     ),
     "best": Effort(
         passage_tokens=24,
@@ -75,19 +81,37 @@ EFFORTS = {
 # A long text compacts better, and each of its probes costs more.
 LONG_TOKENS = 2048
 _WHEN_LONG = {
-    "fast": replace(EFFORTS["fast"], quoted_share=1 / 6, answer_tokens=12, prior=0.3, max_damping_factor=4),
-    "standard": replace(
-        EFFORTS["standard"],
-        passage_tokens=48,
-        quoted_share=0.7,
-        num_answered=8,
-        prior=0.1,
-        refine_steps=14,
-        max_damping_factor=4,
-    ),
+    "fast": replace(EFFORTS["fast"], quoted_share=1 / 6, prior=0.3, max_damping_factor=4),
+    "standard": replace(EFFORTS["standard"], quoted_share=0.7, refine_steps=14, max_damping_factor=4),
     "best": EFFORTS["best"],
 }
 
+# The fewer the slots, the more each gains from more probes and steps.
+SMALL_RATIO, TINY_RATIO = 0.08, 0.04
+_STANDARD_WHEN_SMALL = replace(
+    EFFORTS["standard"],
+    passage_tokens=24,
+    num_answered=20,
+    answer_tokens=16,
+    begins_answers=False,
+    num_checks=4,
+    num_held_back=10,
+    prior=0.05,
+    refine_steps=60,
+)
+_WHEN_TINY = {
+    "standard": replace(
+        EFFORTS["best"], num_answered=24, num_sampled=40, num_checks=8, references=6144, refine_steps=120
+    ),
+    "best": replace(EFFORTS["best"], num_sampled=192, distil_steps=128),
+}
 
-def effort_for(name: str, num_tokens: int) -> Effort:
-    return (_WHEN_LONG if num_tokens > LONG_TOKENS else EFFORTS)[name]
+
+def effort_for(settings: Settings, num_tokens: int) -> Effort:
+    name, is_long = settings.effort, num_tokens > LONG_TOKENS
+    if settings.ratio < TINY_RATIO and name in _WHEN_TINY:
+        return _WHEN_TINY[name]
+    # A search for the smallest pack, and a portable one, need the same care as a small ratio.
+    if name == "standard" and (settings.ratio < SMALL_RATIO or settings.min_fidelity or settings.portable):
+        return replace(_STANDARD_WHEN_SMALL, passage_tokens=48) if is_long else _STANDARD_WHEN_SMALL
+    return (_WHEN_LONG if is_long else EFFORTS)[name]

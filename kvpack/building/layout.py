@@ -10,7 +10,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from kvpack.building.limits import DEFAULT_PART_TOKENS, FEWEST_PART_TOKENS, MAX_PART_TOKENS, SPARE_POSITIONS
-from kvpack.building.splitting import Span, split
+from kvpack.building.splitting import Piece, Span, split, split_around
 from kvpack.engines.transformers.architecture import Architecture, architecture_of
 from kvpack.engines.transformers.prompt import Prompt
 from kvpack.errors import DocumentError, ModelError, OptionError
@@ -38,10 +38,11 @@ class Layout:
     """The tokens at its end that stay exact."""
 
 
-def lay_out(config: PreTrainedConfig, tokenizer: Any, document: Document, settings: Settings) -> list[Layout]:
+def lay_out(
+    config: PreTrainedConfig, tokenizer: Any, document: Document, settings: Settings, earlier: Sequence[Piece] = ()
+) -> list[Layout]:
+    """earlier has the parts from before an edit. Where the document still has one of them, it stays a part."""
     architecture = architecture_of(config)
-    if settings.bits == 4 and architecture.head_size % 2:
-        raise ModelError(f"4 bits need an even head size, and this model's is {architecture.head_size}. Use 8.")
     prompt = Prompt(tokenizer, settings.system, settings.template_args)
     prefix_ids = prompt.prefix_ids()
     text = document.text
@@ -58,7 +59,7 @@ def lay_out(config: PreTrainedConfig, tokenizer: Any, document: Document, settin
     else:
         limit = part_limit(architecture, len(prefix_ids), settings.part_tokens)
         check_num_parts(len(ends) / limit)
-        layouts = _parts(split(document, prompt, ends, limit), prompt, prefix_ids, settings.keep_recent)
+        layouts = _parts(split_around(earlier, document, prompt, ends, limit), prompt, prefix_ids, settings.keep_recent)
     if (
         max(max(prefix_ids + each.token_ids, default=0) for each in layouts)
         >= config.get_text_config(decoder=True).vocab_size
@@ -94,7 +95,7 @@ def _rough_ends(prompt: Prompt, text: str, start: int) -> Sequence[int]:
     return ends
 
 
-def _parts(pieces: Iterable[tuple[str, Span]], prompt: Prompt, prefix_ids: list[int], keep_recent: int) -> list[Layout]:
+def _parts(pieces: Iterable[Piece], prompt: Prompt, prefix_ids: list[int], keep_recent: int) -> list[Layout]:
     layouts: list[Layout] = []
     shared: dict[int, int] = {}  # Each id is one object, which takes the list from 40 bytes a token to 8.
     for text, span in pieces:

@@ -39,6 +39,10 @@ _CHINESE_FORMS = (
     "{}有多少？",
     "哪个{}？",
 )
+# How chat models like to open an answer, before they repeat the question's words.
+_OPENINGS = ("Based on the information provided, ", "According to the document, ", "")
+_CHINESE_OPENINGS = ("根据文章，", "")
+_BEGUN_WORDS, _ASKED_WORDS = 4, 14
 _OVERVIEWS = ("Summarize this document.", "What is this document about?")
 _CHINESE_OVERVIEWS = ("请总结这篇文章。", "这篇文章讲的是什么？")
 
@@ -74,14 +78,16 @@ def make_probes(
     """end closes an answer, and room is the most tokens that a probe may have."""
     rng = random.Random(settings.seed)
     passages, unseen = _hold_back(text, prompt, settings, effort, rng)
-    held_back = _distinct([prompt.question(question) for question in unseen])
+    held_back = _distinct([prompt.question(question) + prompt.text(begun) for question, begun in unseen.items()])
 
     def ask(words: list[str]) -> list[int]:
         return prompt.question(_question(words, prompt, rng))
 
     def ask_across(count: int) -> list[list[int]]:
         # In a very short document, two draws can give the same question.
-        return [turn for turn in _distinct([*map(ask, _spread(passages, count, rng))]) if turn not in held_back]
+        pairs = (_exchange(words, prompt, effort, rng) for words in _spread(passages, count, rng))
+        turns = _distinct([prompt.question(question) + prompt.text(begun) for question, begun in pairs])
+        return [turn for turn in turns if turn not in held_back]
 
     overviews = [*map(prompt.question, _CHINESE_OVERVIEWS if _is_chinese(text) else _OVERVIEWS)]
     asked = [(ask(words), words) for words in _to_quote(passages, effort)]
@@ -96,8 +102,8 @@ def make_probes(
 
 def held_back_questions(text: str, prompt: Prompt, settings: Settings) -> list[str]:
     """The questions that make_probes holds back, as text."""
-    effort = effort_for(settings.effort, len(prompt.document(text)[0]))
-    return _hold_back(text, prompt, settings, effort, random.Random(settings.seed))[1]
+    effort = effort_for(settings, len(prompt.document(text)[0]))
+    return list(_hold_back(text, prompt, settings, effort, random.Random(settings.seed))[1])
 
 
 def split_passages(text: str, prompt: Prompt, shortest: int) -> list[list[str]]:
@@ -126,18 +132,28 @@ def _expect(question: str, prompt: Prompt, room: int) -> list[int]:
 
 def _hold_back(
     text: str, prompt: Prompt, settings: Settings, effort: Effort, rng: random.Random
-) -> tuple[list[list[str]], list[str]]:
-    """The text's passages, and the questions on them that the fit never sees."""
+) -> tuple[list[list[str]], dict[str, str]]:
+    """The text's passages, and the questions on them that the fit never sees, each with the start of its answer."""
     passages = split_passages(text, prompt, effort.passage_tokens)
     # min_fidelity gets more questions, or its search for a ratio would follow the noise of a few.
     count = effort.num_held_back * (1 if settings.min_fidelity is None else 3)
-    questions = (_question(words, prompt, rng) for words in _spread(passages, count, rng))
-    return passages, list(dict.fromkeys(questions))
+    return passages, dict(_exchange(words, prompt, effort, rng) for words in _spread(passages, count, rng))
+
+
+def _exchange(words: list[str], prompt: Prompt, effort: Effort, rng: random.Random) -> tuple[str, str]:
+    """A question on the passage, and as much of its answer as the model is given."""
+    if not effort.begins_answers:
+        return _question(words, prompt, rng), ""
+    start = rng.randint(0, max(0, len(words) - _ASKED_WORDS))
+    asked = words[start : start + _ASKED_WORDS]
+    begun = "".join(asked[: min(_BEGUN_WORDS, len(asked) // 2)]).strip()
+    opening = rng.choice(_CHINESE_OPENINGS if _is_chinese("".join(asked)) else _OPENINGS)
+    return _question(asked, prompt, rng), (opening + begun).rstrip()
 
 
 def _question(words: list[str], prompt: Prompt, rng: random.Random) -> str:
     """A stretch of the passage with a gap in it, a few words lost and perhaps reordered, as in a real question."""
-    length = min(len(words), rng.randint(6, 14))
+    length = min(len(words), rng.randint(6, _ASKED_WORDS))
     start = rng.randint(0, len(words) - length)
     chosen = words[start : start + length]
     if length > 4:

@@ -61,7 +61,11 @@ def make_settings(**options: Unpack[BuildOptions]) -> Settings:
         raise TypeError(f"A build got an unexpected keyword argument {min(others)!r}")
     chosen = given(**options)
     ratio, max_size, min_fidelity = (chosen.get(name) for name in ("ratio", "max_size", "min_fidelity"))
-    effort, bits, seed = chosen.get("effort", "standard"), chosen.get("bits", 16), chosen.get("seed", 0)
+    effort, bits, seed = (
+        chosen.get("effort", "standard"),
+        chosen.get("bits", default_bits(ratio)),
+        chosen.get("seed", 0),
+    )
     keep_recent, part_tokens = chosen.get("keep_recent", 0), chosen.get("part_tokens")
     questions, system, template_args = (chosen.get(name) for name in ("questions", "system", "template_args"))
     has_goal = max_size is not None or min_fidelity is not None
@@ -78,8 +82,8 @@ def make_settings(**options: Unpack[BuildOptions]) -> Settings:
         raise OptionError(f"max_size is a number of bytes, above 0; got {max_size!r}.")
     if min_fidelity is not None and not (_is_number(min_fidelity) and 0 < min_fidelity < 1):
         raise OptionError(f"min_fidelity is above 0 and below 1; got {min_fidelity!r}. For 98%, use 0.98.")
-    if not isinstance(bits, int) or bits not in (4, 8, 16, 32):
-        raise OptionError(f"bits must be 4, 8, 16 or 32; got {bits!r}.")
+    if not isinstance(bits, int) or bits not in (2, 3, 4, 8, 16, 32):
+        raise OptionError(f"bits must be 2, 3, 4, 8, 16 or 32; got {bits!r}.")
     if not isinstance(effort, str) or effort not in EFFORTS:
         raise OptionError(f"effort must be fast, standard or best; got {effort!r}.")
     check_count(keep_recent, "keep_recent", "tokens", 0)
@@ -94,7 +98,7 @@ def make_settings(**options: Unpack[BuildOptions]) -> Settings:
         raise OptionError(f"{min(reserved)} is not a variable of the chat template. Leave it out.")
     return Settings(
         ratio=float(ratio),
-        bits=cast(Literal[4, 8, 16, 32], bits),
+        bits=cast(Literal[2, 3, 4, 8, 16, 32], bits),
         seed=seed,
         system=system,
         template_args=as_json(template_args, "template_args"),
@@ -106,6 +110,11 @@ def make_settings(**options: Unpack[BuildOptions]) -> Settings:
         max_size=None if max_size is None else int(max_size),
         min_fidelity=None if min_fidelity is None else float(min_fidelity),
     )
+
+
+def default_bits(ratio: object) -> int:
+    """Users choose ratio 1 in order to lose nothing."""
+    return 16 if ratio == 1 else 8
 
 
 def check_questions(questions: Sequence[str | Question] | None) -> list[Question] | None:

@@ -10,6 +10,7 @@ import msgspec
 from kvpack.building.assembly import FittedPart
 from kvpack.building.layout import Layout
 from kvpack.errors import OptionError
+from kvpack.format.coded import coded_bytes
 from kvpack.format.header import ModelIdentity, Settings
 from kvpack.format.tensors import stored_integers
 from kvpack.matching.budget import ratio_of, slots_per_head
@@ -25,20 +26,25 @@ def size_by_ratio(
 ) -> Callable[[float], int]:
     """A close upper bound on the file's bytes at each ratio. labels is all else that the header will hold."""
     num_heads, num_prefix = len(model.windows) * model.heads, len(layouts[0].prefix_ids)
-    pooled, is_quantised = model.windows.count(None) * model.heads, settings.bits < 16
+    pooled, size = model.windows.count(None) * model.heads, model.head_size
 
     # The header is JSON inside a JSON string.
     header = msgspec.json.encode([model, msgspec.structs.replace(settings, max_size=None), labels]).decode()
     fixed = _PACK_BYTES + len(msgspec.json.encode(header))
-    fixed += model.cache_bytes(num_prefix, 0) * (2 if settings.bits == 32 else 1) + 4 * num_prefix
+    fixed += 4 * num_prefix
+    if model.can_switch_rotation:
+        fixed += model.cache_bytes(num_prefix, 0) * (2 if settings.bits == 32 else 1)
     parts = []
     for layout in layouts:
         count = len(layout.token_ids)
-        slot = 2 * model.head_size * settings.bits // 8 + 4 + stored_integers([count - 1]).nbytes
+        slot = 2 * size * settings.bits // 8 + 4 + stored_integers([count - 1]).nbytes
         fixed += _PART_BYTES + 4 * (num_heads + 1) + model.state_bytes
-        if is_quantised:  # The scales of values and keys.
+        if settings.is_coded:
+            fixed += coded_bytes(0, num_heads, size, settings.bits)
+            slot = coded_bytes(1, 0, size, settings.bits) - coded_bytes(0, 0, size, settings.bits)
+        elif settings.bits == 8:  # The scales of values and keys.
             slot += 2
-            fixed += 8 * num_heads * model.head_size
+            fixed += 4 * num_heads * size
         fixed += slot * (model.full_slots(count) - pooled * count)  # Sliding layers do not shrink with the ratio.
         if keep_text:
             fixed += len(layout.text.encode())

@@ -13,6 +13,7 @@ from kvpack.format.document import Document, Outline
 # Parts aim at this share of their room, which leaves a choice of breaks on either side.
 FILL = 0.85
 MOST_OVERLAP_TOKENS = 64
+_SMALLEST_SHARE = 1 / 8  # New text of less than this share of a part is cut together with its neighbour.
 
 # What a cut costs at each kind of break. Missing the balanced length by a tenth costs 0.1.
 _HEADING_COST = 0.02  # A cut costs this much more for each level that its heading lies deeper.
@@ -27,31 +28,32 @@ _WORD_COST = _BREAKS[-1][0]
 _SPACE = re.compile(r"\s*")
 
 Span = tuple[int, int]
+Piece = tuple[str, Span]
+"""A part's text, and the span of the document that it ends with."""
 
 
 def split(
-    document: Document, prompt: Prompt, ends: Sequence[int], limit: int, after: Span = (0, 0)
-) -> Iterator[tuple[str, Span]]:
-    """Each part's text, of at most `limit` tokens, and the span of the document that it ends with.
+    document: Document, prompt: Prompt, ends: Sequence[int], limit: int, after: Span = (0, 0), until: int | None = None
+) -> Iterator[Piece]:
+    """The parts, of at most `limit` tokens each.
 
     ends says where each token of the whole text ends. A part opens with the title and the headings above it. Unless it
     starts at a heading it then repeats the end of the part before, so that a fact across the cut is whole in one part.
     One that starts among a table's rows repeats their header instead.
-    after is the span of the last part that there is already.
+    after is the span of the last part that there is already, and until is where the new ones end.
     """
     text, (earlier, done) = document.text, after
     outline, tables = Outline(document.headings), Tables(text)
-    while done < len(text):
+    until = len(text) if until is None else until
+    while done < until:
         start = done if done == 0 or outline.starts_at(done) else _overlap(text, ends, earlier, done, limit)
         if tables.is_clean_cut(done) and (tables.at(start) or tables.at(done)):
             start = done
-        context = _context(document, outline, done, prompt, limit // 6)
-        if (header := tables.header_for(start)) and len(header) < 20 * limit and len(prompt.text(header)) <= limit // 2:
-            context += header
+        context = _opening(document, outline, tables, prompt, limit, start, done)
         room = limit - len(prompt.text(context + text[start:done]))
         # The pieces can take a few more tokens on their own than in the whole.
         while True:
-            end = _cut(document, tables, ends, done, max(room, 1))
+            end = _cut(document, tables, ends, done, until, max(room, 1))
             excess = len(prompt.document(context + text[start:end])[0]) - limit
             if excess <= 0 or (room <= 1 and not context and start == done):
                 break
@@ -63,11 +65,58 @@ def split(
         earlier, done = done, end
 
 
-def _cut(document: Document, tables: Tables, ends: Sequence[int], start: int, room: int) -> int:
+def split_around(
+    earlier: Sequence[Piece], document: Document, prompt: Prompt, ends: Sequence[int], limit: int
+) -> Iterator[Piece]:
+    """As split does, but the earlier parts that the document still has stay, so that an edit moves only nearby cuts."""
+
+    def is_too_little(start: int, end: int) -> bool:
+        return start < end and bisect_right(ends, end) - bisect_right(ends, start) < _SMALLEST_SHARE * limit
+
+    kept: list[tuple[int, Piece]] = []
+    for own, piece in sorted(_found(earlier, document, prompt, limit), key=lambda found: found[1][1][1]):
+        done = kept[-1][1][1][1] if kept else 0
+        if own >= done and not is_too_little(done, own):
+            kept.append((own, piece))
+    if kept and is_too_little(kept[-1][1][1][1], len(document.text)):
+        kept.pop()
+    last = (0, 0)
+    for own, piece in kept:
+        if last[1] < own:
+            yield from split(document, prompt, ends, limit, last, own)
+        yield piece
+        last = piece[1]
+    yield from split(document, prompt, ends, limit, last)
+
+
+def _found(earlier: Sequence[Piece], document: Document, prompt: Prompt, limit: int) -> Iterator[tuple[int, Piece]]:
+    """Each part that would read the same in this document, with the place where its overlap ends."""
+    text, outline, tables = document.text, Outline(document.headings), Tables(document.text)
+    old_done = done = 0
+    for own, (old_start, old_end) in earlier:
+        opening, body, overlap = own[: old_start - old_end], own[old_start - old_end :], old_done - old_start
+        start, old_done = text.find(body, max(done - overlap, 0)), old_end
+        start = text.find(body) if start < 0 else start  # It may have moved up.
+        if start >= 0 and opening == _opening(document, outline, tables, prompt, limit, start, start + overlap):
+            done = start + len(body)
+            yield start + overlap, (own, (start, done))
+
+
+def _opening(
+    document: Document, outline: Outline, tables: Tables, prompt: Prompt, limit: int, start: int, cut: int
+) -> str:
+    """What stands before a part's own text, which begins at `start` and repeats the part before up to `cut`."""
+    context, header = _context(document, outline, cut, prompt, limit // 6), tables.header_for(start)
+    return (
+        context + header if header and len(header) < 20 * limit and len(prompt.text(header)) <= limit // 2 else context
+    )
+
+
+def _cut(document: Document, tables: Tables, ends: Sequence[int], start: int, until: int, room: int) -> int:
     """Where the part that starts here should end. White space goes with the part before it."""
     text, first = document.text, bisect_right(ends, start)
-    if (left := len(ends) - first) <= room:
-        return len(text)
+    if (left := bisect_right(ends, until) - first) <= room:
+        return until
     target = min(room, left / max(2, round(left / (FILL * room))))
     low, high = ends[first + int(0.5 * target)], ends[first + room - 1]
     costs = {ends[first + max(int(target) - 1, 0)]: _ANYWHERE_COST} | _breaks(text, low, high)
@@ -79,7 +128,7 @@ def _cut(document: Document, tables: Tables, ends: Sequence[int], start: int, ro
         for place in costs.keys() & range(heading.start + 1, heading.start + len(heading.text) + heading.level + 4):
             costs[place] += _ANYWHERE_COST
     cut = min(costs, key=lambda place: costs[place] + abs(bisect_right(ends, place) - first - target) / target)
-    return _past_space(text, max(cut, _past_space(text, start) + 1))
+    return min(until, _past_space(text, max(cut, _past_space(text, start) + 1)))
 
 
 def _overlap(text: str, ends: Sequence[int], earlier: int, cut: int, limit: int) -> int:

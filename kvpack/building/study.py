@@ -1,9 +1,10 @@
-"""Read a part once, and learn from probes how the model uses it. One study serves any number of ratios."""
+"""Read a part once, and learn from probes how the model uses it. One study serves many ratios."""
 
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import groupby
 from typing import NamedTuple
 
 import torch
@@ -56,6 +57,8 @@ class Study:
     """The positions to compact: the document, less its recent tokens."""
     scores: Tensor
     """[layers that can shrink, H, T]. Empty if the study was made for a ratio that keeps every token."""
+    output_scales: Tensor
+    """How much a unit of output counts, for each head that can shrink."""
     references: References | None
     checks: References | None
     """The queries of the probes that only judge the fit. A very short text may have none."""
@@ -124,18 +127,20 @@ def study_part(
     The layout's tokens are read behind the prefix, unless they are given as the first of `full`, behind earlier slots.
     """
     tokenizer = layout.prompt.tokenizer
-    architecture, effort = architecture_of(model.config), effort or effort_for(settings.effort, len(layout.token_ids))
+    architecture, effort = architecture_of(model.config), effort or effort_for(settings, len(layout.token_ids))
     identity = identify(model, tokenizer)
     num_prefix, num_tokens = len(layout.prefix_ids) if full is None else 0, len(layout.token_ids)
     _check_memory(model, architecture, num_prefix + num_tokens)
     if effort.distil_steps and any(weight.is_inference() for weight in model.parameters()):
-        raise ModelError("The best effort needs gradients. Load the model outside torch.inference_mode.")
+        if settings.effort == "best":
+            raise ModelError("The best effort needs gradients. Load the model outside torch.inference_mode.")
+        effort = replace(effort, distil_steps=0)
     end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
     probes = make_probes(
         layout.text, layout.prompt, questions, end=end, room=SPARE_POSITIONS, settings=settings, effort=effort
     )
     keeps_all = slots_per_head(settings.ratio, num_tokens) == num_tokens and settings.min_fidelity is None
-    is_lossless = keeps_all and not settings.fits_rounding
+    is_lossless = keeps_all and not settings.is_coded
     if is_lossless:
         probes = Probes(held_back=probes.held_back)
     span = slice(num_prefix, num_prefix + max(1, num_tokens - layout.num_recent))
@@ -159,13 +164,28 @@ def study_part(
         answers = answer(model, context, probes, effort, stop, generator, progress)
         no_document = full.earlier or prefill(model, layout.prefix_ids).context()
         kl_without_document = mean_kl(model, no_document, answers.held_back)
-        layers, scores, references, checks = list(recorders.values()), torch.empty(0), None, None
+        layers, references, checks = list(recorders.values()), None, None
+        scores = scales = torch.empty(0)
         if not is_lossless:
-            scores = torch.stack([layer.scores(architecture.num_query_heads, effort.prior).cpu() for layer in layers])
+            for layer in layers:
+                layer.take_note()
+            scored = [layer.scores(architecture.num_query_heads, effort.prior) for layer in layers]
+            scores, scales = torch.stack([each[0] for each in scored]), torch.cat([each[1] for each in scored])
             references = stack_layers([layer.fitted for layer in layers])
             checks = None if layers[0].checks.is_empty else stack_layers([layer.checks for layer in layers])
-    learnt = scores, references, checks, layers[0].softcap, answers
+    learnt = scores, scales, references, checks, layers[0].softcap, answers
     return Study(model, identity, layout, effort, full, prefill_seconds, span, *learnt, kl_without_document)
+
+
+def study_for_each(
+    model: PreTrainedModel, layout: Layout, all_settings: Sequence[Settings], progress: Progress = silent
+) -> Iterator[tuple[Settings, Study, float]]:
+    """Each of the settings with its study, and that one's seconds. Neighbours that take the same effort share one."""
+    for _, group in groupby(all_settings, lambda settings: effort_for(settings, len(layout.token_ids))):
+        alike, start = list(group), time.perf_counter()
+        study = study_part(model, layout, min(alike, key=lambda each: (each.ratio, each.bits)), progress=progress)
+        seconds = time.perf_counter() - start
+        yield from ((settings, study, seconds) for settings in alike)
 
 
 def working_bytes(architecture: Architecture, num_tokens: int, itemsize: int) -> tuple[int, int]:

@@ -33,7 +33,7 @@ def print_stream(stream: "kvpack.AnswerStream") -> "kvpack.Answer":
 def source_lines(answer: "kvpack.Answer", num_parts: int, quote: bool) -> list[str]:
     """None for one plain pack, where the source goes without saying."""
     read = answer.sources
-    if not read or (num_parts == 1 and not read[0].passages):
+    if not read or (num_parts == 1 and not read[0].passages and not read[0].is_pending):
         return []
     lines = [f"Sources (read {len(read):,} of {summary.count_of(num_parts, 'part')}):"]
     for source in read[:_SOURCES_SHOWN]:

@@ -61,6 +61,10 @@ def build(
     reset: Annotated[
         bool, Option("--reset", help="Take the default settings and patterns, not those that the folder has.")
     ] = False,
+    early: Annotated[
+        bool,
+        Option("--early/--no-early", help="Save new packs with their text first, so that they can be asked at once."),
+    ] = True,
     prune: Annotated[bool, Option("--prune", help="Remove the packs whose source is gone.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Only show the tokens, disk and time it would take.")] = False,
     ray: Annotated[
@@ -103,6 +107,7 @@ def build(
         encoding=encoding,
         keep_text=keep_text,
         reset=reset,
+        early=early,
         confirm=partial(_confirm, is_asked=not (force or dry_run or document == "-")),
         force=force,
         ratio=None if ratio is None else options.parse_ratio(ratio),

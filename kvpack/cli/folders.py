@@ -87,6 +87,7 @@ def _ignored_lines(results: "list[kvpack.FileResult]") -> list[str]:
 
 def _sizes(result: "kvpack.FileResult") -> str:
     parts = f" in {result.parts:,} parts" if result.parts > 1 else ""
+    parts += f" ({result.kept_parts:,} kept from before)" if result.kept_parts else ""
     return f"{summary.count_of(result.tokens, 'token')}{parts}, {summary.size_of(result.bytes)}"
 
 

@@ -76,7 +76,7 @@ def _print_list(headers: "dict[Path, kvpack.Header]") -> None:
             f"{header.num_tokens:,}",
             summary.percent(header.settings.ratio),
             summary.size_of(path.stat().st_size),
-            summary.fidelity_text(header.fidelity),
+            "unfinished" if header.num_pending else summary.fidelity_text(header.fidelity),
             printable(header.model.name.rpartition("/")[2]),
         )
     print_table(table, folds_in_pipes=False)

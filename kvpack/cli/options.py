@@ -43,7 +43,7 @@ TemplateArgs = Annotated[
     Option(metavar="NAME=VALUE", help="A variable for the chat template, such as enable_thinking=true. Repeatable."),
 ]
 Bits = Annotated[
-    int | None, Option(metavar="N", help="Bits a number: 4, 8, 16 (the default) or 32. Fewer save disk, not memory.")
+    int | None, Option(metavar="N", help="Bits a number: 2, 3, 4, 8 (the default), 16 or 32. Under 8 saves only disk.")
 ]
 Effort = Annotated[
     str | None, Option(metavar="NAME", help="fast, standard (the default) or best. More takes longer and loses less.")

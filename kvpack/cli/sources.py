@@ -67,6 +67,8 @@ def describe(source: "kvpack.Source") -> str:
         words.append(f"part {source.part + 1} of {source.num_parts}")
     if pages := source.pages:
         words.append(f"page {pages[0]}" if len(pages) == 1 else f"pages {pages[0]}-{pages[-1]}")
+    if source.is_pending:
+        words.append("not built yet, so read from its text")
     best = source.passages[0] if source.passages else None
     place = [f"page {best.page}"] if best and len(pages) > 1 else []
     if best and best.heading:

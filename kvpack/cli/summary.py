@@ -41,6 +41,7 @@ def as_json(path: Path, header: Header) -> dict[str, Any]:
                 "tokens": part.tokens,
                 "slots": part.slots,
                 "span": part.span,
+                "is_pending": part.is_pending,
                 **msgspec.to_builtins(part.estimate),
             }
             for part in header.parts
@@ -76,6 +77,10 @@ def main_rows(path: Path, header: Header) -> dict[str, str]:
         f"({size_of(header.full_cache_bytes)})",
         "Fidelity": _explain_fidelity(header.fidelity),
     }
+    if header.num_pending:
+        rows["Unfinished"] = f"{unfinished(header)}. Build it again, unless that still runs."
+    if header.num_pending == len(header.parts):
+        del rows["Fidelity"]
     if talk := header.conversation:
         exchanges, names = (
             count_of(len(talk.ends), "exchange"),
@@ -87,13 +92,19 @@ def main_rows(path: Path, header: Header) -> dict[str, str]:
     return rows
 
 
+def unfinished(header: Header) -> str:
+    return f"{header.num_pending:,} of {count_of(len(header.parts), 'part')} can be read only from the text"
+
+
 def print_result(result: "kvpack.BuildResult", headline: str, is_json: bool) -> None:
     header = result.pack.header
     if is_json:
-        print_json({**as_json(result.path, header), "seconds": result.seconds, "replaced": result.replaced})
+        more = {"seconds": result.seconds, "replaced": result.replaced, "kept_parts": result.kept_parts}
+        print_json(as_json(result.path, header) | more)
     else:
         out.print(printable(headline), style="bold", soft_wrap=True)
-        print_rows({**main_rows(result.path, header), "Time": f"{result.seconds:.1f} s"})
+        kept = f", with {count_of(result.kept_parts, 'part')} kept from before" if result.kept_parts else ""
+        print_rows({**main_rows(result.path, header), "Time": f"{result.seconds:.1f} s{kept}"})
         question = '"What is this document about?"' + (" --all" if len(header.parts) > 1 else "")
         out.print(printable(f"Try: kvpack ask {shlex.quote(str(result.path))} {question}"), soft_wrap=True)
     warn(result.notes)

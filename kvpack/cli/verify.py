@@ -56,6 +56,8 @@ def verify(
         folder_problems = (problem for folder, problem in unreadable.items() if Path(folder) == path)
         problem = next(folder_problems, None) or _problem_of(path, loaded)
         record: dict[str, Any] = {"path": str(path), "ok": problem is None, "error": problem}
+        if problem is None and (header := kvpack.read_header(path)).num_pending:
+            record["unfinished"] = summary.unfinished(header)
         if checks_sources and problem is None:
             record["source"] = state = states[path]
             if state in _OUT_OF_DATE:
@@ -75,6 +77,8 @@ def _print_record(record: dict[str, Any]) -> None:
     path, problem = record["path"], record["error"]
     if problem is not None:
         line = f"FAILED  {problem if path in problem else f'{path}: {problem}'}"
+    elif "unfinished" in record:
+        line = f"ok      {path} (unfinished: {record['unfinished']})"
     elif record.get("source") == "unknown":
         line = f"ok      {path} (its source is unknown, or cannot be read)"
     else:

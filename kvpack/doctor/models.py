@@ -19,7 +19,7 @@ class ModelReport:
     weight_bytes: int = 0
     """At 16 bits, or as quantised."""
     pack_bytes: int = 0
-    """For a part of 1,000 tokens at ratio 0.2 and 16 bits, without the template's prefix."""
+    """For a part of 1,000 tokens at ratio 0.2 and 8 bits."""
     reason: str | None = None
     """Why it is refused."""
 
@@ -58,7 +58,7 @@ def check_model(name: str, *, revision: str | None = None, quantize: Quantize = 
     except ModelError as error:
         return ModelReport(name, "refused", reason=str(error))
     slots = sum(USUAL_RATIO * _TOKENS if window is None else min(_TOKENS, window - 1) for window in own.windows)
-    pack_bytes = round(own.num_heads * slots * (4 * own.head_size + 6)) + 4 * state
+    pack_bytes = round(own.num_heads * slots * (2 * own.head_size + 8)) + 4 * state
     is_tested = own.family in TESTED_FAMILIES | CHECKED_FAMILIES
     is_tried = any(each.name == name for each in TRIED)
     sizes = empty.num_parameters(), weight_bytes(empty, torch.bfloat16, bits), pack_bytes

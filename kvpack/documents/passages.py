@@ -44,6 +44,8 @@ class Source:
     """How well it matches, where there was a search. Scores of different searches do not compare."""
     passages: tuple[Passage, ...] = ()
     """The passages that match best, the best first."""
+    is_pending: bool = False
+    """Whether a build has yet to fit it. Until then it is read from its text, which is slower."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,15 @@ def source_of_part(header: Header, index: int, path: Path | None) -> Source:
     pages, span = header.source.pages, header.parts[index].span
     first, last = (1, len(pages)) if span is None else (page_at(pages, span[0]), page_at(pages, span[1] - 1))
     covered = tuple(range(first or 1, (last or 0) + 1))
-    return Source(header.source.name, index, len(header.parts), covered, header.fields, path)
+    return Source(
+        header.source.name,
+        index,
+        len(header.parts),
+        covered,
+        header.fields,
+        path,
+        is_pending=header.parts[index].is_pending,
+    )
 
 
 def passages_of(

@@ -9,7 +9,7 @@ from kvpack.building.assembly import assemble_one
 from kvpack.building.layout import Layout, lay_out
 from kvpack.building.probe_texts import held_back_questions
 from kvpack.building.settings import as_document, check_questions, make_sweep_settings
-from kvpack.building.study import study_part
+from kvpack.building.study import study_for_each
 from kvpack.documents.questions import Question
 from kvpack.engines.transformers.architecture import unwrap
 from kvpack.engines.transformers.context import Context
@@ -19,7 +19,7 @@ from kvpack.engines.transformers.prompt import Prompt
 from kvpack.errors import DocumentError
 from kvpack.evaluation.comparison import Contender, Kind, Score, compare
 from kvpack.format.document import Document
-from kvpack.format.header import Settings, require_document
+from kvpack.format.header import Settings, require_document, require_finished
 from kvpack.format.identity import check_identity
 from kvpack.matching.budget import slots_per_head
 from kvpack.packs.pack import Pack
@@ -52,6 +52,7 @@ def evaluate(
     Of several parts, each is measured against its own full cache, on the questions that a search sends to it.
     """
     require_document(pack.header, pack.parts[0].pack.path or "This pack")
+    require_finished(pack.header, pack.parts[0].pack.path or "This pack")
     asked = check_questions(questions)
     prompt = Prompt(tokenizer, pack.header.settings.system, pack.header.settings.template_args)
     shares = _share_out(pack, asked, prompt)
@@ -82,16 +83,14 @@ def sweep(
     progress: Progress = silent,
     **settings: Any,
 ) -> Evaluation:
-    """Measure the packs that build would make at these ratios, from one prefill and one round of probes."""
+    """Measure the packs that build would make at these ratios, with one study for those that take the same effort."""
     asked = check_questions(questions)
     document = as_document(text)
     all_settings = make_sweep_settings(ratios, **settings)
-    model, start = unwrap(model), time.perf_counter()
+    model = unwrap(model)
     layout = only_part(model.config, tokenizer, document, all_settings[-1])
-    study = study_part(model, layout, all_settings[-1], progress=progress)
-    study_seconds = time.perf_counter() - start
     packs = []
-    for index, one in enumerate(all_settings):
+    for index, (one, study, study_seconds) in enumerate(study_for_each(model, layout, all_settings, progress)):
         progress("Fitting the packs", index, len(all_settings))
         start = time.perf_counter()
         pack = Pack(assemble_one(study, one))

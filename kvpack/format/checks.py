@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
+import numpy as np
 
 from kvpack.format.header import Header, PartInfo
-from kvpack.format.tensors import PartTensors, PrefixTensors
+from kvpack.format.slots import SlotArrays
+from kvpack.format.tensors import Array, PartTensors, PrefixTensors
 
 _FLOAT, _INTEGER = ("F32", "F16", "BF16"), ("U8", "U16", "U32")
 
@@ -23,25 +23,33 @@ class Form(NamedTuple):
 def prefix_forms(header: Header) -> dict[str, Form]:
     model, tokens = header.model, header.prefix.tokens
     states = Form(_FLOAT, (len(model.windows), model.heads, tokens, model.head_size))
-    return {"keys": states, "values": states, "token_ids": Form(_INTEGER, (tokens,))}
+    forms = {"token_ids": Form(_INTEGER, (tokens,))}
+    return forms | {"keys": states, "values": states} if header.prefix.has_states else forms
 
 
 def part_forms(header: Header, part: PartInfo) -> dict[str, Form]:
-    model, slots, bits = header.model, (part.slots,), header.settings.bits
-    num_heads = len(model.windows) * model.heads
-    # An odd head size has no form at 4 bits.
-    width = model.head_size if bits > 4 else -1 if model.head_size % 2 else model.head_size // 2
-    states = Form(_FLOAT if bits >= 16 else ("U8",), (part.slots, width))
-    forms = {"keys": states, "values": states, "bias": Form(("F32",), slots), "origins": Form(_INTEGER, slots)}
-    forms["offsets"] = Form(_INTEGER, (num_heads + 1,))
-    if bits < 16:
-        ranges = Form(("F32",), (num_heads, model.head_size))
-        forms |= {"key_lows": ranges, "key_steps": ranges, "value_steps": Form(("BF16",), slots)}
-    if model.state_size:
-        forms["state"] = Form(("F32",), (model.state_size,))
+    forms = {} if part.is_pending else _slot_forms(header, part)
     if header.source.has_text:
         by_token = Form(_INTEGER, (part.tokens,))
         forms |= {"text": Form(("U8",), None), "token_ids": by_token, "token_lengths": by_token}
+    return forms
+
+
+def _slot_forms(header: Header, part: PartInfo) -> dict[str, Form]:
+    model, slots, bits = header.model, (part.slots,), header.settings.bits
+    num_heads = len(model.windows) * model.heads
+    forms = {"offsets": Form(_INTEGER, (num_heads + 1,))}
+    if model.state_size:
+        forms["state"] = Form(("F32",), (model.state_size,))
+    if part.storage == "coded":
+        return forms | {"stream": Form(("U8",), None)}
+    # An odd head size has no form at 4 bits.
+    width = model.head_size if bits > 4 else -1 if model.head_size % 2 else model.head_size // 2
+    states = Form(_FLOAT if bits >= 16 else ("U8",), (part.slots, width))
+    forms |= {"keys": states, "values": states, "bias": Form(("F32",), slots), "origins": Form(_INTEGER, slots)}
+    if bits < 16:
+        ranges = Form(("F32", "BF16"), (num_heads, model.head_size))
+        forms |= {"key_lows": ranges, "key_steps": ranges, "value_steps": Form(("BF16",), slots)}
     return forms
 
 
@@ -51,39 +59,43 @@ def prefix_fault(prefix: PrefixTensors) -> str | None:
 
 def part_fault(header: Header, info: PartInfo, part: PartTensors) -> str | None:
     """The end of a sentence, for tensors of the right forms."""
-    offsets, origins = part.offsets.long(), part.origins.long()
-    counts = offsets.diff()
-    if offsets[0] != 0 or offsets[-1] != info.slots or (counts < 0).any():
+    if part.text is not None and not _is_tokenized(part.text, part.token_lengths):
+        return "has text that is broken"
+    if part.offsets is None:
+        return None
+    offsets = part.offsets.astype(np.int64)
+    if offsets[0] != 0 or offsets[-1] != info.slots or (np.diff(offsets) < 0).any():
         return "has offsets that do not match its slots"
-    places = origins + info.tokens * torch.arange(len(counts)).repeat_interleave(counts)
-    if (origins >= info.tokens).any() or (places.diff() <= 0).any():
+    with np.errstate(all="ignore"):
+        try:
+            slots = part.slots(header.model.head_size)
+        except ValueError:
+            return "has coded slots that are broken"
+        if not _are_finite(slots.bias, slots.keys, slots.values, part.state):
+            return "has numbers that are not finite"
+    return _slots_fault(header, info, slots)
+
+
+def _slots_fault(header: Header, info: PartInfo, slots: SlotArrays) -> str | None:
+    origins, talk, model = slots.origins, header.conversation, header.model
+    if ((origins < 0) | (origins >= info.tokens)).any() or (np.diff(origins + info.tokens * slots.heads) <= 0).any():
         return "has slots that come from no token, or are out of order"
-    talk, model = header.conversation, header.model
     num_live = 0 if talk is None else info.tokens - (0, *talk.ends)[talk.compacted]
-    for window, own, ends in zip(
-        model.windows, counts.view(-1, model.heads), offsets[1:].view(-1, model.heads), strict=True
-    ):
+    layers = slots.counts.reshape(-1, model.heads), slots.offsets[1:].reshape(-1, model.heads)
+    for window, own, ends in zip(model.windows, *layers, strict=True):
         num_exact = num_live if window is None else min(info.tokens, window - 1)
         has_all = (own >= num_exact if window is None else own == num_exact).all()
         if not has_all or (num_exact and (origins[ends - num_exact] != info.tokens - num_exact).any()):
             return "lacks tokens that must be exact"
-    if header.settings.portable and part.bias.any():
-        return "has a bias, though it is portable"
-    slots = part.slots()
-    if not _are_finite(slots.bias, slots.keys, slots.values, part.state):
-        return "has numbers that are not finite"
-    return None if part.text is None or _is_tokenized(part.text, part.token_lengths) else "has text that is broken"
+    return "has a bias, though it is portable" if header.settings.portable and slots.bias.any() else None
 
 
-def _is_tokenized(text: Tensor, lengths: Tensor | None) -> bool:
+def _is_tokenized(text: Array, lengths: Array | None) -> bool:
     try:
-        return lengths is not None and len(text.numpy().tobytes().decode()) == lengths.long().sum()
+        return lengths is not None and len(text.tobytes().decode()) == lengths.sum(dtype=np.int64)
     except UnicodeDecodeError:
         return False
 
 
-def _are_finite(*tensors: Tensor | None) -> bool:
-    """The least and the greatest tell, in one pass and without a copy."""
-    return all(
-        bound.isfinite() for tensor in tensors if tensor is not None and tensor.numel() for bound in tensor.aminmax()
-    )
+def _are_finite(*tensors: Array | None) -> bool:
+    return all(np.isfinite(tensor).all() for tensor in tensors if tensor is not None)

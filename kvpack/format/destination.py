@@ -1,5 +1,6 @@
 """Check and prepare the place where a pack will be written."""
 
+import hashlib
 import os
 import tempfile
 import time
@@ -34,12 +35,18 @@ def make_folder(folder: Path) -> None:
         raise cannot_write(folder, error) from error
 
 
+def unfinished_path(pack: Path) -> Path:
+    """Where a build keeps its work while the pack that it will replace stays whole."""
+    return pack.with_name(f".kvpack-{hashlib.sha256(os.fsencode(pack.name)).hexdigest()[:16]}.unfinished")
+
+
 def remove_old_drafts(folder: Path) -> None:
-    """Remove the drafts that a killed build left. A recent one may belong to a build that still runs."""
-    for draft in folder.glob(".kvpack-*.tmp"):
-        with suppress(OSError):
-            if draft.stat().st_mtime < time.time() - 600:
-                draft.unlink()
+    """Remove what a killed build left. A recent draft may be of a build that still runs, and work may be taken up."""
+    for pattern, seconds in ((".kvpack-*.tmp", 600), (".kvpack-*.unfinished", 30 * 86_400)):
+        for draft in folder.glob(pattern):
+            with suppress(OSError):
+                if draft.stat().st_mtime < time.time() - seconds:
+                    draft.unlink()
 
 
 def cannot_write(path: StrPath, error: OSError) -> PackError:

@@ -7,12 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
 
 from kvpack.format.checks import Form, part_fault, part_forms, prefix_fault, prefix_forms
 from kvpack.format.container import read_header
 from kvpack.format.header import METADATA_KEY, Header, damaged, decode_header
-from kvpack.format.tensors import PartTensors, PrefixTensors, checksum
+from kvpack.format.tensors import Array, PartTensors, PrefixTensors, checksum
 from kvpack.format.text import texts_in
 
 
@@ -32,7 +31,7 @@ def open_contents(path: Path) -> Contents:
     """The file stays open, so the parts can still be read after it has been replaced or deleted."""
     read_header(path)  # For its errors. The header that counts is that of the open file, which no rename can swap.
     try:
-        file = safe_open(path, "pt", backend="pread")  # Read, not mapped, so that a file that shrinks cannot crash us.
+        file = safe_open(path, "np", backend="pread")  # Read, not mapped, so that a file that shrinks cannot crash us.
     except (SafetensorError, OSError) as error:
         raise damaged(str(path), f"its table is broken ({error})") from error
     return _contents(file, path, decode_header((file.metadata() or {}).get(METADATA_KEY, ""), str(path)))
@@ -41,7 +40,7 @@ def open_contents(path: Path) -> Contents:
 def _contents(file: Any, path: Path, header: Header, root: str = "") -> Contents:
     """root is what the names of its tensors start with."""
 
-    def read_group(group: str, forms: Mapping[str, Form], expected: str) -> dict[str, Tensor]:
+    def read_group(group: str, forms: Mapping[str, Form], expected: str) -> dict[str, Array]:
         try:
             entries = {name: file.get_slice(f"{root}{group}.{name}") for name in forms}
             if not all(forms[name].admits(entry.get_dtype(), entry.get_shape()) for name, entry in entries.items()):
@@ -66,7 +65,7 @@ def _contents(file: Any, path: Path, header: Header, root: str = "") -> Contents
     prefix = PrefixTensors(**read_group("prefix", prefix_forms(header), header.prefix.checksum))
     if fault := prefix_fault(prefix):
         raise damaged(str(path), f"{root}prefix {fault}")
-    texts = functools.cache(lambda: texts_in(header, lambda name: file.get_tensor(root + name).numpy(), str(path)))
+    texts = functools.cache(lambda: texts_in(header, lambda name: file.get_tensor(root + name), str(path)))
     held = header.conversation.documents if header.conversation else ()
     documents = [_contents(file, path, each, f"documents.{index}.") for index, each in enumerate(held)]
     return Contents(header, prefix, [reader(index) for index in range(len(header.parts))], texts, documents)

@@ -34,8 +34,11 @@ class Guard:
     def begin(cls, path: StrPath) -> "Guard":
         return cls(Path(path), stamp_of(path))
 
-    def write(self, write: Callable[[BinaryIO], object], loses_nothing: Callable[[], bool] = lambda: False) -> None:
-        """Replace the file whole or not at all. loses_nothing is asked only if the file has changed meanwhile."""
+    def write(self, write: Callable[[BinaryIO], object], loses_nothing: Callable[[], bool] = lambda: False) -> "Guard":
+        """Replace the file whole or not at all, and return the guard of the new version.
+
+        loses_nothing is asked only if the file has changed meanwhile.
+        """
         target = Path(os.path.realpath(self.path))  # Write through a symbolic link, not over it.
         draft = target.with_name(f".kvpack-{uuid.uuid4().hex}.tmp")
         try:
@@ -54,6 +57,7 @@ class Guard:
                 # can sync a folder.
                 with suppress(OSError):
                     os.fsync(folder)
+                return Guard.begin(self.path)
         except OSError as error:
             raise cannot_write(self.path, error) from error
         finally:

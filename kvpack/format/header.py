@@ -12,7 +12,7 @@ from kvpack.errors import PackError
 from kvpack.format.document import Heading
 from kvpack.format.limits import MAX_HEADING_LEVEL, MAX_PARTS, RESERVED_TEMPLATE_ARGS, is_too_deep
 
-FORMAT_VERSION = 2  # The newest. A pack has the oldest that can hold it, so that older readers open what they can.
+FORMAT_VERSION = 3
 METADATA_KEY = "kvpack"
 
 Count = Annotated[int, Meta(ge=0, le=2**40)]
@@ -61,6 +61,11 @@ class ModelIdentity(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.label if self.revision is None else f"{self.label} ({self.revision[:7]})"
 
     @property
+    def can_switch_rotation(self) -> bool:
+        """LongRoPE turns every key otherwise, the prefix's too, once a prompt is long."""
+        return self.attention.get("rope_type") == "longrope"
+
+    @property
     def state_bytes(self) -> int:
         return 4 * self.state_size
 
@@ -77,7 +82,7 @@ class ModelIdentity(Struct, frozen=True, kw_only=True, omit_defaults=True):
 
 class Settings(Struct, frozen=True, kw_only=True):
     ratio: Annotated[float, Meta(gt=0, le=1)]
-    bits: Literal[4, 8, 16, 32]
+    bits: Literal[2, 3, 4, 8, 16, 32]
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)]
     system: str | None
     template_args: dict[str, Any]
@@ -98,9 +103,8 @@ class Settings(Struct, frozen=True, kw_only=True):
         _require(not is_too_deep(self.template_args), "the template arguments are nested too deeply")
 
     @property
-    def fits_rounding(self) -> bool:
-        """Whether bias and values make up for keys of few bits. A portable pack has no bias to do that with."""
-        return self.bits < 16 and not self.portable
+    def is_coded(self) -> bool:
+        return self.bits <= 4
 
 
 class SourceFile(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -136,6 +140,8 @@ class SourceInfo(Struct, frozen=True, kw_only=True):
 class PrefixInfo(Struct, frozen=True, kw_only=True):
     tokens: Count
     checksum: Digest
+    has_states: bool = True
+    """Whether its keys and values are stored. Otherwise the model makes them from its tokens."""
 
 
 class Estimate(Struct, frozen=True, kw_only=True):
@@ -155,6 +161,12 @@ class PartInfo(Struct, frozen=True, kw_only=True):
     checksum: Digest
     span: tuple[Count, Count] | None = None
     """The characters of the source that its text ends with. None where it is the whole source."""
+    storage: Literal["plain", "coded", "text"] = "plain"
+
+    @property
+    def is_pending(self) -> bool:
+        """Whether a build has yet to fit it. It is read from its text until then."""
+        return self.storage == "text"
 
 
 class ConversationInfo(Struct, frozen=True, kw_only=True):
@@ -192,6 +204,11 @@ class Header(Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         _require(not is_too_deep(self.fields), "the fields are nested too deeply")
         _require(self.format > 1 or not self.model.state_size, "format 1 has no recurrent state")
+        is_plain = all(part.storage == "plain" for part in self.parts)
+        _require(self.format > 2 or (is_plain and self.prefix.has_states), "this takes format 3")
+        _require(self.settings.bits >= 4 or all(part.storage != "plain" for part in self.parts), "too few bits")
+        is_document = self.source.has_text and self.conversation is None
+        _require(all(is_document and not part.slots for part in self.parts if part.is_pending), "a part has nothing")
         _require(all(part.slots <= self.model.full_slots(part.tokens) for part in self.parts), "too many slots")
         spans = [(0, 0), *(part.span or (0, 1) for part in self.parts)]
         _require(all(start <= done < end for (_, done), (start, end) in pairwise(spans)), "the parts leave a gap")
@@ -207,6 +224,16 @@ class Header(Struct, frozen=True, kw_only=True):
     @property
     def num_tokens(self) -> int:
         return sum(part.tokens for part in self.parts)
+
+    @property
+    def memory_bits(self) -> int:
+        """A pack of an older format is held as it always was, so that it answers as it did."""
+        return self.settings.bits if self.format > 2 else 16
+
+    @property
+    def num_pending(self) -> int:
+        """How many parts have no slots yet."""
+        return sum(part.is_pending for part in self.parts)
 
     @property
     def num_slots(self) -> int:
@@ -263,6 +290,11 @@ def decode_header(text: str, name: str) -> Header:
 def require_document(header: Header, name: object) -> None:
     if header.conversation is not None:
         raise PackError(f"{name} is a conversation, not a document. Go on with it in: kvpack chat {name}")
+
+
+def require_finished(header: Header, name: object) -> None:
+    if header.num_pending:
+        raise PackError(f"{name} has parts without slots. Wait for its build to end, or run that again.")
 
 
 def damaged(name: str, cause: str) -> PackError:

@@ -1,78 +1,89 @@
-"""The tensors of a pack, in groups that are each checked and read on their own."""
+"""The tensors of a pack, in groups that are each checked and read on their own. They are NumPy arrays."""
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, fields
+from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
+from ml_dtypes import bfloat16
+from numpy.typing import NDArray
 
-from kvpack.format.quantised import KeyCodes, decode_keys, decode_values, encode_keys, encode_values
-from kvpack.kernels.slots import Slots
+from kvpack.format import coded
+from kvpack.format.header import PrefixInfo
+from kvpack.format.rounded import KeyCodes, decode_keys, decode_values, encode_keys, encode_values
+from kvpack.format.slots import Floats, SlotArrays, heads_of
 
-DTYPE_CODES = {
-    torch.float32: "F32",
-    torch.float16: "F16",
-    torch.bfloat16: "BF16",
-    torch.uint8: "U8",
-    torch.uint16: "U16",
-    torch.uint32: "U32",
+Array = NDArray[Any]
+
+DTYPE_CODES: dict[np.dtype[Any], str] = {
+    np.dtype(np.float32): "F32",
+    np.dtype(np.float16): "F16",
+    np.dtype(bfloat16): "BF16",
+    np.dtype(np.uint8): "U8",
+    np.dtype(np.uint16): "U16",
+    np.dtype(np.uint32): "U32",
 }
 
 
 @dataclass(frozen=True)
 class PrefixTensors:
-    keys: Tensor  # [L, H, P, D]
-    values: Tensor  # [L, H, P, D]
-    token_ids: Tensor  # [P]
+    token_ids: Array  # [P]
+    keys: Array | None = None  # [L, H, P, D], where the model cannot make them again from the tokens
+    values: Array | None = None
 
 
 @dataclass(frozen=True)
 class PartTensors:
-    """The slots of all heads end to end. Head h of layer l has those from offsets[l × H + h] to the next offset."""
+    """A part as it is stored. docs/format.md says which tensors go together. A part that waits for its fit has text."""
 
-    keys: Tensor  # [S, D]
-    values: Tensor  # [S, D]
-    bias: Tensor  # [S]
-    origins: Tensor  # [S], the index of the document token that each slot came from
-    offsets: Tensor  # [L × H + 1]
-    key_lows: Tensor | None = None  # [L × H, D], at 8 and 4 bits, where keys and values hold codes
-    key_steps: Tensor | None = None  # [L × H, D]
-    value_steps: Tensor | None = None  # [S]
-    state: Tensor | None = None  # [the model's state_size], in float32
-    text: Tensor | None = None  # UTF-8
-    token_ids: Tensor | None = None  # [T]
-    token_lengths: Tensor | None = None  # [T], in characters of the text
-
-    def slots_per_head(self) -> list[int]:
-        return self.offsets.long().diff().tolist()
-
-    def slots(self) -> Slots:
-        """The part's slots, with keys and values decoded to floats."""
-        slots = Slots(self.keys, self.values, self.bias, self.origins.long(), self.offsets.long())
-        if self.key_lows is None or self.key_steps is None or self.value_steps is None:
-            return slots
-        bits = 8 if self.keys.shape[1] == self.key_lows.shape[1] else 4
-        keys = decode_keys(KeyCodes(self.keys, self.key_lows, self.key_steps), slots.heads, bits)
-        return replace(slots, keys=keys, values=decode_values(self.values, self.value_steps, bits))
+    offsets: Array | None = None  # [L × H + 1]
+    keys: Array | None = None  # [S, D]
+    values: Array | None = None  # [S, D]
+    bias: Array | None = None  # [S]
+    origins: Array | None = None  # [S]
+    key_lows: Array | None = None  # [L × H, D], where keys and values are rounded
+    key_steps: Array | None = None  # [L × H, D]
+    value_steps: Array | None = None  # [S]
+    stream: Array | None = None  # The bytes of coded slots, in place of all those but the offsets.
+    state: Array | None = None  # [the model's state_size], in float32
+    text: Array | None = None  # UTF-8
+    token_ids: Array | None = None  # [T]
+    token_lengths: Array | None = None  # [T], in characters of the text
 
     @classmethod
-    def of(cls, slots: Slots, bits: int, state: Tensor | None = None) -> "PartTensors":
-        """Slots in their stored form, without the part's text."""
-        slots = slots.to("cpu", torch.float32)
-        labels = slots.bias, stored_integers(slots.origins), stored_integers(slots.offsets)
+    def of(cls, slots: SlotArrays, bits: int, state: Floats | None = None) -> "PartTensors":
+        """Slots at 8 bits or more, without the part's text."""
+        offsets, labels = stored_integers(slots.offsets), (slots.bias, stored_integers(slots.origins))
         if bits >= 16:
-            return cls(stored_floats(slots.keys, bits), stored_floats(slots.values, bits), *labels, state=state)
-        (keys, lows, steps), (values, value_steps) = encode_keys(slots, bits), encode_values(slots.values, bits)
-        return cls(keys, values, *labels, key_lows=lows, key_steps=steps, value_steps=value_steps, state=state)
+            return cls(
+                offsets, stored_floats(slots.keys, bits), stored_floats(slots.values, bits), *labels, state=state
+            )
+        (keys, lows, steps), (values, value_steps) = encode_keys(slots), encode_values(slots.values)
+        return cls(offsets, keys, values, *labels, lows, steps, value_steps, state=state)
+
+    def slots(self, head_size: int) -> SlotArrays:
+        """Raises ValueError for a stream that is broken."""
+        assert self.offsets is not None
+        offsets = self.offsets.astype(np.int64)
+        if self.stream is not None:
+            return coded.decode(self.stream, offsets, head_size)
+        assert self.keys is not None and self.values is not None and self.bias is not None and self.origins is not None
+        if self.key_lows is None or self.key_steps is None or self.value_steps is None:
+            keys, values = self.keys.astype(np.float32, copy=False), self.values.astype(np.float32, copy=False)
+        else:
+            bits = 8 if self.keys.shape[1] == head_size else 4
+            keys = decode_keys(KeyCodes(self.keys, self.key_lows, self.key_steps), heads_of(offsets), bits)
+            values = decode_values(self.values, self.value_steps, bits)
+        return SlotArrays(keys, values, self.bias, self.origins.astype(np.int64), offsets)
 
 
-def named(group: PrefixTensors | PartTensors) -> dict[str, Tensor]:
+def named(group: PrefixTensors | PartTensors) -> dict[str, Array]:
     tensors = {field.name: getattr(group, field.name) for field in fields(group)}
     return {name: tensor for name, tensor in tensors.items() if tensor is not None}
 
 
-def checksum(tensors: dict[str, Tensor]) -> str:
+def checksum(tensors: dict[str, Array]) -> str:
     digest = hashlib.sha256()
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {DTYPE_CODES.get(tensor.dtype)} {','.join(map(str, tensor.shape))}\n".encode())
@@ -80,21 +91,23 @@ def checksum(tensors: dict[str, Tensor]) -> str:
     return digest.hexdigest()
 
 
-def raw_bytes(tensor: Tensor) -> bytes | memoryview:
-    return tensor.contiguous().view(-1).view(torch.uint8).numpy().data if tensor.numel() else b""
+def prefix_info(prefix: PrefixTensors) -> PrefixInfo:
+    has_states = prefix.keys is not None
+    return PrefixInfo(tokens=len(prefix.token_ids), checksum=checksum(named(prefix)), has_states=has_states)
 
 
-def stored_floats(tensor: Tensor, bits: int) -> Tensor:
+def raw_bytes(tensor: Array) -> memoryview:
+    return np.ascontiguousarray(tensor).reshape(-1).view(np.uint8).data
+
+
+def stored_floats(tensor: Floats, bits: int) -> Array:
     """At 16 bits, float16 for its precision, or bfloat16 where that would overflow."""
-    tensor = tensor.cpu()
     if bits == 32:
-        return tensor.float()
-    half = tensor.half()
-    return half if half.isfinite().all() else tensor.bfloat16()
+        return tensor
+    return tensor.astype(np.float16 if abs(tensor).max(initial=0) <= np.finfo(np.float16).max else bfloat16)
 
 
-def stored_integers(values: Sequence[int] | Tensor) -> Tensor:
+def stored_integers(values: Sequence[int] | Array) -> Array:
     """The values in the narrowest unsigned type that holds them."""
-    tensor = torch.as_tensor(values, dtype=torch.int64, device="cpu")
-    largest = int(tensor.max()) if tensor.numel() else 0
-    return tensor.to(torch.uint8 if largest < 1 << 8 else torch.uint16 if largest < 1 << 16 else torch.uint32)
+    array = np.asarray(values, dtype=np.int64)
+    return array.astype(np.min_scalar_type(array.max(initial=0)))

@@ -12,14 +12,13 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import msgspec
-import safetensors.torch
-from torch import Tensor
+import numpy as np
 
 from kvpack.errors import PackError
 from kvpack.format.file import Contents
 from kvpack.format.header import METADATA_KEY, encode_header
 from kvpack.format.limits import MAX_TABLE_BYTES
-from kvpack.format.tensors import DTYPE_CODES, PartTensors, named, raw_bytes
+from kvpack.format.tensors import DTYPE_CODES, Array, PartTensors, named, raw_bytes
 
 
 def write_contents(contents: Contents, file: BinaryIO) -> None:
@@ -35,7 +34,7 @@ def file_size(contents: Contents) -> int:
     return len(opening) + size
 
 
-def _tensors(contents: Contents) -> Iterator[tuple[str, Tensor]]:
+def _tensors(contents: Contents) -> Iterator[tuple[str, Array]]:
     yield from ((f"prefix.{name}", tensor) for name, tensor in named(contents.prefix).items())
     for index, read in enumerate(contents.parts):
         yield from ((f"parts.{index}.{name}", tensor) for name, tensor in named(read()).items())
@@ -71,18 +70,22 @@ class Spool:
         weakref.finalize(self, self._file.close)
 
     def add(self, part: PartTensors) -> Callable[[], PartTensors]:
-        data = safetensors.torch.save(named(part))
+        places = {}
         with self._lock:
-            start, size = self._file.seek(0, 2), len(data)
             try:
-                self._file.write(data)
+                for name, tensor in named(part).items():
+                    places[name] = self._file.seek(0, 2), tensor.shape, tensor.dtype
+                    self._file.write(raw_bytes(tensor))
                 self._file.flush()
             except OSError as error:
                 raise PackError(f"Cannot write to {self._folder}: {error.strerror}. Make room there.") from error
 
         def read() -> PartTensors:
+            tensors = {name: np.empty(shape, dtype) for name, (_, shape, dtype) in places.items()}
             with self._lock:
-                self._file.seek(start)
-                return PartTensors(**safetensors.torch.load(self._file.read(size)))
+                for name, tensor in tensors.items():
+                    self._file.seek(places[name][0])
+                    self._file.readinto(raw_bytes(tensor))
+            return PartTensors(**tensors)
 
         return read

@@ -57,6 +57,7 @@ class Decider:
     """The folder of documents, in a build of many."""
     encoding: str | None
     force: bool
+    early: bool
 
     def __post_init__(self) -> None:
         self._by_text: dict[str, list[StoredPack]] = {}
@@ -84,14 +85,15 @@ class Decider:
             if old is not None and old.belongs_to_another(job) and not job.is_pack_named:  # The two are copies.
                 origin = origin._replace(file=old.header.source.file, collection=old.header.source.collection)
         source = msgspec.structs.replace(source_of(document, keep_text=recipe.keep_text), **origin._asdict())
-        return Task(job.name, guard, document, source, recipe, notes)
+        return Task(job.name, guard, document, source, recipe, notes, self.force, self.early and recipe.keep_text)
 
     def decide(self, task: Task, model: ModelIdentity | None) -> Decision:
         old = self.packs.get(located(task.guard.path))
 
         def serves(pack: StoredPack) -> bool:
             return (
-                follows(pack.header, task.recipe, keeps_questions=self.usual is not None)
+                not pack.header.num_pending
+                and follows(pack.header, task.recipe, keeps_questions=self.usual is not None)
                 and reads_alike(pack.header, task.document)
                 and model is not None
                 and difference(pack.header.model, model) is None

@@ -15,7 +15,7 @@ from kvpack.errors import ExportError, OptionError
 from kvpack.format.container import SUFFIX, StrPath, read_header
 from kvpack.format.destination import check_destination
 from kvpack.format.guard import Guard
-from kvpack.format.header import Header, require_document
+from kvpack.format.header import Header, require_document, require_finished
 from kvpack.progress import Progress, silent
 
 # What llama-server's fs_validate_filename refuses.
@@ -69,6 +69,7 @@ def export_file(
     from kvpack.engines.llama_cpp.state import StateLayout, encode
     from kvpack.engines.llama_cpp.wording import around_question, stand_ins
     from kvpack.engines.transformers.identity import identify
+    from kvpack.engines.transformers.placement import prefix_of
     from kvpack.engines.transformers.prompt import Prompt
     from kvpack.engines.transformers.query_rotation import rotations_for
     from kvpack.format.identity import check_identity
@@ -91,7 +92,8 @@ def export_file(
             engine, path.parent, loaded, header.model, opened.prefix_ids[:32] + prompt.text(_PROBE)
         )
         notes += more
-    keys, values = cells_of(opened.parts[index].pack.contents, index, rotations_for(loaded, context))
+    contents = opened.parts[index].pack.contents
+    keys, values = cells_of(contents, index, prefix_of(contents, loaded), rotations_for(loaded, context))
     before, after, closing = around_question(prompt)
     checked = running or weights
     manifest = Manifest(
@@ -117,6 +119,7 @@ def _check_pack(path: Path, header: Header, part: int | None) -> None:
 
     require_document(header, path)
     model, count = header.model, len(header.parts)
+    require_finished(header, path)
     if model.family not in FAMILIES:
         raise ExportError(
             f"Only {', '.join(FAMILIES)} models can be exported, and this is {model.family}. Use kvpack serve."

@@ -16,7 +16,7 @@ from kvpack.errors import PackError
 from kvpack.format.container import SUFFIX, StrPath, find_packs, read_header
 from kvpack.format.destination import check_destination, make_folder, remove_old_drafts
 from kvpack.format.guard import taking_turns
-from kvpack.format.header import require_document
+from kvpack.format.header import FORMAT_VERSION, Header, require_document
 from kvpack.format.provenance import located, real, source_path
 from kvpack.format.text import read_texts
 from kvpack.jobs.places import enclosing_home, find_place
@@ -38,6 +38,8 @@ class BuildResult:
     """The time to build and save, without loading the model."""
     notes: tuple[str, ...]
     """What the user should know about how the document was read."""
+    kept_parts: int = 0
+    """How many parts needed no fit, after an edit or a build that was cut off."""
 
 
 def build_file(
@@ -53,6 +55,7 @@ def build_file(
     encoding: str | None = None,
     force: bool = False,
     reset: bool = False,
+    early: bool = True,
     progress: Progress = silent,
     confirm: Callable[[str], bool] = lambda change: True,
     **settings: Any,
@@ -63,6 +66,7 @@ def build_file(
     ratio, bits and system. In a folder of packs, those that are not given are the folder's, and so is the model.
 
     Given a pack, this rebuilds it from its own text and in its place, with its model and settings where none are given.
+    One of an older format is only upgraded, which needs no model, unless anything else is given.
     """
     notes: list[str] = []
     request = Request(
@@ -70,11 +74,22 @@ def build_file(
         settings=given(**settings),
         force=force,
         reset=reset,
+        early=early,
         progress=progress,
         on_note=notes.append,
         confirm=confirm,
     )
     if is_pack(document):
+        require_document(header := read_header(document), document)
+        from kvpack.jobs.upgrading import upgraded_bits
+
+        is_plain = request.loading == Loading(None, None, None, device, "auto") and not (
+            request.settings or force or reset
+        )
+        if header.format < FORMAT_VERSION and output is None and is_plain:
+            return _upgraded(Path(document), header)
+        if not reset and upgraded_bits(header) != header.settings.bits:
+            request = dataclasses.replace(request, settings={"bits": upgraded_bits(header), **request.settings})
         job, neighbours = _rebuild_job(Path(document), output, request), [Path(document)]
     else:
         job, neighbours = file_job(document, output)
@@ -88,7 +103,20 @@ def build_file(
 
     from kvpack.packs.pack import load
 
-    return BuildResult(load(job.pack), job.pack, replaced, result.seconds, (*result.notes, *notes))
+    return BuildResult(load(job.pack), job.pack, replaced, result.seconds, (*result.notes, *notes), result.kept_parts)
+
+
+def _upgraded(path: Path, old: Header) -> BuildResult:
+    from kvpack.jobs.upgrading import upgrade
+    from kvpack.packs.pack import load
+
+    start = time.perf_counter()
+    check_destination(path)
+    upgrade(path)
+    pack, seconds = load(path), time.perf_counter() - start
+    bits = pack.header.settings.bits
+    note = f"Upgraded from format {old.format} to {FORMAT_VERSION}, at {bits} bits. --force fits it anew."
+    return BuildResult(pack, path, True, seconds, (note,), len(old.parts))
 
 
 def file_job(document: StrPath, output: StrPath | None) -> tuple[Job, list[Path]]:
@@ -114,8 +142,7 @@ def file_job(document: StrPath, output: StrPath | None) -> tuple[Job, list[Path]
 
 
 def _rebuild_job(path: Path, output: StrPath | None, request: Request) -> Job:
-    require_document(header := read_header(path), path)
-    document, target = read_document(path), destination(path, output)
+    header, document, target = read_header(path), read_document(path), destination(path, output)
     if real(target) == real(path) and request.settings.get("keep_text") is False and not request.force:
         raise PackError(f"This would remove the text from {path} for good. Name another pack, or use --force.")
     is_named = real(target) == real(path) or not names_folder(output or "")

@@ -47,6 +47,7 @@ def build_folder(
     encoding: str | None = None,
     force: bool = False,
     reset: bool = False,
+    early: bool = True,
     progress: Progress = silent,
     on_result: Callable[[FileResult], None] = lambda result: None,
     on_note: Callable[[str], None] = lambda note: None,
@@ -59,6 +60,8 @@ def build_folder(
     that are not given stay as the packs have them; reset takes the default settings and patterns instead. confirm
     is told of a change of model, and can decline it.
 
+    With early, each new document's pack is first saved with its text alone, so that it can be asked at once.
+
     With records, the source is JSON Lines, or a folder of such files. ray is the address of a Ray cluster, or "local".
     """
     request = Request(
@@ -66,6 +69,7 @@ def build_folder(
         settings=given(**settings),
         force=force,
         reset=reset,
+        early=early,
         progress=progress,
         on_note=on_note,
         confirm=confirm,

@@ -8,6 +8,8 @@ from kvpack.documents.reading import storable
 from kvpack.documents.sources import Job, collection_of, record_file, records_folder
 from kvpack.errors import DocumentError, PackError
 from kvpack.format.container import SUFFIX
+from kvpack.format.destination import unfinished_path
+from kvpack.format.guard import Guard
 from kvpack.format.provenance import is_gone, located, real
 from kvpack.jobs.places import Place
 from kvpack.jobs.results import FileResult, Status, result_of
@@ -87,6 +89,7 @@ def settle(
         try:
             if status == "pruned" and not dry_run:
                 pack.guard.remove()
+                Guard.begin(unfinished_path(pack.path)).remove()
         except PackError as error:
             result = FileResult(name, pack.path, "failed", error=str(error))
         yield result

@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 
-from kvpack.building.settings import Recipe, make_recipe
+from kvpack.building.settings import Recipe, default_bits, make_recipe
 from kvpack.engines.models import Quantize, check_not_moved, check_quantize, default_model, has_moved, quantize_for
 from kvpack.errors import ModelMismatchError
 from kvpack.format.document import Document
@@ -79,6 +79,8 @@ def recipe_like(header: Header | None, given: Mapping[str, Any]) -> Recipe:
     """A ratio, a size or a fidelity that is given replaces all three."""
     inherited = {} if header is None else options_of(header)
     if given.keys() & _GOALS:
+        if header is not None and header.format > 2 and inherited["bits"] == default_bits(inherited["ratio"]):
+            inherited["bits"] = None  # The default follows the ratio.
         inherited |= dict.fromkeys(_GOALS)
     return make_recipe(**inherited | dict(given))
 

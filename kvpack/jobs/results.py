@@ -29,6 +29,8 @@ class FileResult:
     notes: tuple[str, ...] = ()
     memory: int = 0
     """In a dry run, the fewest bytes of memory that the build needs, the weights included."""
+    kept_parts: int = 0
+    """How many of its parts needed no fit, after an edit or a build that was cut off."""
 
 
 def result_of(name: str, path: Path, status: Status, header: Header, **more: Any) -> FileResult:

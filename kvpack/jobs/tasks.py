@@ -29,9 +29,13 @@ class Task:
     source: SourceInfo
     recipe: Recipe
     notes: tuple[str, ...] = ()
+    force: bool = False
+    """Whether every part is fitted, also those that the pack has already."""
+    is_early: bool = False
+    """Whether a new pack is saved with its text before it has all its slots."""
 
-    def save(self, write: Callable[[BinaryIO], object]) -> None:
-        self.guard.write(write, self._loses_nothing)
+    def save(self, write: Callable[[BinaryIO], object]) -> Guard:
+        return self.guard.write(write, self._loses_nothing)
 
     def _loses_nothing(self) -> bool:
         """Another writer may have removed the pack, or built it from the same text."""

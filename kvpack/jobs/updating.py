@@ -2,8 +2,9 @@
 
 import dataclasses
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -41,6 +42,7 @@ class Request:
     progress: Progress
     on_note: Callable[[str], None]
     confirm: Callable[[str], bool]
+    early: bool = True
     dry_run: bool = False
     ray: str | None = None
     workers: int | None = None
@@ -72,7 +74,7 @@ class Update:
         """The hash of the text that each document's pack is to hold."""
         self._neighbours = set(map(located, neighbours))
         usual = None if request.reset else commonest(self._documents(self._neighbours))
-        self._decider = Decider(self.packs, request.settings, usual, root, encoding, request.force)
+        self._decider = Decider(self.packs, request.settings, usual, root, encoding, request.force, request.early)
         self._settings = recipe_like(usual, request.settings).settings
         self._runner: Worker | Cluster | None = None
         self._model: ModelIdentity | None = None
@@ -107,17 +109,27 @@ class Update:
             self.digests[job.pack] = task.source.sha256
         return task
 
+    @cached_property
+    def _loading(self) -> Loading:
+        return self._request.loading.completed_by(self._documents(self._neighbours))
+
+    @cached_property
+    def _here(self) -> "Worker":
+        """Beside a cluster it needs only the tokenizer."""
+        loading = self._loading
+        from kvpack.jobs.worker import Worker
+
+        return Worker(loading, self._request.dry_run, self._request.progress)
+
     def _started(self) -> "Worker | Cluster":
         request = self._request
         if self._runner is None:
-            loading = request.loading.completed_by(self._documents(self._neighbours))
-            from kvpack.jobs.cluster import Cluster
-            from kvpack.jobs.worker import Worker
-
             if request.ray is None or request.dry_run or not self._jobs:
-                self._runner = Worker(loading, request.dry_run, request.progress)
+                self._runner = self._here
             else:
-                cluster = Cluster(loading, request.ray, request.workers, list(self._guards), request.progress)
+                from kvpack.jobs.cluster import Cluster
+
+                cluster = Cluster(self._loading, request.ray, request.workers, list(self._guards), request.progress)
                 self._runner = self._stack.enter_context(cluster)
         return self._runner
 
@@ -154,6 +166,7 @@ class Update:
                 continue
             if decision.donor is None or (self._is_single and self._changes_nothing(decision)):
                 unfitted.append(job)
+                self._publish_text(decision.task)
             elif decision.is_current:
                 yield result_of(job.name, job.pack, "unchanged", decision.donor.header, notes=self._kept(decision))
             else:
@@ -174,6 +187,15 @@ class Update:
             except KvpackError:  # The stored pack is damaged, or the document has just changed.
                 unfitted.append(job)
             opened.pop(located(donors[job].path), None)
+
+    def _publish_text(self, task: Task) -> None:
+        """Let a folder's new document be searched and asked while it waits for its turn."""
+        if self._is_single or self._request.dry_run or not task.is_early or task.guard.seen is not None:
+            return
+        assert self._model is not None
+        with suppress(KvpackError):  # Its fit will meet the same fault, and report it.
+            make_folder(task.guard.path.parent)
+            self._guards[task.guard.path] = self._here.save_text(task, self._model)
 
     def _changes_nothing(self, decision: Decision) -> bool:
         """Someone who names one file wants it fitted again, unless only its labels or its model's place are new."""

@@ -10,7 +10,7 @@ import msgspec
 import torch
 
 from kvpack.building.costs import Pace
-from kvpack.building.document import build_document
+from kvpack.building.document import Earlier, build_document, unfinished_pack
 from kvpack.building.layout import Layout, lay_out
 from kvpack.building.sizing import size_by_ratio
 from kvpack.building.study import working_bytes
@@ -22,10 +22,12 @@ from kvpack.engines.transformers.loading import has_weights, load_tokenizer, loa
 from kvpack.engines.transformers.sizes import empty_model, weight_bytes
 from kvpack.errors import OUT_OF_MEMORY, KvpackError, ModelError, is_out_of_memory
 from kvpack.format.document import Document
+from kvpack.format.guard import Guard
 from kvpack.format.header import ModelIdentity, Settings
 from kvpack.format.writing import write_contents
 from kvpack.jobs.recipes import Loading
 from kvpack.jobs.results import FileResult, result_of
+from kvpack.jobs.resuming import Saver, earlier_work
 from kvpack.jobs.tasks import Task
 from kvpack.progress import Progress, silent
 
@@ -52,30 +54,55 @@ class Worker:
     ) -> Iterator[tuple[Task, FileResult | KvpackError]]:
         return ((task, self.run(task, progress_of(task))) for task in tasks)
 
+    def save_text(self, task: Task, model: ModelIdentity) -> Guard:
+        """Save the pack without any slots. This loads no weights."""
+        settings = task.recipe.settings
+        layouts = lay_out(self._config, self._tokenizer, task.document, settings)
+        return task.save(
+            partial(write_contents, unfinished_pack(model, task.document, layouts, task.source, settings, {}))
+        )
+
     def run(self, task: Task, progress: Progress = silent) -> FileResult | KvpackError:
         """Whatever is wrong with this one document is its result."""
+        saver = Saver(task)
         try:
-            layouts = lay_out(self._config, self._tokenizer, task.document, task.recipe.settings)
-            return self._forecast(task, layouts) if self.dry_run else self._build(task, layouts, progress)
-        except KvpackError as error:
-            return error
-        except Exception as error:
-            if not is_out_of_memory(error):
+            earlier = earlier_work(task, lambda: identify(self._model, self._tokenizer))
+            pieces = earlier.pieces if earlier else ()
+            layouts = lay_out(self._config, self._tokenizer, task.document, task.recipe.settings, pieces)
+            if self.dry_run:
+                return self._forecast(task, layouts, earlier)
+            return self._build(saver, layouts, earlier, progress)
+        except BaseException as error:  # Ctrl-C too keeps the parts that are done.
+            is_result = isinstance(error, KvpackError) or (isinstance(error, Exception) and is_out_of_memory(error))
+            if not self.dry_run:
+                saver.stop(has_failed=is_result)
+            if not is_result:
                 raise
-            return ModelError(OUT_OF_MEMORY)
+            return error if isinstance(error, KvpackError) else ModelError(OUT_OF_MEMORY)
 
-    def _build(self, task: Task, layouts: list[Layout], progress: Progress) -> FileResult:
-        model, start, path = self._model, time.perf_counter(), task.guard.path
-        contents = build_document(
-            model, task.document, layouts, task.source, task.recipe, spool_folder=path.parent, progress=progress
+    def _build(self, saver: Saver, layouts: list[Layout], earlier: Earlier | None, progress: Progress) -> FileResult:
+        task, model, start = saver.task, self._model, time.perf_counter()
+        path, notes = task.guard.path, task.notes
+        contents, num_kept = build_document(
+            model,
+            task.document,
+            layouts,
+            task.source,
+            task.recipe,
+            earlier=earlier,
+            on_part=saver.note if task.recipe.keep_text else None,
+            spool_folder=path.parent,
+            progress=progress,
         )
-        task.save(partial(write_contents, contents))
-        notes = task.notes
+        saver.finish(contents)
         if len(layouts) > 1 and not task.recipe.keep_text:
             notes += ("Without its text a pack of several parts cannot be searched. Ask it with --all.",)
-        return result_of(task.name, path, "built", contents.header, seconds=time.perf_counter() - start, notes=notes)
+        seconds = time.perf_counter() - start
+        return result_of(task.name, path, "built", contents.header, seconds=seconds, notes=notes, kept_parts=num_kept)
 
-    def _forecast(self, task: Task, layouts: list[Layout]) -> FileResult:
+    def _forecast(self, task: Task, layouts: list[Layout], earlier: Earlier | None) -> FileResult:
+        known = {part.text for part in earlier.parts if not part.info.is_pending} if earlier else ()
+        unfitted = [layout for layout in layouts if layout.text not in known]
         settings, labels = task.recipe.settings, [task.source, task.document.fields]
         identity, pace, architecture = identify(self._model, self._tokenizer), self._pace, architecture_of(self._config)
         longest = max(len(layout.prefix_ids) + len(layout.token_ids) for layout in layouts)
@@ -87,7 +114,8 @@ class Worker:
             tokens=sum(len(layout.token_ids) for layout in layouts),
             parts=len(layouts),
             bytes=min(size(settings.ratio), settings.max_size or size(settings.ratio)),
-            seconds=sum(pace.build_seconds(len(layout.token_ids), settings) for layout in layouts if pace),
+            seconds=sum(pace.build_seconds(len(layout.token_ids), settings) for layout in unfitted if pace),
+            kept_parts=len(layouts) - len(unfitted),
             memory=self._weight_bytes + sum(working_bytes(architecture, longest, self._dtype.itemsize)),
             notes=task.notes,
         )

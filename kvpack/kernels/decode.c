@@ -22,6 +22,7 @@ typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(4), may_alia
 // Keys and values that some heads of the batch read: a page, or one head's live tokens.
 typedef struct {
     const char *keys, *values;  // [num_slots, D]
+    const char *ranges;         // [4, D], the lows and steps of keys and values that are 8-bit codes; or null
     const float *bias;          // [num_biases, num_slots]
     const int64_t *readers;     // [num_readers], indices into the queries
     int64_t num_slots, num_readers;
@@ -58,13 +59,28 @@ static const float *as_floats(const Layer *layer, const char *states, int64_t co
     return buffer;
 }
 
+static const float *decoded(const uint8_t *restrict codes, int64_t S, int64_t D, const float *restrict range,
+                            float *restrict buffer) {
+    for (int64_t slot = 0; slot < S; slot++)
+        for (int64_t d = 0; d < D; d++) buffer[slot * D + d] = range[d] + codes[slot * D + d] * range[D + d];
+    return buffer;
+}
+
 // Each lane of a vector holds one query, so the softmax needs no sum across lanes.
 static void attend_page(const Layer *layer, Page page, const float *q, float scale, float *outputs, float *lses,
                         float *scratch) {
     const int64_t G = layer->group, D = layer->head_size, S = page.num_slots, num_queries = page.num_readers * G;
     floats *queries = (floats *)scratch, *weights = queries + D;
-    const float *keys = as_floats(layer, page.keys, S * D, (float *)(weights + S));
-    const float *values = as_floats(layer, page.values, S * D, (float *)(weights + S) + S * D);
+    float *buffer = (float *)(weights + S);
+    const float *keys, *values;
+    if (page.ranges) {
+        const float *ranges = as_floats(layer, page.ranges, 4 * D, scratch);  // The queries take this place later.
+        keys = decoded((const uint8_t *)page.keys, S, D, ranges, buffer);
+        values = decoded((const uint8_t *)page.values, S, D, ranges + 2 * D, buffer + S * D);
+    } else {
+        keys = as_floats(layer, page.keys, S * D, buffer);
+        values = as_floats(layer, page.values, S * D, buffer + S * D);
+    }
     for (int64_t first = 0; first < num_queries; first += LANES) {
         const int64_t count = MIN(LANES, num_queries - first), result = page.first_result * G + first;
         memset(queries, 0, D * sizeof(floats));
@@ -176,7 +192,8 @@ int attend(const Layer *layer, const float *q, const float *page_q, const char *
 #pragma omp for schedule(dynamic) nowait
         for (int64_t head = 0; head < num_heads; head++) {
             const int64_t start = head * head_stride, result = layer->num_results + head;
-            const Page live = {keys + start, values + start, mask + head * num_live, &head, num_live, 1, 1, result};
+            const float *bias = mask + head * num_live;
+            const Page live = {keys + start, values + start, NULL, bias, &head, num_live, 1, 1, result};
             attend_page(layer, live, q, scale, outputs, lses, scratch);
         }
 #pragma omp for schedule(dynamic, 2)

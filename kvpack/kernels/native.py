@@ -19,7 +19,7 @@ from torch import Tensor
 from kvpack.kernels.attention import attend
 from kvpack.kernels.device import takes_native_path
 from kvpack.kernels.paged import SHARPNESS, PagedAttention, Read
-from kvpack.kernels.pages import paginate
+from kvpack.kernels.pages import in_8_bits, paginate
 from kvpack.kernels.slots import Slots
 
 _HEAD_SIZE_STEP = 32  # The kernel takes two vectors of up to 16 numbers at a time.
@@ -37,15 +37,15 @@ class NativeAttention:
 
     def __init__(self, paged: PagedAttention, group: int, head_size: int, dtype: torch.dtype) -> None:
         self._paged, self._function = paged, _compiled_function()  # The C structs point into the tensors of paged.
-        rows, num_results = [np.zeros((0, 8), np.int64)], 0
+        rows, num_results = [np.zeros((0, 9), np.int64)], 0
         for product in paged.products:
             (pages,) = product.members
-            if pages.keys.dtype != dtype or pages.keys.shape[2] != head_size:
+            if pages.dtype != dtype or pages.keys.shape[2] != head_size:
                 raise ValueError("The pages do not suit the model.")
             numbers, readers = np.arange(len(pages.keys)), product.queries.view(len(pages.keys), -1)
             addresses = [
-                each.data_ptr() + numbers * each.stride(0) * each.itemsize
-                for each in (pages.keys, pages.values, product.bias, readers)
+                0 if each is None else each.data_ptr() + numbers * each.stride(0) * each.itemsize
+                for each in (pages.keys, pages.values, pages.ranges, product.bias, readers)
             ]
             first_results = num_results + numbers * readers.shape[1]
             counts = pages.keys.shape[1], readers.shape[1], product.bias.shape[1], first_results
@@ -102,7 +102,8 @@ def _checked_function() -> Any:
     generator, size, cpu = torch.Generator().manual_seed(0), _HEAD_SIZE_STEP, torch.device("cpu")
     keys, values = torch.randn(2, 3, 2, 37, size, generator=generator, dtype=torch.float32)
     query = torch.randn(1, 6, 1, size, generator=generator, dtype=torch.float32)
-    reads = [Read(paginate(Slots.exact(keys[each], values[each]), 16, query.dtype), -each) for each in (1, 2)]
+    plain, other = (paginate(Slots.exact(keys[each], values[each]), 16, query.dtype) for each in (1, 2))
+    reads = [Read(plain, -1), Read(in_8_bits(other, query.dtype), -2)]
     paged, q = PagedAttention([reads], 2, cpu, has_own_queries=False), query.view(2, 3, size)
     expected = paged.attend(q, attend(q, keys[0], values[0]))[0]
     mask = q.new_zeros(2, 1, 37)

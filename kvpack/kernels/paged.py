@@ -41,6 +41,14 @@ class Product:
     members: list[Pages]
     queries: Tensor  # [pages × R], which of the batch's heads each page is read by
     bias: Tensor  # [pages, 1, W], or [pages, R, W] where readers have gains of their own
+    ranges: tuple[Tensor, ...]  # Four of [pages, 1, D], where the pages are in 8 bits.
+
+    def states(self) -> tuple[Tensor, Tensor]:
+        """Keys and values. Codes are decoded for this one use."""
+        keys, values = self.joined("keys"), self.joined("values")
+        if not self.ranges:
+            return keys, values
+        return self.ranges[0].addcmul(keys, self.ranges[1]), self.ranges[2].addcmul(values, self.ranges[3])
 
     def joined(self, name: str) -> Tensor:
         """Several packs are copied together anew each time, so that their slots stay in memory once."""
@@ -64,7 +72,8 @@ class PagedAttention:
         # On a CPU, copying packs together costs more than a product for each.
         groups: dict[object, list[Pages]] = {}
         for pages in readers:
-            groups.setdefault(pages if takes_cpu_path(device) else pages.keys.shape[1], []).append(pages)
+            kind = pages if takes_cpu_path(device) else (pages.keys.shape[1], pages.keys.dtype)
+            groups.setdefault(kind, []).append(pages)
 
         most_pages = max((pages.pages_per_head.max() for pages in readers), default=1)
         table, steps = np.full((len(rows), num_heads, width + 1, most_pages), -1), np.arange(most_pages)
@@ -81,7 +90,7 @@ class PagedAttention:
                 num_results += len(pages.keys) * num_readers
             index = torch.from_numpy(np.concatenate(queries).ravel()).to(device)
             gains = [[rows[row][number].gains for row, number in readers[pages]] for pages in group]
-            self.products.append(Product(group, index, _biases(group, gains, num_readers)))
+            self.products.append(Product(group, index, _biases(group, gains, num_readers), _ranges(group)))
 
         # The live tokens' results follow those of the pages. The table is padded with one more, which has no mass.
         table[:, :, width, 0] = num_results + np.arange(len(rows) * num_heads).reshape(len(rows), num_heads)
@@ -125,7 +134,7 @@ class PagedAttention:
                 first = first_seen.index_select(0, product.queries).view(num_pages, -1, 1)
                 bias = torch.where(product.joined("origins") < first, NEVER, bias)
             own = q.index_select(0, product.queries).view(num_pages, -1, head_size)
-            output, lse = attend(own, product.joined("keys"), product.joined("values"), bias, softcap, scale)
+            output, lse = attend(own, *product.states(), bias, softcap, scale)
             outputs.append(output.reshape(-1, head_size))
             lses.append(lse.reshape(-1))
         bags = self._bags
@@ -141,6 +150,11 @@ class PagedAttention:
         weights = logits.softmax(dim=-1).view(-1)
         output = torch.embedding_bag(results, bags.results.view(-1), bags.starts, per_sample_weights=weights)[0]
         return output.view(-1, num_queries, head_size), logits
+
+
+def _ranges(group: list[Pages]) -> tuple[Tensor, ...]:
+    own = [pages.ranges for pages in group if pages.ranges is not None]
+    return (own[0] if len(own) == 1 else torch.cat(own)).split(1, dim=1) if own else ()
 
 
 def _biases(group: list[Pages], gains: list[list[Tensor | None]], num_readers: int) -> Tensor:

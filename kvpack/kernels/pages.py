@@ -3,7 +3,7 @@
 Heads hold very different numbers of slots, so padding them all to the longest would waste most of the work.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -29,11 +29,18 @@ class Pages:
     bias: Tensor  # [pages, 1, W], NEVER for padding
     origins: Tensor  # [pages, 1, W]
     pages_per_head: NDArray[np.int64]  # [H]
+    ranges: Tensor | None = None
+    """[pages, 4, D], where keys and values are 8-bit codes: the keys' lows and steps, and then the values'."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.keys.dtype if self.ranges is None else self.ranges.dtype
 
     def move_to(self, device: torch.device) -> None:
         # The keys move last, so a thread that finds them in place finds everything in place.
         if self.keys.device != device:
             self.values, self.bias, self.origins = (each.to(device) for each in (self.values, self.bias, self.origins))
+            self.ranges = None if self.ranges is None else self.ranges.to(device)
             self.keys = self.keys.to(device)
 
 
@@ -55,3 +62,15 @@ def paginate(slots: Slots, size: int, dtype: torch.dtype) -> Pages:
     bias = slots.bias.index_select(0, there).view(shape[:2]).masked_fill(is_padding, NEVER)
     origins = slots.origins.index_select(0, index).to(device, torch.int32).view(shape[:2])
     return Pages(keys, values, bias[:, None], origins[:, None], pages_per_head)
+
+
+def in_8_bits(pages: Pages, dtype: torch.dtype) -> Pages:
+    """Each page has its own range for each channel. The ranges are in this dtype, which the codes decode to."""
+    codes, ranges = [], []
+    for states in (pages.keys, pages.values):
+        lowest, highest = states.aminmax(dim=1, keepdim=True)
+        low = lowest.to(dtype)
+        step = ((highest - low) / 255).to(dtype)
+        codes.append(((states - low) / step.float()).nan_to_num_(0).round_().clamp_(0, 255).to(torch.uint8))
+        ranges += [low, step]
+    return replace(pages, keys=codes[0], values=codes[1], ranges=torch.cat(ranges, dim=1))

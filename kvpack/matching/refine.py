@@ -10,7 +10,8 @@ from kvpack.matching.heads import Heads, solve
 from kvpack.matching.references import References
 from kvpack.matching.score import LOWEST_LOGIT
 
-BATCH_QUERIES = 384
+# A step takes this many queries for each slot of a head, within these bounds.
+QUERIES_PER_SLOT, FEWEST_BATCH_QUERIES, BATCH_QUERIES = 4, 128, 384
 # A step's size for keys (in logits of a typical query), values (as a share of their size) and bias.
 KEY_RATE, VALUE_RATE, BIAS_RATE = 0.025, 0.07, 0.14
 MOMENTUM, SQUARE_MOMENTUM = 0.8, 0.95
@@ -92,13 +93,14 @@ def refine_heads(
 ) -> Heads:
     """A head's result is kept only if it does better on checks, the queries of probes that nothing was fitted on."""
     chances = references.chances().cpu()
-    draws = torch.multinomial(chances, num_steps * BATCH_QUERIES, replacement=True, generator=generator)
+    size = min(max(QUERIES_PER_SLOT * heads.keys.shape[1], FEWEST_BATCH_QUERIES), BATCH_QUERIES)
+    draws = torch.multinomial(chances, num_steps * size, replacement=True, generator=generator)
     draws = (draws + chances.shape[1] * torch.arange(len(draws))[:, None]).to(heads.keys.device)
     descent = Descent(references, heads, num_steps, moves_keys=moves_keys, has_bias=has_bias)
     start = descent.state.clone()
     # Queries are drawn by their stake, so each one's error is divided by it.
     flat = [each.flatten(0, 1) for each in Targets.of(references, 1 / references.stake)]
-    for batch in draws.split(BATCH_QUERIES, dim=1):
+    for batch in draws.split(size, dim=1):
         rows = batch.flatten()
         targets = Targets(*(each.index_select(0, rows).unflatten(0, batch.shape) for each in flat))
         descent.step(loss_and_gradient(targets, descent.heads(), softcap)[1])

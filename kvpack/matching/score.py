@@ -56,13 +56,18 @@ def _thinned(shares: Tensor, counts: Tensor) -> Tensor:
     return torch.where(is_drawn, counts * _CERTAIN / units.clamp(min=1), 0)
 
 
-def token_scores(energy: Tensor, v: Tensor, projection: Tensor | None, prior: float = 0.0) -> Tensor:
-    """One layer's energy [H, T], values [H, T, D] and output projection [H × G × D, width] -> scores [H, T].
+def token_scores(energy: Tensor, norms: Tensor, prior: float = 0.0) -> Tensor:
+    """One layer's energy and output norms [H, T] -> scores [H, T].
 
     A head that looked up the tokens that were asked about would look up the others too. So each token gets the share
     `prior` of its head's mean energy, in which the few tokens that every query looks at are capped.
     """
     energy = energy + prior * energy.clamp(max=energy.quantile(0.98, dim=-1, keepdim=True)).mean(dim=-1, keepdim=True)
+    return energy.sqrt() * norms
+
+
+def output_norms(v: Tensor, projection: Tensor | None) -> Tensor:
+    """One layer's values [H, T, D] and output projection [H × G × D, width] -> the size of what each writes [H, T]."""
     v = v.float()
     if projection is None:
         norms = v.norm(dim=-1)
@@ -70,4 +75,4 @@ def token_scores(energy: Tensor, v: Tensor, projection: Tensor | None, prior: fl
         by_head = projection.float().view(len(v), -1, v.shape[-1], projection.shape[-1])
         norms = ((v @ (by_head @ by_head.mT).sum(dim=1)) * v).sum(dim=-1).clamp(min=0).sqrt()
     # Later layers write larger vectors into a larger residual stream, so only a norm's share of its layer compares.
-    return energy.sqrt() * norms / norms.mean().clamp(min=1e-20)
+    return norms / norms.mean().clamp(min=1e-20)

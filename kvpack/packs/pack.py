@@ -132,4 +132,4 @@ def build(
     recipe, document, model = make_recipe(**options), as_document(text, name, fields), unwrap(model)
     layouts = lay_out(model.config, tokenizer, document, recipe.settings)
     source = source_of(document, keep_text=recipe.keep_text)
-    return Pack(build_document(model, document, layouts, source, recipe, progress=progress))
+    return Pack(build_document(model, document, layouts, source, recipe, progress=progress).contents)

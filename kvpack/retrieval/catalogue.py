@@ -25,7 +25,7 @@ from kvpack.retrieval.search import Found, search
 from kvpack.retrieval.vectors import Vectors
 
 CACHE_FOLDER = ".kvpack"
-INDEX_FOLDER = Path(CACHE_FOLDER, "index-4")  # The number changes with the way that text is indexed.
+INDEX_FOLDER = Path(CACHE_FOLDER, "index-5")  # The number changes with the way that text is indexed.
 # A folder that changed this lately may change again within one tick of its clock, and so is not yet trusted.
 _SETTLING_NANOSECONDS = 50_000_000
 # Up to this many files are all looked at before each search. Of more, only their folders and the files that are found.

@@ -44,6 +44,7 @@ class _Found(msgspec.Struct, array_like=True):
     pages: tuple[int, ...]
     passage: Passage
     context: str
+    is_pending: bool = False
 
 
 class Hit(NamedTuple):
@@ -88,7 +89,7 @@ class Writer:
         labels = source.name, source.part, source.num_parts, source.pages
         for passage, context in passages:
             entry = tantivy.Document(key=key, words=spaced(text := _indexed(passage, context)))
-            entry.add_bytes("found", msgspec.json.encode(_Found(key, *labels, passage, context)))
+            entry.add_bytes("found", msgspec.json.encode(_Found(key, *labels, passage, context, source.is_pending)))
             entry.add_integer("digest", digest_of(text))
             entry.add_integer("key_digest", digest_of(key))
             self._writer.add_document(entry)
@@ -207,7 +208,7 @@ def _indexed(passage: Passage, context: str) -> str:
 
 def _hit(searcher: tantivy.Searcher, address: tantivy.DocAddress, score: float) -> Hit:
     found = msgspec.json.decode(searcher.doc(address)["found"][0], type=_Found)
-    source = Source(found.name, found.part, found.num_parts, found.pages)
+    source = Source(found.name, found.part, found.num_parts, found.pages, is_pending=found.is_pending)
     return Hit(found.key, source, found.passage, _indexed(found.passage, found.context), score)
 
 

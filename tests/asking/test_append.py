@@ -25,7 +25,8 @@ def test_at_ratio_one_appending_equals_building_the_whole(family, end, gap, toke
     torch.testing.assert_close(*(next_logits(each, model, tokenizer) for each in (pack, whole)), atol=2e-4, rtol=0)
 
 
-def test_the_old_text_is_not_read_again_and_the_budget_holds(pack, model, tokenizer):
+def test_the_old_text_is_not_read_again_and_the_budget_holds(model, tokenizer):
+    pack = kvpack.build(model, tokenizer, TEXT, bits=16)
     longest = []
     model.base_model.register_forward_pre_hook(
         lambda _, args, kwargs: longest.append(kwargs["input_ids"].shape[1]), with_kwargs=True
@@ -83,3 +84,12 @@ def test_a_pack_that_was_rebuilt_meanwhile_is_left(pack_path, exact, model_folde
     with pytest.raises(kvpack.PackError, match="meanwhile"):
         kvpack.append_file(pack_path, tmp_path / "more", model=str(model_folder))
     assert kvpack.read_header(pack_path) == exact.header
+
+
+def test_at_8_bits_the_old_slots_hardly_move_over_many_appends(pack, model, tokenizer):
+    longer = pack
+    for number in range(8):
+        longer = longer.append(model, tokenizer, f"Rule {number} holds.")
+    old, new = slots_of(pack), slots_of(longer)
+    new = new.where(new.origins < pack.header.num_tokens)
+    assert (new.keys - old.keys).norm() < 0.015 * old.keys.norm() and torch.equal(new.values, old.values)

@@ -44,9 +44,9 @@ def test_at_ratio_one_a_compacted_and_resumed_chat_is_the_stock_model(family, to
 
 
 def test_answers_are_those_of_ask_with_the_same_messages(pack, model, tokenizer):
-    chat = pack.chat(model, tokenizer)
+    chat = pack.chat(model, tokenizer, focus=False)  # With focus, each earlier turn keeps that of its own question.
     for question in QUESTIONS:
-        expected = pack.ask(model, tokenizer, question, messages=chat.messages, max_new_tokens=6)
+        expected = pack.ask(model, tokenizer, question, messages=chat.messages, max_new_tokens=6, focus=False)
         assert chat.ask(question, max_new_tokens=6) == expected
     assert [message["content"] for message in chat.messages[::2]] == QUESTIONS
 

@@ -35,11 +35,11 @@ def test_every_measure_equals_its_definition_on_the_stock_model(pack, pack_path,
     assert packed.accuracy is None
 
 
-def test_without_questions_it_repeats_an_estimate_from_whole_answers(model, tokenizer):
+def test_without_questions_it_repeats_an_estimate_from_whole_answers_without_its_margin(model, tokenizer):
     pack = kvpack.build(model, tokenizer, TEXT, effort="best")
     evaluation = kvpack.evaluate(model, tokenizer, pack)
     assert evaluation.used_probes
-    assert evaluation.packs[0].fidelity == pytest.approx(pack.fidelity, abs=1e-3)
+    assert 1.4 * (1 - evaluation.packs[0].fidelity) == pytest.approx(1 - pack.fidelity, abs=1e-3)
 
 
 def test_accuracy_counts_only_questions_with_gold_answers(exact, model, tokenizer):
@@ -48,11 +48,13 @@ def test_accuracy_counts_only_questions_with_gold_answers(exact, model, tokenize
     assert kvpack.evaluate(model, tokenizer, exact, questions).packs[0].accuracy == 0.5
 
 
-def test_a_sweep_studies_once_and_measures_the_packs_that_build_makes(pack, model, tokenizer, monkeypatch):
+def test_a_sweep_studies_once_for_each_effort_and_measures_the_packs_that_build_makes(
+    pack, model, tokenizer, monkeypatch
+):
     calls, make_probes = [], study.make_probes
     monkeypatch.setattr(study, "make_probes", lambda *args, **kwargs: calls.append(1) or make_probes(*args, **kwargs))
     swept = kvpack.sweep(model, tokenizer, TEXT, [0.2, 1, 0.05], QUESTIONS)
-    assert calls == [1]
+    assert calls == [1, 1]
     assert [(score.kind, score.ratio) for score in swept.scores] == [
         *[("full", 1), ("pack", 1), ("pack", 0.2), ("cut", 0.2), ("pack", 0.05), ("cut", 0.05), ("none", 0)]
     ]

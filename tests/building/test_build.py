@@ -46,7 +46,7 @@ def test_held_back_probes_leave_no_trace_in_what_is_fitted(model, tokenizer, mon
         return probes
 
     layout = only_part(model.config, tokenizer, kvpack.Document(TEXT), make_settings())
-    effort = dataclasses.replace(EFFORTS["standard"], references=10**6)
+    effort = dataclasses.replace(EFFORTS["standard"], references=10**6, num_checks=4)
     one = study.study_part(model, layout, make_settings(), effort=effort)
     monkeypatch.setattr(study, "make_probes", with_other_held_back)
     other = study.study_part(model, layout, make_settings(), effort=effort)

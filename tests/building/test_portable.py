@@ -14,7 +14,7 @@ def test_every_head_has_as_many_slots_and_no_bias_even_after_an_append(settings,
     pack = kvpack.build(model, tokenizer, TEXT, portable=True, **settings)
     for part in (*pack.parts, *pack.append(model, tokenizer, "Dogs ride below.").parts):
         assert part.slots_per_head() == [[math.ceil(pack.header.settings.ratio * part.num_tokens)] * 2] * 2
-        assert not part._read().bias.any()
+        assert not part._read().slots(8).bias.any()
 
 
 def test_it_beats_the_start_of_the_document_in_as_many_slots(model, tokenizer):

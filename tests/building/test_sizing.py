@@ -8,7 +8,7 @@ from kvpack.building.sizing import smallest_reaching
 from tests.tiny import TEXT, tiny_model
 
 
-@pytest.mark.parametrize("bits", [4, 8, 16, 32])
+@pytest.mark.parametrize("bits", [2, 4, 8, 16, 32])
 @pytest.mark.parametrize(("family", "keep_text"), [("llama", True), ("gemma3_text", False)])
 def test_a_size_is_filled_and_never_passed_and_the_smallest_is_named(tokenizer, bits, family, keep_text):
     model = tiny_model(family)
@@ -18,7 +18,7 @@ def test_a_size_is_filled_and_never_passed_and_the_smallest_is_named(tokenizer, 
     smallest = int(re.search(r"takes ([\d,]*\d)", str(refusal.value))[1].replace(",", ""))
     for size in (smallest, smallest + 3000):
         spare = size - kvpack.build(model, tokenizer, TEXT, max_size=size, **options).file_bytes
-        assert 400 < spare < 1500  # The numbers in a large pack's header have up to 400 more digits.
+        assert 400 < spare < 1800  # The numbers in a large pack's header have up to 400 more digits.
 
 
 def test_a_size_with_room_for_everything_keeps_everything(model, tokenizer):

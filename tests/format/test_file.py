@@ -4,6 +4,7 @@ import os
 import stat
 import struct
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -20,7 +21,7 @@ def test_a_reader_written_from_the_specification_agrees(pack, pack_path):
     table, payload = json.loads(data[8 : 8 + length]), data[8 + length :]
     ((key, text),) = table.pop("__metadata__").items()
     header = json.loads(text)
-    assert (key, header["format"]) == ("kvpack", 1)
+    assert (key, header["format"]) == ("kvpack", 3)
     assert hashlib.sha256(text.encode()[79:]).hexdigest() == header["checksum"]
     for group, info in [("prefix.", header["prefix"]), ("parts.0.", header["parts"][0])]:
         digest = hashlib.sha256()
@@ -33,7 +34,7 @@ def test_a_reader_written_from_the_specification_agrees(pack, pack_path):
         assert digest.hexdigest() == info["checksum"]
     assert payload[slice(*table["parts.0.text"]["data_offsets"])].decode() == TEXT
     assert table["parts.0.keys"]["shape"] == [pack.header.num_slots, 8]
-    assert table["parts.0.keys"]["dtype"] == "F16"
+    assert table["parts.0.keys"]["dtype"] == "U8" and "prefix.keys" not in table
 
 
 def test_a_loaded_pack_is_the_saved_one(pack, pack_path, model, tokenizer):
@@ -63,7 +64,7 @@ def test_a_file_overwritten_in_place_is_noticed(pack_path, model, tokenizer):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        (lambda header: header.update(format=3), "Upgrade kvpack"),
+        (lambda header: header.update(format=4), "Upgrade kvpack"),
         (lambda header: header["settings"].update(ratio=7), "not valid"),
         (lambda header: header["parts"][0].update(slots=5), "shapes"),
     ],
@@ -129,6 +130,6 @@ def test_saving_writes_through_a_link(exact, pack_path):
 
 
 def test_numbers_too_large_for_a_type_get_a_wider_one():
-    assert stored_floats(torch.tensor([6e4]), 16).dtype == torch.float16
-    assert stored_floats(torch.tensor([7e4]), 16).dtype == torch.bfloat16
+    assert stored_floats(np.float32([6e4]), 16).dtype.name == "float16"
+    assert stored_floats(np.float32([7e4]), 16).dtype.name == "bfloat16"
     assert [stored_integers([n]).tolist() for n in (255, 256, 65_536)] == [[255], [256], [65_536]]

@@ -2,6 +2,7 @@
 
 import json
 import runpy
+import shutil
 from pathlib import Path
 
 import pytest
@@ -26,7 +27,7 @@ def test_it_opens_whole_and_answers_as_it_did(path, kernels):
     if pack.header.model.state_size and not hasattr(Cache, "get_recurrent_state"):
         pytest.skip("needs the newest transformers")
     model, tokenizer = pack.load_model(
-        FROZEN / ("model" if pack.header.format == 1 else "hybrid-model"), dtype="float32"
+        FROZEN / ("hybrid-model" if pack.header.model.state_size else "model"), dtype="float32"
     )
     pack.verify(model, tokenizer)
     expected = torch.tensor(json.loads((FROZEN / "logits.json").read_text())[path.stem])
@@ -40,7 +41,30 @@ def test_their_texts_and_labels_are_still_there():
     assert len(kvpack.read_header(FROZEN / "format-1-conversation.safetensors").conversation.messages) == 6
 
 
-def test_a_program_written_against_the_first_release_prints_what_it_did(tmp_path, monkeypatch, capsys):
+def test_a_program_written_against_the_first_release_runs_and_its_stored_pack_prints_what_it_did(
+    tmp_path, monkeypatch, capsys
+):
     monkeypatch.chdir(tmp_path)
     runpy.run_path(FROZEN / "program.py")
-    assert capsys.readouterr().out == "121 233 165 63\n121 233 165 63\n2\n219 184 25 25\n256 11 202 2\n"
+    lines = capsys.readouterr().out.splitlines()  # The others come from packs that it fits anew.
+    assert len(lines) == 5 and lines[3] == "219 184 25 25"
+
+
+@pytest.mark.parametrize(
+    "name", ["format-1", "format-1-4-bits", "format-1-32-bits", "format-1-parts", "format-1-appended"]
+)
+def test_building_an_old_pack_upgrades_it_without_its_model(name, tmp_path):
+    old = kvpack.load(path := shutil.copy(FROZEN / f"{name}.safetensors", tmp_path))
+    new = kvpack.build_file(path).pack
+    assert (new.header.format, new.header.source, new.fidelity) == (3, old.header.source, old.fidelity)
+    assert new.header.settings.bits == {16: 8}.get(old.header.settings.bits, old.header.settings.bits)
+    assert new.file_bytes < old.file_bytes
+    model, tokenizer = new.load_model(FROZEN / "model", dtype="float32")
+    torch.testing.assert_close(*(logits_of(each, model, tokenizer) for each in (new, old)), atol=0.06, rtol=0)
+
+
+def test_an_old_pack_that_is_fitted_again_gets_8_bits_unless_others_are_given(tmp_path):
+    path, model = shutil.copy(FROZEN / "format-1.safetensors", tmp_path), str(FROZEN / "model")
+    assert kvpack.build_file(path, tmp_path / "new", model=model).pack.header.settings.bits == 8
+    assert kvpack.build_file(path, model=model, bits=16).pack.header.settings.bits == 16
+    assert kvpack.build_file(path).pack.header.settings.bits == 16

@@ -6,6 +6,7 @@ import struct
 
 import safetensors.torch
 import torch
+from ml_dtypes import bfloat16
 
 from kvpack.format.tensors import checksum
 
@@ -55,9 +56,13 @@ def edit_tensor(data, rng):
         for key in group.replace("documents", "conversation.documents").split("."):
             entry = entry[int(key) if key.isdigit() else key]
         own = {each.rpartition(".")[2]: tensor for each, tensor in tensors.items() if each.rpartition(".")[0] == group}
-        entry["checksum"] = checksum(own)
+        entry["checksum"] = checksum({each: _as_array(tensor) for each, tensor in own.items()})
 
     return resealed(data, change)
+
+
+def _as_array(tensor):
+    return tensor.view(torch.int16).numpy().view(bfloat16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
 
 
 def resealed(data, change):

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from kvpack.matching.budget import keep_best, slots_per_head
-from kvpack.matching.score import token_scores
+from kvpack.matching.score import output_norms, token_scores
 
 
 @pytest.mark.parametrize(("ratio", "tokens", "slots"), [(0.07, 100, 7), (0.2, 101, 21), (0.001, 1, 1), (1e-9, 5, 1)])
@@ -26,4 +26,4 @@ def test_equal_scores_fill_the_budget_exactly(value):
 def test_a_value_that_the_projection_ignores_scores_nothing():
     values = torch.eye(2)[None]
     projection = torch.tensor([[3.0, 4.0], [0.0, 0.0]])
-    assert token_scores(torch.full((1, 2), 4.0), values, projection).tolist() == [[4.0, 0.0]]
+    assert token_scores(torch.full((1, 2), 4.0), output_norms(values, projection)).tolist() == [[4.0, 0.0]]

@@ -7,19 +7,21 @@ from torch import Tensor
 
 from kvpack.engines.llama_cpp.families import FAMILIES
 from kvpack.engines.llama_cpp.state import States
+from kvpack.engines.transformers.placement import Prefix, as_slots
 from kvpack.errors import ExportError
 from kvpack.format.file import Contents
 from kvpack.kernels.rotation import Rotation
 
 
-def cells_of(contents: Contents, index: int, rotations: Sequence[Rotation]) -> tuple[States, States]:
+def cells_of(contents: Contents, index: int, prefix: Prefix, rotations: Sequence[Rotation]) -> tuple[States, States]:
     """llama.cpp puts the question right behind the cells, so all keys turn back by the tokens that were dropped."""
-    header, prefix, slots = contents.header, contents.prefix, contents.parts[index]().slots()
+    header = contents.header
+    slots = as_slots(contents.parts[index]().slots(header.model.head_size))
     if len(slots.counts.unique()) > 1 or slots.bias.any():
         raise ExportError("This pack's heads differ in length or have a bias. Rebuild it with --portable.")
     keys, values = (
         torch.cat([first.float(), own.float().unflatten(0, (*first.shape[:2], -1))], dim=2)
-        for first, own in ((prefix.keys, slots.keys), (prefix.values, slots.values))
+        for first, own in zip(prefix, (slots.keys, slots.values), strict=True)
     )
     num_dropped = header.parts[index].tokens - int(slots.counts[0])
     turned = [rotation.move(layer, -num_dropped) for layer, rotation in zip(keys, rotations, strict=True)]

@@ -12,7 +12,7 @@ from kvpack.engines.plan import Focus
 from kvpack.engines.transformers.architecture import Architecture
 from kvpack.errors import GenerationError
 from kvpack.kernels.attention import Partial
-from kvpack.kernels.pages import Pages, page_size, paginate
+from kvpack.kernels.pages import Pages, in_8_bits, page_size, paginate
 from kvpack.kernels.rotation import Rotation
 from kvpack.kernels.slots import Slots
 
@@ -58,8 +58,13 @@ class Run:
     """What a question in focus adds to the logits of the slots that came from each position."""
 
     @classmethod
-    def of(cls, layers: Iterable[Slots], slots_per_head: float, dtype: torch.dtype, device: torch.device) -> "Run":
+    def of(
+        cls, layers: Iterable[Slots], slots_per_head: float, dtype: torch.dtype, device: torch.device, bits: int = 16
+    ) -> "Run":
+        """Slots that were stored in 8 bits or fewer are held in 8."""
         size = page_size(slots_per_head, device)
+        if bits <= 8:
+            return cls([in_8_bits(paginate(slots, size, torch.float32), dtype) for slots in layers])
         return cls([paginate(slots, size, dtype) for slots in layers])
 
 

@@ -43,6 +43,11 @@ class FullCache:
         window = self.architecture.windows[layer]
         return 0 if window is None else max(0, self.num_tokens - window + 1)
 
+    def first(self, num_tokens: int) -> tuple[Tensor, Tensor]:
+        """The first tokens' keys and values [L, H, N, D], in float32 on the CPU."""
+        keys, values = ([layer[:, :num_tokens].cpu().float() for layer in own] for own in (self.keys, self.values))
+        return torch.stack(keys), torch.stack(values)
+
     def behind(self, earlier: Context) -> "FullCache":
         return replace(self, earlier=earlier)
 
@@ -103,8 +108,7 @@ def prefill(
         shape = (architecture.num_heads, 0, architecture.head_size)
         empty = [torch.empty(shape, dtype=model.dtype, device=device)] * architecture.num_layers
         return FullCache(architecture, empty, empty, model.dtype)
-    if max(token_ids) >= model.get_input_embeddings().num_embeddings:
-        raise PackError("This pack holds a token that its model does not have. Rebuild it from its document.")
+    check_tokens(model, token_ids)
     cache = _ReportingCache(architecture, on_layer)
     if architecture.recurrent_layers:
         attach(model)
@@ -120,6 +124,11 @@ def prefill(
     if not all(states.isfinite().all() for states in (*keys, *values, state) if states is not None):
         raise ModelError(f"The model overflowed in {model.dtype} on this document. Use bfloat16 or float32.")
     return FullCache(architecture, keys, values, model.dtype, state=state)
+
+
+def check_tokens(model: PreTrainedModel, token_ids: Sequence[int]) -> None:
+    if max(token_ids, default=0) >= model.get_input_embeddings().num_embeddings:
+        raise PackError("This pack holds a token that its model does not have. Rebuild it from its document.")
 
 
 @torch.no_grad()

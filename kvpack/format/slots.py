@@ -1,0 +1,33 @@
+"""A part's slots, decoded. They are NumPy arrays, so that an engine without torch can read them."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+Integers = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class SlotArrays:
+    """The slots of all heads end to end. Head h of layer l has those from offsets[l × H + h] to the next offset."""
+
+    keys: Floats  # [S, D]
+    values: Floats  # [S, D]
+    bias: Floats  # [S]
+    origins: Integers  # [S], the token of the part that each slot came from
+    offsets: Integers  # [L × H + 1]
+
+    @property
+    def counts(self) -> Integers:
+        return np.diff(self.offsets)
+
+    @property
+    def heads(self) -> Integers:
+        return heads_of(self.offsets)
+
+
+def heads_of(offsets: Integers) -> Integers:
+    """The head of each slot [S]."""
+    return np.repeat(np.arange(len(offsets) - 1), np.diff(offsets))
