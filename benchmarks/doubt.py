@@ -8,9 +8,9 @@ from report import print_table
 
 import kvpack
 from kvpack.building.fidelity import write_answers
+from kvpack.engines.prompt import Prompt
 from kvpack.engines.transformers.cache import CACHE_ARGUMENT
 from kvpack.engines.transformers.inputs import stop_ids
-from kvpack.engines.transformers.prompt import Prompt
 
 FLAGGED = 0.25  # The share of the answers that a fallback would give again.
 

@@ -16,11 +16,11 @@ from report import print_table
 
 import kvpack
 from kvpack.building.fidelity import ANSWER_TOKENS
+from kvpack.engines.prompt import Prompt
 from kvpack.engines.transformers.decoding import decode
 from kvpack.engines.transformers.inputs import stop_ids
 from kvpack.engines.transformers.prefill import prefill
-from kvpack.engines.transformers.prompt import Prompt
-from kvpack.engines.transformers.sampling import Sampling
+from kvpack.engines.turns import Sampling
 
 WAYS = ("alone", "library", "long", "joined")
 

@@ -21,8 +21,8 @@ import kvpack
 from kvpack.building.assembly import assemble_one
 from kvpack.building.settings import make_settings
 from kvpack.building.study import study_part
+from kvpack.engines.prompt import Prompt
 from kvpack.engines.transformers.cache import CACHE_ARGUMENT
-from kvpack.engines.transformers.prompt import Prompt
 
 RATIOS = (1, 0.2, 0.05)
 BATCH = 16

@@ -6,9 +6,9 @@ from report import print_table
 
 import kvpack
 from kvpack.building.fidelity import divergence, follow, write_answers
+from kvpack.engines.prompt import Prompt
 from kvpack.engines.transformers.inputs import stop_ids
 from kvpack.engines.transformers.prefill import prefill
-from kvpack.engines.transformers.prompt import Prompt
 
 
 @torch.no_grad()

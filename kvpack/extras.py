@@ -6,8 +6,10 @@ from kvpack.errors import KvpackError
 
 _MODULES = {
     "langchain": ("langchain_core",),
+    "llama-cpp": ("llama_cpp",),
     "llama-index": ("llama_index",),
     "lora": ("peft",),
+    "mlx": ("mlx", "mlx_lm"),
     "ocr": ("rapidocr", "onnxruntime"),
     "plot": ("matplotlib",),
     "quantize": ("bitsandbytes", "torchao"),

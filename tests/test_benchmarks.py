@@ -75,8 +75,8 @@ def test_the_llama_cpp_benchmark_runs(run_benchmark, model, tokenizer, tmp_path)
     weights = write_gguf(model, tokenizer, tmp_path / "model.gguf")
     with llama_server(weights, tmp_path) as server:
         options = ["--lines", "1", "--questions", "1", "--dtype", "float32", "--slots", ".", "--server", server.url]
-        assert "tokens agree" in run_benchmark("llama_cpp", *options)
-        assert "full.bin" in run_benchmark("llama_cpp", *options, "--time")
+        assert "tokens agree" in run_benchmark("llama_server", *options)
+        assert "full.bin" in run_benchmark("llama_server", *options, "--time")
 
 
 def test_the_count_of_operations_runs(monkeypatch, capsys):

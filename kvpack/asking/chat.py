@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, Unpack
 
 import msgspec
-from torch import Tensor
 
 from kvpack.asking.answers import Answer
 from kvpack.asking.choosing import Documents, PartSource
@@ -16,16 +15,16 @@ from kvpack.asking.options import DEFAULT_MAX_LIVE_TOKENS, Answering, Options
 from kvpack.asking.parts import OpenPack, Part
 from kvpack.asking.planning import Planner, Request
 from kvpack.asking.streams import AnswerStream
-from kvpack.building.conversation import restored, stored
-from kvpack.building.history import History
+from kvpack.building.exchanges import Exchanges, GuestHistory
 from kvpack.building.settings import make_settings
 from kvpack.checks import check_count
-from kvpack.engines.transformers.context import Context
-from kvpack.engines.transformers.engine import Engine
-from kvpack.engines.transformers.prompt import Prompt
+from kvpack.engines.engine import Engine
+from kvpack.engines.guests.decoding import Decoder
+from kvpack.engines.prompt import Prompt
 from kvpack.errors import GenerationError, NoMatchError, OptionError
 from kvpack.format.container import StrPath, read_header
 from kvpack.format.destination import check_destination
+from kvpack.format.file import Contents
 from kvpack.format.guard import ConflictError, Guard
 from kvpack.format.header import ConversationInfo
 from kvpack.format.identity import check_identity
@@ -63,11 +62,11 @@ class Chat:
         self._engine, self._progress = engine, progress
 
         self._messages: list[dict[str, str]] = []
-        self._history = History.empty(engine.model)
+        self._history = _history_of(engine)
         self._first: Part | None = None  # The first part that was read. Later ones must be joinable with it.
-        self._start: Context | None = None  # Where the conversation stands, without slots.
+        self._start: Any = None  # Where the conversation stands, without slots.
         self._room: int | None = None
-        self._read_behind: Tensor | None = None  # The recurrent state of the documents that the history follows.
+        self._read_behind: Any = None  # The recurrent state of the documents that the history follows.
         # The packs that a saved conversation takes along.
         self._packs = _packs_of(source.parts) if isinstance(source, GivenParts) else {}
         self._is_searched = not isinstance(source, GivenParts) or len(source.groups) == 1
@@ -75,11 +74,11 @@ class Chat:
             self._resume(saved)
 
     def _resume(self, saved: "_Saved") -> None:
-        pack, dtype = saved.part.pack, self._engine.model.dtype
+        pack = saved.part.pack
         check_identity(pack.header.model, self._engine.identity)
         self._messages, self._first = list(saved.info.messages), saved.part
-        self._history = restored(pack.contents, dtype)
-        self._start = Context(self._engine.architecture, (), saved.info.start, dtype, pack.header.model.frequencies)
+        self._history = _history_of(self._engine, pack.contents)
+        self._start = self._engine.place_at(saved.info.start, pack.header.model.frequencies)
         self._room = self._start.room
         self._packs = self._packs or _packs_of(saved.documents().parts)
 
@@ -100,7 +99,7 @@ class Chat:
     @property
     def num_slots(self) -> int:
         """The slots that the exchanges take, over all layers and heads."""
-        return len(self._history.slots)
+        return self._history.num_slots
 
     @property
     def positions_left(self) -> int | None:
@@ -157,6 +156,8 @@ class Chat:
             is_searched=self._is_searched,
             documents=tuple(document.header for document in documents),
         )
+        from kvpack.building.conversation import stored
+
         first = self._first.pack.contents
         model = msgspec.structs.replace(first.header.model, frequencies=self._start.frequencies)
         contents = stored(self._history, info, documents, first, model, self._settings, self._engine.tokenizer)
@@ -175,7 +176,7 @@ class Chat:
         planner = Planner(self._source, self._engine, Options(messages=self._messages, **self._options | options))
         return planner, planner.request(question)
 
-    def _open(self, planner: Planner, request: Request) -> tuple[Context, list[int]]:
+    def _open(self, planner: Planner, request: Request) -> tuple[Any, list[int]]:
         """The documents that this question reads, and its tokens that are not in the history."""
         if self._first is not None:
             check_joinable([self._first, *planner.open(request.choices[:1])])
@@ -191,14 +192,14 @@ class Chat:
             self._read_again(planner.prompt(planner.open(request.choices[:1])[0]), documents)
         return documents, self._history.unread(turn)
 
-    def _read_again(self, prompt: Prompt, documents: Context) -> None:
+    def _read_again(self, prompt: Prompt, documents: Any) -> None:
         """A recurrent state runs through the document into the conversation, so other documents need it anew."""
-        history, model = History.empty(self._engine.model), self._engine.model
+        history, model = _history_of(self._engine), self._engine.model
         for end in range(2, len(self._messages) + 1, 2):
             history = history.read(model, documents, history.unread(prompt.settled(self._messages[:end])))
         self._history, self._read_behind = history, documents.state
 
-    def _remember(self, planner: Planner, request: Request, documents: Context, answer: str) -> None:
+    def _remember(self, planner: Planner, request: Request, documents: Any, answer: str) -> None:
         """The exchange is read again as the template writes it before a next turn, which can differ from the answer."""
         parts, model = planner.open(request.choices), self._engine.model
         prompt = planner.prompt(parts[0])
@@ -226,7 +227,22 @@ class _Saved(NamedTuple):
         return GivenParts([[part for group in groups for part in group]] if self.info.is_searched else groups)
 
 
-def _is_same(state: Tensor, other: Tensor | None) -> bool:
+def _history_of(engine: Engine, saved: Contents | None = None) -> Exchanges:
+    """That of a saved conversation, or an empty one."""
+    part, exchanges = None, {}
+    if saved is not None:
+        part, info = saved.parts[0](), saved.header.conversation
+        assert info is not None and part.token_ids is not None
+        exchanges = {"token_ids": part.token_ids.tolist(), "ends": info.ends}
+        exchanges |= {"num_compacted_exchanges": info.compacted, "estimate": saved.header.parts[0].estimate}
+    if isinstance(engine.model, Decoder):
+        return GuestHistory.of(engine.model, part, **exchanges)
+    from kvpack.building.history import History
+
+    return History.of(engine.model, part, **exchanges)
+
+
+def _is_same(state: Any, other: Any) -> bool:
     return other is not None and (state is other or state.equal(other))
 
 

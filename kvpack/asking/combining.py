@@ -5,12 +5,11 @@ from dataclasses import replace
 
 from kvpack.asking.choosing import Choice
 from kvpack.asking.streams import answer_text
-from kvpack.building.layout import room_for
+from kvpack.building.limits import room_for
+from kvpack.engines.engine import Engine
 from kvpack.engines.plan import Plan, Segment
-from kvpack.engines.transformers.decoding import decode
-from kvpack.engines.transformers.engine import Engine
-from kvpack.engines.transformers.prompt import Prompt
-from kvpack.engines.transformers.sampling import Sampling
+from kvpack.engines.prompt import Prompt
+from kvpack.engines.turns import Sampling, answers_of, turns_behind
 from kvpack.progress import Progress
 
 NOTE_TOKENS = 128
@@ -33,7 +32,7 @@ def combine(
 
     def write_notes(plans: list[Plan]) -> list[list[int]]:
         turns, sampling = [plan.turn for plan in plans], Sampling(engine.stop_ids, longest)
-        answers = decode(engine.model, engine.contexts(plans), turns, sampling)
+        answers = answers_of(engine.batch(), turns_behind(engine.contexts(plans), turns, sampling))
         texts = (answer_text(engine, turn, token_ids).strip() for turn, token_ids in zip(turns, answers, strict=True))
         return [prompt.text(f"\n\n{text}")[:longest] for text in texts]
 

@@ -14,7 +14,7 @@ from kvpack.errors import ExportError, GenerationError, ModelMismatchError, Opti
 from kvpack.format.container import StrPath
 
 STATE_SUFFIX = ".llama"
-_ANCHOR = "0"  # As in engines/transformers/prompt.py: behind it, a tokenizer adds no space of its own.
+_ANCHOR = "0"  # As in engines/prompt.py: behind it, a tokenizer adds no space of its own.
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):

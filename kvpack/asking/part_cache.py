@@ -3,10 +3,7 @@
 import threading
 from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Mapping
-from typing import TYPE_CHECKING, NamedTuple
-
-if TYPE_CHECKING:
-    from kvpack.engines.transformers.context import Context
+from typing import Any, NamedTuple
 
 PARTS_HELD = 4  # The default, where no limit in bytes is given.
 
@@ -14,7 +11,7 @@ PARTS_HELD = 4  # The default, where no limit in bytes is given.
 class _Entry(NamedTuple):
     variant: Hashable
     size: int
-    context: "Context"
+    context: Any
 
 
 class PartCache:
@@ -32,7 +29,7 @@ class PartCache:
     def __contains__(self, key: Hashable) -> bool:
         return key in self._entries
 
-    def get(self, key: Hashable, variant: Hashable, size: int, load: Callable[[], "Context"]) -> "Context":
+    def get(self, key: Hashable, variant: Hashable, size: int, load: Callable[[], Any]) -> Any:
         """A part is held in one variant at a time, such as one dtype."""
         if (context := self._held(key, variant)) is not None:
             return context
@@ -60,7 +57,7 @@ class PartCache:
             self._users -= Counter(sizes.keys())
             self._reserved = {key: self._reserved[key] for key in self._users}
 
-    def _held(self, key: Hashable, variant: Hashable) -> "Context | None":
+    def _held(self, key: Hashable, variant: Hashable) -> Any:
         with self._lock:
             if key not in self._entries or self._entries[key].variant != variant:
                 return None

@@ -9,10 +9,7 @@ import numpy as np
 
 from kvpack.asking.part_cache import PartCache
 from kvpack.documents.passages import Source, source_of_part
-from kvpack.engines.transformers.architecture import architecture_of
-from kvpack.engines.transformers.context import Context
-from kvpack.engines.transformers.inputs import input_device
-from kvpack.engines.transformers.placement import place_part, placed_bytes
+from kvpack.engines.plan import Placer
 from kvpack.errors import PackError
 from kvpack.format.file import Contents
 from kvpack.format.guard import Guard
@@ -95,18 +92,23 @@ class Part:
         ends = np.cumsum(lengths).tolist()
         return [(text[end - length : end], share) for end, length, share in zip(ends, lengths, shares, strict=True)]
 
+    def bytes_in(self, placer: Placer) -> int:
+        return placer.size(self._header, self.index)
+
+    def context_in(self, placer: Placer) -> Any:
+        """Its slots as an engine reads them, from the cache if they are there."""
+
+        def load() -> Any:
+            return placer.place(self.pack.contents, self.index, self.pack.just_read.pop(self.index, None))
+
+        return self.pack.cache.get(self.key, placer.variant, self.bytes_in(placer), load)
+
     def memory(self, model: Any) -> int:
-        """The bytes that it takes once it is loaded for this model."""
-        return placed_bytes(self._header, self._header.parts[self.index], model.dtype, input_device(model))
+        """The bytes that it takes once it is loaded for this transformers model."""
+        return self.bytes_in(_placer_of(model))
 
-    def context(self, model: Any) -> Context:
-        """Its slots as the model reads them, from the cache if they are there."""
-
-        def load() -> Context:
-            return place_part(self.pack.contents, self.index, model, self.pack.just_read.pop(self.index, None))
-
-        variant = architecture_of(model.config), model.dtype, model.device
-        return self.pack.cache.get(self.key, variant, self.memory(model), load)
+    def context(self, model: Any) -> Any:
+        return self.context_in(_placer_of(model))
 
     def _kept(self, tensors: PartTensors) -> tuple[Integers, Integers]:
         """How many slots each head has, and their origins."""
@@ -120,3 +122,9 @@ class Part:
         self.pack.require_text()
         assert tensors.token_ids is not None and tensors.token_lengths is not None
         return tensors.token_ids.tolist(), tensors.token_lengths.tolist()
+
+
+def _placer_of(model: Any) -> Placer:
+    from kvpack.engines.transformers.placement import ModelPlacer
+
+    return ModelPlacer(model)

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from kvpack.asking.choosing import Choice, PartSource, Route
 from kvpack.asking.citing import ReadPart, cite
@@ -14,13 +15,12 @@ from kvpack.asking.options import Messages, Options
 from kvpack.asking.parts import Part
 from kvpack.asking.routing import Router
 from kvpack.asking.streams import AnswerWriter
-from kvpack.building.layout import room_for
+from kvpack.building.limits import room_for
 from kvpack.documents.passages import Source
+from kvpack.engines.engine import Engine
+from kvpack.engines.grammar import Grammar
 from kvpack.engines.plan import Plan, Segment
-from kvpack.engines.transformers.context import Context
-from kvpack.engines.transformers.engine import Engine
-from kvpack.engines.transformers.grammar import Grammar
-from kvpack.engines.transformers.prompt import Prompt
+from kvpack.engines.prompt import Prompt
 from kvpack.errors import OptionError
 from kvpack.format.header import require_document
 from kvpack.format.identity import check_identity
@@ -85,7 +85,7 @@ class Planner:
         check_joinable(parts)
         return parts
 
-    def writer(self, request: Request, context: Context, turn: Sequence[int]) -> AnswerWriter:
+    def writer(self, request: Request, context: Any, turn: Sequence[int]) -> AnswerWriter:
         """What writes the answer to a request that has been planned, and then cites the parts that it read."""
         keys = [each.key for each in request.choices] if 0 < len(request.sources) <= MAX_CITED_PARTS else []
         parts = [self._texts[key] for key in keys if key in self._texts]

@@ -13,9 +13,9 @@ from kvpack.asking.options import Answering, Options, Reading, check_names
 from kvpack.asking.planning import Planner, Request
 from kvpack.asking.streams import AnswerStream, AnswerWriter, write
 from kvpack.documents.passages import Source
-from kvpack.engines.models import Quantize
+from kvpack.engines.models import Loading, Quantize
 from kvpack.engines.plan import Plan
-from kvpack.engines.transformers.engine import Engine
+from kvpack.engines.starting import TRANSFORMERS, start_engine, transformers_engine
 from kvpack.errors import NoMatchError, OptionError
 from kvpack.progress import Progress, silent
 from kvpack.retrieval.filters import Where
@@ -29,6 +29,9 @@ class Session:
 
     model is a name or a folder, or a loaded model beside its tokenizer. By default it is the documents' own. The
     model's identity is taken once, so start a new session after changing its weights or its adapter.
+
+    engine is "transformers", "llama.cpp" or "mlx". By default a .gguf file is run by llama.cpp, and all else by
+    transformers.
     """
 
     def __init__(
@@ -37,6 +40,7 @@ class Session:
         model: Any = None,
         tokenizer: Any = None,
         *,
+        engine: str = "auto",
         revision: str | None = None,
         adapter: str | None = None,
         device: str = "auto",
@@ -49,16 +53,14 @@ class Session:
         if is_named != (tokenizer is None):
             raise OptionError("Give a loaded model with its tokenizer, or a model's name alone, or neither.")
         if is_named:
-            model, tokenizer = documents.load_model(
-                model and str(model),
-                revision=revision,
-                adapter=adapter,
-                device=device,
-                dtype=dtype,
-                quantize=quantize,
-                progress=progress,
-            )
-        self.model, self.tokenizer, self.engine = model, tokenizer, Engine(model, tokenizer)
+            loading = Loading(model and str(model), revision, adapter, device, dtype, quantize)
+            self.engine = start_engine(engine, documents.part_source.model(), loading, progress)
+        elif engine not in ("auto", TRANSFORMERS):
+            raise OptionError(f"A loaded model is run by transformers; got engine={engine!r}. Give the model's name.")
+        else:
+            self.engine = transformers_engine(model, tokenizer)
+        self.model = self.engine.model if is_named else model
+        self.tokenizer = self.engine.tokenizer if is_named else tokenizer
 
     def with_documents(self, documents: Documents) -> "Session":
         """A session over other documents, which shares this one's model."""

@@ -4,18 +4,15 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import groupby
 from typing import Any
 
-import torch
 from tokenizers.decoders import DecodeStream
 
 from kvpack.asking.answers import NO_MATCH, Answer, FinishReason
 from kvpack.asking.options import Options
 from kvpack.asking.reasoning import Piece, Splitter
 from kvpack.documents.passages import Citation, Source
-from kvpack.engines.transformers.context import Context
-from kvpack.engines.transformers.decoding import Turn, run
-from kvpack.engines.transformers.engine import Engine
-from kvpack.engines.transformers.grammar import Grammar
-from kvpack.engines.transformers.sampling import Sampling
+from kvpack.engines.engine import Engine
+from kvpack.engines.grammar import Grammar
+from kvpack.engines.turns import Sampling, Turn, run
 
 _LOOP_REPEATS = 3
 _SHORTEST_LOOP, _LONGEST_LOOP = 48, 200  # In tokens: of all the repeats together, and of one.
@@ -32,14 +29,14 @@ class AnswerWriter:
     def __init__(
         self,
         engine: Engine,
-        context: Context,
+        context: Any,
         turn: Sequence[int],
         options: Options,
         sources: tuple[Source, ...],
         cite: Callable[[str], tuple[Citation, ...]],
     ) -> None:
         # Each has a generator of its own, so that its answer does not depend on the others in the batch.
-        generator = None if options.seed is None else torch.Generator().manual_seed(options.seed)
+        generator = None if options.seed is None else engine.generator(options.seed)
         schema = options.json_schema
         grammar = None if schema is None else Grammar(schema, engine.tokenizer, engine.stop_ids)
         sampling = Sampling(
@@ -125,7 +122,7 @@ def answer_text(engine: Engine, turn: Sequence[int], token_ids: list[int]) -> st
 
 def write(engine: Engine, writers: Sequence[AnswerWriter]) -> Iterator[Piece]:
     """Decode them side by side, and yield their text as it comes."""
-    for step in run(engine.model, [writer.turn for writer in writers]):
+    for step in run(engine.batch(), [writer.turn for writer in writers]):
         yield from [writers[index].advance() for index in step]
 
 

@@ -11,16 +11,17 @@ from kvpack.building.assembly import FittedPart, assemble, estimate_of, finish_p
 from kvpack.building.compaction import compact
 from kvpack.building.document import build_parts
 from kvpack.building.effort import effort_for
-from kvpack.building.layout import Layout, check_num_parts, lay_out_more, part_limit, room_for, token_lengths
+from kvpack.building.layout import Layout, check_num_parts, lay_out_more, part_limit, token_lengths
+from kvpack.building.limits import room_for
 from kvpack.building.settings import Recipe, as_document
 from kvpack.building.study import followed_by, study_part
+from kvpack.engines.prompt import Prompt
 from kvpack.engines.transformers.architecture import architecture_of, unwrap
 from kvpack.engines.transformers.context import Context
 from kvpack.engines.transformers.evaluating import evaluating
 from kvpack.engines.transformers.identity import identify
 from kvpack.engines.transformers.placement import as_arrays, as_slots, place_part, state_array
 from kvpack.engines.transformers.prefill import prefill, read_on
-from kvpack.engines.transformers.prompt import Prompt
 from kvpack.errors import ModelMismatchError
 from kvpack.format.document import Document, check_length, joined
 from kvpack.format.file import Contents

@@ -25,6 +25,7 @@ from kvpack.format.header import (
     PartInfo,
     Settings,
     SourceInfo,
+    stores_prefix,
 )
 from kvpack.format.tensors import (
     PartTensors,
@@ -75,7 +76,7 @@ def assemble(
 
 def assemble_one(study: Study, settings: Settings) -> Contents:
     """A pack of this one part, for measuring."""
-    document, prefix = Document(study.layout.text), stored_prefix(study, settings.bits)
+    document, prefix = Document(study.layout.text), stored_prefix(study, settings)
     return assemble(study.identity, settings, document, source_of(document), prefix, [fit_part(study, settings)])
 
 
@@ -129,12 +130,12 @@ def pending_part(layout: Layout, ratio: float) -> FittedPart:
     return finish_part(PartTensors(), layout, Estimate(fidelity=None, kl=0, kl_without_document=0, probes=0), ratio)
 
 
-def stored_prefix(study: Study, bits: int) -> PrefixTensors:
-    """Only its tokens, where the model makes the same keys of them without the document behind."""
+def stored_prefix(study: Study, settings: Settings) -> PrefixTensors:
     token_ids = stored_integers(study.layout.prefix_ids)
-    if not study.identity.can_switch_rotation:
+    if not stores_prefix(study.identity, settings):
         return PrefixTensors(token_ids)
-    return PrefixTensors(token_ids, *(stored_floats(each.numpy(), bits) for each in study.full.first(len(token_ids))))
+    states = study.full.first(len(token_ids))
+    return PrefixTensors(token_ids, *(stored_floats(each.numpy(), settings.bits) for each in states))
 
 
 def estimate_of(study: Study, context: Context) -> Estimate:

@@ -12,7 +12,7 @@ from kvpack.engines.transformers.architecture import architecture_of
 from kvpack.engines.transformers.decoding import decode
 from kvpack.engines.transformers.evaluating import evaluating
 from kvpack.engines.transformers.prefill import prefill
-from kvpack.engines.transformers.sampling import Sampling
+from kvpack.engines.turns import Sampling
 from kvpack.format.header import Settings
 
 _TRIAL_TOKENS, _TRIAL_STEPS, _TRIAL_BATCH = 256, 3, 16

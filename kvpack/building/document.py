@@ -139,7 +139,7 @@ def _kept(
 def _build_part(model: Any, layout: Layout, recipe: Recipe, progress: Progress) -> tuple[PrefixTensors, FittedPart]:
     settings = recipe.settings
     study = study_part(model, layout, settings, recipe.questions, progress)
-    prefix = stored_prefix(study, settings.bits)
+    prefix = stored_prefix(study, settings)
     if settings.min_fidelity is None:
         return prefix, fit_part(study, settings, keep_text=recipe.keep_text, progress=progress)
 

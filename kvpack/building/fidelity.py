@@ -9,9 +9,9 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from kvpack.engines.transformers.context import Context
-from kvpack.engines.transformers.decoding import run, turns_behind
+from kvpack.engines.transformers.decoding import Batch
 from kvpack.engines.transformers.inputs import inputs_for
-from kvpack.engines.transformers.sampling import Sampling
+from kvpack.engines.turns import Sampling, run, turns_behind
 
 ANSWER_TOKENS = 32
 LESSON_TOKENS = 64
@@ -63,7 +63,7 @@ def write_answers(
     seated = turns_behind(contexts, turns, Sampling(stop, max_new_tokens, **sampling))
     kept = range(first_kept, len(turns))
     log_probs: dict[int, list[Tensor]] = {row: [] for row in kept}
-    for step in run(model, seated):
+    for step in run(Batch(model), seated):
         for row in log_probs.keys() & step.keys():
             log_probs[row].append(step[row].log_softmax(dim=-1))
         on_step()

@@ -1,7 +1,8 @@
-"""A conversation's cache: slots for its older exchanges, and the latest ones exact."""
+"""A conversation's cache in the transformers engine: slots for its older exchanges, and the latest ones exact."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,57 +11,46 @@ from transformers import PreTrainedModel
 
 from kvpack.building.assembly import estimate_of, mean_estimate
 from kvpack.building.compaction import compact
+from kvpack.building.exchanges import Exchanges
 from kvpack.building.layout import Layout
 from kvpack.building.limits import SPARE_POSITIONS
 from kvpack.building.study import followed_by, study_part
+from kvpack.engines.prompt import FollowUp, Message, Prompt
+from kvpack.engines.transformers.architecture import architecture_of
 from kvpack.engines.transformers.context import Context
 from kvpack.engines.transformers.evaluating import evaluating
+from kvpack.engines.transformers.placement import as_arrays, as_slots, state_array, state_tensor
 from kvpack.engines.transformers.prefill import FullCache, prefill, read_on
-from kvpack.engines.transformers.prompt import FollowUp, Message, Prompt
-from kvpack.errors import ModelError
-from kvpack.format.header import Estimate, Settings
+from kvpack.format.header import Settings
+from kvpack.format.slots import Floats, SlotArrays
+from kvpack.format.tensors import PartTensors
 from kvpack.kernels.slots import Slots, concatenate
 from kvpack.progress import Progress
 
-_EXACT = Estimate(fidelity=1.0, kl=0, kl_without_document=0, probes=0)
 
-
-@dataclass(frozen=True)
-class History:
-    """A conversation's cache. It refers to no document, so each turn can put it behind other parts."""
-
+@dataclass(frozen=True, kw_only=True)
+class History(Exchanges):
     slots: Slots
     """On the CPU, with origins that count from the conversation's first token."""
-    token_ids: Sequence[int] = ()
-    ends: tuple[int, ...] = ()
-    """For each exchange that has been read, the number of tokens up to its end."""
-    num_compacted_exchanges: int = 0
-    estimate: Estimate = _EXACT
     state: Tensor | None = None
     """A hybrid model's. Unlike the slots, it holds only behind the documents that it was read behind."""
 
     @classmethod
-    def empty(cls, model: PreTrainedModel) -> "History":
-        return cls(prefill(model, []).slots())
+    def of(cls, model: PreTrainedModel, saved: PartTensors | None, **exchanges: Any) -> "History":
+        if saved is None:
+            return cls(slots=prefill(model, []).slots())
+        slots = as_slots(saved.slots(architecture_of(model.config).head_size)).to(dtype=model.dtype)
+        return cls(slots=slots, state=state_tensor(saved), **exchanges)
 
     @property
-    def first_live(self) -> int:
-        return (0, *self.ends)[self.num_compacted_exchanges]
+    def num_slots(self) -> int:
+        return len(self.slots)
 
-    @property
-    def num_live(self) -> int:
-        return len(self.token_ids) - self.first_live
+    def stored(self) -> tuple[SlotArrays, Floats | None]:
+        return as_arrays(self.slots), state_array(self.state)
 
     def behind(self, documents: Context) -> Context:
         return documents.then(self.slots, len(self.token_ids), self.state)
-
-    def unread(self, token_ids: Sequence[int]) -> list[int]:
-        """Given all the tokens that follow the document, return those that the history has not read yet."""
-        if list(token_ids[: len(self.token_ids)]) != list(self.token_ids):
-            raise ModelError(
-                "This model's chat template rewrites old turns, so their cache cannot be kept. Use ask with messages."
-            )
-        return list(token_ids[len(self.token_ids) :])
 
     def read(self, model: PreTrainedModel, documents: Context, token_ids: list[int]) -> "History":
         """This history with one more exchange, which these tokens complete."""

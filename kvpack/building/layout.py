@@ -9,10 +9,11 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from kvpack.building.limits import DEFAULT_PART_TOKENS, FEWEST_PART_TOKENS, MAX_PART_TOKENS, SPARE_POSITIONS
+from kvpack.building.limits import DEFAULT_PART_TOKENS, FEWEST_PART_TOKENS, room_for
 from kvpack.building.splitting import Piece, Span, split, split_around
-from kvpack.engines.transformers.architecture import Architecture, architecture_of
-from kvpack.engines.transformers.prompt import Prompt
+from kvpack.engines.architecture import Architecture
+from kvpack.engines.prompt import Prompt
+from kvpack.engines.transformers.architecture import architecture_of
 from kvpack.errors import DocumentError, ModelError, OptionError
 from kvpack.format.document import Document
 from kvpack.format.header import Settings
@@ -114,11 +115,6 @@ def check_num_parts(count: float) -> None:
 def token_lengths(ends: Sequence[int], text: str) -> list[int]:
     """Each token's length, from where each ends. The first and the last take the white space around the text."""
     return [end - start for start, end in pairwise(accumulate([0, *ends[:-1], len(text)], max))]
-
-
-def room_for(architecture: Architecture, num_prefix: int, num_tokens: int) -> int:
-    """The most tokens that a part may have, on the side of LongRoPE's switch where num_tokens would end."""
-    return min(MAX_PART_TOKENS, architecture.position_limit(num_prefix + num_tokens) - SPARE_POSITIONS - num_prefix)
 
 
 def part_limit(architecture: Architecture, num_prefix: int, chosen: int | None) -> int:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 
 from kvpack.building.effort import Effort, effort_for
-from kvpack.engines.transformers.prompt import Prompt
+from kvpack.engines.prompt import Prompt
 from kvpack.errors import OptionError
 from kvpack.format.header import Settings
 

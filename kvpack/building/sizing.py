@@ -11,7 +11,7 @@ from kvpack.building.assembly import FittedPart
 from kvpack.building.layout import Layout
 from kvpack.errors import OptionError
 from kvpack.format.coded import coded_bytes
-from kvpack.format.header import ModelIdentity, Settings
+from kvpack.format.header import ModelIdentity, Settings, stores_prefix
 from kvpack.format.tensors import stored_integers
 from kvpack.matching.budget import ratio_of, slots_per_head
 
@@ -32,7 +32,7 @@ def size_by_ratio(
     header = msgspec.json.encode([model, msgspec.structs.replace(settings, max_size=None), labels]).decode()
     fixed = _PACK_BYTES + len(msgspec.json.encode(header))
     fixed += 4 * num_prefix
-    if model.can_switch_rotation:
+    if stores_prefix(model, settings):
         fixed += model.cache_bytes(num_prefix, 0) * (2 if settings.bits == 32 else 1)
     parts = []
     for layout in layouts:

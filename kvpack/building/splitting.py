@@ -7,7 +7,7 @@ from operator import attrgetter
 from pathlib import PurePath
 
 from kvpack.documents.tables import Tables
-from kvpack.engines.transformers.prompt import Prompt
+from kvpack.engines.prompt import Prompt
 from kvpack.format.document import Document, Outline
 
 # Parts aim at this share of their room, which leaves a choice of breaks on either side.

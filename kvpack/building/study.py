@@ -18,7 +18,8 @@ from kvpack.building.limits import SPARE_POSITIONS
 from kvpack.building.probe_answers import Answers, answer, quote
 from kvpack.building.probe_texts import Probes, make_probes
 from kvpack.building.recording import recording
-from kvpack.engines.transformers.architecture import Architecture, architecture_of
+from kvpack.engines.architecture import Architecture
+from kvpack.engines.transformers.architecture import architecture_of
 from kvpack.engines.transformers.context import Context
 from kvpack.engines.transformers.devices import require_memory
 from kvpack.engines.transformers.evaluating import evaluating

@@ -41,6 +41,7 @@ def ask(
         str | None, Option(metavar="URL", help=f"For an exported {STATE_SUFFIX} file. Default: {DEFAULT_SERVER}.")
     ] = None,
     model: options.Model = None,
+    engine: options.Engine = "auto",
     revision: options.Revision = None,
     adapter: options.Adapter = None,
     device: options.Device = "auto",
@@ -84,6 +85,7 @@ def ask(
         session = kvpack.Session(
             reader,
             model,
+            engine=engine,
             revision=revision,
             adapter=adapter,
             device=device,

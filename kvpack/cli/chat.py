@@ -54,6 +54,7 @@ def chat(
     split_reasoning: options.SplitReasoning = True,
     force: Annotated[bool, Option("--force", help="Let --save overwrite another file.")] = False,
     model: options.Model = None,
+    engine: options.Engine = "auto",
     revision: options.Revision = None,
     adapter: options.Adapter = None,
     device: options.Device = "auto",
@@ -89,6 +90,7 @@ def chat(
         session = kvpack.Session(
             reader,
             model,
+            engine=engine,
             revision=revision,
             adapter=adapter,
             device=device,

@@ -57,6 +57,12 @@ KeepRecent = Annotated[
 ]
 Encoding = Annotated[str | None, Option(metavar="NAME", help="Of text files, such as cp1252. Default: detected.")]
 Seed = Annotated[int | None, Option(metavar="N", help="Seeds the probes. The same seed gives the same pack.")]
+Engine = Annotated[
+    str,
+    Option(
+        metavar="NAME", help="transformers, llama.cpp or mlx. Default: llama.cpp for -m FILE.gguf, else transformers."
+    ),
+]
 MaxNewTokens = Annotated[int, Option(metavar="N", help="The longest answer.")]
 Temperature = Annotated[float, Option(metavar="T", help="0 takes the likeliest token; more is more random.")]
 SamplingSeed = Annotated[int | None, Option(metavar="N", help="Makes sampling repeatable.")]

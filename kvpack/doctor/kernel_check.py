@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from kvpack.engines.transformers.architecture import Architecture
+from kvpack.engines.architecture import Architecture
 from kvpack.kernels import reference
 from kvpack.kernels.attention import Partial, attend, merge
 from kvpack.kernels.native import NativeAttention, is_available

@@ -1,6 +1,7 @@
 """Which model to load. This needs no torch."""
 
 import os
+from dataclasses import dataclass
 from pathlib import Path
 
 from kvpack.errors import ModelError, OptionError
@@ -8,7 +9,28 @@ from kvpack.format.header import ModelIdentity
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
+GGUF_SUFFIX = ".gguf"
+
 Quantize = int | str | None  # 8, 4 or "none".
+
+
+@dataclass(frozen=True)
+class Loading:
+    """The arguments of load_model."""
+
+    name: str | None
+    revision: str | None
+    adapter: str | None
+    device: str
+    dtype: str
+    quantize: Quantize = None
+
+    def __post_init__(self) -> None:
+        check_quantize(self.quantize)
+
+    @property
+    def names_a_model(self) -> bool:
+        return any((self.name, self.revision, self.adapter))
 
 
 def default_model() -> str:

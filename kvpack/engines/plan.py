@@ -1,8 +1,15 @@
 """What an engine is asked to read for one question."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from kvpack.format.file import Contents
+from kvpack.format.header import Header
+from kvpack.format.slots import Floats, Integers
+from kvpack.format.tensors import PartTensors
 
 
 class StoredSlots(Protocol):
@@ -14,9 +21,23 @@ class StoredSlots(Protocol):
     @property
     def num_tokens(self) -> int: ...
 
-    def memory(self, model: Any) -> int: ...
+    def bytes_in(self, placer: "Placer") -> int: ...
 
-    def context(self, model: Any) -> Any: ...
+    def context_in(self, placer: "Placer") -> Any: ...
+
+
+class Placer(Protocol):
+    """Loads parts for one model."""
+
+    @property
+    def variant(self) -> Hashable:
+        """Equal for those that can share a loaded part."""
+
+    def size(self, header: Header, index: int) -> int:
+        """An upper bound on the bytes that a part takes once it is loaded."""
+
+    def place(self, contents: Contents, index: int, part: PartTensors | None) -> Any:
+        """Its context. part has its tensors, if they have been read already."""
 
 
 class Focus(NamedTuple):
@@ -26,6 +47,15 @@ class Focus(NamedTuple):
     end: int
     gain: float
     """What is added to those slots' logits. Where spans overlap, their gains add up."""
+
+
+def gains_of(spans: Sequence[Focus], token_ends: Integers, num_positions: int) -> Floats:
+    """The gain at each position. token_ends says where each of the last tokens ends in their text."""
+    gains = np.zeros(num_positions, np.float32)
+    own, starts = gains[-len(token_ends) :], np.pad(token_ends[:-1], (1, 0))
+    for span in spans:
+        own[(token_ends > span.start) & (starts < span.end)] += span.gain
+    return gains
 
 
 @dataclass(frozen=True)

@@ -11,10 +11,10 @@ import torch
 from kvpack.asking.streams import text_of
 from kvpack.building.fidelity import Exchange, divergence, fidelity_of, follow, write_answers
 from kvpack.documents.questions import Question
+from kvpack.engines.prompt import Prompt
 from kvpack.engines.transformers.context import Context
 from kvpack.engines.transformers.evaluating import evaluating
 from kvpack.engines.transformers.inputs import stop_ids
-from kvpack.engines.transformers.prompt import Prompt
 from kvpack.progress import Progress, silent
 
 Kind = Literal["full", "pack", "cut", "none"]

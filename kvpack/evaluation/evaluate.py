@@ -11,11 +11,11 @@ from kvpack.building.probe_texts import held_back_questions
 from kvpack.building.settings import as_document, check_questions, make_sweep_settings
 from kvpack.building.study import study_for_each
 from kvpack.documents.questions import Question
+from kvpack.engines.prompt import Prompt
 from kvpack.engines.transformers.architecture import unwrap
 from kvpack.engines.transformers.context import Context
 from kvpack.engines.transformers.identity import identify
 from kvpack.engines.transformers.prefill import prefill
-from kvpack.engines.transformers.prompt import Prompt
 from kvpack.errors import DocumentError
 from kvpack.evaluation.comparison import Contender, Kind, Score, compare
 from kvpack.format.document import Document

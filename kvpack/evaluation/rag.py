@@ -9,10 +9,10 @@ import torch
 from kvpack.asking import intent
 from kvpack.asking.choosing import PartSource
 from kvpack.asking.finding import Finder
-from kvpack.engines.transformers.engine import Engine
+from kvpack.engines.engine import Engine
+from kvpack.engines.prompt import Prompt
 from kvpack.engines.transformers.evaluating import evaluating
 from kvpack.engines.transformers.inputs import padded
-from kvpack.engines.transformers.prompt import Prompt
 
 _BATCH_TOKENS = 8192
 

@@ -61,11 +61,6 @@ class ModelIdentity(Struct, frozen=True, kw_only=True, omit_defaults=True):
         return self.label if self.revision is None else f"{self.label} ({self.revision[:7]})"
 
     @property
-    def can_switch_rotation(self) -> bool:
-        """LongRoPE turns every key otherwise, the prefix's too, once a prompt is long."""
-        return self.attention.get("rope_type") == "longrope"
-
-    @property
     def state_bytes(self) -> int:
         return 4 * self.state_size
 
@@ -105,6 +100,14 @@ class Settings(Struct, frozen=True, kw_only=True):
     @property
     def is_coded(self) -> bool:
         return self.bits <= 4
+
+
+def stores_prefix(model: ModelIdentity, settings: Settings) -> bool:
+    """Whether a pack holds its prefix's keys and values. Otherwise its reader's model makes them from the tokens.
+
+    LongRoPE turns them otherwise behind a long document, and a connector cannot run its engine's model.
+    """
+    return settings.portable or model.attention.get("rope_type") == "longrope"
 
 
 class SourceFile(Struct, frozen=True, kw_only=True, omit_defaults=True):

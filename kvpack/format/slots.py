@@ -27,6 +27,20 @@ class SlotArrays:
     def heads(self) -> Integers:
         return heads_of(self.offsets)
 
+    def followed_by(self, other: "SlotArrays", num_tokens: int) -> "SlotArrays":
+        """In each head, these slots, which stand for so many tokens, and then the other's."""
+        order = np.concatenate([self.heads, other.heads]).argsort(kind="stable")
+        keys, values, bias, origins = (
+            np.concatenate(pair)[order]
+            for pair in (
+                [self.keys, other.keys],
+                [self.values, other.values],
+                [self.bias, other.bias],
+                [self.origins, other.origins + num_tokens],
+            )
+        )
+        return SlotArrays(keys, values, bias, origins, self.offsets + other.offsets)
+
 
 def heads_of(offsets: Integers) -> Integers:
     """The head of each slot [S]."""

@@ -10,11 +10,11 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
+from kvpack.engines.models import Loading
 from kvpack.engines.transformers.origin import portable_name
 from kvpack.errors import KvpackError, ModelError, OptionError
 from kvpack.extras import require_extra
 from kvpack.format.header import ModelIdentity, Settings
-from kvpack.jobs.recipes import Loading
 from kvpack.jobs.results import FileResult
 from kvpack.jobs.tasks import Task
 from kvpack.jobs.worker import Worker

@@ -64,14 +64,14 @@ def export_file(
     running = engine and Path(engine.model_path())
     weights = Path(gguf) if gguf is not None else running if running and running.is_file() else None
 
-    from kvpack.engines.llama_cpp.cells import cells_of
+    from kvpack.engines.cells import cells_of
+    from kvpack.engines.llama_cpp.cells import as_states
     from kvpack.engines.llama_cpp.checks import check_gguf, check_server
     from kvpack.engines.llama_cpp.state import StateLayout, encode
     from kvpack.engines.llama_cpp.wording import around_question, stand_ins
+    from kvpack.engines.prompt import Prompt
     from kvpack.engines.transformers.identity import identify
     from kvpack.engines.transformers.placement import prefix_of
-    from kvpack.engines.transformers.prompt import Prompt
-    from kvpack.engines.transformers.query_rotation import rotations_for
     from kvpack.format.identity import check_identity
     from kvpack.packs.pack import load
 
@@ -93,7 +93,10 @@ def export_file(
         )
         notes += more
     contents = opened.parts[index].pack.contents
-    keys, values = cells_of(contents, index, prefix_of(contents, loaded), rotations_for(loaded, context))
+    prefix_keys, prefix_values = prefix_of(contents, loaded)
+    keys, values = as_states(
+        header.model.family, *cells_of(contents, index, (prefix_keys.numpy(), prefix_values.numpy()))
+    )
     before, after, closing = around_question(prompt)
     checked = running or weights
     manifest = Manifest(

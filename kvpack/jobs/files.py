@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from kvpack.checks import given
 from kvpack.documents.reading import STDIN, is_pack, read_document, storable
 from kvpack.documents.sources import Job, collection_of, destination, names_folder
-from kvpack.engines.models import Quantize
+from kvpack.engines.models import Loading, Quantize
 from kvpack.errors import PackError
 from kvpack.format.container import SUFFIX, StrPath, find_packs, read_header
 from kvpack.format.destination import check_destination, make_folder, remove_old_drafts
@@ -20,7 +20,6 @@ from kvpack.format.header import FORMAT_VERSION, Header, require_document
 from kvpack.format.provenance import located, real, source_path
 from kvpack.format.text import read_texts
 from kvpack.jobs.places import enclosing_home, find_place
-from kvpack.jobs.recipes import Loading
 from kvpack.jobs.stored import survey
 from kvpack.jobs.updating import Request, Update
 from kvpack.progress import Progress, silent

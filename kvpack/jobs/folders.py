@@ -12,7 +12,7 @@ from kvpack.documents.reading import STDIN
 from kvpack.documents.selection import Selection
 from kvpack.documents.sources import Job, collection_of, folder_jobs, record_jobs, records_folder
 from kvpack.documents.text import check_encoding
-from kvpack.engines.models import Quantize
+from kvpack.engines.models import Loading, Quantize
 from kvpack.errors import DocumentError, OptionError
 from kvpack.format.container import StrPath, find_packs
 from kvpack.format.destination import check_destination, make_folder
@@ -20,7 +20,6 @@ from kvpack.format.provenance import located
 from kvpack.jobs.files import file_job
 from kvpack.jobs.orphans import find_orphans, settle
 from kvpack.jobs.places import Place, enclosing_home, find_place
-from kvpack.jobs.recipes import Loading
 from kvpack.jobs.results import FileResult
 from kvpack.jobs.updating import Request, Update
 from kvpack.progress import Progress, silent

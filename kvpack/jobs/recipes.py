@@ -2,14 +2,14 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
 import msgspec
 
 from kvpack.building.settings import Recipe, default_bits, make_recipe
-from kvpack.engines.models import Quantize, check_not_moved, check_quantize, default_model, has_moved, quantize_for
+from kvpack.engines.models import Loading, check_not_moved, default_model, has_moved, quantize_for
 from kvpack.errors import ModelMismatchError
 from kvpack.format.document import Document
 from kvpack.format.header import Header
@@ -19,45 +19,27 @@ from kvpack.jobs.stored import StoredPack
 _GOALS = ("ratio", "max_size", "min_fidelity")
 
 
-@dataclass(frozen=True)
-class Loading:
-    """The arguments of load_model."""
-
-    name: str | None
-    revision: str | None
-    adapter: str | None
-    device: str
-    dtype: str
-    quantize: Quantize = None
-
-    def __post_init__(self) -> None:
-        check_quantize(self.quantize)
-
-    @property
-    def names_a_model(self) -> bool:
-        return any((self.name, self.revision, self.adapter))
-
-    def completed_by(self, packs: Sequence[StoredPack]) -> "Loading":
-        """These arguments with the packs' own model filled in, unless another is named."""
-        groups = group_by_model((pack.header.model, pack) for pack in packs)
-        if self.name is not None:
-            # A model that has moved keeps its adapter.
-            adapters = [own.adapter for own, _ in groups if len(groups) == 1 and has_moved(own.name)]
-            same = [own for own, _ in groups if own.name == self.name or has_moved(own.name)]
-            quantize = quantize_for(same[0], self.quantize) if same else self.quantize
-            return replace(self, adapter=self.adapter or next(iter(adapters), None), quantize=quantize)
-        if len(groups) > 1:
-            mix = describe_mix([(own, [pack.path for pack in members]) for own, members in groups])
-            raise ModelMismatchError(f"{mix} Choose one with -m.")
-        named = [pack.header.model for pack in packs if pack.header.model.name]
-        if not named:
-            return replace(self, name=default_model())
-        own = min(named, key=lambda model: has_moved(model.name))
-        check_not_moved(own)
-        revision, adapter = self.revision or own.revision, self.adapter or own.adapter
-        return replace(
-            self, name=own.name, revision=revision, adapter=adapter, quantize=quantize_for(own, self.quantize)
-        )
+def completed(loading: Loading, packs: Sequence[StoredPack]) -> Loading:
+    """The arguments with the packs' own model filled in, unless another is named."""
+    groups = group_by_model((pack.header.model, pack) for pack in packs)
+    if loading.name is not None:
+        # A model that has moved keeps its adapter.
+        adapters = [own.adapter for own, _ in groups if len(groups) == 1 and has_moved(own.name)]
+        same = [own for own, _ in groups if own.name == loading.name or has_moved(own.name)]
+        quantize = quantize_for(same[0], loading.quantize) if same else loading.quantize
+        return replace(loading, adapter=loading.adapter or next(iter(adapters), None), quantize=quantize)
+    if len(groups) > 1:
+        mix = describe_mix([(own, [pack.path for pack in members]) for own, members in groups])
+        raise ModelMismatchError(f"{mix} Choose one with -m.")
+    named = [pack.header.model for pack in packs if pack.header.model.name]
+    if not named:
+        return replace(loading, name=default_model())
+    own = min(named, key=lambda model: has_moved(model.name))
+    check_not_moved(own)
+    revision, adapter = loading.revision or own.revision, loading.adapter or own.adapter
+    return replace(
+        loading, name=own.name, revision=revision, adapter=adapter, quantize=quantize_for(own, loading.quantize)
+    )
 
 
 def options_of(header: Header) -> dict[str, Any]:

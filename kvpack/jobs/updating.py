@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from kvpack.building.settings import make_recipe
 from kvpack.documents.sources import Job
-from kvpack.engines.models import has_moved
+from kvpack.engines.models import Loading, has_moved
 from kvpack.errors import KvpackError, ModelMismatchError, OptionError, PackError, some_of
 from kvpack.format.destination import make_folder, remove_old_drafts
 from kvpack.format.guard import ConflictError, Guard
@@ -18,7 +18,7 @@ from kvpack.format.header import ModelIdentity
 from kvpack.format.identity import difference
 from kvpack.format.provenance import located
 from kvpack.jobs.deciding import Decider, Decision
-from kvpack.jobs.recipes import Loading, commonest, recipe_like
+from kvpack.jobs.recipes import commonest, completed, recipe_like
 from kvpack.jobs.results import FileResult, Status, result_of
 from kvpack.jobs.stored import StoredPack, survey
 from kvpack.jobs.tasks import Task, open_stored, point_to, relabel
@@ -111,7 +111,7 @@ class Update:
 
     @cached_property
     def _loading(self) -> Loading:
-        return self._request.loading.completed_by(self._documents(self._neighbours))
+        return completed(self._request.loading, self._documents(self._neighbours))
 
     @cached_property
     def _here(self) -> "Worker":

@@ -9,7 +9,7 @@ from msgspec import structs
 from kvpack.building.settings import default_bits
 from kvpack.format.file import Contents, open_contents
 from kvpack.format.guard import Guard
-from kvpack.format.header import FORMAT_VERSION, Header
+from kvpack.format.header import FORMAT_VERSION, Header, stores_prefix
 from kvpack.format.tensors import PartTensors, PrefixTensors, checksum, named, prefix_info
 from kvpack.format.writing import Spool, write_contents
 
@@ -29,7 +29,7 @@ def upgrade(path: Path) -> None:
         text = {"text": part.text, "token_ids": part.token_ids, "token_lengths": part.token_lengths}
         part = replace(PartTensors.of(part.slots(header.model.head_size), bits, part.state), **text)
         infos[index], parts[index] = structs.replace(infos[index], checksum=checksum(named(part))), spool.add(part)
-    prefix = old.prefix if header.model.can_switch_rotation else PrefixTensors(old.prefix.token_ids)
+    prefix = old.prefix if stores_prefix(header.model, header.settings) else PrefixTensors(old.prefix.token_ids)
     header = structs.replace(
         header,
         format=FORMAT_VERSION,

@@ -14,7 +14,7 @@ from kvpack.building.document import Earlier, build_document, unfinished_pack
 from kvpack.building.layout import Layout, lay_out
 from kvpack.building.sizing import size_by_ratio
 from kvpack.building.study import working_bytes
-from kvpack.engines.models import check_quantize, default_model
+from kvpack.engines.models import Loading, check_quantize, default_model
 from kvpack.engines.transformers.architecture import architecture_of, unwrap
 from kvpack.engines.transformers.devices import check_dtype, choose_device, choose_dtype, free_bytes
 from kvpack.engines.transformers.identity import identify
@@ -25,7 +25,6 @@ from kvpack.format.document import Document
 from kvpack.format.guard import Guard
 from kvpack.format.header import ModelIdentity, Settings
 from kvpack.format.writing import write_contents
-from kvpack.jobs.recipes import Loading
 from kvpack.jobs.results import FileResult, result_of
 from kvpack.jobs.resuming import Saver, earlier_work
 from kvpack.jobs.tasks import Task

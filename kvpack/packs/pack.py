@@ -1,4 +1,4 @@
-"""A pack: build it, load it and save it."""
+"""A pack: build it, load it and save it. Only what needs a transformers model imports torch."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -7,12 +7,7 @@ from typing import Any, Unpack
 
 from kvpack.asking.given_parts import GivenParts
 from kvpack.asking.parts import OpenPack
-from kvpack.building.appending import append_document
-from kvpack.building.document import build_document
-from kvpack.building.layout import lay_out
 from kvpack.building.settings import BuildOptions, as_document, make_recipe
-from kvpack.engines.transformers.architecture import unwrap
-from kvpack.engines.transformers.identity import identify
 from kvpack.errors import OptionError, PackError
 from kvpack.format.container import StrPath, read_header
 from kvpack.format.destination import check_destination
@@ -61,6 +56,8 @@ class Pack(Composition):
         """A new pack, with this text added. Only the new text is read. The settings are this pack's."""
         require_document(self.header, self._open.path or "This pack")
         self._open.require_text()
+        from kvpack.building.appending import append_document
+
         contents = append_document(self._contents, model, tokenizer, text, progress=progress)
         return Pack(GivenParts([OpenPack(contents, began=self._open.began).parts()]))
 
@@ -70,6 +67,9 @@ class Pack(Composition):
             raise OptionError("Give the model and its tokenizer, or neither.")
         check_whole(self._contents)
         if model is not None:
+            from kvpack.engines.transformers.architecture import unwrap
+            from kvpack.engines.transformers.identity import identify
+
             identity = identify(unwrap(model), tokenizer)
             for contents in (self._contents, *self._contents.documents):
                 check_identity(contents.header.model, identity)
@@ -129,6 +129,10 @@ def build(
     system replaces the template's own system prompt, and template_args are variables for the template. name is the
     source's name, and fields are any JSON values of your own; both are stored in the header.
     """
+    from kvpack.building.document import build_document
+    from kvpack.building.layout import lay_out
+    from kvpack.engines.transformers.architecture import unwrap
+
     recipe, document, model = make_recipe(**options), as_document(text, name, fields), unwrap(model)
     layouts = lay_out(model.config, tokenizer, document, recipe.settings)
     source = source_of(document, keep_text=recipe.keep_text)

@@ -9,7 +9,7 @@ from kvpack.asking.messages import checked
 from kvpack.asking.options import Answering, Options, Reading
 from kvpack.asking.routing import Router
 from kvpack.documents.passages import Source
-from kvpack.engines.models import Quantize, locate_model, quantize_for
+from kvpack.engines.models import Loading, Quantize
 from kvpack.progress import Progress, silent
 from kvpack.retrieval.filters import Where
 from kvpack.retrieval.retriever import Retriever
@@ -42,13 +42,10 @@ class Reader:
         progress: Progress = silent,
     ) -> tuple[Any, Any]:
         """The first pack's own model and tokenizer, at its revision. Give name or adapter if they have moved."""
-        name, revision, adapter = locate_model(own := self.part_source.model(), name, revision, adapter)
-        quantize = quantize_for(own, quantize)
-        from kvpack.engines.transformers.loading import load_model
+        from kvpack.engines.starting import load_transformers
 
-        return load_model(
-            name, revision=revision, adapter=adapter, device=device, dtype=dtype, quantize=quantize, progress=progress
-        )
+        loading = Loading(name, revision, adapter, device, dtype, quantize)
+        return load_transformers(self.part_source.model(), loading, progress)
 
     def search(
         self, query: str, *, top_k: int = 5, where: Where | None = None, retriever: str | Retriever | None = None

@@ -5,28 +5,27 @@ import threading
 from collections import OrderedDict
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
 
 from kvpack.asking.options import Messages
-from kvpack.engines.transformers.context import Context
-from kvpack.engines.transformers.prefill import FullCache
 
 
 class Earlier(NamedTuple):
     """All that followed the documents in a request, its answer included."""
 
     token_ids: Sequence[int]
-    cache: FullCache
-    start: Context
+    cache: Any
+    """The engine's, with keys and values [H, N, D] by layer."""
+    start: Any
     """Where those tokens stand, without slots."""
 
     @property
     def num_bytes(self) -> int:
         return sum(states.nbytes for states in (*self.cache.keys, *self.cache.values))
 
-    def shared_with(self, turn: Sequence[int]) -> FullCache:
+    def shared_with(self, turn: Sequence[int]) -> Any:
         """The cache of the tokens that this turn starts with too. Its last is left to read, for its logits."""
         pairs = enumerate(zip(self.token_ids, turn[:-1], strict=False))
         count = next((at for at, (old, new) in pairs if old != new), min(len(self.token_ids), len(turn) - 1))

@@ -17,7 +17,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Hashable
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from kvpack.asking.answers import NO_MATCH, Answer
 from kvpack.asking.part_cache import PartCache
@@ -25,10 +25,9 @@ from kvpack.asking.planning import Planner, Request
 from kvpack.asking.reasoning import Piece
 from kvpack.asking.streams import AnswerWriter
 from kvpack.documents.passages import Source
+from kvpack.engines.engine import Engine
 from kvpack.engines.plan import Plan
-from kvpack.engines.transformers.decoding import Batch, Turn
-from kvpack.engines.transformers.engine import Engine
-from kvpack.engines.transformers.prefill import FullCache
+from kvpack.engines.turns import Turn
 from kvpack.errors import KvpackError
 from kvpack.retrieval.retriever import Retriever
 from kvpack.serving.conversations import Conversations, Earlier, key_of
@@ -93,7 +92,7 @@ class Scheduler:
         self._admitted: set[_Planned] = set()  # Each has a place in the batch and its memory, and loads or runs.
         self._loaded: deque[tuple[_Planned, AnswerWriter | Exception]] = deque()
         self._running: dict[Turn, tuple[_Planned, AnswerWriter]] = {}
-        self._batch, self._is_closed, self._has_news = Batch(engine.model), False, False
+        self._batch, self._is_closed, self._has_news = engine.batch(), False, False
         self.metrics = Metrics(self._cache, lambda: len(self._jobs), lambda: len(self._admitted))
         self._planning = ThreadPoolExecutor(1, "kvpack-planning")
 
@@ -196,7 +195,7 @@ class Scheduler:
                     self._start(*self._loaded.popleft())
                 self._step()
             except Exception as error:  # Such as running out of memory. The batch is lost, and the server is not.
-                self._batch = Batch(self.engine.model)
+                self._batch = self.engine.batch()
                 for planned, _ in self._running.values():
                     self._end(planned.job, error)
 
@@ -260,7 +259,7 @@ class Scheduler:
         writer = planned.planner.writer(request, context, plan.turn)
         answer, key, start = writer.turn.answer, key_of(planned.scope, request.conversation), context.without_slots()
 
-        def keep(cache: FullCache) -> None:
+        def keep(cache: Any) -> None:
             self._conversations.put(key, Earlier([*plan.turn, *answer[:-1]], cache, start))
 
         writer.turn.read, writer.turn.on_leave = earlier and earlier.shared_with(plan.turn), keep if can_keep else None

@@ -9,11 +9,12 @@ import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvpack.checks import check_count
-from kvpack.engines.models import Quantize
+from kvpack.engines.models import Loading, Quantize
 from kvpack.errors import KvpackError, OptionError, some_of
 from kvpack.extras import require_extra
 from kvpack.format.container import StrPath, read_header
@@ -26,6 +27,7 @@ from kvpack.serving.access import EVERYTHING, Caller, Keys, missing_folders, rea
 from kvpack.serving.limits import DEFAULT_HOST, DEFAULT_PORT, Limits
 
 if TYPE_CHECKING:
+    from kvpack.engines.engine import Engine
     from kvpack.serving.scheduler import Scheduler
 
 _LOCAL_NAMES = {"localhost", "127.0.0.1", "::1", "host.docker.internal"}
@@ -48,6 +50,7 @@ def serve(
     max_new_tokens: int = Limits.max_new_tokens,
     retriever: str | Retriever | None = None,
     model: str | None = None,
+    engine: str = "auto",
     revision: str | None = None,
     adapter: str | None = None,
     device: str = "auto",
@@ -83,30 +86,17 @@ def serve(
             read_header(packs)
         library = Library(packs, max_memory=max_memory, progress=progress)
 
-        from kvpack.engines.transformers.devices import choose_device
-        from kvpack.engines.transformers.loading import load_model
+        loading = Loading(model, revision, adapter, device, dtype, quantize)
+        running = _start(engine, library, loading, progress)
 
-        if dtype == "auto" and device != "spread" and choose_device(device).type == "cpu":
-            dtype = "float32"  # In 16 bits, rounding makes an answer depend on the requests that run beside it.
-        loading: dict[str, Any] = {"revision": revision, "adapter": adapter, "device": device, "dtype": dtype}
-        loading["quantize"] = quantize
-        if model is not None and not library.paths:  # The packs may come later.
-            loaded = load_model(model, **loading, progress=progress)
-        else:
-            loaded = library.load_model(model, **loading, progress=progress)
-
-        from kvpack.engines.transformers.engine import Engine
         from kvpack.serving.app import Door, make_app
         from kvpack.serving.conversations import Conversations
-        from kvpack.serving.linear import favour_batches
         from kvpack.serving.names import Names
         from kvpack.serving.scheduler import Scheduler
 
         for problem in library.problems.values():
             on_warning(f"left out of the search: {problem}")
-        engine = Engine(*loaded)
-        _check_models(library, engine.identity, on_warning)
-        favour_batches(loaded[0])
+        _check_models(library, running.identity, on_warning)
         if missing := missing_folders(known, root := Path(packs)):
             on_warning(f"these keys name folders that are not there: {some_of(missing)}.")
         # Each set of folders has a library of its own, so that not even a score depends on what it may not read.
@@ -114,16 +104,33 @@ def serve(
         libraries = {own: library if "." in own else library.within(*(root / each for each in own)) for own in scopes}
         for each in () if isinstance(retriever, Retriever) else libraries.values():
             each.search("A first search loads the search models and embeds the passages.", retriever=retriever)
-        cache, free = library.part_source.cache, engine.free_bytes()
+        cache, free = library.part_source.cache, running.free_bytes()
         cache.max_bytes = max_memory or free // 2
         conversations = Conversations(free // 8 if conversation_memory is None else conversation_memory)
-        scheduler = Scheduler(cache, conversations, engine, limits, retriever, is_shared=len(known.callers) > 1)
+        scheduler = Scheduler(cache, conversations, running, limits, retriever, is_shared=len(known.callers) > 1)
         address, port = listener.getsockname()[:2]
         hosts = None if is_guarded else {*_LOCAL_NAMES, host.lower(), address}
         names = {caller: Names(libraries[caller.folders], root) for caller in known.callers}
         app = make_app(scheduler, Door(known, names, hosts, origins, on_request, log_questions))
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
         _run(app, scheduler, listener, lambda: on_ready(url))
+
+
+def _start(engine: str, library: Library, loading: Loading, progress: Progress) -> "Engine":
+    from kvpack.engines.starting import TRANSFORMERS, chosen_engine, start_engine
+
+    if chosen_engine(engine, loading) != TRANSFORMERS:
+        return start_engine(engine, library.part_source.model(), loading, progress)
+    from kvpack.engines.transformers.devices import choose_device
+    from kvpack.serving.linear import favour_batches
+
+    if loading.dtype == "auto" and loading.device != "spread" and choose_device(loading.device).type == "cpu":
+        # In 16 bits, rounding makes an answer depend on the requests that run beside it.
+        loading = replace(loading, dtype="float32")
+    has_no_packs = loading.name is not None and not library.paths  # They may come later.
+    running = start_engine(TRANSFORMERS, None if has_no_packs else library.part_source.model(), loading, progress)
+    favour_batches(running.model)
+    return running
 
 
 def _origin(text: str, is_guarded: bool) -> str:

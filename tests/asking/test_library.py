@@ -6,8 +6,8 @@ import torch
 
 import kvpack
 from kvpack.asking import combining
-from kvpack.engines.transformers.engine import Engine
-from kvpack.engines.transformers.prompt import Prompt
+from kvpack.engines.prompt import Prompt
+from kvpack.engines.transformers.engine import TransformersEngine
 from kvpack.retrieval import catalogue, index
 from tests.tiny import TEXT, next_logits, tiny_model
 
@@ -177,8 +177,10 @@ def test_all_parts_are_asked_and_their_answers_combined(long, model, tokenizer, 
     monkeypatch.setattr(combining, "NOTE_TOKENS", 12)
     model.lm_head.weight.data[[not tokenizer.decode(token).encode().isalpha() for token in range(260)]] = 0
     pack = kvpack.build(model, tokenizer, long.parts[0].pack.contents.texts()[0] * 4, part_tokens=200, ratio=1, bits=32)
-    texts, read = [], Engine._read
-    monkeypatch.setattr(Engine, "_read", lambda engine, ids: texts.append(tokenizer.decode(ids)) or read(engine, ids))
+    texts, read = [], TransformersEngine._read
+    monkeypatch.setattr(
+        TransformersEngine, "_read", lambda engine, ids: texts.append(tokenizer.decode(ids)) or read(engine, ids)
+    )
     answer = pack.ask(model, tokenizer, "Summarise.", all_parts=True, max_new_tokens=4)
     assert [source.part for source in answer.sources] == list(range(len(pack.parts)))
     notes = [text.partition("in order:")[2] for text in texts]

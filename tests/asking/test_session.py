@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import kvpack
 from kvpack.engines.plan import Plan, Segment
-from kvpack.engines.transformers.engine import Engine
+from kvpack.engines.transformers.engine import TransformersEngine
 from kvpack.engines.transformers.step import Step
 from tests.tiny import QUESTIONS, TEXT, next_logits, tiny_model
 
@@ -88,7 +88,10 @@ def test_questions_about_different_documents_share_their_passes_as_memory_allows
 
 @torch.no_grad()
 def test_a_plan_can_join_slots_with_text(exact, model, tokenizer):
-    engine, other = Engine(model, tokenizer), kvpack.build(model, tokenizer, "Dogs ride below.", ratio=1, bits=32)
+    engine, other = (
+        TransformersEngine(model, tokenizer),
+        kvpack.build(model, tokenizer, "Dogs ride below.", ratio=1, bits=32),
+    )
     turn = tuple(exact.prepare(model, tokenizer, "Why?")["input_ids"][0].tolist())
     seconds = (other.parts[0], tuple(other.parts[0].token_ids))
     plans = [Plan(tuple(exact.prefix_ids), (Segment(exact.parts[0]), Segment(each, 0.5)), turn) for each in seconds]

@@ -3,7 +3,7 @@ import pytest
 from kvpack.building.effort import EFFORTS
 from kvpack.building.probe_texts import make_probes, split_passages
 from kvpack.building.settings import make_settings
-from kvpack.engines.transformers.prompt import Prompt
+from kvpack.engines.prompt import Prompt
 from tests.tiny import TEXT
 
 SCRIPTS = {

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import kvpack
-from kvpack.engines.transformers.decoding import CHUNK_TOKENS, Batch, Turn
+from kvpack.engines.transformers.decoding import CHUNK_TOKENS, Batch
 from kvpack.engines.transformers.prefill import prefill
-from kvpack.engines.transformers.sampling import Sampling, choose_tokens
+from kvpack.engines.transformers.sampling import choose_tokens
+from kvpack.engines.turns import Sampling, Turn
 from tests.tiny import QUESTIONS, tiny_model
 
 

@@ -10,8 +10,8 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import kvpack
 from kvpack import machine
+from kvpack.engines.prompt import Prompt
 from kvpack.engines.transformers import loading
-from kvpack.engines.transformers.prompt import Prompt
 from tests.tiny import TEXT, next_logits, tiny_config, tiny_model, whole_prompt
 
 WIDE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16, "initializer_range": 0.15}

@@ -5,7 +5,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import PreTrainedTokenizerFast
 
 import kvpack
-from kvpack.engines.transformers.prompt import Prompt
+from kvpack.engines.prompt import Prompt
 from tests.tiny import CHATML, SPECIAL, TEXT, tiny_tokenizer
 
 NO_SYSTEM_ROLE = "{% if messages[0].role == 'system' %}{{ raise_exception('No system role') }}{% endif %}" + CHATML

@@ -11,7 +11,7 @@ from openai.types import Completion
 from pydantic import BaseModel
 
 import kvpack
-from kvpack.engines.transformers.prompt import Prompt
+from kvpack.engines.prompt import Prompt
 from tests.serving.test_protocol import USER, text_of
 from tests.tiny import CHATML, tiny_tokenizer
 

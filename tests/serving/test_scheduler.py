@@ -6,7 +6,7 @@ import pytest
 import kvpack
 from kvpack.asking import parts
 from kvpack.asking.options import Options
-from kvpack.engines.transformers.engine import Engine
+from kvpack.engines.transformers.engine import TransformersEngine
 from kvpack.serving.conversations import Conversations
 from kvpack.serving.limits import Limits
 from kvpack.serving.names import Names
@@ -18,7 +18,7 @@ def test_others_are_answered_while_a_cold_pack_loads(pack, exact, model, tokeniz
     pack.save(tmp_path / "warm.safetensors")
     exact.save(tmp_path / "cold.safetensors")
     library, answers = kvpack.Library(tmp_path), queue.Queue()
-    scheduler = Scheduler(library.part_source.cache, Conversations(0), Engine(model, tokenizer), Limits())
+    scheduler = Scheduler(library.part_source.cache, Conversations(0), TransformersEngine(model, tokenizer), Limits())
     place, is_loading, may_load = parts.place_part, threading.Event(), threading.Event()
 
     def submit(name):
@@ -53,7 +53,9 @@ def test_one_key_cannot_take_every_place_and_another_goes_first(pack, model, tok
     pack.save(tmp_path / "a.safetensors")
     library, ended = kvpack.Library(tmp_path), queue.Queue()
     limits, names = Limits(max_batch=1, max_queue=7), Names(library, tmp_path)
-    scheduler = Scheduler(library.part_source.cache, Conversations(0), Engine(model, tokenizer), limits, is_shared=True)
+    scheduler = Scheduler(
+        library.part_source.cache, Conversations(0), TransformersEngine(model, tokenizer), limits, is_shared=True
+    )
 
     def submit(caller):
         options = Options(messages=[{"role": "user", "content": "Why?"}], max_new_tokens=2)

@@ -1,1 +1,1 @@
-"""llama.cpp's state file, the checks of its model, and a client for its server."""
+"""llama.cpp: its layers as a guest engine, and for its server a state file, checks and a client."""

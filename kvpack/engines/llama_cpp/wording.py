@@ -4,7 +4,7 @@ import hashlib
 import random
 from typing import Any
 
-from kvpack.engines.transformers.prompt import Prompt
+from kvpack.engines.prompt import Prompt
 from kvpack.errors import ExportError
 
 _SAMPLES = ("Who signed it?", "12 of them, or 价格")

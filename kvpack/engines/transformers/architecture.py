@@ -1,10 +1,10 @@
-"""What kvpack needs to know of a model's design, and which designs it refuses."""
+"""Read a model's design from its configuration, and refuse those that cannot hold a pack."""
 
-from dataclasses import dataclass
 from typing import Any
 
 from transformers import Cache, PreTrainedConfig, PreTrainedModel
 
+from kvpack.engines.architecture import Architecture
 from kvpack.errors import ModelError
 
 # Each of these is held to the stock logits by the tests. Any other family has to pass a check on the loaded model.
@@ -34,40 +34,6 @@ _UNSUPPORTED_SETTINGS = {
 _FULL, _SLIDING = {"full_attention", "attention", "hybrid"}, {"sliding_attention"}
 _RECURRENT = {"linear_attention", "conv", "mamba", "hybrid"}
 _STATELESS = {"mlp", "moe"}
-
-
-@dataclass(frozen=True)
-class Architecture:
-    family: str
-    num_heads: int
-    num_query_heads: int
-    head_size: int
-    windows: tuple[int | None, ...]
-    """For each layer with keys of its own: its sliding window, or None where it sees all and so can shrink."""
-    max_positions: int
-    rope_switch: int | None
-    """LongRoPE rotates all keys anew once a prompt is longer than this, which a stored cache cannot follow."""
-    cached_layers: tuple[int, ...]
-    """The model's own number for each of those layers."""
-    reads: tuple[int, ...]
-    """Which of those layers each attention reads, in the order that they run. Later ones may share an earlier one's."""
-    recurrent_layers: tuple[int, ...]
-
-    @property
-    def num_layers(self) -> int:
-        return len(self.windows)
-
-    @property
-    def full_layers(self) -> list[int]:
-        return [layer for layer, window in enumerate(self.windows) if window is None]
-
-    def position_limit(self, num_cached: int) -> int:
-        """How long a prompt and its answer may grow, once their first num_cached tokens have been cached."""
-        is_below_switch = self.rope_switch is not None and num_cached <= self.rope_switch
-        return min(self.rope_switch or 0, self.max_positions) if is_below_switch else self.max_positions
-
-    def room_behind(self, num_cached: int) -> int:
-        return self.position_limit(num_cached) - num_cached
 
 
 def unwrap(model: Any) -> PreTrainedModel:

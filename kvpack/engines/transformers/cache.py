@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import DynamicCache, GenerationMixin
 
-from kvpack.engines.transformers.architecture import Architecture
+from kvpack.engines.architecture import Architecture
 from kvpack.engines.transformers.context import Context
 from kvpack.engines.transformers.recurrence import Recurrence
 from kvpack.engines.transformers.step import Seating, Step

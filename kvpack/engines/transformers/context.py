@@ -6,11 +6,10 @@ from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from kvpack.engines.plan import Focus
-from kvpack.engines.transformers.architecture import Architecture
-from kvpack.errors import GenerationError
+from kvpack.engines.architecture import Architecture
+from kvpack.engines.plan import Focus, gains_of
+from kvpack.format.slots import Integers
 from kvpack.kernels.attention import Partial
 from kvpack.kernels.pages import Pages, in_8_bits, page_size, paginate
 from kvpack.kernels.rotation import Rotation
@@ -52,7 +51,7 @@ class Run:
     """How many positions it ends before the place where it is seen to end."""
     rotations: list[Rotation] | None = None
     """The rotations of its keys, by layer, where queries have to be turned to meet them."""
-    token_ends: Tensor | None = None
+    token_ends: Integers | None = None
     """Where each of its last tokens ends in their text, in characters, if it stands for a part with a text."""
     gains: Tensor | None = None
     """What a question in focus adds to the logits of the slots that came from each position."""
@@ -110,18 +109,11 @@ class Context:
         (run,) = self.runs
         if not spans or run.token_ends is None:
             return self
-        gains = torch.zeros(self.num_tokens)
-        own, starts = gains[-len(run.token_ends) :], pad(run.token_ends[:-1], (1, 0))
-        for span in spans:
-            own[(run.token_ends > span.start) & (starts < span.end)] += span.gain
+        gains = torch.from_numpy(gains_of(spans, run.token_ends, self.num_tokens))
         return replace(self, runs=(replace(run, gains=gains),))
 
     def without_slots(self) -> "Context":
         return replace(self, runs=(), recording=None, state=None)
 
     def check_room(self, num_live: int) -> None:
-        if num_live > self.room:
-            raise GenerationError(
-                f"The model allows {self.num_tokens + self.room:,} positions here and the document takes "
-                f"{self.num_tokens:,}, which leaves {self.room:,} for question and answer. Shorten one of them."
-            )
+        self.architecture.check_room(self.num_tokens, num_live)

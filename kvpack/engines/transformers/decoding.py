@@ -1,7 +1,6 @@
 """Answer turns side by side, each behind its own context. They can join and leave the batch at any step."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -14,42 +13,13 @@ from kvpack.engines.transformers.context import Context
 from kvpack.engines.transformers.hooks import attach
 from kvpack.engines.transformers.inputs import input_device, padded
 from kvpack.engines.transformers.prefill import FullCache, prefill, read_on
-from kvpack.engines.transformers.sampling import Sampling, choose_tokens, constrained
-from kvpack.errors import KvpackError, ModelError
+from kvpack.engines.transformers.sampling import choose_tokens, constrained
+from kvpack.engines.turns import Sampling, Turn, answers_of, turns_behind
+from kvpack.errors import ModelError
 
 # A longer turn is read this many tokens a step, into a context of its own. So it neither stalls the others for long,
 # nor pads them all to its length.
 CHUNK_TOKENS = 256
-
-
-@dataclass(eq=False)
-class Turn:
-    context: Context
-    token_ids: Sequence[int]
-    sampling: Sampling
-    answer: list[int] = field(default_factory=list)
-    is_done: bool = False
-    """After a stop token, max_new_tokens, or the model's last position. Set it to take the turn out of its batch."""
-    failure: KvpackError | None = None
-    read: FullCache | None = None
-    """The cache of its first tokens, if those have been read before."""
-    on_leave: Callable[[FullCache], None] | None = None
-    """Is given the cache of its tokens and of its answer, but for the last, when it leaves its batch."""
-
-    def __post_init__(self) -> None:
-        self.context.check_room(len(self.token_ids))
-
-    def write(self, token: int) -> None:
-        self.answer.append(token)
-        most = min(self.sampling.max_new_tokens, self.context.room - len(self.token_ids) + 1)
-        if token in self.sampling.stop or len(self.answer) >= most:
-            self.is_done = True
-        if (grammar := self.sampling.grammar) is not None:
-            try:
-                grammar.take(token)
-            except KvpackError as error:
-                self.failure = error
-            self.is_done |= grammar.is_complete or self.failure is not None
 
 
 class Batch:
@@ -125,33 +95,8 @@ class Batch:
                 turns[:] = [turns[row] for row in cache.drop(is_done)]
 
 
-def run(model: PreTrainedModel, turns: Sequence[Turn]) -> Iterator[dict[int, Tensor]]:
-    """Yield, step by step, the index of each turn that got a token, with its logits."""
-    batch, indices = Batch(model), {turn: index for index, turn in enumerate(turns)}
-    for turn in turns:
-        batch.add(turn)
-    while not all(turn.is_done for turn in turns):
-        advanced = batch.step()
-        for turn, _ in advanced:
-            if turn.failure is not None:
-                raise turn.failure
-        if advanced:
-            yield {indices[turn]: logits for turn, logits in advanced}
-
-
 def decode(
     model: PreTrainedModel, contexts: Context | Sequence[Context], turns: Sequence[Sequence[int]], sampling: Sampling
 ) -> list[list[int]]:
     """Each turn's answer."""
-    seated = turns_behind(contexts, turns, sampling)
-    for _ in run(model, seated):
-        pass
-    return [turn.answer for turn in seated]
-
-
-def turns_behind(
-    contexts: Context | Sequence[Context], turns: Sequence[Sequence[int]], sampling: Sampling
-) -> list[Turn]:
-    """There is one context for all the turns, or one for each."""
-    contexts = [contexts] * len(turns) if isinstance(contexts, Context) else contexts
-    return [Turn(context, token_ids, sampling) for context, token_ids in zip(contexts, turns, strict=True)]
+    return answers_of(Batch(model), turns_behind(contexts, turns, sampling))

@@ -1,7 +1,5 @@
 """Recognise a model quickly, whatever its dtype, device or folder."""
 
-import hashlib
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,9 +9,10 @@ from accelerate.utils import align_module_device, has_offloaded_params
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from kvpack.engines.fingerprints import json_hash, tokenizer_hash
+from kvpack.engines.mistral import fast_tokenizer
 from kvpack.engines.transformers.architecture import architecture_of
 from kvpack.engines.transformers.frequencies import frequencies_of
-from kvpack.engines.transformers.mistral import fast_tokenizer
 from kvpack.engines.transformers.origin import origin_of
 from kvpack.engines.transformers.quantised import is_quantised_linear, method_of, sample_indices, sample_linear
 from kvpack.engines.transformers.recurrence import state_size
@@ -25,9 +24,6 @@ _ATTENTION_SETTINGS = (
     *("residual_multiplier", "no_rope_layers", "scale_attn_weights", "scale_attn_by_inverse_layer_idx"),
 )
 _ROPE_SETTINGS = ("rope_type", "factor", "attention_factor", "long_factor")
-_TOKENIZER_SAMPLE = " The café's 12,345 prices—\n\n\tUP 6% 价格 Цена ﬁx 🙂  end"
-
-_vocabulary_hashes: weakref.WeakKeyDictionary[Any, tuple[int, str]] = weakref.WeakKeyDictionary()
 
 
 @torch.no_grad()
@@ -56,8 +52,8 @@ def identify(model: PreTrainedModel, tokenizer: Any) -> ModelIdentity:
         windows=architecture.windows,
         attention=msgspec.json.decode(msgspec.json.encode({k: v for k, v in attention.items() if v is not None})),
         frequencies=frequencies_of(model),
-        tokenizer=_tokenizer_hash(fast_tokenizer(tokenizer)),
-        weight_layout=_sha256([label for label, _ in weights]),
+        tokenizer=tokenizer_hash(fast_tokenizer(tokenizer)),
+        weight_layout=json_hash([label for label, _ in weights]),
         weight_samples=torch.cat([sample for _, sample in weights]).view(torch.uint8).numpy().tobytes(),
         quantization=str(quantize) if quantize else method_of(model.config),
         state_size=state_size(model),
@@ -107,16 +103,3 @@ def _sample(name: str, weight: Tensor) -> tuple[str, Tensor]:
         plain = weight.dequantize() if type(weight.data) is not Tensor else weight
         samples = plain.reshape(-1).index_select(0, sample_indices(plain.numel(), plain.device))
     return f"{name} {','.join(map(str, weight.shape))}", samples.to("cpu", torch.bfloat16)
-
-
-def _tokenizer_hash(tokenizer: Any) -> str:
-    size, vocabulary = _vocabulary_hashes.get(tokenizer, (None, ""))
-    if size != len(tokenizer):
-        size = len(tokenizer)
-        vocabulary = _sha256(tokenizer.convert_ids_to_tokens(list(range(size))))
-        _vocabulary_hashes[tokenizer] = size, vocabulary
-    return _sha256([vocabulary, tokenizer.encode(_TOKENIZER_SAMPLE), tokenizer.chat_template])
-
-
-def _sha256(value: Any) -> str:
-    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()

@@ -18,10 +18,10 @@ from transformers import (
     PreTrainedConfig,
 )
 
+from kvpack.engines.mistral import fast_tokenizer
 from kvpack.engines.models import Quantize, check_quantize, default_model
 from kvpack.engines.transformers.architecture import architecture_of, unsupported, unwrap
 from kvpack.engines.transformers.devices import check_dtype, choose_device, choose_dtype, require_memory
-from kvpack.engines.transformers.mistral import fast_tokenizer
 from kvpack.engines.transformers.origin import Origin, cached_commit, cached_file, local_file, portable_name
 from kvpack.engines.transformers.quantised import (
     import_bitsandbytes,

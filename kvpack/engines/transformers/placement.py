@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Hashable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -97,7 +97,7 @@ def prefix_of(contents: Contents, model: PreTrainedModel) -> Prefix:
 def _with_text(run: Run, part: PartTensors) -> Run:
     if part.token_lengths is None:
         return run
-    return replace(run, token_ends=torch.from_numpy(part.token_lengths.cumsum(dtype=np.int64)))
+    return replace(run, token_ends=part.token_lengths.cumsum(dtype=np.int64))
 
 
 def placed_bytes(header: Header, part: PartInfo, dtype: torch.dtype, device: torch.device) -> int:
@@ -110,3 +110,18 @@ def placed_bytes(header: Header, part: PartInfo, dtype: torch.dtype, device: tor
     if header.memory_bits <= 8 and not part.is_pending:
         numbers = 2 * size + -(-4 * size * dtype.itemsize // page)
     return round(num_heads * (per_head + page)) * (numbers + 8) + header.model.state_bytes
+
+
+@dataclass(frozen=True)
+class ModelPlacer:
+    model: PreTrainedModel
+
+    @property
+    def variant(self) -> Hashable:
+        return architecture_of(self.model.config), self.model.dtype, self.model.device
+
+    def size(self, header: Header, index: int) -> int:
+        return placed_bytes(header, header.parts[index], self.model.dtype, input_device(self.model))
+
+    def place(self, contents: Contents, index: int, part: PartTensors | None) -> Context:
+        return place_part(contents, index, self.model, part)

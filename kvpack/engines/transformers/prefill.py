@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from kvpack.engines.transformers.architecture import Architecture, architecture_of, unsupported
+from kvpack.engines.architecture import Architecture
+from kvpack.engines.transformers.architecture import architecture_of, unsupported
 from kvpack.engines.transformers.cache import CACHE_ARGUMENT, LayerCache
 from kvpack.engines.transformers.context import Context, Run
 from kvpack.engines.transformers.evaluating import evaluating

@@ -14,7 +14,8 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers import BitsAndBytesConfig, PreTrainedConfig, TorchAoConfig
 
-SAMPLES_PER_TENSOR = 16
+from kvpack.engines.fingerprints import SAMPLE_STRIDE, SAMPLES_PER_TENSOR
+
 _KNOWN = "_kvpack_samples"  # On a quantised weight. Whatever changes one, such as merging an adapter, makes a new one.
 
 
@@ -63,8 +64,7 @@ def bits_of(config: PreTrainedConfig) -> int | None:
 
 @functools.cache
 def sample_indices(size: int, device: torch.device) -> Tensor:
-    """A large prime stride spreads the samples over rows and columns alike."""
-    return torch.arange(1, SAMPLES_PER_TENSOR + 1, device=device) * 2_654_435_761 % size
+    return torch.arange(1, SAMPLES_PER_TENSOR + 1, device=device) * SAMPLE_STRIDE % size
 
 
 def is_quantised_linear(module: Any) -> bool:

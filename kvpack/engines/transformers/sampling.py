@@ -1,25 +1,12 @@
 """Choose the next token."""
 
 import math
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from kvpack.engines.transformers.grammar import Grammar
-
-
-@dataclass(frozen=True)
-class Sampling:
-    stop: Collection[int]
-    max_new_tokens: int
-    temperature: float = 0.0
-    top_p: float = 1.0
-    generator: torch.Generator | None = None
-    frequency_penalty: float = 0.0
-    presence_penalty: float = 0.0
-    grammar: Grammar | None = None
+from kvpack.engines.turns import Sampling
 
 
 def constrained(logits: Tensor, samplings: Sequence[Sampling], answers: Sequence[list[int]]) -> Tensor:
@@ -31,7 +18,9 @@ def constrained(logits: Tensor, samplings: Sequence[Sampling], answers: Sequence
         tokens, counts = torch.tensor(answers[row], dtype=torch.long).unique(return_counts=True)
         logits[row, tokens] -= (own.presence_penalty + own.frequency_penalty * counts).to(logits.device)
         if own.grammar is not None:
-            logits[row].masked_fill_(~own.grammar.allowed(logits.shape[1]).to(logits.device), -math.inf)
+            logits[row].masked_fill_(
+                torch.from_numpy(~own.grammar.allowed(logits.shape[1])).to(logits.device), -math.inf
+            )
     return logits
 
 

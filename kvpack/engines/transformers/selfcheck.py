@@ -7,7 +7,8 @@ import weakref
 import torch
 from transformers import PreTrainedModel
 
-from kvpack.engines.transformers.architecture import TESTED_FAMILIES, Architecture, unsupported
+from kvpack.engines.architecture import Architecture
+from kvpack.engines.transformers.architecture import TESTED_FAMILIES, unsupported
 from kvpack.engines.transformers.hooks import attach, detach
 from kvpack.engines.transformers.inputs import input_device, inputs_for
 from kvpack.engines.transformers.prefill import prefill

@@ -4,8 +4,6 @@ import tempfile
 import weakref
 from typing import Any
 
-from transformers import PreTrainedTokenizerFast
-
 from kvpack.errors import ModelError
 
 _twins: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
@@ -16,6 +14,8 @@ def fast_tokenizer(tokenizer: Any) -> Any:
     if type(tokenizer).__name__ != "MistralCommonBackend":
         return tokenizer
     if tokenizer not in _twins:
+        from transformers import PreTrainedTokenizerFast
+
         with tempfile.TemporaryDirectory() as folder:
             try:
                 tokenizer.save_pretrained(folder, save_format="hf")

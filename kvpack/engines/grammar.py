@@ -4,8 +4,8 @@ import weakref
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import torch
-from torch import Tensor
+import numpy as np
+from numpy.typing import NDArray
 
 from kvpack.errors import OptionError
 
@@ -36,10 +36,10 @@ class Grammar:
         """Whether nothing but the end may follow."""
         return self._matcher.is_stopped() and not self._matcher.is_error()
 
-    def allowed(self, size: int) -> Tensor:
+    def allowed(self, size: int) -> NDArray[np.bool_]:
         """A mask [size] over the model's tokens, which may be more than the tokenizer's."""
-        own = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)[:size] > 0
-        return torch.nn.functional.pad(own, (0, size - len(own)))
+        own = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)[:size] > 0
+        return np.pad(own, (0, size - len(own)))
 
     def take(self, token: int) -> None:
         if self._matcher.is_error() or not (token in self._stop or self._matcher.consume_token(token)):

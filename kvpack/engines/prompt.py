@@ -8,7 +8,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
-from kvpack.engines.transformers.mistral import fast_tokenizer
+from kvpack.engines.mistral import fast_tokenizer
 from kvpack.errors import ModelError, OptionError
 
 Message = Mapping[str, str]

@@ -1,0 +1,98 @@
+"""The exchanges of a conversation that an engine has read. Each kind of engine adds their cache."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from kvpack.engines.guests.context import Context
+from kvpack.engines.guests.decoding import Decoder
+from kvpack.engines.prompt import Message, Prompt
+from kvpack.errors import ModelError
+from kvpack.format.header import Estimate, Settings
+from kvpack.format.slots import Floats, SlotArrays
+from kvpack.format.tensors import PartTensors
+from kvpack.progress import Progress
+
+_EXACT = Estimate(fidelity=1.0, kl=0, kl_without_document=0, probes=0)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Exchanges(ABC):
+    """They refer to no document, so each turn can put them behind other parts."""
+
+    token_ids: Sequence[int] = ()
+    ends: tuple[int, ...] = ()
+    """For each exchange that has been read, the number of tokens up to its end."""
+    num_compacted_exchanges: int = 0
+    estimate: Estimate = _EXACT
+
+    @property
+    def first_live(self) -> int:
+        return (0, *self.ends)[self.num_compacted_exchanges]
+
+    @property
+    def num_live(self) -> int:
+        return len(self.token_ids) - self.first_live
+
+    def unread(self, token_ids: Sequence[int]) -> list[int]:
+        """Given all the tokens that follow the document, return those that the history has not read yet."""
+        if list(token_ids[: len(self.token_ids)]) != list(self.token_ids):
+            raise ModelError(
+                "This model's chat template rewrites old turns, so their cache cannot be kept. Use ask with messages."
+            )
+        return list(token_ids[len(self.token_ids) :])
+
+    @property
+    @abstractmethod
+    def num_slots(self) -> int: ...
+
+    @abstractmethod
+    def stored(self) -> tuple[SlotArrays, Floats | None]:
+        """The slots, with origins that count from the conversation's first token, and a hybrid model's state."""
+
+    @abstractmethod
+    def behind(self, documents: Any) -> Any: ...
+
+    @abstractmethod
+    def read(self, model: Any, documents: Any, token_ids: list[int]) -> Self:
+        """These exchanges and one more, which the tokens complete."""
+
+    def held_to(
+        self,
+        max_live_tokens: int,
+        model: Any,
+        documents: Any,
+        prompt: Prompt,
+        messages: Sequence[Message],
+        settings: Settings,
+        progress: Progress,
+    ) -> Self:
+        """Past the limit, compact the older exchanges. That takes torch, so a guest engine keeps them all exact."""
+        return self
+
+
+@dataclass(frozen=True, kw_only=True)
+class GuestHistory(Exchanges):
+    slots: SlotArrays
+
+    @classmethod
+    def of(cls, model: Decoder, saved: PartTensors | None, **exchanges: Any) -> "GuestHistory":
+        return cls(
+            slots=saved.slots(model.architecture.head_size) if saved else model.nothing_read.slots(), **exchanges
+        )
+
+    @property
+    def num_slots(self) -> int:
+        return len(self.slots.bias)
+
+    def stored(self) -> tuple[SlotArrays, None]:
+        return self.slots, None
+
+    def behind(self, documents: Context) -> Context:
+        return documents.then(self.slots, len(self.token_ids))
+
+    def read(self, model: Decoder, documents: Context, token_ids: list[int]) -> "GuestHistory":
+        new = model.read(self.behind(documents), token_ids).slots()
+        slots, ids = self.slots.followed_by(new, len(self.token_ids)), [*self.token_ids, *token_ids]
+        return replace(self, slots=slots, token_ids=ids, ends=(*self.ends, len(ids)))

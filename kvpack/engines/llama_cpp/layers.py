@@ -1,0 +1,217 @@
+"""llama.cpp in process, as a guest.
+
+llama.cpp has no bias, and one length for all heads. But it can stop at any node of its graph. So it stops after each
+layer's attention, and kvpack writes its own result over that node's. llama.cpp's cache holds only one pass.
+"""
+
+import ctypes
+import functools
+import logging
+import os
+import weakref
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate, pairwise
+from pathlib import Path
+from typing import Any
+
+import gguf
+import llama_cpp as llama
+import numpy as np
+import psutil
+
+from kvpack.engines.guests.attention import attend_causally
+from kvpack.engines.guests.layers import MAX_ROWS, MAX_TOKENS, Array, Attend, Row, Weight
+from kvpack.engines.llama_cpp import ggml
+from kvpack.engines.llama_cpp.families import FAMILIES
+from kvpack.errors import ModelError
+from kvpack.format.slots import Floats, Integers
+from kvpack.machine import num_cores
+
+# transformers' names for llama.cpp's, outside the layers and within them.
+_OUTER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+_INNER = {"attn_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm", "attn_output": "self_attn.o_proj"}
+_INNER |= {f"attn_{each}": f"self_attn.{each}_proj" for each in "qkv"}
+_INNER |= {f"attn_{each}_norm": f"self_attn.{each}_norm" for each in "qk"}
+_INNER |= {f"ffn_{each}": f"mlp.{each}_proj" for each in ("gate", "up", "down")}
+_TOLERANCE = 0.03  # Of an attention's output. llama.cpp sums it in float16.
+
+
+class LlamaLayers:
+    """Runs on the CPU. Threads may share it, and take turns."""
+
+    xp: Any = np
+
+    def __init__(self, path: Path) -> None:
+        if not os.path.isfile(path):
+            raise ModelError(f"Cannot read {path}: there is no such file. Name a GGUF of the pack's model.")
+        self.path, self.label = path, path.name
+        # All passes run in one thread, which is not the main one: Ctrl-C would be lost within a callback.
+        self._thread = ThreadPoolExecutor(1, "kvpack-llama.cpp")
+        logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL + 1)  # It would print hundreds of lines.
+        llama.llama_backend_init()
+        options = llama.llama_model_default_params()
+        options.n_gpu_layers = 0
+        if not (model := llama.llama_model_load_from_file(bytes(path), options)):
+            raise ModelError(f"llama.cpp cannot load {path}. Check that it is a whole GGUF file.")
+        self._hook = hook = _Hook()
+        self._batch, self._context = llama.llama_batch_init(MAX_TOKENS, 0, 1), _context_for(model, hook)
+        weakref.finalize(self, _free, model, self._context, self._batch, hook)
+        if not self._context:
+            raise ModelError(f"llama.cpp cannot run {path}. Check that there is memory for it.")
+
+        vocabulary, self.max_positions = llama.llama_model_get_vocab(model), llama.llama_model_n_ctx_train(model)
+        self._vocabulary_size, self._head_size = llama.llama_vocab_n_tokens(vocabulary), 0
+        self.stop_ids = {llama.llama_vocab_eos(vocabulary), llama.llama_vocab_eot(vocabulary)} - {-1}
+        llama.llama_model_meta_val_str(model, b"general.architecture", kind := ctypes.create_string_buffer(64), 64)
+        interleaved = {family.architecture.encode(): family.is_interleaved for family in FAMILIES.values()}
+        if kind.value not in interleaved:
+            raise ModelError(
+                f"{path} has the architecture {kind.value.decode()}, and not the pack's. Use a GGUF of its model."
+            )
+        self._is_interleaved = interleaved[kind.value]
+        self._thread.submit(self._check_hook).result()
+
+    def weights(self) -> dict[str, Weight]:
+        file, weights = np.memmap(self.path, mode="r"), {}
+        for stored in ggml.stored_tensors(self.path):
+            *layer, own, kind = stored.name.split(".")
+            name = f"model.layers.{layer[-1]}.{_INNER.get(own)}" if layer else _OUTER.get(own)
+            if name is not None:  # The other, rope_freqs, shows in how the keys turn.
+                is_mixed = self._is_interleaved and own in ("attn_q", "attn_k")
+                sample = functools.partial(_sample, file, stored, self._head_size if is_mixed else 0)
+                weights[f"{name}.{kind}"] = Weight(stored.shape, 8 * stored.row_bytes // stored.shape[-1], sample)
+        return weights
+
+    def run(self, rows: Sequence[Row], attend: Attend) -> list[Floats | None]:
+        spans = [slice(*each) for each in pairwise(accumulate((len(row.token_ids) for row in rows), initial=0))]
+
+        def replace_attention(layer: int, q: Array, k: Array, v: Array, output: Array) -> None:
+            if self._is_interleaved:
+                q, k = (np.concatenate([each[..., 0::2], each[..., 1::2]], axis=2) for each in (q, k))
+            for row, span in enumerate(spans):
+                output[:, span] = attend(layer, row, q[:, span], k[:, span], v[:, span])
+
+        def run_pass() -> list[Floats | None]:
+            self._decode(rows, replace_attention)
+            return [
+                self._logits(span.stop - 1) if row.wants_logits else None for row, span in zip(rows, spans, strict=True)
+            ]
+
+        return self._thread.submit(run_pass).result()
+
+    def settle(self, arrays: Sequence[Array]) -> None:
+        pass
+
+    def _decode(self, rows: Sequence[Row], on_attention: Any) -> None:
+        batch = self._batch
+        batch.n_tokens = 0
+        for number, row in enumerate(rows):
+            for offset, token in enumerate(row.token_ids):
+                at, batch.n_tokens = batch.n_tokens, batch.n_tokens + 1
+                batch.token[at], batch.pos[at], batch.logits[at] = token, row.position + offset, False
+                batch.n_seq_id[at], batch.seq_id[at][0] = 1, number
+            batch.logits[batch.n_tokens - 1] = True  # Without any, it would leave out the last layer.
+        llama.llama_memory_clear(llama.llama_get_memory(self._context), False)
+        self._hook.begin(on_attention)
+        status = llama.llama_decode(self._context, batch)
+        self._hook.end()
+        if status:
+            raise ModelError(f"llama.cpp failed on {self.label}, with the status {status}. Check the free memory.")
+
+    def _logits(self, index: int) -> Floats:
+        return np.ctypeslib.as_array(llama.llama_get_logits_ith(self._context, index), (self._vocabulary_size,)).copy()
+
+    def _check_hook(self) -> None:
+        """What kvpack reads from the graph must give llama.cpp's own result, or this version lays it out otherwise."""
+        errors = []
+
+        def compare(layer: int, q: Array, k: Array, v: Array, output: Array) -> None:
+            self._head_size = q.shape[2]
+            for span in (slice(0, 3), slice(3, 6)):
+                own = attend_causally(np, q[:, span].reshape(len(k), -1, q.shape[2]), k[:, span], v[:, span], 3).output
+                errors.append(np.linalg.norm(own.reshape(len(q), 3, -1) - output[:, span]) / np.linalg.norm(own))
+
+        token = self._vocabulary_size // 3
+        self._decode([Row(range(token, token + 3), 5, False), Row(range(token + 3, token + 6), 9, False)], compare)
+        if not (errors and np.median(errors) <= _TOLERANCE):
+            raise ModelError(
+                f"kvpack cannot follow the attention of llama-cpp-python {llama.__version__}. Install the version that "
+                "the llama-cpp extra names."
+            )
+
+
+class _Hook:
+    """Is called by llama.cpp for every node: first to ask whether to stop there, and then once it has been computed."""
+
+    def __init__(self) -> None:
+        attention, offset, number_at = (
+            ggml.operation("FLASH_ATTN_EXT"),
+            ggml.Tensor.op.offset,
+            ctypes.c_int.from_address,
+        )
+
+        def visit(address: int, is_asking: bool, _: object) -> bool:
+            return number_at(address + offset).value == attention if is_asking else self._computed(address)
+
+        self.callback = llama.ggml_backend_sched_eval_callback(visit)
+        self.begin(None)
+
+    def begin(self, on_attention: Any) -> None:
+        self._on_attention, self._layer = on_attention, 0
+        self._failure: Exception | None = None
+
+    def end(self) -> None:
+        self._on_attention = None
+        if self._failure is not None:
+            raise self._failure
+
+    def _computed(self, address: int) -> bool:
+        """An exception cannot pass through C, so it is kept for the end, and the pass is stopped."""
+        try:
+            node = ggml.Tensor.from_address(address)
+            q, k, v = (source.contents.array() for source in node.src[:3])
+            q = np.concatenate(q * np.float32(node.op_params[0]), axis=1)
+            k, v = (each[0, :, : q.shape[1]].astype(np.float32) for each in (k, v))
+            self._on_attention(self._layer, q, k, v, node.array().reshape(q.shape[1], len(q), -1).swapaxes(0, 1))
+            self._layer += 1
+        except Exception as error:
+            self._failure = error
+        return self._failure is None
+
+
+def _context_for(model: Any, hook: _Hook) -> Any:
+    options = llama.llama_context_default_params()
+    options.n_ctx = options.n_batch = options.n_ubatch = MAX_TOKENS
+    options.n_seq_max, options.kv_unified, options.cb_eval = MAX_ROWS, True, hook.callback
+    options.flash_attn_type, options.offload_kqv, options.op_offload = llama.LLAMA_FLASH_ATTN_TYPE_ENABLED, False, False
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    threads = int(asked) if asked.isdigit() else min(num_cores(), psutil.cpu_count(logical=False) or 1)
+    options.n_threads = options.n_threads_batch = max(threads, 1)
+    return llama.llama_init_from_model(model, options)
+
+
+def _free(model: Any, context: Any, batch: Any, hook: _Hook) -> None:
+    """The hook has to outlive the context that calls it."""
+    llama.llama_batch_free(batch)
+    if context:
+        llama.llama_free(context)
+    llama.llama_model_free(model)
+
+
+def _sample(file: Any, stored: ggml.Stored, head_size: int, places: Integers) -> Floats:
+    """With a head size, the file has the two halves of each head's rows interleaved."""
+
+    def in_file(index: Integers) -> Integers:
+        half, within = head_size // 2, index % max(head_size, 1)
+        return index - within + 2 * (within % half) + within // half if head_size else index
+
+    rows, columns = np.divmod(places, stored.shape[-1])
+    rows, columns = (in_file(rows), columns) if len(stored.shape) == 2 else (rows, in_file(columns))
+    data = np.asarray(file[(stored.start + rows * stored.row_bytes)[:, None] + np.arange(stored.row_bytes)])
+    try:
+        return gguf.dequantize(data, gguf.GGMLQuantizationType(stored.kind))[np.arange(len(rows)), columns]
+    except (NotImplementedError, ValueError) as error:
+        raise ModelError(
+            f"kvpack cannot check the weights of {stored.name}. Use a GGUF of a usual type, such as Q8_0."
+        ) from error

@@ -1,0 +1,1 @@
+"""The layers of an mlx-lm model, as a guest engine."""

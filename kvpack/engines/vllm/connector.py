@@ -1,0 +1,140 @@
+"""The connector. vLLM makes one in its scheduler, and one in each worker.
+
+A request that names a pack is an ordinary chat without the document. The scheduler's connector puts stand-in tokens in
+the place of the template's prefix, one for each cell, and reports them as computed. The workers' connectors then write
+the pack's cells into the blocks of those tokens.
+"""
+
+import secrets
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from vllm.distributed import get_tensor_model_parallel_rank, get_tensor_model_parallel_world_size
+from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorMetadata, KVConnectorRole
+from vllm.logger import init_logger
+from vllm.model_executor.models.utils import extract_layer_index
+from vllm.tokenizers.registry import cached_tokenizer_from_config
+
+from kvpack.engines.vllm.packs import Chosen, Packs, checkpoint_folder, read_cells
+from kvpack.errors import GenerationError, KvpackError, OptionError
+
+_log = init_logger("vllm.kvpack")
+
+
+class Load(NamedTuple):
+    chosen: Chosen | None
+    """None for a request that was refused. A load that fails is the only way in which a connector can end one."""
+    block_ids: list[int]
+    start: int
+    """The first cell that is not in vLLM's own prefix cache."""
+
+
+@dataclass
+class Loads(KVConnectorMetadata):  # type: ignore[misc]
+    loads: list[Load] = field(default_factory=list)
+
+
+class KvpackConnector(KVConnectorBase_V1):  # type: ignore[misc]
+    def __init__(self, vllm_config: Any, role: Any, kv_cache_config: Any) -> None:
+        super().__init__(vllm_config, role, kv_cache_config)
+        transfer, model = vllm_config.kv_transfer_config, vllm_config.model_config
+        folder = transfer.get_from_extra_config("packs", None)
+        if not (isinstance(folder, str) and Path(folder).is_dir()):
+            raise OptionError(f'kv_connector_extra_config needs "packs", a folder of portable packs; got {folder!r}.')
+        if transfer.kv_load_failure_policy != "fail":
+            raise OptionError('kvpack needs the kv_load_failure_policy "fail": vLLM cannot compute a pack again.')
+        self._block_size, self._max_positions = vllm_config.cache_config.block_size, model.max_model_len
+        self._named: dict[str, Chosen | None] = {}
+        self._loads: list[Load] = []
+        self._failed_blocks: set[int] = set()
+        if role == KVConnectorRole.SCHEDULER:
+            weights = checkpoint_folder(model.model, model.revision)
+            self._packs = Packs(Path(folder).absolute(), model.hf_config, cached_tokenizer_from_config(model), weights)
+            self._secret = secrets.token_hex()
+
+    # In the scheduler.
+
+    def on_new_request(self, request: Any) -> None:
+        if "kvpack" not in (request.kv_transfer_params or ()):
+            return
+        chosen: Chosen | None
+        try:
+            if request.lora_request or request.mm_features or request.prompt_embeds is not None or request.resumable:
+                raise OptionError("A pack is asked with text alone, all at once, and without an adapter.")
+            chosen, turn = self._packs.choose(request.kv_transfer_params, request.prompt_token_ids)
+            if chosen.num_cells + len(turn) >= self._max_positions:
+                raise GenerationError(f"{chosen.path} and this request pass --max-model-len. Raise it.")
+            token_ids, salt = request.prompt_token_ids[:1] * chosen.num_cells + turn, f"{chosen.path} {chosen.checksum}"
+        except KvpackError as error:
+            _log.error("Request %s is refused: %s", request.request_id, error)
+            chosen, token_ids, salt = None, [0, 0], secrets.token_hex()
+        self._named[request.request_id] = chosen
+        request.prompt_token_ids, request.num_prompt_tokens = token_ids, len(token_ids)
+        request._all_token_ids[:] = token_ids
+        # vLLM's prefix cache knows blocks by their tokens, and all packs have the same stand-ins.
+        request.cache_salt = f"{self._secret} {salt} {request.cache_salt}"
+        request.block_hashes.clear()
+        request.update_block_hashes()
+
+    def get_num_new_matched_tokens(self, request: Any, num_computed_tokens: int) -> tuple[int, bool]:
+        if request.request_id not in self._named:
+            return 0, False
+        return max(0, _num_cells(self._named[request.request_id]) - num_computed_tokens), False
+
+    def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
+        """This also comes when a request goes on after it was preempted."""
+        if num_external_tokens:
+            chosen = self._named[request.request_id]
+            self._loads.append(Load(chosen, [*blocks.get_block_ids()[0]], _num_cells(chosen) - num_external_tokens))
+
+    def build_connector_meta(self, scheduler_output: Any) -> Loads:
+        loads, self._loads = self._loads, []
+        return Loads(loads)
+
+    def request_finished(self, request: Any, block_ids: Any) -> tuple[bool, None]:
+        self._named.pop(request.request_id, None)
+        return False, None
+
+    # In the workers.
+
+    def start_load_kv(self, forward_context: Any, **kwargs: Any) -> None:
+        for chosen, block_ids, start in self._get_connector_metadata().loads:
+            try:
+                if chosen is not None:
+                    self._write(forward_context.no_compile_layers, chosen, block_ids, start)
+                    continue
+            except KvpackError as error:
+                _log.error("A pack cannot be loaded: %s", error)
+            self._failed_blocks.update(block_ids[start // self._block_size :])
+
+    def _write(self, layers: dict[str, Any], chosen: Chosen, block_ids: list[int], start: int) -> None:
+        """Each attention backend lays out its cache in its own way, so its own function does the writing."""
+        cells, places = read_cells(chosen), torch.arange(start, chosen.num_cells)
+        places = torch.tensor(block_ids)[places // self._block_size] * self._block_size + places % self._block_size
+        first_head = get_tensor_model_parallel_rank() * cells[0].shape[1] // get_tensor_model_parallel_world_size()
+        for name, layer in layers.items():
+            own = (extract_layer_index(name), slice(first_head, first_head + layer.num_kv_heads), slice(start, None))
+            device, dtype = layer.kv_cache.device, self._vllm_config.model_config.dtype
+            keys, values = (
+                torch.from_numpy(each[own]).transpose(0, 1).to(device, dtype).contiguous() for each in cells
+            )
+            layer.impl.do_kv_cache_update(layer, keys, values, layer.kv_cache, places.to(device))
+
+    def get_block_ids_with_load_errors(self) -> set[int]:
+        failed, self._failed_blocks = self._failed_blocks, set()
+        return failed
+
+    def wait_for_layer_load(self, layer_name: str) -> None:
+        """The cells are written before the forward pass."""
+
+    def save_kv_layer(self, *args: Any, **kwargs: Any) -> None:
+        """Packs are only read."""
+
+    def wait_for_save(self) -> None:
+        """Packs are only read."""
+
+
+def _num_cells(chosen: Chosen | None) -> int:
+    return 1 if chosen is None else chosen.num_cells

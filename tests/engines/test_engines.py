@@ -1,0 +1,279 @@
+"""One suite for every engine that asks in process. Each is held to the transformers engine, on the same packs."""
+
+import functools
+import importlib.util
+import json
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+import kvpack
+from kvpack.asking.options import Options
+from kvpack.asking.planning import Planner
+from kvpack.building.document import unfinished_pack
+from kvpack.building.layout import lay_out
+from kvpack.building.settings import make_settings
+from kvpack.engines.turns import Sampling, Turn, run
+from kvpack.format.text import source_of
+from tests.engines.llama_server import write_gguf
+from tests.tiny import QUESTIONS, TEXT, tiny_model, tiny_tokenizer
+
+OTHER = "The Brack tram is driven by Osk, and stops at noon."
+SHAPE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 32, "initializer_range": 0.15}
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e4, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+KINDS = {
+    "llama": ("llama", {}),
+    "llama3": (
+        "llama",
+        {"rope_parameters": LLAMA3 | {"original_max_position_embeddings": 64}, "tie_word_embeddings": True},
+    ),
+    "mistral": ("mistral", {}),
+    "qwen2": ("qwen2", {"use_sliding_window": False, "sliding_window": None, "layer_types": None, "head_dim": 16}),
+    "qwen3": ("qwen3", {}),
+}
+GUESTS = [
+    pytest.param(name, marks=pytest.mark.skipif(not importlib.util.find_spec(module), reason=f"needs {module}"))
+    for name, module in (("llama.cpp", "llama_cpp"), ("mlx", "mlx_lm"))
+]
+each_engine = pytest.mark.parametrize("engine", ["transformers", *GUESTS])
+each_guest = pytest.mark.parametrize("engine", GUESTS)
+
+
+class Saved:
+    """A tiny model, in a folder and as a GGUF."""
+
+    def __init__(self, folder, kind="llama", seed=0, **changes):
+        family, own = KINDS[kind]
+        model, self.folder = tiny_model(family, seed, **SHAPE | own | changes), folder / "model"
+        for weight in (weight for weight in model.parameters() if weight.ndim == 1):
+            weight.data += 0.2 * torch.randn_like(weight)
+        model.save_pretrained(self.folder)
+        tiny_tokenizer().save_pretrained(self.folder)
+        self.model, self.tokenizer = kvpack.load_model(str(self.folder), dtype="float32")
+        self.gguf = write_gguf(model, tiny_tokenizer(), folder / "model.gguf")
+
+    def build(self, text=TEXT, **settings):
+        return kvpack.build(self.model, self.tokenizer, text, effort="fast", **settings)
+
+    def name(self, engine):
+        return str(self.gguf if engine == "llama.cpp" else self.folder)
+
+    def session(self, engine, documents):
+        dtype = "float32" if engine == "transformers" else "auto"
+        return kvpack.Session(documents, self.name(engine), engine=engine, dtype=dtype)
+
+
+@pytest.fixture(scope="module")
+def saved_as(tmp_path_factory):
+    return functools.cache(lambda *args, **changes: Saved(tmp_path_factory.mktemp("saved"), *args, **changes))
+
+
+@pytest.fixture(scope="module")
+def saved(saved_as):
+    return saved_as()
+
+
+def logits_of(session, questions=QUESTIONS, **options):
+    """Of each question's first three tokens, decoded side by side."""
+    planner = Planner(session.documents.part_source, session.engine, Options(**options))
+    plans = planner.plans([planner.request(question) for question in questions])
+    contexts = session.engine.contexts(plans)
+    turns = [Turn(context, plan.turn, Sampling((), 3)) for context, plan in zip(contexts, plans, strict=True)]
+    steps = {index: [] for index in range(len(turns))}
+    for step in run(session.engine.batch(), turns):
+        for index, logits in step.items():
+            steps[index].append(np.asarray(logits))
+            turns[index].answer[-1] = 100 + len(steps[index])  # The same in every engine, even at a tie.
+    return np.array([*steps.values()])
+
+
+def assert_alike(saved, engine, documents, **options):
+    own, expected = (logits_of(saved.session(each, documents), **options) for each in (engine, "transformers"))
+    np.testing.assert_allclose(own, expected, atol=0.02 if engine == "llama.cpp" else 2e-3)  # Its keys are float16.
+
+
+@each_guest
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_ordinary_pack_gives_the_logits_of_transformers(saved_as, engine, kind):
+    saved = saved_as(kind)
+    pack = saved.build(bits=16)
+    assert pack._contents.parts[0]().bias.any()
+    assert_alike(saved, engine, pack, focus=False)
+
+
+@each_engine
+def test_at_ratio_1_the_answers_are_those_from_the_whole_text(saved, engine):
+    session = saved.session(engine, saved.build(ratio=1))
+    answers = [session.ask_many(QUESTIONS, max_new_tokens=8, focus=False, exact=each) for each in (False, True)]
+    assert answers[0] == answers[1]
+
+
+@each_guest
+@pytest.mark.parametrize("way", ["focus", "joined", "coded", "pending", "long question", "in turn"])
+def test_each_way_of_reading_agrees(saved, engine, way):
+    pack, options = saved.build(bits=16), {}
+    if way == "focus":
+        session = saved.session(engine, pack)
+        assert abs(logits_of(session) - logits_of(session, focus=False)).max() > 0.1
+    elif way in ("joined", "in turn"):
+        pack = kvpack.compose([pack, saved.build(OTHER, bits=16)])
+        options = {"questions": ["Does Osk sail the ferry?", "Who drives the tram?"], "all_parts": way == "in turn"}
+    elif way == "coded":
+        exact = logits_of(saved.session("transformers", coded := saved.build(bits=4)))
+        np.testing.assert_allclose(logits_of(saved.session(engine, coded)), exact, atol=0.15)  # That one holds 8 bits.
+        return
+    elif way == "pending":
+        document, settings = kvpack.Document(TEXT), make_settings()
+        layouts = lay_out(saved.model.config, saved.tokenizer, document, settings)
+        pack = kvpack.Pack(unfinished_pack(pack.header.model, document, layouts, source_of(document), settings, {}))
+    else:
+        options = {"questions": ["Why? " * 70, "Who?"]}
+    if way == "in turn":
+        assert len(saved.session(engine, pack).ask("Who?", all_parts=True, max_new_tokens=2).sources) == 2
+    else:
+        assert_alike(saved, engine, pack, **options)
+
+
+@each_engine
+def test_sampling_stops_penalties_and_json(saved, engine):
+    session = saved.session(engine, saved.build())
+    drawn = [session.ask("Why?", max_new_tokens=8, temperature=1.0, top_p=0.9, seed=each) for each in (1, 1, 2)]
+    assert drawn[0] == drawn[1] != drawn[2]
+    greedy = session.ask("Why?", max_new_tokens=30)
+    assert session.ask("Why?", max_new_tokens=30, temperature=1.0, top_p=0) == greedy
+    assert "".join(session.stream("Why?", max_new_tokens=30)) == greedy.text
+    varied = session.ask("Why?", max_new_tokens=30, presence_penalty=2, frequency_penalty=2)
+    assert len(set(varied.token_ids)) >= len(set(greedy.token_ids))
+    assert json.loads(session.ask("Why?", json_schema={"enum": ["fog", "tide"]}).text) in ("fog", "tide")
+
+
+@each_guest
+def test_a_conversation_goes_on_in_another_engine(saved, engine, tmp_path):
+    pack, options = saved.build(bits=16), {"focus": False, "max_new_tokens": 4}
+    own, usual = (saved.session(each, pack).chat(**options) for each in (engine, "transformers"))
+    compacted = saved.session("transformers", pack).chat(max_live_tokens=60, **options)
+    for chat in (own, usual, compacted):
+        chat.add("When does the ferry leave?", "At 7:40, from pier two.")
+        chat.add("And who sails it?", "Idra Vell.")
+    assert compacted.num_slots < own.num_slots == usual.num_slots
+    for name, chat in (("own", own), ("compacted", compacted)):
+        chat.save(tmp_path / name)
+        resumed = (
+            saved.session(each, kvpack.load(tmp_path / name)).chat(**options) for each in (engine, "transformers")
+        )
+        assert len({each.ask("Why?").token_ids for each in (chat, *resumed)}) == 1
+
+
+@each_engine
+def test_threads_may_share_a_session(saved, engine):
+    session = saved.session(engine, saved.build())
+    with ThreadPoolExecutor(3) as threads:
+        answers = list(threads.map(functools.partial(session.ask, max_new_tokens=4), QUESTIONS))
+    assert answers == [session.ask(question, max_new_tokens=4) for question in QUESTIONS]
+
+
+@each_guest
+def test_the_server_answers_and_keeps_earlier_turns(saved, engine, tmp_path):
+    import httpx
+
+    saved.build(name="ferry").save(tmp_path / "ferry.safetensors")
+    command = [
+        sys.executable,
+        "-m",
+        "kvpack",
+        "serve",
+        tmp_path,
+        "--port",
+        "0",
+        "--engine",
+        engine,
+        "-m",
+        saved.name(engine),
+    ]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
+        try:
+            url = next(line for line in server.stderr if "Serving" in line).split()[-1]
+            messages, cached = [], []
+            for question in QUESTIONS[:2]:
+                messages.append({"role": "user", "content": question})
+                body = {"model": "ferry", "messages": messages, "max_tokens": 4, "temperature": 0}
+                reply = httpx.post(f"{url}/chat/completions", json=body, trust_env=False, timeout=60).json()
+                messages.append({"role": "assistant", "content": reply["choices"][0]["message"]["content"]})
+                cached.append(reply["usage"]["prompt_tokens_details"]["cached_tokens"])
+        finally:
+            server.terminate()
+    expected = saved.session(engine, kvpack.load(tmp_path / "ferry.safetensors")).ask(QUESTIONS[0], max_new_tokens=4)
+    assert messages[1]["content"] == expected.text and cached[1] > cached[0] + len(QUESTIONS[0])
+
+
+@pytest.mark.parametrize("engine", GUESTS[:1])  # mlx-lm itself imports torch, where that is installed.
+def test_asking_and_chatting_import_no_torch(saved, engine, tmp_path):
+    saved.build().save(tmp_path / "a.safetensors")
+    script = (
+        "import sys; from kvpack.cli import app\n"
+        "for verb in (['ask', sys.argv[1], 'Captain?'], ['chat', sys.argv[1]]):\n"
+        "    app([*verb, '--max-new-tokens', '2', *sys.argv[2:]], standalone_mode=False)\n"
+        "print('torch' in sys.modules)"
+    )
+    command = [sys.executable, "-c", script, tmp_path, "--engine", engine, "-m", saved.name(engine)]
+    assert subprocess.run(command, input="Captain?\n", capture_output=True, text=True, check=True).stdout.endswith(
+        "False\n"
+    )
+
+
+@each_guest
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"seed": 1}, "other weights"),
+        ({"num_hidden_layers": 3}, "other layers"),
+        ({"rope_theta": 2e4}, "other position"),
+    ],
+)
+def test_another_model_is_refused(saved, saved_as, engine, changes, message):
+    with pytest.raises(kvpack.ModelMismatchError, match=message):
+        saved_as(**changes).session(engine, saved.build())
+
+
+@each_guest
+def test_quantised_weights_pass_and_stay_close(saved, engine, tmp_path):
+    if engine == "mlx":
+        import mlx_lm
+
+        mlx_lm.convert(str(saved.folder), str(name := tmp_path / "q8"), quantize=True, q_bits=8, q_group_size=32)
+    else:
+        import llama_cpp
+
+        options = llama_cpp.llama_model_quantize_default_params()
+        options.ftype = llama_cpp.LLAMA_FTYPE_MOSTLY_Q8_0
+        llama_cpp.llama_model_quantize(bytes(saved.gguf), bytes(name := tmp_path / "q8.gguf"), options)
+    pack = saved.build(bits=16)
+    own, exact = logits_of(kvpack.Session(pack, name, engine=engine)), logits_of(saved.session(engine, pack))
+    assert 0 < np.linalg.norm(own - exact) < 0.1 * np.linalg.norm(exact)
+
+
+@each_guest
+def test_what_a_guest_cannot_do_is_refused_with_the_remedy(saved, engine, tokenizer, tmp_path):
+    pack = saved.build()
+    with pytest.raises(kvpack.OptionError, match="Use ask or stream"):
+        saved.session(engine, pack).prepare("Why?")
+    with pytest.raises(kvpack.OptionError, match="Leave out"):
+        kvpack.Session(pack, saved.name(engine), engine=engine, quantize=4)
+    with pytest.raises(kvpack.ModelError, match="Use transformers"):
+        saved.session(engine, kvpack.build(tiny_model("gemma2"), tokenizer, TEXT, effort="fast"))
+    broken = shutil.copytree(saved.folder.parent, tmp_path / "broken")
+    for path in (broken / "model.gguf", broken / "model/model.safetensors"):
+        path.write_bytes(path.read_bytes()[:9000])
+    with pytest.raises(kvpack.ModelError, match="cannot load"):
+        kvpack.Session(pack, broken / ("model" if engine == "mlx" else "model.gguf"), engine=engine)
+
+
+def test_a_gguf_goes_with_llama_cpp_alone(pack):
+    for model, engine in (("a.gguf", "mlx"), (None, "llama.cpp"), (None, "ollama")):
+        with pytest.raises(kvpack.OptionError, match=r"llama\.cpp"):
+            kvpack.Session(pack, model, engine=engine)
