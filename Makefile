@@ -1,10 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 LLAMA_BUILD := 9222
+VLLM := 0.30.0
+# kvpack needs only llama.cpp's core library, which halves the time to compile llama-cpp-python.
+export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF
 
-.PHONY: demo test test-wheel lint install llama
+.PHONY: demo test test-wheel test-vllm lint install llama
 
-demo: install
+demo: .venv/bin/kvpack
 	$(BIN)/kvpack build samples/handbook.txt
 	$(BIN)/kvpack ask samples/handbook.txt.safetensors "How many days of paid holiday do staff get?"
 
@@ -17,6 +20,9 @@ test: install
 test-wheel:
 	PYTHON=$(PYTHON) .ci/wheel
 
+test-vllm: .venv-vllm/installed
+	VLLM_TARGET_DEVICE=cpu .venv-vllm/bin/pytest --quiet tests/engines/test_vllm.py
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -26,10 +32,22 @@ install: .venv/installed
 
 llama: .venv-llama/bin/llama-server
 
-.venv/installed: pyproject.toml requirements.lock
+.venv/bin/kvpack:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("kvpack needs Python 3.11 or later: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint requirements.lock --editable .
+
+.venv/installed: pyproject.toml requirements.lock | .venv/bin/kvpack
 	$(BIN)/pip install --quiet --constraint requirements.lock --editable '.[dev]'
+	touch $@
+
+# vLLM pins libraries of its own. Its scheduler needs neither its kernels nor its Rust, so neither is compiled.
+.venv-vllm/installed: pyproject.toml
+	$(PYTHON) -m venv .venv-vllm
+	.venv-vllm/bin/pip install --quiet $$(grep '^torch==' requirements.lock) 'setuptools==77.*' setuptools-rust setuptools-scm wheel numpy
+	VLLM_TARGET_DEVICE=empty VLLM_VERSION_OVERRIDE=$(VLLM) CARGO=false RUSTC=false .venv-vllm/bin/pip install --quiet \
+		--no-build-isolation --no-binary vllm vllm==$(VLLM)
+	.venv-vllm/bin/pip install --quiet --editable . hypothesis pytest pytest-asyncio
 	touch $@
 
 .venv-llama/bin/llama-server:

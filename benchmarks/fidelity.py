@@ -53,6 +53,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--portable", action="store_true", help="Build portable packs.")
     parser.add_argument("--evict", action="store_true", help="Also keep each pack's tokens as they are, unfitted.")
     parser.add_argument("--accuracy", action="store_true", help="Also let each method write its own answers.")
+    parser.add_argument("--focus", action="store_true", help="Also give each pack's accuracy as ask answers.")
     parser.add_argument("--kvpress", type=Path, metavar="PYTHON", help="The Python of an environment with kvpress.")
     parser.add_argument("--widen", action="store_true", help="Speeds up bfloat16 on a CPU without its instructions.")
     parser.add_argument("--save", type=Path, metavar="FILE", help="Append the results, for report.py.")
@@ -94,7 +95,7 @@ def packs(subject: peers.Subject, effort: str, mixes: list[Mix], portable: bool,
             kvpack.Pack(contents).save(path := Path(folder, "pack.safetensors"))
             pack = kvpack.load(path)
             context = pack.prepare(model, tokenizer, "?")[CACHE_ARGUMENT].contexts[0]
-            fields = {"method": effort, "bits": bits, "estimate": pack.fidelity}
+            fields = {"method": effort, "bits": bits, "estimate": pack.fidelity, "pack": pack}
             yield Contender("pack", ratio, context, path.stat().st_size, study_seconds + seconds), fields
             if evicts:
                 kept = choose_tokens(study, pack.header.settings)
@@ -162,6 +163,11 @@ def measure(
         ]
         scores = compare(model, laid_out.prompt, [(contenders, questions)])
         for score, (_, fields) in zip(scores, entries, strict=True):
+            pack, fields = fields.get("pack"), {name: value for name, value in fields.items() if name != "pack"}
+            if arguments.focus and has_gold and pack is not None:
+                answers = pack.ask_many(model, tokenizer, [each.question for each in questions], max_new_tokens=32)
+                marks = [bool(gold.is_answered_by(own.text)) for gold, own in zip(questions, answers, strict=True)]
+                fields["focused_accuracy"] = sum(marks) / len(marks)
             yield Row(
                 task=task or (arguments.data.stem if arguments.data else "samples"),
                 document=document.id,

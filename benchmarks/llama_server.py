@@ -12,7 +12,7 @@ import torch
 from documents import Document, make_parser, print_conditions, read_documents
 
 import kvpack
-from kvpack.engines.llama_cpp.client import DEFAULT_SERVER, LlamaServer
+from kvpack.engines.llama_cpp.client import LlamaServer
 
 ANSWER_TOKENS = 32
 GREEDY = {"temperature": 0, "n_predict": ANSWER_TOKENS}
@@ -93,7 +93,7 @@ def time_all(engine: Engine, document: Document, count: int) -> None:
 
 def main() -> None:
     parser = make_parser(__doc__)
-    parser.add_argument("--server", default=DEFAULT_SERVER)
+    parser.add_argument("--server", required=True)
     parser.add_argument("--slots", type=Path, required=True, help="The server's --slot-save-path.")
     parser.add_argument("--questions", type=int, default=15, help="For each document.")
     parser.add_argument("--time", action="store_true", help="Measure speed in place of agreement.")

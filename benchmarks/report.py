@@ -35,6 +35,7 @@ class Row(msgspec.Struct, kw_only=True):
     kl: float
     kl_without_document: float
     accuracy: float | None
+    focused_accuracy: float | None = None
     estimate: float | None = None
     times_smaller: float
     prefills: float
@@ -53,10 +54,11 @@ def fidelity(rows: list[Row]) -> float:
     return 1 - mean(row.kl for row in rows) / mean(row.kl_without_document for row in rows)
 
 
-def accuracy(rows: list[Row]) -> float | None:
-    if any(row.accuracy is None for row in rows):
+def accuracy(rows: list[Row], *, with_focus: bool = False) -> float | None:
+    shares = [row.focused_accuracy if with_focus else row.accuracy for row in rows]
+    if None in shares:
         return None
-    return sum(row.accuracy * row.questions for row in rows) / sum(row.questions for row in rows)
+    return sum(own * row.questions for own, row in zip(shares, rows, strict=True)) / sum(row.questions for row in rows)
 
 
 def print_table(header: list[str], lines: Iterable[list[str]]) -> None:
@@ -72,12 +74,15 @@ def print_details(rows: list[Row]) -> None:
         return [
             f"{first.task} ({len(group)}, {sum(row.questions for row in group)})",
             *(LABELS[first.method], f"{first.ratio:g}", str(first.bits), f"{mean(row.kl for row in group):.4f}"),
-            *("" if share is None else f"{share:.1%}" for share in (*shares, accuracy(group))),
+            *(
+                "" if share is None else f"{share:.1%}"
+                for share in (*shares, accuracy(group), accuracy(group, with_focus=True))
+            ),
             *(f"{mean(row.times_smaller for row in group):.1f}×", f"{mean(row.prefills for row in group):.1f}"),
         ]
 
     header = ["Task (documents, questions)", "Method", "Ratio", "Bits", "KL", "Fidelity", "Worst document"]
-    header += ["Own estimate", "Accuracy", "Smaller by", "Build, in prefills"]
+    header += ["Own estimate", "Accuracy", "With focus", "Smaller by", "Build, in prefills"]
     print_table(header, (line(group) for _, group in sorted(grouped(rows).items(), key=lambda item: item[0][0])))
 
 

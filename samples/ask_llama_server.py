@@ -1,6 +1,6 @@
 """Ask an exported pack through llama-server, with nothing but Python's own library.
 
-python samples/ask_llama_server.py slots/handbook.txt.llama "Who started the company?" [http://127.0.0.1:8080]
+python samples/ask_llama_server.py slots/handbook.txt.llama "Who started the company?" [http://127.0.0.1:9931]
 """
 
 import json
@@ -8,7 +8,7 @@ import sys
 import urllib.request
 from pathlib import Path
 
-state, question, server = [*sys.argv[1:], "http://127.0.0.1:8080"][:3]
+state, question, server = [*sys.argv[1:], "http://127.0.0.1:9931"][:3]
 manifest = json.loads(Path(f"{state}.json").read_text(encoding="utf-8"))
 
 

@@ -17,9 +17,10 @@ RUNS = {
     "answers --packs packs --passages 2 --pairs pairs.jsonl": "RAG, the best 2",
     "append --lines 1 --pieces 2 --time": "estimated",
     "build_cost --lines 1 --methods fast paper": "Peak memory",
+    "build_cost --lines 1 2 --methods fast --folder": "2 documents",
     "chat --lines 1 --tokens 1200 --max-live-tokens 900": "'facts': 12",
     "doubt --lines 1": "3 questions",
-    "fidelity --lines 1 --ratios 0.5 --methods fast paper h2o --accuracy": "H2O",
+    "fidelity --lines 1 --ratios 0.5 --methods fast paper h2o --accuracy --focus": "H2O",
     "fidelity --lines 1 --ratios 0.5 --methods fast --portable --evict --dtype bfloat16 --widen": "Eviction",
     "identity --lines 1": "KL",
     "library --packs packs": "The three texts prefilled",
@@ -77,6 +78,14 @@ def test_the_llama_cpp_benchmark_runs(run_benchmark, model, tokenizer, tmp_path)
         options = ["--lines", "1", "--questions", "1", "--dtype", "float32", "--slots", ".", "--server", server.url]
         assert "tokens agree" in run_benchmark("llama_server", *options)
         assert "full.bin" in run_benchmark("llama_server", *options, "--time")
+
+
+def test_the_engines_benchmark_runs(run_benchmark, model, tokenizer, tmp_path):
+    pytest.importorskip("llama_cpp"), pytest.importorskip("mlx_lm")
+    weights = write_gguf(model, tokenizer, tmp_path / "model.gguf")
+    options = ["--lines", "1", "--questions", "1", "--engines", "transformers", "mlx", f"llama.cpp={weights}"]
+    assert run_benchmark("engines", *options).count("answers are its own") == 3
+    assert run_benchmark("engines", *options, "--time").count("its own prompt cache") == 2
 
 
 def test_the_count_of_operations_runs(monkeypatch, capsys):

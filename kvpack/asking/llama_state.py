@@ -1,5 +1,6 @@
 """Ask an exported pack through llama-server. This needs neither torch nor the model."""
 
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -9,11 +10,13 @@ from kvpack.asking.answers import Answer
 from kvpack.asking.options import Options, Writing, check_names
 from kvpack.checks import check_text
 from kvpack.documents.passages import Source
-from kvpack.engines.llama_cpp.client import DEFAULT_SERVER, LlamaServer
+from kvpack.engines.llama_cpp.client import LlamaServer, default_server
 from kvpack.errors import ExportError, GenerationError, ModelMismatchError, OptionError
 from kvpack.format.container import StrPath
 
 STATE_SUFFIX = ".llama"
+# Whenever a request starts, the server may clear its idle slots, such as one that has just been restored.
+_TRIES = 4
 _ANCHOR = "0"  # As in engines/prompt.py: behind it, a tokenizer adds no space of its own.
 
 
@@ -45,14 +48,18 @@ def manifest_path(state: Path) -> Path:
 class LlamaState:
     """An exported pack in a llama-server's folder of slots. Each question restores it into the slot given."""
 
-    def __init__(self, path: StrPath, server: str = DEFAULT_SERVER, *, slot: int = 0) -> None:
-        self._path, self._server, self._slot = Path(path), LlamaServer(server), int(slot)
+    def __init__(self, path: StrPath, server: str | None = None, *, slot: int = 0) -> None:
+        self._path, self._named, self._slot = Path(path), None if server is None else LlamaServer(server), int(slot)
         try:
             self._manifest = msgspec.json.decode(manifest_path(self._path).read_bytes(), type=Manifest)
         except (OSError, ValueError) as error:
             raise ExportError(f"{manifest_path(self._path)} is missing or damaged. Export the pack again.") from error
         if self._manifest.kvpack_export > 1:
             raise ExportError(f"{path} comes from a newer kvpack. Upgrade kvpack.")
+
+    @cached_property
+    def _server(self) -> LlamaServer:
+        return self._named or default_server()
 
     def ask(self, question: str, **options: Unpack[Writing]) -> Answer:
         check_names(options, Writing, "ask")
@@ -98,20 +105,21 @@ class LlamaState:
 
     def _complete(self, turn: list[int], **sampling: Any) -> Any:
         stand_ins = self._manifest.stand_ins
-        self._server.post(f"/slots/{self._slot}?action=restore", filename=self._path.name)
-        reply = self._server.post(
-            "/completion",
-            prompt=stand_ins + turn,
-            id_slot=self._slot,
-            cache_prompt=True,
-            return_tokens=True,
-            samplers=["temperature", "top_p"],  # A penalty would count the stand-ins as text.
-            **sampling,
-        )
-        # With fewer it has read stand-ins as text. With more, the slot holds another request's work, not the file.
-        if reply["timings"]["cache_n"] != len(stand_ins):
-            raise ExportError(
-                "The server did not answer from the pack: another client took the slot, or the file is not the one "
-                "that was exported. Ask again on a slot of your own, or export again."
+        for _ in range(_TRIES):
+            self._server.post(f"/slots/{self._slot}?action=restore", filename=self._path.name)
+            reply = self._server.post(
+                "/completion",
+                prompt=stand_ins + turn,
+                id_slot=self._slot,
+                cache_prompt=True,
+                return_tokens=True,
+                samplers=["temperature", "top_p"],  # A penalty would count the stand-ins as text.
+                **sampling,
             )
-        return reply
+            # With fewer it has read stand-ins as text. With more, the slot holds another request's work.
+            if reply["timings"]["cache_n"] == len(stand_ins):
+                return reply
+        raise ExportError(
+            "The server did not answer from the pack: other clients took or cleared the slot, or the file is not the "
+            "one that was exported. Start it with --no-cache-idle-slots and ask on a slot of your own, or export again."
+        )

@@ -6,16 +6,17 @@ import torch
 from torch import Tensor
 
 from kvpack.building.distillation import distil
+from kvpack.building.effort import SMALL_RATIO
 from kvpack.building.study import HeadGroup, Study
 from kvpack.errors import ModelError
 from kvpack.format.header import Settings
 from kvpack.kernels.slots import Slots, stack_heads
-from kvpack.matching.budget import FLOOR, keep_best, slots_per_head
+from kvpack.matching.budget import FLOOR, LOW_FLOOR, keep_best, slots_per_head
 from kvpack.matching.cluster import MASS_QUERIES, cluster_heads
 from kvpack.matching.fit import DAMPING, fit_heads
 from kvpack.matching.heads import Heads
 from kvpack.matching.references import References
-from kvpack.matching.refine import refine_heads
+from kvpack.matching.refine import KEY_RATE, refine_heads
 from kvpack.progress import Progress
 
 # Shares of a head's tokens. One that keeps very few spreads its attention, and is served best by clusters. One that
@@ -119,7 +120,8 @@ class _Fitter:
             num_steps if moves_keys else num_steps // 2,
             self._generator,
             study.softcap,
-            moves_keys=moves_keys,
+            key_rate=KEY_RATE * study.effort.key_step if moves_keys else 0,
+            batch_share=study.effort.batch_share,
             has_bias=not self._settings.portable,
         )
 
@@ -142,6 +144,8 @@ def choose_tokens(study: Study, settings: Settings) -> Tensor:
         kept[layer, :, max(0, study.full.first_visible(layer) - num_prefix) :] = True
     if (per_head := slots_per_head(settings.ratio, num_tokens)) < num_tokens:
         num_slots = (per_head - study.layout.num_recent) * len(study.heads)
-        best = keep_best(study.scores, num_slots, 1 if settings.portable else FLOOR)
+        best = keep_best(
+            study.scores, num_slots, 1 if settings.portable else FLOOR if settings.ratio < SMALL_RATIO else LOW_FLOOR
+        )
         kept[architecture.full_layers, :, : best.shape[-1]] = best
     return kept

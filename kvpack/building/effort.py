@@ -27,6 +27,10 @@ class Effort:
     distil_steps: int
     max_damping_factor: float = 1
     """The most that the default damping is multiplied by. With sparse probes, many slots would learn their noise."""
+    key_step: float = 1
+    """The share of their usual step that keys take. With few probes, larger steps learn those by heart."""
+    batch_share: float = 1
+    """The share of the usual number of queries that a step of refining takes."""
     begins_answers: bool = False
     """Whether a probe is given the first words of its answer. They are read in one pass, where writing takes many."""
 
@@ -58,8 +62,10 @@ EFFORTS = {
         num_held_back=6,
         prior=0.1,
         references=3072,
-        refine_steps=30,
+        refine_steps=56,
         distil_steps=0,
+        key_step=0.5,
+        batch_share=2 / 3,
         begins_answers=True,
     ),
     "best": Effort(
@@ -82,7 +88,7 @@ EFFORTS = {
 LONG_TOKENS = 2048
 _WHEN_LONG = {
     "fast": replace(EFFORTS["fast"], quoted_share=1 / 6, prior=0.3, max_damping_factor=4),
-    "standard": replace(EFFORTS["standard"], quoted_share=0.7, refine_steps=14, max_damping_factor=4),
+    "standard": replace(EFFORTS["standard"], quoted_share=0.7, refine_steps=24, max_damping_factor=4),
     "best": EFFORTS["best"],
 }
 
@@ -98,12 +104,14 @@ _STANDARD_WHEN_SMALL = replace(
     num_held_back=10,
     prior=0.05,
     refine_steps=60,
+    key_step=0.75,
+    batch_share=1,
 )
 _WHEN_TINY = {
     "standard": replace(
         EFFORTS["best"], num_answered=24, num_sampled=40, num_checks=8, references=6144, refine_steps=120
     ),
-    "best": replace(EFFORTS["best"], num_sampled=192, distil_steps=128),
+    "best": replace(EFFORTS["best"], num_sampled=224, distil_steps=176),
 }
 
 

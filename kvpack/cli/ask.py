@@ -13,7 +13,6 @@ from kvpack.checks import check_text
 from kvpack.cli import options, sources, summary
 from kvpack.cli.answers import citation_lines, note_cuts, print_stream, source_lines
 from kvpack.cli.terminal import out, print_json, printable, progress_bars, tell
-from kvpack.engines.llama_cpp.client import DEFAULT_SERVER
 
 
 def ask(
@@ -38,7 +37,7 @@ def ask(
     stop_loops: options.StopLoops = True,
     split_reasoning: options.SplitReasoning = True,
     server: Annotated[
-        str | None, Option(metavar="URL", help=f"For an exported {STATE_SUFFIX} file. Default: {DEFAULT_SERVER}.")
+        str | None, Option(metavar="URL", help=f"For an exported {STATE_SUFFIX} file. Default: port 8080 or 9931 here.")
     ] = None,
     model: options.Model = None,
     engine: options.Engine = "auto",
@@ -70,9 +69,13 @@ def ask(
     is_streamed = questions_file is None and not as_json
 
     if server is not None or paths[0].endswith(STATE_SUFFIX):
-        if len(paths) > 1 or not paths[0].endswith(STATE_SUFFIX) or any([*reading.values(), model, revision, adapter]):
+        if (
+            len(paths) > 1
+            or not paths[0].endswith(STATE_SUFFIX)
+            or any([*reading.values(), model, revision, adapter, engine != "auto"])
+        ):
             raise kvpack.OptionError(f"llama-server answers from one {STATE_SUFFIX} file as it is. Leave out the rest.")
-        state = kvpack.LlamaState(paths[0], server or DEFAULT_SERVER)
+        state = kvpack.LlamaState(paths[0], server)
         answers = [state.ask(question, **writing) for question in questions]
         _print_answers(questions, answers, 1, is_list=questions_file is not None, as_json=as_json, quote=False)
         note_cuts(answers, max_new_tokens)

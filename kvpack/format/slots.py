@@ -30,16 +30,13 @@ class SlotArrays:
     def followed_by(self, other: "SlotArrays", num_tokens: int) -> "SlotArrays":
         """In each head, these slots, which stand for so many tokens, and then the other's."""
         order = np.concatenate([self.heads, other.heads]).argsort(kind="stable")
-        keys, values, bias, origins = (
-            np.concatenate(pair)[order]
-            for pair in (
-                [self.keys, other.keys],
-                [self.values, other.values],
-                [self.bias, other.bias],
-                [self.origins, other.origins + num_tokens],
-            )
+        return SlotArrays(
+            np.concatenate([self.keys, other.keys])[order],
+            np.concatenate([self.values, other.values])[order],
+            np.concatenate([self.bias, other.bias])[order],
+            np.concatenate([self.origins, other.origins + num_tokens])[order],
+            self.offsets + other.offsets,
         )
-        return SlotArrays(keys, values, bias, origins, self.offsets + other.offsets)
 
 
 def heads_of(offsets: Integers) -> Integers:

@@ -9,6 +9,7 @@ from torch import Tensor
 # Every head is sure of this much of an equal share. A head that spreads its attention scores low on every token, yet
 # needs a few slots to carry its average. At ratio 0.05 this took a fifth to a half off the KL.
 FLOOR = 0.2
+LOW_FLOOR = 0.07  # At larger ratios this is as many slots, and more would be missed by the heads that look things up.
 
 
 def slots_per_head(ratio: float, num_tokens: int) -> int:

@@ -10,10 +10,10 @@ from kvpack.matching.heads import Heads, solve
 from kvpack.matching.references import References
 from kvpack.matching.score import LOWEST_LOGIT
 
-# A step takes this many queries for each slot of a head, within these bounds.
-QUERIES_PER_SLOT, FEWEST_BATCH_QUERIES, BATCH_QUERIES = 4, 128, 384
 # A step's size for keys (in logits of a typical query), values (as a share of their size) and bias.
 KEY_RATE, VALUE_RATE, BIAS_RATE = 0.025, 0.07, 0.14
+# A step takes this many queries for each slot of a head, within these bounds.
+QUERIES_PER_SLOT, FEWEST_BATCH_QUERIES, BATCH_QUERIES = 4, 128, 384
 MOMENTUM, SQUARE_MOMENTUM = 0.8, 0.95
 CARRIER_DAMPING = 0.1
 
@@ -29,7 +29,7 @@ class Descent:
     """
 
     def __init__(
-        self, references: References, heads: Heads, num_steps: int, *, moves_keys: bool = True, has_bias: bool = True
+        self, references: References, heads: Heads, num_steps: int, *, key_rate: float = KEY_RATE, has_bias: bool = True
     ) -> None:
         self._size = size = heads.keys.shape[2]
         self._is_real, self._carrier = heads.is_real, None if has_bias else bias_carrier(references)
@@ -38,9 +38,8 @@ class Descent:
         self._mean_query = chances @ references.q  # [H, 1, D]
         variance = (chances @ (references.q - self._mean_query).square()).mean(dim=(1, 2))
         spread = (variance + 1e-4 * self._mean_query.square().mean(dim=(1, 2)) + 1e-12).sqrt()
-        key_rate = (KEY_RATE if moves_keys else 0) / spread
         value_rate = VALUE_RATE * heads.mean(heads.values.square().mean(dim=2)).sqrt()
-        self._rates = torch.stack([key_rate, value_rate, torch.full_like(spread, BIAS_RATE)], dim=1)[:, None]
+        self._rates = torch.stack([key_rate / spread, value_rate, torch.full_like(spread, BIAS_RATE)], dim=1)[:, None]
         self._mean, self._square = torch.zeros_like(self.state), self.state.new_zeros(*heads.bias.shape, 3)
         kinds = torch.tensor([0] * size + [1] * size + [2], device=self.state.device)
         self._kinds = torch.eye(3, device=kinds.device)[kinds]  # [2D + 1, 3]: key, value or bias
@@ -88,15 +87,16 @@ def refine_heads(
     generator: torch.Generator,
     softcap: float | None = None,
     *,
-    moves_keys: bool = True,
+    key_rate: float = KEY_RATE,
+    batch_share: float = 1.0,
     has_bias: bool = True,
 ) -> Heads:
     """A head's result is kept only if it does better on checks, the queries of probes that nothing was fitted on."""
     chances = references.chances().cpu()
-    size = min(max(QUERIES_PER_SLOT * heads.keys.shape[1], FEWEST_BATCH_QUERIES), BATCH_QUERIES)
+    size = int(batch_share * min(max(QUERIES_PER_SLOT * heads.keys.shape[1], FEWEST_BATCH_QUERIES), BATCH_QUERIES))
     draws = torch.multinomial(chances, num_steps * size, replacement=True, generator=generator)
     draws = (draws + chances.shape[1] * torch.arange(len(draws))[:, None]).to(heads.keys.device)
-    descent = Descent(references, heads, num_steps, moves_keys=moves_keys, has_bias=has_bias)
+    descent = Descent(references, heads, num_steps, key_rate=key_rate, has_bias=has_bias)
     start = descent.state.clone()
     # Queries are drawn by their stake, so each one's error is divided by it.
     flat = [each.flatten(0, 1) for each in Targets.of(references, 1 / references.stake)]

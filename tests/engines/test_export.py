@@ -1,5 +1,6 @@
 import json
 import shlex
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 import torch
 
 import kvpack
+from kvpack.engines.llama_cpp import client
 from kvpack.engines.llama_cpp.state import StateLayout, decode, encode
 from tests.engines.llama_server import llama_server, needs_engine, write_gguf
 from tests.tiny import QUESTIONS, TEXT, next_logits, tiny_model
@@ -96,6 +98,26 @@ def test_a_server_that_would_answer_wrongly_is_caught(make, tmp_path, tokenizer)
 
 
 @needs_engine
+def test_the_server_is_found_at_the_second_address_and_a_cleared_slot_is_restored_again(make, tmp_path, monkeypatch):
+    make()
+    with llama_server(tmp_path / "model.gguf", tmp_path) as server, socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        monkeypatch.setattr(client, "DEFAULT_SERVERS", (f"http://127.0.0.1:{closed.getsockname()[1]}", server.url))
+        state = kvpack.LlamaState(export(tmp_path, server=server.url).path)
+        options = {"n_predict": 1, "n_probs": 3, "temperature": 0, "logit_bias": [[70, 1000]]}
+        expected, post, routes = state._complete([71, 72], **options), state._server.post, []
+
+        def clear_once(route, **body):
+            if routes.append(route) or len(routes) == 2:
+                post("/slots/0?action=erase")
+            return post(route, **body)
+
+        monkeypatch.setattr(state._server, "post", clear_once)
+        reply = state._complete([71, 72], **options)
+        assert len(routes) == 4 and reply["completion_probabilities"] == expected["completion_probabilities"]
+
+
+@needs_engine
 @pytest.mark.real
 def test_the_real_model_in_the_real_engine(tmp_path):
     model, tokenizer = kvpack.load_model("HuggingFaceTB/SmolLM2-135M-Instruct", dtype="float32")
@@ -116,7 +138,7 @@ def test_the_real_model_in_the_real_engine(tmp_path):
             assert "Idra Vell" in subprocess.run([sys.executable, *command], capture_output=True, text=True).stdout
 
 
-@pytest.mark.parametrize("layout", [StateLayout(), StateLayout(4, 3, True)])
+@pytest.mark.parametrize("layout", [StateLayout(), StateLayout(3), StateLayout(4, 3, True)])
 def test_a_state_reads_back_and_one_with_a_field_more_is_refused(layout):
     keys, values = np.random.default_rng(0).normal(size=(2, 3, 5, 8)).astype(np.float16)
     pieces = list(encode(layout, range(5), keys, values))

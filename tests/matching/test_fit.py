@@ -70,7 +70,7 @@ def test_clustering_heads_together_equals_clustering_each_alone():
         torch.testing.assert_close(actual, expected, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize("freedoms", [{}, {"moves_keys": False}, {"has_bias": False}])
+@pytest.mark.parametrize("freedoms", [{}, {"key_rate": 0}, {"has_bias": False}])
 def test_descending_together_equals_descending_alone(freedoms):
     k, v = states(80, 3)
     references, heads = record(k, v, count=300), first(k, v, *SIZES)
@@ -109,7 +109,7 @@ def test_each_step_lowers_the_error_on_unseen_queries():
     assert error(unseen, fitted) < 0.6 * error(unseen, first(k, v, 16))
     assert error(unseen, refined) < 0.8 * error(unseen, fitted)
     rounded = refined._replace(keys=refined.keys.round())
-    mended = refine.refine_heads(references, checks, rounded, 15, seeded(), moves_keys=False)
+    mended = refine.refine_heads(references, checks, rounded, 15, seeded(), key_rate=0)
     assert torch.equal(mended.keys, rounded.keys) and error(unseen, mended) < 0.95 * error(unseen, rounded)
 
 

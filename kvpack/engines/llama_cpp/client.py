@@ -7,7 +7,7 @@ import msgspec
 
 from kvpack.errors import ExportError, OptionError
 
-DEFAULT_SERVER = "http://127.0.0.1:8080"
+DEFAULT_SERVERS = ("http://127.0.0.1:8080", "http://127.0.0.1:9931")  # Of older builds, and of current ones.
 _SECONDS = 3600  # A large model on a CPU can take this long over one answer.
 
 
@@ -16,7 +16,7 @@ class LlamaServer:
 
     def __init__(self, url: str) -> None:
         if not url.startswith(("http://", "https://")):
-            raise OptionError(f"A server is a URL such as {DEFAULT_SERVER}; got {url!r}.")
+            raise OptionError(f"A server is a URL such as {DEFAULT_SERVERS[-1]}; got {url!r}.")
         self.url = url.rstrip("/").removesuffix("/v1")
 
     def get(self, route: str) -> Any:
@@ -52,6 +52,18 @@ class LlamaServer:
         return ExportError(
             f"No answer from {self.url}: {cause}. Start it with: llama-server -m MODEL.gguf --slot-save-path FOLDER"
         )
+
+
+def default_server() -> LlamaServer:
+    """The first of the usual addresses at which a llama-server answers."""
+    failures = []
+    for server in map(LlamaServer, DEFAULT_SERVERS):
+        try:
+            server.model_path()
+            return server
+        except ExportError as error:
+            failures.append(str(error))
+    raise ExportError("\n".join(["Found no llama-server to ask. Name one with --server.", *failures]))
 
 
 _REMEDIES = {

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from kvpack.errors import ExportError
 
 MAGIC = b"qsgg"
-_VERSIONS = (2, 4)  # 4 adds the sizes of a rotation that only a quantised cache uses.
+_VERSIONS = (2, 3, 4)  # 3 changes nothing for these models. 4 adds sizes that only a quantised cache uses.
 _F16 = 1
 
 States = NDArray[np.float16]  # [L, cells, H × D]

@@ -64,8 +64,9 @@ class KvpackConnector(KVConnectorBase_V1):  # type: ignore[misc]
             if request.lora_request or request.mm_features or request.prompt_embeds is not None or request.resumable:
                 raise OptionError("A pack is asked with text alone, all at once, and without an adapter.")
             chosen, turn = self._packs.choose(request.kv_transfer_params, request.prompt_token_ids)
-            if chosen.num_cells + len(turn) >= self._max_positions:
-                raise GenerationError(f"{chosen.path} and this request pass --max-model-len. Raise it.")
+            if len(turn) >= (room := min(chosen.room, self._max_positions - chosen.num_cells)):
+                raise GenerationError(f"Behind {chosen.path} there is room for {room:,} tokens. Send fewer.")
+            request.max_tokens = min(request.max_tokens, room - len(turn))
             token_ids, salt = request.prompt_token_ids[:1] * chosen.num_cells + turn, f"{chosen.path} {chosen.checksum}"
         except KvpackError as error:
             _log.error("Request %s is refused: %s", request.request_id, error)

@@ -37,16 +37,18 @@ class Named(msgspec.Struct):
 
 class Chosen(NamedTuple):
     path: str
-    index: int
+    part: int
     checksum: str
     num_cells: int
+    room: int
+    """The positions that the model has left behind the document."""
 
 
 class Packs:
     def __init__(self, folder: Path, config: Any, tokenizer: Any, weights: Path) -> None:
         """config and tokenizer are those of the running model, and weights is the folder of its checkpoint."""
         self._folder, self._tokenizer, self._weights = folder, tokenizer, weights
-        self._running = identify(empty_model(config), tokenizer)
+        self._running, self._max_positions = identify(empty_model(config), tokenizer), config.max_position_embeddings
         self._open = functools.lru_cache(_PACKS_OPEN)(self._checked)
         self._accepted: set[bytes] = set()
 
@@ -66,7 +68,9 @@ class Packs:
         # Some templates write today's date, so the request may start otherwise than the pack did.
         for prefix in (contents.prefix.token_ids.tolist(), prompt.prefix_ids()):
             if token_ids[: len(prefix)] == prefix:
-                chosen = Chosen(str(path), index, header.parts[index].checksum, num_cells(header, index))
+                info = header.parts[index]
+                room = self._max_positions - header.prefix.tokens - info.tokens
+                chosen = Chosen(str(path), index, info.checksum, num_cells(header, index), room)
                 return chosen, prompt.text("\n\nA")[: -len(prompt.text("A"))] + token_ids[len(prefix) :]
         raise OptionError(f"The request does not start as {path} does. Send the system prompt that it was built with.")
 
@@ -80,7 +84,7 @@ class Packs:
         if not header.settings.portable:
             raise PackError(f"{path} is not portable, and vLLM holds no bias. Rebuild it with --portable.")
         check_identity(own, msgspec.structs.replace(self._running, weight_samples=own.weight_samples), path)
-        if not np.allclose(*([*each.frequencies.values()] for each in (own, self._running)), rtol=1e-4, atol=0):
+        if not np.allclose([*own.frequencies.values()], [*self._running.frequencies.values()], rtol=1e-4, atol=0):
             raise PackError(f"{path} comes from a model that was cast after loading. Rebuild it with kvpack build.")
         if own.weight_samples not in self._accepted:
             check_weights(own, _weights_in(self._weights), self._running.label)
@@ -91,11 +95,11 @@ class Packs:
 def read_cells(chosen: Chosen) -> tuple[Floats, Floats]:
     contents = open_contents(Path(chosen.path))
     parts, prefix = contents.header.parts, contents.prefix
-    if chosen.index >= len(parts) or parts[chosen.index].checksum != chosen.checksum:
+    if chosen.part >= len(parts) or parts[chosen.part].checksum != chosen.checksum:
         raise PackError(f"{chosen.path} was replaced while it was being asked. Ask again.")
     if prefix.keys is None or prefix.values is None:
         raise PackError(f"{chosen.path} lacks its prefix's keys. Rebuild it with --portable.")
-    return cells_of(contents, chosen.index, (prefix.keys, prefix.values))
+    return cells_of(contents, chosen.part, (prefix.keys, prefix.values))
 
 
 def checkpoint_folder(name: str, revision: str | None) -> Path:

@@ -26,7 +26,7 @@ class Descent:
     """
 
     def __init__(
-        self, references: References, slots: Slots, num_steps: int, *, moves_keys: bool = True, has_bias: bool = True
+        self, references: References, slots: Slots, num_steps: int, *, key_rate: float = KEY_RATE, has_bias: bool = True
     ) -> None:
         self._carrier = None if has_bias else bias_carrier(references)
         self.joined = self._carried(joined(slots))
@@ -35,7 +35,7 @@ class Descent:
         self._mean_query = chances @ references.q
         variance = (chances @ (references.q - self._mean_query).square()).mean()
         spread = (variance + 1e-4 * self._mean_query.square().mean() + 1e-12).sqrt()
-        rates = (moves_keys * KEY_RATE / spread, VALUE_RATE * slots.values.square().mean().sqrt(), BIAS_RATE)
+        rates = (key_rate / spread, VALUE_RATE * slots.values.square().mean().sqrt(), BIAS_RATE)
         self._rates = self.joined.new_tensor([float(rate) for rate in rates])
         self._mean, self._square = torch.zeros_like(self.joined), self.joined.new_zeros(len(self.joined), 3)
         size = slots.keys.shape[1]
