@@ -16,10 +16,10 @@ from kvpack.engines.turns import Sampling
 from kvpack.format.header import Settings
 
 _TRIAL_TOKENS, _TRIAL_STEPS, _TRIAL_BATCH = 256, 3, 16
-_QUESTION_TOKENS = 22
+_QUESTION_TOKENS, _BEGUN_TOKENS = 22, 10
 # These costs were fitted to timed builds on a CPU. Their unit is the model's pass over one token.
 _RECORDING = 2.2  # Attention costs this many times more while it is recorded.
-_REFINE_STEP, _FIT = 55, 1100
+_REFINE_STEP, _FIT = 16, 400
 _SEARCH_FITS = 6
 
 
@@ -45,10 +45,11 @@ class Pace:
 
     def build_seconds(self, num_tokens: int, settings: Settings) -> float:
         effort, attention = effort_for(settings, num_tokens), num_tokens / self.crossover
-        turn = _QUESTION_TOKENS + effort.answer_tokens
+        turn = _QUESTION_TOKENS + effort.answer_tokens + _BEGUN_TOKENS * effort.begins_answers
         quoted = effort.quoted_share * num_tokens * (1 + _QUESTION_TOKENS / (1.5 * effort.passage_tokens))
         probed = quoted + turn * (effort.num_answered + effort.num_sampled + effort.num_checks + effort.num_held_back)
-        fit = _FIT + _REFINE_STEP * effort.refine_steps + turn * (effort.num_held_back + 10 * effort.distil_steps)
+        fit = _FIT + _REFINE_STEP * effort.refine_steps * effort.batch_share
+        fit += turn * (effort.num_held_back + 10 * effort.distil_steps)
         tokens = num_tokens * (1 + attention / 2) + probed * (1 + _RECORDING * attention)
         tokens += fit * (1 if settings.min_fidelity is None else _SEARCH_FITS)
         return tokens * self.token_seconds + effort.answer_tokens * (2 if effort.num_sampled else 1) * self.step_seconds

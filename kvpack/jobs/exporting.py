@@ -52,7 +52,7 @@ def export_file(
     the output goes: its layout is followed, and its model is checked.
     """
     if to != "llama.cpp":
-        raise OptionError(f"kvpack exports to llama.cpp alone; got {to!r}. For other clients, use kvpack serve.")
+        raise OptionError(f"kvpack exports to llama.cpp alone; got {to!r}. vLLM reads a portable pack as it is: see docs/engines.md.")
     source, header = Path(pack), read_header(pack)
     _check_pack(source, header, part)
     name = (
@@ -143,7 +143,7 @@ def _check_pack(path: Path, header: Header, part: int | None) -> None:
         origin = shlex.quote(str(path)) if header.source.has_text else "DOCUMENT"
         raise ExportError(
             f"{path} is not portable: llama.cpp holds no bias, and as many slots in every head. Rebuild it first: "
-            f"kvpack build {origin} --portable --ratio {ratio:g} --effort best -o {shlex.quote(str(portable))}"
+            f"kvpack build {origin} --portable --ratio {ratio:g} -o {shlex.quote(str(portable))}"
         )
     if (part is None and count > 1) or not 0 <= (part or 0) < count:
         raise OptionError(f"A slot holds one part, and {path} has {count:,}. Choose one of them, with --part.")

@@ -20,7 +20,7 @@ from kvpack.format.header import ModelIdentity
 
 # Relative errors. Norms are never quantised, and bfloat16 alone moves a weight by up to 0.4%.
 EXACT, QUANTISED_WEIGHTS = 0.004, 0.35
-# Of the server's own keys and values. docs/llama-cpp.md has the measurements behind these.
+# Of the server's own keys and values. docs/llama-server.md has the measurements behind these.
 CLOSE_STATES, FAR_STATES = 0.04, 0.25
 _FLOATS = ("F32", "F16", "BF16")
 

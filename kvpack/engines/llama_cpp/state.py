@@ -74,7 +74,7 @@ def decode(data: bytes, shape: tuple[int, int, int]) -> tuple[StateLayout, State
     except (struct.error, ValueError) as error:
         raise ExportError(
             "The server saves a state that kvpack cannot match: it runs a model of another shape, or a llama.cpp with "
-            "another layout. Check its model, or use a build that docs/llama-cpp.md names."
+            "another layout. Check its model, or use a build that docs/llama-server.md names."
         ) from error
     return StateLayout(version, num_streams, bool(is_transposed)), keys, values
 
