@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvpack.format.header import Header, PartInfo
-from kvpack.format.slots import SlotArrays
+from kvpack.format.slots import Integers, heads_of
 from kvpack.format.tensors import Array, PartTensors, PrefixTensors
 
 _FLOAT, _INTEGER = ("F32", "F16", "BF16"), ("U8", "U16", "U32")
@@ -68,26 +68,39 @@ def part_fault(header: Header, info: PartInfo, part: PartTensors) -> str | None:
         return "has offsets that do not match its slots"
     with np.errstate(all="ignore"):
         try:
-            slots = part.slots(header.model.head_size)
+            origins, bias, numbers = _contents_of(part, header.model.head_size)
         except ValueError:
             return "has coded slots that are broken"
-        if not _are_finite(slots.bias, slots.keys, slots.values, part.state):
+        if not _are_finite(bias, *numbers, part.state):
             return "has numbers that are not finite"
-    return _slots_fault(header, info, slots)
+    if header.settings.portable and bias.any():
+        return "has a bias, though it is portable"
+    return _origins_fault(header, info, origins.astype(np.int64), offsets)
 
 
-def _slots_fault(header: Header, info: PartInfo, slots: SlotArrays) -> str | None:
-    origins, talk, model = slots.origins, header.conversation, header.model
-    if ((origins < 0) | (origins >= info.tokens)).any() or (np.diff(origins + info.tokens * slots.heads) <= 0).any():
+def _contents_of(part: PartTensors, head_size: int) -> tuple[Array, Array, list[Array | None]]:
+    """Its origins, its bias, and numbers that are finite if its keys and values are. Only a stream is decoded."""
+    if part.origins is None or part.bias is None:
+        slots = part.slots(head_size)
+        return slots.origins, slots.bias, [slots.keys, slots.values]
+    if part.key_lows is None or part.key_steps is None or part.value_steps is None:
+        return part.origins, part.bias, [part.keys, part.values]
+    lows, steps, value_steps = (each.astype(np.float32) for each in (part.key_lows, part.key_steps, part.value_steps))
+    return part.origins, part.bias, [lows + 255 * steps, 128 * value_steps]
+
+
+def _origins_fault(header: Header, info: PartInfo, origins: Integers, offsets: Integers) -> str | None:
+    talk, model, places = header.conversation, header.model, origins + info.tokens * heads_of(offsets)
+    if ((origins < 0) | (origins >= info.tokens)).any() or (np.diff(places) <= 0).any():
         return "has slots that come from no token, or are out of order"
     num_live = 0 if talk is None else info.tokens - (0, *talk.ends)[talk.compacted]
-    layers = slots.counts.reshape(-1, model.heads), slots.offsets[1:].reshape(-1, model.heads)
+    layers = np.diff(offsets).reshape(-1, model.heads), offsets[1:].reshape(-1, model.heads)
     for window, own, ends in zip(model.windows, *layers, strict=True):
         num_exact = num_live if window is None else min(info.tokens, window - 1)
         has_all = (own >= num_exact if window is None else own == num_exact).all()
         if not has_all or (num_exact and (origins[ends - num_exact] != info.tokens - num_exact).any()):
             return "lacks tokens that must be exact"
-    return "has a bias, though it is portable" if header.settings.portable and slots.bias.any() else None
+    return None
 
 
 def _is_tokenized(text: Array, lengths: Array | None) -> bool:

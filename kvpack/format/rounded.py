@@ -39,7 +39,10 @@ def encode_keys(slots: SlotArrays) -> KeyCodes:
 
 def decode_keys(keys: KeyCodes, heads: Integers, bits: int = 8) -> Floats:
     """heads [S] has the head of each slot."""
-    return _levels(keys.codes, bits) * keys.steps.astype(np.float32)[heads] + keys.lows.astype(np.float32)[heads]
+    levels = _levels(keys.codes, bits)
+    levels *= keys.steps.astype(np.float32).take(heads, axis=0)
+    levels += keys.lows.astype(np.float32).take(heads, axis=0)
+    return levels
 
 
 def encode_values(values: Floats) -> tuple[NDArray[np.uint8], NDArray[Any]]:
@@ -49,7 +52,10 @@ def encode_values(values: Floats) -> tuple[NDArray[np.uint8], NDArray[Any]]:
 
 
 def decode_values(codes: NDArray[np.uint8], steps: NDArray[Any], bits: int = 8) -> Floats:
-    return (_levels(codes, bits) - np.float32((2**bits - 1) / 2)) * steps.astype(np.float32)[:, None]
+    levels = _levels(codes, bits)
+    levels -= (2**bits - 1) / 2
+    levels *= steps.astype(np.float32)[:, None]
+    return levels
 
 
 def _divisor(steps: NDArray[Any]) -> Floats:

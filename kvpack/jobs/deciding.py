@@ -85,7 +85,9 @@ class Decider:
             if old is not None and old.belongs_to_another(job) and not job.is_pack_named:  # The two are copies.
                 origin = origin._replace(file=old.header.source.file, collection=old.header.source.collection)
         source = msgspec.structs.replace(source_of(document, keep_text=recipe.keep_text), **origin._asdict())
-        return Task(job.name, guard, document, source, recipe, notes, self.force, self.early and recipe.keep_text)
+        return Task(
+            job.name, guard, document, source, recipe, notes, self.force, self.early and recipe.keep_text, old is None
+        )
 
     def decide(self, task: Task, model: ModelIdentity | None) -> Decision:
         old = self.packs.get(located(task.guard.path))

@@ -52,7 +52,7 @@ def export_file(
     the output goes: its layout is followed, and its model is checked.
     """
     if to != "llama.cpp":
-        raise OptionError(f"kvpack exports to llama.cpp alone; got {to!r}. vLLM reads a portable pack as it is: see docs/engines.md.")
+        raise OptionError(f"kvpack exports to llama.cpp alone; got {to!r}. vLLM reads a portable pack as it is.")
     source, header = Path(pack), read_header(pack)
     _check_pack(source, header, part)
     name = (

@@ -18,7 +18,7 @@ from kvpack.errors import PackError
 from kvpack.format.container import read_header
 from kvpack.format.destination import unfinished_path
 from kvpack.format.file import Contents, open_contents
-from kvpack.format.guard import Guard
+from kvpack.format.guard import ConflictError, Guard
 from kvpack.format.header import Header, ModelIdentity, PartInfo
 from kvpack.format.identity import difference
 from kvpack.format.tensors import PartTensors
@@ -77,9 +77,15 @@ class Saver:
 
     def save_unfinished(self) -> None:
         start, contents, self._unsaved = time.monotonic(), self._unsaved, None
-        if contents is not None and self._is_in_place:
-            self.task = replace(self.task, guard=self.task.save(partial(write_contents, contents())))
-        elif contents is not None and (own := contents()).header.num_pending < len(own.header.parts):
+        if contents is None:
+            return
+        own = contents()
+        if self._is_in_place:
+            try:
+                self.task = replace(self.task, guard=self.task.guard.write(partial(write_contents, own)))
+            except ConflictError:  # Another build of this document may have finished it.
+                self._is_in_place = False
+        if not self._is_in_place and own.header.num_pending < len(own.header.parts):
             Guard.begin(self._hidden).write(partial(write_contents, own), lambda: True)
         self._due = time.monotonic() + max(SECONDS_BETWEEN_SAVES, (time.monotonic() - start) / SAVING_SHARE)
 
@@ -89,11 +95,11 @@ class Saver:
         self._hidden.unlink(missing_ok=True)
 
     def stop(self, *, has_failed: bool) -> None:
-        """Keep the parts that are done. A document that failed without one leaves no pack."""
+        """Keep the parts that are done. A new document that failed without one leaves no pack."""
         with suppress(PackError):
             self.save_unfinished()
             pending, total = _num_pending(self.task.guard.path)
-            if has_failed and self._is_in_place and pending == total > 0:
+            if has_failed and self.task.is_new and self._is_in_place and pending == total > 0:
                 self.task.guard.remove()
 
 

@@ -33,9 +33,11 @@ class Task:
     """Whether every part is fitted, also those that the pack has already."""
     is_early: bool = False
     """Whether a new pack is saved with its text before it has all its slots."""
+    is_new: bool = False
+    """Whether there was no pack in its place when the build began."""
 
-    def save(self, write: Callable[[BinaryIO], object]) -> Guard:
-        return self.guard.write(write, self._loses_nothing)
+    def save(self, write: Callable[[BinaryIO], object]) -> None:
+        self.guard.write(write, self._loses_nothing)
 
     def _loses_nothing(self) -> bool:
         """Another writer may have removed the pack, or built it from the same text."""

@@ -57,7 +57,7 @@ class Worker:
         """Save the pack without any slots. This loads no weights."""
         settings = task.recipe.settings
         layouts = lay_out(self._config, self._tokenizer, task.document, settings)
-        return task.save(
+        return task.guard.write(
             partial(write_contents, unfinished_pack(model, task.document, layouts, task.source, settings, {}))
         )
 

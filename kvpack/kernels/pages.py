@@ -68,9 +68,8 @@ def in_8_bits(pages: Pages, dtype: torch.dtype) -> Pages:
     """Each page has its own range for each channel. The ranges are in this dtype, which the codes decode to."""
     codes, ranges = [], []
     for states in (pages.keys, pages.values):
-        lowest, highest = states.aminmax(dim=1, keepdim=True)
-        low = lowest.to(dtype)
-        step = ((highest - low) / 255).to(dtype)
-        codes.append(((states - low) / step.float()).nan_to_num_(0).round_().clamp_(0, 255).to(torch.uint8))
+        low = states.amin(dim=1, keepdim=True).to(dtype)
+        step = ((states.amax(dim=1, keepdim=True) - low) / 255).to(dtype)
+        codes.append((states - low).div_(step.float().clamp(min=1e-30)).round_().clamp_(0, 255).to(torch.uint8))
         ranges += [low, step]
     return replace(pages, keys=codes[0], values=codes[1], ranges=torch.cat(ranges, dim=1))

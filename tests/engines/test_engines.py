@@ -274,6 +274,8 @@ def test_what_a_guest_cannot_do_is_refused_with_the_remedy(saved, engine, tokeni
 
 
 def test_a_gguf_goes_with_llama_cpp_alone(pack):
+    with pytest.raises(kvpack.ModelError, match="only ask, chat and serve"):
+        kvpack.load_model("a.gguf")
     for model, engine in (("a.gguf", "mlx"), (None, "llama.cpp"), (None, "ollama")):
         with pytest.raises(kvpack.OptionError, match=r"llama\.cpp"):
             kvpack.Session(pack, model, engine=engine)

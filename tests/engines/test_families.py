@@ -1,5 +1,6 @@
 import dataclasses
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoConfig
@@ -44,18 +45,18 @@ def with_doubled_slots(pack, *, bias):
     """Store some slots of the full layers twice, a different number in each head, with this bias on both copies."""
     part, model = pack._contents.parts[0](), pack.header.model
     picks, biases = [], []
-    for index, slots in enumerate(torch.arange(len(part.bias)).split(part.slots_per_head())):
+    for index, slots in enumerate(torch.arange(len(part.bias)).split(np.diff(part.offsets).tolist())):
         count = 0 if model.windows[index // model.heads] else len(slots) // (2 + index % model.heads)
         picks.append(torch.cat([slots[:count], slots]))
         biases.append(torch.cat([torch.full((2 * count,), bias), torch.zeros(len(slots) - count)]))
-    offsets = stored_integers(torch.tensor([0, *map(len, picks)]).cumsum(0))
-    pick = torch.cat(picks)
+    offsets = stored_integers(torch.tensor([0, *map(len, picks)]).cumsum(0).numpy())
+    pick = torch.cat(picks).numpy()
     part = dataclasses.replace(
         part,
         keys=part.keys[pick],
         values=part.values[pick],
-        bias=torch.cat(biases),
-        origins=part.origins.long()[pick],
+        bias=torch.cat(biases).numpy(),
+        origins=part.origins[pick],
         offsets=offsets,
     )
     return kvpack.Pack(dataclasses.replace(pack._contents, parts=[lambda: part]))

@@ -30,8 +30,9 @@ def test_it_opens_whole_and_answers_as_it_did(path, kernels):
         FROZEN / ("hybrid-model" if pack.header.model.state_size else "model"), dtype="float32"
     )
     pack.verify(model, tokenizer)
+    tolerance = 1e-3 if pack.header.format < 3 else 0.03  # Each path rounds its own pages to 8 bits.
     expected = torch.tensor(json.loads((FROZEN / "logits.json").read_text())[path.stem])
-    torch.testing.assert_close(logits_of(pack, model, tokenizer), expected, atol=1e-3, rtol=0)
+    torch.testing.assert_close(logits_of(pack, model, tokenizer), expected, atol=tolerance, rtol=0)
 
 
 def test_their_texts_and_labels_are_still_there():

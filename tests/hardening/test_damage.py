@@ -30,7 +30,7 @@ def kinds(tokenizer, tmp_path_factory):
     made = []
     for model, settings in [
         *((llama, each) for each in ({}, {"part_tokens": 128}, {"bits": 4}, {"keep_text": False}, {"portable": True})),
-        (sliding, {"bits": 8}),
+        (sliding, {"bits": 16}),
     ]:
         pack = kvpack.build(model, tokenizer, paged, effort="fast", **settings)
         pack.save(path)
@@ -39,7 +39,9 @@ def kinds(tokenizer, tmp_path_factory):
     for _ in range(3):
         chat.add("Who sails?", "Idra.")
     chat.save(path)
-    return [*made, (path.read_bytes(), sliding)]
+    unfinished = Path(__file__).parents[1] / "frozen/format-3-unfinished.safetensors"
+    own = kvpack.load_model(str(unfinished.with_name("model")), dtype="float32")[0]
+    return [*made, (path.read_bytes(), sliding), (unfinished.read_bytes(), own)]
 
 
 def use(path, model, tokenizer):

@@ -157,3 +157,30 @@ def test_a_document_that_fails_leaves_no_pack(run):
     write({"docs/doc.txt": TEXT})
     assert kvpack.build_folder("docs", max_size=100)[0].status == "failed"
     assert not list(kvpack.find_packs("docs"))
+
+
+def test_a_failed_rebuild_keeps_an_unfinished_pack_which_may_be_the_only_copy(run, fitted):
+    write({"docs/doc.txt": TEXT})
+    fitted.stop_after = 0
+    with pytest.raises(KeyboardInterrupt):
+        kvpack.build_folder("docs")
+    Path("docs/doc.txt").unlink()
+    with pytest.raises(kvpack.OptionError, match="smallest takes"):
+        kvpack.build_file("docs/doc.txt.safetensors", max_size=100)
+    assert kvpack.read_document("docs/doc.txt.safetensors").text == TEXT
+
+
+def test_a_build_that_is_cut_off_leaves_the_pack_that_another_has_finished(run, monkeypatch):
+    write({"doc.txt": "\n\n".join(paragraphs(8))})
+    finished, own, calls = kvpack.build_file("doc.txt", "other", **OPTIONS).path.read_bytes(), building._build_part, []
+
+    def fit(*arguments):
+        if calls.append(1) or len(calls) == 2:
+            Path("doc.txt.safetensors").write_bytes(finished)
+            raise KeyboardInterrupt
+        return own(*arguments)
+
+    monkeypatch.setattr(building, "_build_part", fit)
+    with pytest.raises(KeyboardInterrupt):
+        kvpack.build_file("doc.txt", **OPTIONS)
+    assert Path("doc.txt.safetensors").read_bytes() == finished

@@ -84,6 +84,7 @@ class GuestEngine(Engine):
         return self._start.then(self._slots_of(token_ids), len(token_ids))
 
     def _slots_of(self, token_ids: tuple[int, ...]) -> SlotArrays:
+        self.architecture.check_room(len(token_ids), 1)
         return self.model.read(self._start, token_ids).slots()
 
     def _join(self, parts: Sequence[Context], weights: Sequence[float], like: Context | None) -> Context:

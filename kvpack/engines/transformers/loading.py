@@ -19,7 +19,7 @@ from transformers import (
 )
 
 from kvpack.engines.mistral import fast_tokenizer
-from kvpack.engines.models import Quantize, check_quantize, default_model
+from kvpack.engines.models import GGUF_SUFFIX, Quantize, check_quantize, default_model
 from kvpack.engines.transformers.architecture import architecture_of, unsupported, unwrap
 from kvpack.engines.transformers.devices import check_dtype, choose_device, choose_dtype, require_memory
 from kvpack.engines.transformers.origin import Origin, cached_commit, cached_file, local_file, portable_name
@@ -59,6 +59,10 @@ def load_model(
 
 
 def load_config(name: str, revision: str | None) -> PreTrainedConfig:
+    if name.lower().endswith(GGUF_SUFFIX):
+        raise ModelError(
+            f"{name} is a GGUF file, which only ask, chat and serve take. Here, name the model that it was made from."
+        )
     with _explained(name, revision):
         return _fetch(AutoConfig, name, revision)
 

@@ -73,6 +73,7 @@ def place_part(contents: Contents, index: int, model: PreTrainedModel, part: Par
             model, header.model, prefix_of(contents, model), part, header.parts[index].tokens, header.memory_bits
         )
     assert part.token_ids is not None
+    architecture_of(model.config).check_room(header.prefix.tokens + len(part.token_ids), 1)
     context = prefill(model, contents.prefix.token_ids.tolist() + part.token_ids.tolist()).context()
     return replace(context, runs=(_with_text(context.runs[0], part),), frequencies=frequencies_of(model))
 
