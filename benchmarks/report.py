@@ -97,11 +97,11 @@ def on_shared_documents(rows: list[Row]) -> list[Row]:
 
 def print_comparison(rows: list[Row]) -> None:
     """A line for each task and ratio, and a column for each method: fidelity, and accuracy where it was measured."""
-    groups = grouped(rows)
+    groups = {key[:3]: group for key, group in grouped(rows).items()}
     methods = [method for method in LABELS if method != "none" and any(row.method == method for row in rows)]
 
     def cell(task: str, method: str, ratio: float) -> str:
-        group = groups.get((task, method, 1 if method == "full" else ratio, 16))
+        group = groups.get((task, method, 1 if method == "full" else ratio))
         if group is None:
             return ""
         right = "" if accuracy(group) is None else f"({100 * accuracy(group):.0f})"
