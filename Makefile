@@ -2,8 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 LLAMA_BUILD := 9222
 VLLM := 0.30.0
-# kvpack needs only llama.cpp's core library, which halves the time to compile llama-cpp-python.
-export CMAKE_ARGS ?= -DLLAVA_BUILD=OFF
+# kvpack needs only llama.cpp's core library, which takes far less time to compile.
+export CMAKE_ARGS += -DLLAVA_BUILD=OFF -DCMAKE_PROJECT_INCLUDE=$(CURDIR)/.ci/llama-core.cmake
 
 .PHONY: demo test test-wheel test-vllm lint install llama
 

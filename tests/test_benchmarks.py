@@ -95,3 +95,13 @@ def test_the_count_of_operations_runs(monkeypatch, capsys):
     monkeypatch.setattr("operations.TEXT", TEXT)
     importlib.import_module("operations").main()
     assert "with 8 KV heads" in capsys.readouterr().out
+
+
+def test_a_comparison_has_a_cell_for_each_method(run_benchmark, monkeypatch, capsys):
+    run_benchmark("fidelity", "--lines", "1", "--ratios", "0.5", "--methods", "fast", "h2o", "--save", "out")
+    monkeypatch.setattr(sys, "argv", ["report", "out", "--compare"])
+    importlib.import_module("report").main()
+    header, _, line = (row.strip("| ").split(" | ") for row in capsys.readouterr().out.strip().splitlines())
+    cells = dict(zip(header, line, strict=True))
+    assert float(cells["kvpack, fast"]) <= 100
+    assert float(cells["H2O"]) <= 100

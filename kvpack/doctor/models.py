@@ -26,11 +26,11 @@ class ModelReport:
 
 # A test holds these to the models' configurations.
 TRIED = (
-    ModelReport("HuggingFaceTB/SmolLM2-135M-Instruct", "run", 134_515_008, 269_030_016, 4_716_000),
-    ModelReport("HuggingFaceTB/SmolLM2-360M-Instruct", "run", 361_821_120, 723_642_240, 8_384_000),
-    ModelReport("allenai/OLMo-2-0425-1B-Instruct", "run", 1_484_916_736, 2_969_833_472, 26_521_600),
-    ModelReport("HuggingFaceTB/SmolLM2-1.7B-Instruct", "run", 1_711_376_384, 3_422_752_768, 40_243_200),
-    ModelReport("HuggingFaceTB/SmolLM3-3B", "run", 3_075_098_624, 6_150_197_248, 14_918_400),
+    ModelReport("HuggingFaceTB/SmolLM2-135M-Instruct", "run", 134_515_008, 269_030_016, 2_448_000),
+    ModelReport("HuggingFaceTB/SmolLM2-360M-Instruct", "run", 361_821_120, 723_642_240, 4_352_000),
+    ModelReport("allenai/OLMo-2-0425-1B-Instruct", "run", 1_484_916_736, 2_969_833_472, 13_516_800),
+    ModelReport("HuggingFaceTB/SmolLM2-1.7B-Instruct", "run", 1_711_376_384, 3_422_752_768, 20_889_600),
+    ModelReport("HuggingFaceTB/SmolLM3-3B", "run", 3_075_098_624, 6_150_197_248, 7_603_200),
 )
 
 

@@ -18,7 +18,8 @@ def test_a_size_is_filled_and_never_passed_and_the_smallest_is_named(tokenizer, 
     smallest = int(re.search(r"takes ([\d,]*\d)", str(refusal.value))[1].replace(",", ""))
     for size in (smallest, smallest + 3000):
         spare = size - kvpack.build(model, tokenizer, TEXT, max_size=size, **options).file_bytes
-        assert 400 < spare < 1800  # The numbers in a large pack's header have up to 400 more digits.
+        unused = size // 20 if bits < 8 else 0  # A coded stream stops a little short of its bytes.
+        assert 400 < spare < 1800 + unused  # The numbers in a large pack's header have up to 400 more digits.
 
 
 def test_a_size_with_room_for_everything_keeps_everything(model, tokenizer):

@@ -38,7 +38,7 @@ def no_weights(monkeypatch):
         ("build doc.txt --ratio 0.2 --max-size 1MB", 2, "one or the other"),
         ("build doc.txt --max-size lots", 2, "20MB"),
         ("build doc.txt --min-fidelity 98", 2, "use 0.98"),
-        ("build doc.txt --bits 3", 2, "4, 8, 16 or 32"),
+        ("build doc.txt --bits 5", 2, "2, 3, 4, 8, 16 or 32"),
         ("build doc.txt --device tpu9", 2, "device must be"),
         ("build doc.txt --device cuda:99", 2, "no device"),
         ("build doc.txt --dtype int3", 2, "dtype must be"),

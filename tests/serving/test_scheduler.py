@@ -4,9 +4,9 @@ import threading
 import pytest
 
 import kvpack
-from kvpack.asking import parts
 from kvpack.asking.options import Options
 from kvpack.engines.transformers.engine import TransformersEngine
+from kvpack.engines.transformers.placement import ModelPlacer
 from kvpack.serving.conversations import Conversations
 from kvpack.serving.limits import Limits
 from kvpack.serving.names import Names
@@ -19,7 +19,7 @@ def test_others_are_answered_while_a_cold_pack_loads(pack, exact, model, tokeniz
     exact.save(tmp_path / "cold.safetensors")
     library, answers = kvpack.Library(tmp_path), queue.Queue()
     scheduler = Scheduler(library.part_source.cache, Conversations(0), TransformersEngine(model, tokenizer), Limits())
-    place, is_loading, may_load = parts.place_part, threading.Event(), threading.Event()
+    place, is_loading, may_load = ModelPlacer.place, threading.Event(), threading.Event()
 
     def submit(name):
         completion = Completion(
@@ -37,7 +37,7 @@ def test_others_are_answered_while_a_cold_pack_loads(pack, exact, model, tokeniz
     try:
         submit("warm")
         assert answers.get(timeout=30) == "warm"
-        monkeypatch.setattr(parts, "place_part", lambda *call: is_loading.set() or (may_load.wait(30) and place(*call)))
+        monkeypatch.setattr(ModelPlacer, "place", lambda *call: is_loading.set() or (may_load.wait(30) and place(*call)))
         submit("cold")
         assert is_loading.wait(30)
         submit("warm")
