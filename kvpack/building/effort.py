@@ -52,17 +52,17 @@ EFFORTS = {
         begins_answers=True,
     ),
     "standard": Effort(
-        passage_tokens=48,
+        passage_tokens=64,
         quoted_share=1,
         quotes_every_fact=True,
-        num_answered=6,
+        num_answered=4,
         num_sampled=0,
-        answer_tokens=6,
+        answer_tokens=4,
         num_checks=0,
         num_held_back=6,
         prior=0.1,
         references=3072,
-        refine_steps=56,
+        refine_steps=48,
         distil_steps=0,
         key_step=0.5,
         batch_share=2 / 3,
@@ -88,7 +88,15 @@ EFFORTS = {
 LONG_TOKENS = 2048
 _WHEN_LONG = {
     "fast": replace(EFFORTS["fast"], quoted_share=1 / 6, prior=0.3, max_damping_factor=4),
-    "standard": replace(EFFORTS["standard"], quoted_share=0.7, refine_steps=24, max_damping_factor=4),
+    "standard": replace(
+        EFFORTS["standard"],
+        passage_tokens=48,
+        quoted_share=0.7,
+        num_answered=6,
+        answer_tokens=6,
+        refine_steps=24,
+        max_damping_factor=4,
+    ),
     "best": EFFORTS["best"],
 }
 
