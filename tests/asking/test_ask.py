@@ -12,8 +12,9 @@ def test_ask_equals_generate(pack, model, tokenizer):
     inputs = pack.prepare(model, tokenizer, QUESTIONS[0])
     tokens = model.generate(**inputs, max_new_tokens=20)[0, inputs["input_ids"].shape[1] :].tolist()
     answer = pack.ask(model, tokenizer, QUESTIONS[0], max_new_tokens=20, focus=False)
+    reason = "stop" if tokens[-1] == tokenizer.eos_token_id else "length"
     assert answer == kvpack.Answer(
-        tokenizer.decode(tokens, skip_special_tokens=True), (kvpack.Source("ferry.txt", 0),), "length", tuple(tokens)
+        tokenizer.decode(tokens, skip_special_tokens=True), (kvpack.Source("ferry.txt", 0),), reason, tuple(tokens)
     )
 
 

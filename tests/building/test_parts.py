@@ -4,6 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kvpack
+from kvpack.building.assembly import MARGIN
 from kvpack.building.layout import lay_out
 from kvpack.building.settings import make_settings
 from kvpack.documents.formats.markdown import read_markdown
@@ -80,7 +81,9 @@ def test_a_pack_of_parts_is_plain_safetensors_and_gives_its_document_back(model,
     assert kvpack.read_document(path) == document
     assert safetensors.torch.load_file(path)["parts.2.token_ids"].tolist() == pack.parts[2].token_ids
     assert [part.source.pages for part in (pack.parts[0], pack.parts[-1])] == [(1,), (2,)]
-    assert kvpack.evaluate(model, tokenizer, pack).packs[0].fidelity == pytest.approx(pack.fidelity + 0.05, abs=0.05)
+    # The estimate has a margin, and follows only the first tokens of each answer.
+    loss = 1 - kvpack.evaluate(model, tokenizer, pack).packs[0].fidelity
+    assert loss < 1 - pack.fidelity < 2 * MARGIN * loss
 
 
 def test_a_size_or_a_fidelity_holds_over_all_parts(model, tokenizer):

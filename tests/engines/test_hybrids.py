@@ -99,8 +99,8 @@ def test_an_exact_pack_gives_the_stock_logits(family, tokenizer, tmp_path):
 def test_a_compacted_pack_beats_no_document_and_joins_another(family, tokenizer):
     model = make(family)
     pack = kvpack.build(model, tokenizer, TEXT, ratio=0.3)
-    estimate = pack.header.parts[0].estimate
-    assert estimate.kl < 0.7 * estimate.kl_without_document and pack.header.num_slots < pack.header.full_slots
+    assert kvpack.evaluate(model, tokenizer, pack, QUESTIONS).packs[0].fidelity > 0.3
+    assert pack.header.num_slots < pack.header.full_slots
     other = kvpack.build(model, tokenizer, "The bakery's captain is Olo.", ratio=1, effort="fast")
     assert len(kvpack.compose([pack, other]).ask(model, tokenizer, "Captain?", max_new_tokens=2).sources) == 2
 
