@@ -37,7 +37,9 @@ def test_others_are_answered_while_a_cold_pack_loads(pack, exact, model, tokeniz
     try:
         submit("warm")
         assert answers.get(timeout=30) == "warm"
-        monkeypatch.setattr(ModelPlacer, "place", lambda *call: is_loading.set() or (may_load.wait(30) and place(*call)))
+        monkeypatch.setattr(
+            ModelPlacer, "place", lambda *call: is_loading.set() or (may_load.wait(30) and place(*call))
+        )
         submit("cold")
         assert is_loading.wait(30)
         submit("warm")
