@@ -38,7 +38,7 @@ if TYPE_CHECKING:
     from kvpack.jobs.exporting import ExportResult, export_file
     from kvpack.jobs.files import BuildResult, append_file, build_file
     from kvpack.jobs.folders import build_folder
-    from kvpack.jobs.freshness import check_sources
+    from kvpack.jobs.freshness import check_sources, keep
     from kvpack.jobs.results import FileResult
     from kvpack.packs.composition import Composition, compose
     from kvpack.packs.library import Library
@@ -61,7 +61,7 @@ _MODULES = {
     "evaluation.evaluate": ("Evaluation", "evaluate", "sweep"),
     "jobs.files": ("BuildResult", "append_file", "build_file"),
     "jobs.folders": ("build_folder",),
-    "jobs.freshness": ("check_sources",),
+    "jobs.freshness": ("check_sources", "keep"),
     "jobs.results": ("FileResult",),
     "packs.library": ("Library",),
     "engines.transformers.loading": ("load_model",),
@@ -131,6 +131,7 @@ __all__ = [
     "evaluate",
     "export_file",
     "find_packs",
+    "keep",
     "load",
     "load_model",
     "read_document",

@@ -1,5 +1,6 @@
 import os
 import sys
+import tempfile
 from typing import NamedTuple
 
 import pytest
@@ -12,6 +13,8 @@ from tests.tiny import TEXT, tiny_model, tiny_tokenizer
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
 os.environ["KVPACK_RETRIEVER"] = "words"  # The search by meaning downloads two models. Its own tests ask for it.
+_STATE = tempfile.TemporaryDirectory()  # For the key that seals the ledgers.
+os.environ["XDG_STATE_HOME"] = _STATE.name
 
 
 @pytest.fixture(scope="session")

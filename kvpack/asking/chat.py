@@ -28,6 +28,7 @@ from kvpack.format.file import Contents
 from kvpack.format.guard import ConflictError, Guard
 from kvpack.format.header import ConversationInfo
 from kvpack.format.identity import check_identity
+from kvpack.format.readers import OWNER
 from kvpack.format.writing import write_contents
 from kvpack.progress import Progress
 
@@ -136,17 +137,19 @@ class Chat:
     def save(self, path: StrPath, *, force: bool = False) -> None:
         """Save the conversation as a pack, with the packs that it was held over: of a library, those that were read.
 
-        Without force it replaces no appended text, and no conversation but an earlier state of this one.
+        Only its owner can read it. Without force it replaces no conversation but an earlier state of this one, and no
+        document's pack that it does not take along.
         """
         if self._first is None or self._start is None or not self.num_tokens:
             raise OptionError("There is no conversation to save yet. Ask a question first.")
         guard = Guard.begin(path)
         if check_destination(path, force=force) and not force and self._would_drop_text(guard.path):
             raise ConflictError(
-                f"{path} holds turns or appended text that this chat lacks. Choose another name, or use --force."
+                f"{path} holds turns or text that this chat lacks. Choose another name, or use --force."
             )
         # The format needs one document, also after nothing but small talk.
-        documents = [pack.contents for pack in self._packs.values()] or [self._first.pack.contents]
+        prompt = self._engine.prompt(self._first.pack.header.settings)
+        documents = [pack.for_prompt(prompt).contents for pack in self._packs.values()] or [self._first.pack.contents]
         info = ConversationInfo(
             messages=tuple(self._messages),
             start=self._start.num_tokens,
@@ -161,11 +164,13 @@ class Chat:
         first = self._first.pack.contents
         model = msgspec.structs.replace(first.header.model, frequencies=self._start.frequencies)
         contents = stored(self._history, info, documents, first, model, self._settings, self._engine.tokenizer)
-        guard.write(partial(write_contents, contents), lambda: self._continues(guard.path))
+        guard.write(partial(write_contents, contents), OWNER, lambda: self._continues(guard.path))
 
     def _would_drop_text(self, path: Path) -> bool:
         header = read_header(path)
-        return header.source.is_appended or (header.conversation is not None and not self._continues(path))
+        if header.conversation is not None:
+            return not self._continues(path)
+        return header.source.is_appended or all(pack.header.source != header.source for pack in self._packs.values())
 
     def _continues(self, path: Path) -> bool:
         """Whether this conversation starts with all the turns of the one that is saved there."""

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from kvpack.asking.choosing import Choice
 from kvpack.asking.part_cache import PartCache
+from kvpack.documents.following import Follower, Link
 from kvpack.documents.passages import source_of_part
 from kvpack.errors import PackError
 from kvpack.format.container import Stamp, read_header, stamp_of
@@ -50,11 +51,11 @@ class FolderParts:
         return [Path(path) for path, entry in self.catalogue.entries() if entry.num_parts]
 
     def load(self, path: Path) -> "GivenParts":
-        """One pack, as its file is now."""
-        return self._load(path, stamp_of(path))
+        """One pack, as its file and its source are now."""
+        return self._load(path, stamp_of(path), self.catalogue.link_to_read(path))
 
     def model(self) -> ModelIdentity:
-        left_out = (Path(path) for path, entry in self.catalogue.entries() if entry.problem)
+        left_out = (Path(path) for path, entry in self.catalogue.entries() if entry.problem or entry.withdrawal)
         for path in (*self.paths(), *left_out):
             with suppress(PackError):
                 return read_header(path).model
@@ -69,7 +70,8 @@ class FolderParts:
 
     def parts_of(self, document: Hashable) -> list[Choice]:
         path = self.catalogue.path_of(str(document))
-        header = read_header(path)
+        is_changed = self.catalogue.link_to_read(path) is not None
+        header = self.load(path).parts[0].pack.header if is_changed else read_header(path)
         return [Choice((path, at), document, source_of_part(header, at, path)) for at in range(len(header.parts))]
 
     def search(
@@ -95,10 +97,12 @@ def _nest(one: Path, other: Path) -> bool:
     return one.is_relative_to(other) or other.is_relative_to(one)
 
 
-def _load(cache: PartCache, path: Path, stamp: Stamp | None) -> "GivenParts":
+def _load(cache: PartCache, path: Path, stamp: Stamp | None, link: Link | None) -> "GivenParts":
     """Open a pack. The stamp is only part of the cache's key, so that a changed file is opened anew."""
     from kvpack.asking.given_parts import GivenParts
-    from kvpack.asking.parts import OpenPack
+    from kvpack.asking.present import as_it_is_now
     from kvpack.format.file import open_contents
 
-    return GivenParts([OpenPack(open_contents(path), path, cache, (path, stamp)).parts()])
+    contents = open_contents(path)
+    standing = Follower().standing(link, contents.header)
+    return GivenParts([as_it_is_now(contents, standing, path, cache, (path, stamp)).parts()])

@@ -4,7 +4,6 @@ import dataclasses
 import hashlib
 from collections.abc import Collection, Hashable, Sequence
 from functools import cached_property
-from pathlib import Path
 from threading import Lock
 
 from kvpack.asking.choosing import Choice
@@ -13,12 +12,12 @@ from kvpack.documents.formats.markdown import front_matter
 from kvpack.errors import ModelMismatchError, PackError
 from kvpack.format.header import ModelIdentity
 from kvpack.format.identity import difference
+from kvpack.format.provenance import encode_path, located
 from kvpack.progress import Progress
-from kvpack.retrieval.catalogue import CACHE_FOLDER
 from kvpack.retrieval.filters import Listed
 from kvpack.retrieval.index import Index
 from kvpack.retrieval.search import search
-from kvpack.retrieval.vectors import Vectors
+from kvpack.retrieval.vectors import CACHE_FOLDER, Vectors, remove_stale_vectors
 
 # Embedding this many tokens takes a few seconds on a CPU. The vectors of more are kept in a file beside the packs.
 _MAX_UNSAVED_TOKENS = 8192
@@ -65,18 +64,20 @@ class GivenParts:
 
     @cached_property
     def _index(self) -> Index:
-        index = Index(vectors=Vectors(self._vectors_file()))
+        index = Index(vectors=self._vectors())
         with index.writing() as writer:
             for number, part in enumerate(self.parts):
                 writer.add(str(number), part.pack.header, part.index, part.text)
         return index
 
-    def _vectors_file(self) -> Path | None:
-        paths = sorted({part.pack.path for part in self.parts if part.pack.path})
-        if not paths or sum(part.num_tokens for part in self.parts) <= _MAX_UNSAVED_TOKENS:
-            return None
-        name = hashlib.sha256(repr([path.name for path in paths]).encode()).hexdigest()[:16]
-        return paths[0].parent / CACHE_FOLDER / f"vectors-{name}"
+    def _vectors(self) -> Vectors:
+        packs = {part.pack.path: part.pack.header.source.sha256 for part in self.parts if part.pack.path}
+        if not packs or sum(part.num_tokens for part in self.parts) <= _MAX_UNSAVED_TOKENS:
+            return Vectors(None)
+        name = hashlib.sha256(repr([path.name for path in sorted(packs)]).encode()).hexdigest()[:16]
+        remove_stale_vectors(folder := min(packs).parent)
+        hashes = {encode_path(located(path), folder / CACHE_FOLDER): sha256 for path, sha256 in packs.items()}
+        return Vectors(folder / CACHE_FOLDER / f"vectors-{name}", packs=hashes)
 
     def open(self, choice: Choice) -> Part:
         return self.parts[_number(choice)]

@@ -10,10 +10,13 @@ import numpy as np
 from kvpack.asking.part_cache import PartCache
 from kvpack.documents.passages import Source, source_of_part
 from kvpack.engines.plan import Placer
+from kvpack.engines.prompt import Prompt
 from kvpack.errors import PackError
+from kvpack.format.container import stamp_of
 from kvpack.format.file import Contents
 from kvpack.format.guard import Guard
 from kvpack.format.header import Header
+from kvpack.format.readers import Readers
 from kvpack.format.slots import Integers
 from kvpack.format.tensors import PartTensors
 
@@ -32,6 +35,11 @@ class OpenPack:
     began: Guard | None = None
     """The file as it was when this pack, or the one that it was appended to, was loaded."""
 
+    def readers(self, destination: Path) -> Readers:
+        """Who may read a copy: those who can read the file that it was loaded from, if that is still the same."""
+        is_same = self.path is not None and self.began is not None and stamp_of(self.path) == self.began.seen
+        return Readers.of(self.path if is_same else None, destination)
+
     @property
     def header(self) -> Header:
         return self.contents.header
@@ -44,6 +52,10 @@ class OpenPack:
     def texts(self) -> Sequence[str]:
         self.require_text()
         return self.contents.texts()
+
+    def for_prompt(self, prompt: Prompt) -> "OpenPack":
+        """The pack with the tokens of its text, which a stored pack has already."""
+        return self
 
     def parts(self) -> list["Part"]:
         return [Part(self, index) for index in range(len(self.contents.parts))]

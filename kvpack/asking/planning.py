@@ -83,7 +83,7 @@ class Planner:
             require_document(part.pack.header, part.pack.path or "This pack")
             check_identity(part.pack.header.model, self.engine.identity, part.pack.path)
         check_joinable(parts)
-        return parts
+        return [Part(part.pack.for_prompt(self.prompt(part)), part.index) for part in parts]
 
     def writer(self, request: Request, context: Any, turn: Sequence[int]) -> AnswerWriter:
         """What writes the answer to a request that has been planned, and then cites the parts that it read."""

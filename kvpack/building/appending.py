@@ -11,7 +11,7 @@ from kvpack.building.assembly import FittedPart, assemble, estimate_of, finish_p
 from kvpack.building.compaction import compact
 from kvpack.building.document import build_parts
 from kvpack.building.effort import effort_for
-from kvpack.building.layout import Layout, check_num_parts, lay_out_more, part_limit, token_lengths
+from kvpack.building.layout import Layout, check_num_parts, lay_out_more, part_limit
 from kvpack.building.limits import room_for
 from kvpack.building.settings import Recipe, as_document
 from kvpack.building.study import followed_by, study_part
@@ -27,7 +27,7 @@ from kvpack.format.document import Document, check_length, joined
 from kvpack.format.file import Contents
 from kvpack.format.header import Settings
 from kvpack.format.identity import check_identity
-from kvpack.format.tensors import PartTensors
+from kvpack.format.tensors import PartTensors, token_lengths
 from kvpack.format.text import document_of, source_of
 from kvpack.format.writing import Spool
 from kvpack.matching.budget import ratio_of, slots_per_head

@@ -1,10 +1,8 @@
 """Make a pack's contents from its parts' studies, and measure each part's fidelity as it will be stored."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal
-
-import numpy as np
 
 from kvpack.building.coding import code
 from kvpack.building.compaction import compact
@@ -35,6 +33,7 @@ from kvpack.format.tensors import (
     prefix_info,
     stored_floats,
     stored_integers,
+    text_tensors,
 )
 from kvpack.format.text import source_of
 from kvpack.progress import Progress, silent
@@ -107,12 +106,7 @@ def finish_part(
 ) -> FittedPart:
     """Give the slots their text and their entry in the header."""
     if keep_text:
-        tensors = replace(
-            tensors,
-            text=np.frombuffer(layout.text.encode(), np.uint8),
-            token_ids=stored_integers(layout.token_ids),
-            token_lengths=stored_integers(layout.token_lengths),
-        )
+        tensors = text_tensors(tensors, layout.text, layout.token_ids, layout.token_lengths)
     info = PartInfo(
         kind=kind,
         tokens=len(layout.token_ids),

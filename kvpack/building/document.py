@@ -13,8 +13,8 @@ from kvpack.building.assembly import FittedPart, assemble, fit_part, pending_par
 from kvpack.building.layout import Layout
 from kvpack.building.settings import Recipe
 from kvpack.building.sizing import ratio_for_size, size_by_ratio, smallest_reaching
-from kvpack.building.splitting import Span
 from kvpack.building.study import study_part
+from kvpack.documents.splitting import Span
 from kvpack.engines.transformers.identity import identify
 from kvpack.errors import PackError
 from kvpack.format.document import Document

@@ -4,13 +4,12 @@ import math
 from array import array
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
 from typing import Any
 
 from transformers import PreTrainedConfig
 
 from kvpack.building.limits import DEFAULT_PART_TOKENS, FEWEST_PART_TOKENS, room_for
-from kvpack.building.splitting import Piece, Span, split, split_around
+from kvpack.documents.splitting import Piece, Span, split, split_around
 from kvpack.engines.architecture import Architecture
 from kvpack.engines.prompt import Prompt
 from kvpack.engines.transformers.architecture import architecture_of
@@ -18,6 +17,7 @@ from kvpack.errors import DocumentError, ModelError, OptionError
 from kvpack.format.document import Document
 from kvpack.format.header import Settings
 from kvpack.format.limits import MAX_PARTS
+from kvpack.format.tensors import token_lengths
 from kvpack.matching.budget import slots_per_head
 
 _CHUNK_CHARACTERS = 200_000
@@ -110,11 +110,6 @@ def _parts(pieces: Iterable[Piece], prompt: Prompt, prefix_ids: list[int], keep_
 def check_num_parts(count: float) -> None:
     if count > MAX_PARTS:
         raise DocumentError(f"A pack holds up to {MAX_PARTS:,} parts. Raise --part-tokens, or split the document.")
-
-
-def token_lengths(ends: Sequence[int], text: str) -> list[int]:
-    """Each token's length, from where each ends. The first and the last take the white space around the text."""
-    return [end - start for start, end in pairwise(accumulate([0, *ends[:-1], len(text)], max))]
 
 
 def part_limit(architecture: Architecture, num_prefix: int, chosen: int | None) -> int:

@@ -17,6 +17,7 @@ from kvpack.cli.evaluate import evaluate
 from kvpack.cli.export import export
 from kvpack.cli.extract import extract
 from kvpack.cli.inspect import inspect
+from kvpack.cli.keep import keep
 from kvpack.cli.models import models
 from kvpack.cli.search import search
 from kvpack.cli.serve import serve
@@ -34,6 +35,7 @@ app.command()(ask)
 app.command()(chat)
 app.command()(search)
 app.command()(append)
+app.command()(keep)
 app.command()(serve)
 app.command("eval")(evaluate)
 app.command()(verify)

@@ -54,7 +54,7 @@ def build(
         bool, Option("--records", help='Read JSON Lines of "id", "text" and your own fields: a pack for each.')
     ] = False,
     include: Annotated[Patterns, Option(metavar="GLOB", help="In a folder: only these files. Repeatable.")] = None,
-    exclude: Annotated[Patterns, Option(metavar="GLOB", help="In a folder: not these. Repeatable.")] = None,
+    exclude: Annotated[Patterns, Option(metavar="GLOB", help="In a folder: never these. Repeatable.")] = None,
     also: Annotated[
         Patterns, Option(metavar="GLOB", help="In a folder: these too, whatever their type. Repeatable.")
     ] = None,
@@ -65,7 +65,7 @@ def build(
         bool,
         Option("--early/--no-early", help="Save new packs with their text first, so that they can be asked at once."),
     ] = True,
-    prune: Annotated[bool, Option("--prune", help="Remove the packs whose source is gone.")] = False,
+    prune: Annotated[bool, Option("--prune", help="Remove the packs whose source is gone or left out.")] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Only show the tokens, disk and time it would take.")] = False,
     ray: Annotated[
         str | None, Option(metavar="ADDRESS", help="Spread the documents over a Ray cluster; local starts one here.")
@@ -81,9 +81,8 @@ def build(
     keep_text: Annotated[
         bool | None, Option("--text/--no-text", help="Whether to store the text. Without it a pack is still secret.")
     ] = None,
-    force: Annotated[
-        bool, Option("--force", help="Overwrite what may have no other copy, and rebuild what has not changed.")
-    ] = False,
+    force: Annotated[bool, Option("--force", help="Fit again what has not changed.")] = False,
+    discard: Annotated[bool, Option("--discard", help="Let go of text that may have no other copy.")] = False,
     device: options.Device = "auto",
     dtype: options.Dtype = "auto",
     quantize: options.Quantize = None,
@@ -110,6 +109,7 @@ def build(
         early=early,
         confirm=partial(_confirm, is_asked=not (force or dry_run or document == "-")),
         force=force,
+        discard=discard,
         ratio=None if ratio is None else options.parse_ratio(ratio),
         max_size=None if max_size is None else options.parse_size(max_size),
         min_fidelity=min_fidelity,

@@ -8,11 +8,16 @@ from pathlib import Path
 import kvpack
 from kvpack.cli import summary
 from kvpack.cli.terminal import out, print_json, printable, tell, warn
+from kvpack.documents.ignoring import IGNORED
 from kvpack.documents.selection import NOT_MATCHED, OTHER_TYPE
 from kvpack.errors import some_of
 
 _NAMES_SHOWN = 20
-_REMEDIES = {OTHER_TYPE: "; --also adds them", NOT_MATCHED: "; --reset forgets those"}
+_REMEDIES = {
+    OTHER_TYPE: "; --also adds them",
+    NOT_MATCHED: "; --reset forgets those",
+    IGNORED: "; a line !NAME in .ignore adds one",
+}
 
 
 def print_result(result: "kvpack.FileResult") -> None:
@@ -26,7 +31,7 @@ def print_result(result: "kvpack.FileResult") -> None:
             ", which is low: keep more" if is_low else ""
         )
         tell(f"Built {result.name}: {_sizes(result)}, {fidelity}", "yellow" if is_low else "")
-    if result.status not in ("orphaned", "pruned"):
+    if result.status not in ("orphaned", "pruned", "ignored"):
         warn(result.notes)
 
 
@@ -46,7 +51,7 @@ def print_results(results: "list[kvpack.FileResult]", *, is_dry: bool, as_json: 
         elif result.status == "pruned":
             print(printable(f"{'Would remove' if is_dry else 'Removed'} {result.path}: {result.notes[0]}"))
         elif result.status == "orphaned":
-            warn([f"the source of {result.path} is gone, and it can still be searched: {result.notes[0]}."])
+            warn([f"{result.path} stays on disk: {result.notes[0]}. kvpack keep holds it in the library."])
     words = [f"{len(new):,} {'to build' if is_dry else 'built'}"]
     words += [
         f"{counts[status]:,} {status}" for status in ("reused", "unchanged", "failed", "orphaned") if counts[status]

@@ -6,9 +6,11 @@ import queue
 import sys
 import threading
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from kvpack.errors import OptionError
+from kvpack.format.readers import OWNER
 
 _MAX_WAITING = 10_000
 
@@ -21,6 +23,8 @@ class RequestLog:
         try:
             flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
             self._file = None if path is None else os.open(path, flags, 0o600)
+            if path is not None and os.path.isfile(path) and not Path(path).is_symlink():  # /dev/stdout is a link.
+                OWNER.restrict(Path(path))
         except OSError as error:
             raise OptionError(f"Cannot write the log {path}: {error.strerror}. Choose another file.") from error
         self._lines: queue.Queue[bytes | None] = queue.Queue(_MAX_WAITING)

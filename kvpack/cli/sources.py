@@ -40,7 +40,7 @@ def open_reader(paths: list[str], progress: Progress) -> "kvpack.Library | kvpac
         return library
     for path in paths:
         require_document(kvpack.read_header(path), path)  # This reports a bad file before torch is imported.
-    return kvpack.compose([kvpack.load(path) for path in paths])
+    return kvpack.compose([kvpack.load(path, follow=True) for path in paths])
 
 
 def open_library(paths: list[str], progress: Progress) -> "kvpack.Library":
@@ -48,11 +48,12 @@ def open_library(paths: list[str], progress: Progress) -> "kvpack.Library":
         if not os.path.isdir(path):
             kvpack.read_header(path)
     library = kvpack.Library(*paths, progress=progress)
-    problems = list(library.problems.values())
+    problems = [*library.problems.values(), *(f"{path}: {cause}." for path, cause in library.withdrawn.items())]
+    if not (library.num_parts or problems):
+        raise kvpack.PackError(f"No packs in {', '.join(paths)}. Make some with: kvpack build FOLDER")
     if not library.num_parts:
-        raise kvpack.PackError(
-            problems[0] if problems else f"No packs in {', '.join(paths)}. Make some with: kvpack build FOLDER"
-        )
+        remedy = " Build the folder again, ask the pack by its path, or use kvpack keep." if library.withdrawn else ""
+        raise kvpack.PackError(problems[-1 if remedy else 0] + remedy)
     for problem in problems[:_PROBLEMS_SHOWN]:
         tell(f"Warning: left out of the search: {problem}", "yellow")
     if len(problems) > _PROBLEMS_SHOWN:

@@ -10,7 +10,12 @@ from kvpack.cli import options, sources, summary
 from kvpack.cli.terminal import out, print_json, printable, progress_bars
 from kvpack.format.container import SUFFIX, is_foreign, may_be_pack
 
-_OUT_OF_DATE = {"changed": "its source has changed. Build it again", "gone": "its source is gone"}
+_SOURCE_FAULTS = {
+    "changed": "is out of date: its source has changed. Build it again",
+    "gone": "is out of date: its source is gone",
+    "excluded": "is out of date: its source is left out of its folder",
+    "unchecked": "cannot be checked: no build of yours has noted its source. Build its folder once",
+}
 
 
 def verify(
@@ -60,8 +65,8 @@ def verify(
             record["unfinished"] = summary.unfinished(header)
         if checks_sources and problem is None:
             record["source"] = state = states[path]
-            if state in _OUT_OF_DATE:
-                record |= {"ok": False, "error": f"{path} is out of date: {_OUT_OF_DATE[state]}."}
+            if state in _SOURCE_FAULTS:
+                record |= {"ok": False, "error": f"{path} {_SOURCE_FAULTS[state]}."}
         records.append(record)
         if not as_json:
             _print_record(record)
@@ -80,7 +85,7 @@ def _print_record(record: dict[str, Any]) -> None:
     elif "unfinished" in record:
         line = f"ok      {path} (unfinished: {record['unfinished']})"
     elif record.get("source") == "unknown":
-        line = f"ok      {path} (its source is unknown, or cannot be read)"
+        line = f"ok      {path} (it has no source)"
     else:
         line = f"ok      {path}"
     out.print(printable(line), style="" if problem is None else "red", soft_wrap=True)

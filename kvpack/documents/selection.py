@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
-from pathlib import PurePosixPath
+from pathlib import PurePath, PurePosixPath
 
 import msgspec
 
@@ -28,15 +28,30 @@ class Selection(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """Files to take beside those of the known types, or those that include names."""
     records: bool = False
     encoding: str | None = None
+    exclude_in: dict[str, tuple[str, ...]] = {}
+    """What builds of subfolders excluded, by the subfolder's path."""
 
     def over(self, remembered: "Selection") -> "Selection":
-        """Each option that is given here replaces the remembered one."""
+        """Each option that is given here replaces the remembered one, except that exclusions add up."""
         given = {name: value for name, value in msgspec.structs.asdict(self).items() if value}
-        return msgspec.structs.replace(remembered, **given)
+        return msgspec.structs.replace(remembered, **given).excluding(remembered)
+
+    def excluding(self, other: "Selection", subfolder: PurePath = PurePath()) -> "Selection":  # noqa: B008
+        """This selection, without what the other excludes in that subfolder."""
+        patterns = {".": self.exclude, **self.exclude_in}
+        for folder, more in {".": other.exclude, **other.exclude_in}.items():
+            key = (subfolder / folder).as_posix()
+            patterns[key] = tuple(sorted({*more, *patterns.get(key, ())}))
+        exclude, scoped = patterns.pop("."), {folder: own for folder, own in patterns.items() if own}
+        return msgspec.structs.replace(self, exclude=exclude, exclude_in=scoped)
+
+    def excludes(self, name: str) -> bool:
+        scoped = (patterns for folder, patterns in self.exclude_in.items() if name.startswith(f"{folder}/"))
+        return any(matches(name, patterns) for patterns in (self.exclude, *scoped) if patterns)
 
     def leaves_out(self, name: str) -> bool:
         """Whether the include and exclude patterns leave this file out."""
-        return matches(name, self.exclude) or bool(self.include and not matches(name, self.include + self.also))
+        return self.excludes(name) or bool(self.include and not matches(name, self.include + self.also))
 
     def takes_type(self, name: str) -> bool:
         path = PurePosixPath(name)

@@ -1,5 +1,6 @@
 """Find the documents of a folder or of a file of records, and the place of each one's pack."""
 
+import functools
 import hashlib
 import os
 import re
@@ -10,16 +11,15 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from kvpack.documents.ignoring import LEADS_OUT, NEVER_READ, Rules
+from kvpack.documents.ledger import Key, readable_entries
 from kvpack.documents.reading import STDIN, check_contents, display_name, is_pack, read_document, read_text, storable
-from kvpack.documents.selection import NOT_MATCHED, OTHER_TYPE, Selection, matches
+from kvpack.documents.selection import NOT_MATCHED, OTHER_TYPE, Selection
 from kvpack.errors import DocumentError
-from kvpack.format.container import SUFFIX, StrPath
+from kvpack.format.container import SUFFIX, Stamp, StrPath, settled_stamp
 from kvpack.format.document import Document
 from kvpack.format.header import SourceFile, SourceInfo
 from kvpack.format.provenance import encode_path, located, real
-
-_TOOL_FOLDERS = {"node_modules", "__pycache__"}
-NEVER_READ = "hidden, linked or not a document"
 
 
 class Origin(NamedTuple):
@@ -46,6 +46,20 @@ class Job:
     """Whether the user named this very pack, and not only its folder."""
     rebuilds: SourceInfo | None = None
     """The source of the pack whose text this is, which the new pack takes over."""
+    stamp: Stamp | None = None
+    """The file's stamp before it was read."""
+    read_from: Path | None = None
+    """The pack whose text this is."""
+
+    @property
+    def is_followed(self) -> bool:
+        """Whether its text comes from its file, which a library can then follow."""
+        return self.file is not None and self.rebuilds is None and not isinstance(self.content, DocumentError)
+
+    @property
+    def folder(self) -> Path | None:
+        """What the folder of its pack mirrors."""
+        return self.file if self.is_record else self.file and self.file.parent
 
     def read(self, encoding: str | None) -> Document:
         if isinstance(self.content, DocumentError):
@@ -82,52 +96,73 @@ def records_folder(records: Path) -> Path:
     return records.with_name(f"{'stdin' if str(records) == STDIN else records.name}.packs")
 
 
-def folder_jobs(
-    source: Path, output: Path, subfolder: Path, collection: str, selection: Selection, chosen: Selection
-) -> tuple[list[Job], list[tuple[str, str]]]:
-    """The jobs, and the name of each file that is passed over, with the reason.
+def why_left_out(name: str, rules: Rules, selection: Selection) -> str | None:
+    """Why a file of a folder may not be read, whatever its type. name is its path within that folder."""
+    if reason := rules.why_skipped(name):
+        return reason
+    if selection.excludes(storable(name)):
+        return NOT_MATCHED
+    target = rules.target_of(name)
+    return LEADS_OUT if target is None or selection.excludes(storable(target)) else None
 
-    Names start with subfolder. chosen is the part of the selection that the user has just given, and so knows of.
+
+def folder_jobs(
+    source: Path, root: Path, output: Path, selection: Selection, chosen: Selection
+) -> tuple[list[Job], list[tuple[str, str]]]:
+    """The jobs for source, which is root or lies in it, and the name of each file that is passed over, with the reason.
+
+    chosen is the part of the selection that the user has just given, and so knows of.
     """
     jobs: list[Job] = []
     ignored: list[tuple[str, str]] = []
+    rules, collection, subfolder = Rules(root), collection_of(root), real(source).relative_to(root)
+    key, ledger = Key(), functools.cache(readable_entries)
 
     def name_of(path: StrPath) -> str:
-        return storable((subfolder / os.path.relpath(path, source)).as_posix())
+        return (subfolder / os.path.relpath(path, source)).as_posix()
 
     def report(error: OSError) -> None:
         problem = DocumentError(f"Cannot read {error.filename}: {error.strerror}. Check its permissions.")
-        jobs.append(Job(name_of(error.filename), output, problem, None))
+        jobs.append(Job(storable(name_of(error.filename)), output, problem, None))
 
     def ignore(name: str, reason: str) -> None:
         if not chosen.leaves_out(name) and not Path(name).name.startswith(".kvpack"):
-            ignored.append((name, reason))
+            ignored.append((storable(name), reason))
+
+    def is_kept_up(name: str, pack: Path) -> bool:
+        """An earlier --include must not let other packs go stale. A stranger's pack must not add a type of file."""
+        if selection.records or not os.path.isfile(pack):
+            return False
+        return selection.takes_type(name) or bool(
+            (entry := ledger(pack.parent).get(pack.name)) and key.has_sealed(entry)
+        )
 
     for folder, subfolders, files in os.walk(source, onerror=report):
         for path in (Path(folder, name) for name in sorted(subfolders)):
-            if path.name[0] == "." or path.name in _TOOL_FOLDERS or path.is_symlink():
+            if reason := rules.why_skipped(f"{name_of(path)}/"):
                 subfolders.remove(path.name)
-                ignore(f"{name_of(path)}/", NEVER_READ)
+                ignore(f"{name_of(path)}/", reason)
         subfolders.sort()
         for path in (Path(folder, name) for name in sorted(files)):
-            if path.suffix == SUFFIX or is_pack(path):
+            if path.suffix == SUFFIX:
                 continue
-            name, target = name_of(path), output / path.relative_to(source)
+            name, target = storable(name_of(path)), output / path.relative_to(source)
             pack = target.with_name(target.name + SUFFIX)
-            # An earlier --include must not let the packs of other files go stale.
-            is_kept_up = not (selection.records or matches(name, selection.exclude)) and os.path.isfile(pack)
-            # Word keeps a lock file, named ~$..., beside an open document.
-            if path.name.startswith((".", "~$")) or (os.path.exists(path) and not os.path.isfile(path)):
+            if reason := why_left_out(name_of(path), rules, selection):
+                ignore(name, reason)
+            elif os.path.exists(path) and not os.path.isfile(path):
                 ignore(name, NEVER_READ)
-            elif chosen.leaves_out(name) or (selection.leaves_out(name) and not is_kept_up):
+            elif is_pack(path):
+                continue
+            elif chosen.leaves_out(name) or (selection.leaves_out(name) and not is_kept_up(name, pack)):
                 ignore(name, NOT_MATCHED)
-            elif not selection.takes_type(name) and not is_kept_up:
+            elif not selection.takes_type(name) and not is_kept_up(name, pack):
                 ignore(name, OTHER_TYPE)
             elif selection.records:
                 jobs += record_jobs(path, records_folder(target), collection, selection.encoding)
             else:
-                size = path.stat().st_size if os.path.exists(path) else 0
-                jobs.append(Job(name, pack, path, located(path), collection, size))
+                stamp = settled_stamp(path)
+                jobs.append(Job(name, pack, path, located(path), collection, stamp[2] if stamp else 0, stamp=stamp))
     return jobs, ignored
 
 
@@ -139,6 +174,7 @@ class _Record(msgspec.Struct):
 def record_jobs(path: Path, output: Path, collection: str, encoding: str | None) -> Iterator[Job]:
     """JSON Lines of id, text and any other fields."""
     source, file = (STDIN, None) if str(path) == STDIN else (path, located(path))
+    stamp = settled_stamp(file) if file else None
     try:
         lines = read_text(source, encoding).split("\n")
     except DocumentError as error:
@@ -152,7 +188,8 @@ def record_jobs(path: Path, output: Path, collection: str, encoding: str | None)
             name = str(document.name)
             if seen.setdefault(name, number) != number:
                 raise DocumentError(f"{label} repeats the id {name!r} of line {seen[name]}. Give each record its own.")
-            yield Job(name, output / record_file(name), document, file, collection, len(document.text), is_record=True)
+            pack, size = output / record_file(name), len(document.text)
+            yield Job(name, pack, document, file, collection, size, is_record=True, stamp=stamp)
         except DocumentError as error:
             yield Job(label, output, error, file)
 

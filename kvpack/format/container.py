@@ -1,6 +1,7 @@
 """Tell packs from other files, and read their headers, without torch."""
 
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -16,6 +17,8 @@ from kvpack.format.limits import MAX_TABLE_BYTES
 SUFFIX = ".safetensors"
 StrPath = str | os.PathLike[str]
 Stamp = tuple[int, int, int, int]
+
+_TICK_NANOSECONDS, _COARSE_TICK_NANOSECONDS = 12_000_000, 2_000_000_000  # Linux at 100 Hz, and FAT.
 
 # kvpack writes this straight after safetensors' 8-byte length. It marks a pack even when the rest is cut off.
 _SIGNATURE = b'{"__metadata__":{' + msgspec.json.encode(METADATA_KEY)
@@ -77,6 +80,24 @@ def stamp_of(path: StrPath) -> Stamp | None:
             status = stat(path)
             return status.st_ctime_ns, status.st_mtime_ns, status.st_size, status.st_ino
     return None
+
+
+def inode_of(path: StrPath) -> int:
+    """A number that a file keeps when it is moved within its disk. It is 0 if there is no such file."""
+    return stamp[3] if (stamp := stamp_of(path)) else 0
+
+
+def settled_stamp(path: StrPath) -> Stamp | None:
+    """The stamp of a file that is about to be read. Any change after the reading begins gives another stamp.
+
+    A file system's clock moves in ticks, so this waits for the tick of the last change to pass.
+    """
+    stamp = stamp_of(path)
+    if stamp is not None:
+        tick = _TICK_NANOSECONDS if stamp[0] % 10**9 else _COARSE_TICK_NANOSECONDS
+        if -tick < (age := time.time_ns() - stamp[0]) < tick:
+            time.sleep((tick - age) / 1e9)
+    return stamp
 
 
 def find_packs(folder: StrPath, *, recursive: bool = True) -> Iterator[Path]:

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from kvpack.errors import PackError
 from kvpack.format.container import StrPath, has_signature
+from kvpack.format.readers import Readers
 
 
-def check_destination(path: StrPath, *, force: bool = False) -> bool:
+def check_destination(path: StrPath, *, force: bool = False, option: str = "--force") -> bool:
     """Raise unless a pack may be written there, and say whether it would replace a file. Cheap: call it early."""
     path = Path(path)
     try:
@@ -19,7 +20,7 @@ def check_destination(path: StrPath, *, force: bool = False) -> bool:
         if exists and not path.is_file():
             raise PackError(f"Cannot write {path}: it is a folder or a device. Name a file.")
         if exists and not force and not has_signature(path):
-            raise PackError(f"{path} exists and is not a pack. Choose another name, or overwrite it with --force.")
+            raise PackError(f"{path} exists and is not a pack. Choose another name, or overwrite it with {option}.")
         with suppress(FileNotFoundError):
             path.stat()  # This raises on a looped link.
         tempfile.TemporaryFile(dir=Path(os.path.realpath(path)).parent).close()
@@ -28,8 +29,13 @@ def check_destination(path: StrPath, *, force: bool = False) -> bool:
     return exists
 
 
-def make_folder(folder: Path) -> None:
+def make_folder(folder: Path, like: Path | None = None) -> None:
+    """like is the folder of documents that it mirrors. A new folder gets no more readers than its counterpart has."""
     try:
+        if like is not None and not os.path.lexists(folder):
+            make_folder(folder.parent, like.parent)
+            folder.mkdir(exist_ok=True)
+            Readers.of(like, folder).restrict(folder)
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise cannot_write(folder, error) from error

@@ -6,7 +6,7 @@ So at the end, under a lock, the guard checks that the version is still the same
 
 import fcntl
 import os
-import shutil
+import stat
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -17,6 +17,7 @@ from typing import BinaryIO
 from kvpack.errors import PackError
 from kvpack.format.container import Stamp, StrPath, stamp_of
 from kvpack.format.destination import cannot_write
+from kvpack.format.readers import Readers
 from kvpack.progress import Progress
 
 
@@ -34,24 +35,30 @@ class Guard:
     def begin(cls, path: StrPath) -> "Guard":
         return cls(Path(path), stamp_of(path))
 
-    def write(self, write: Callable[[BinaryIO], object], loses_nothing: Callable[[], bool] = lambda: False) -> "Guard":
+    def write(
+        self, write: Callable[[BinaryIO], object], readers: Readers, loses_nothing: Callable[[], bool] = lambda: False
+    ) -> "Guard":
         """Replace the file whole or not at all, and return the guard of the new version.
 
+        It gets the mode of the file that it replaces, or else the umask's, less the rights of all but these readers.
         loses_nothing is asked only if the file has changed meanwhile.
         """
         target = Path(os.path.realpath(self.path))  # Write through a symbolic link, not over it.
         draft = target.with_name(f".kvpack-{uuid.uuid4().hex}.tmp")
         try:
-            # Unlike tempfile and safetensors, which both write mode 0600, a plain open follows the umask.
-            with draft.open("xb") as file:
-                with suppress(FileNotFoundError):
-                    shutil.copymode(target, draft)
+            draft.touch(exist_ok=False)  # This shows the mode that the umask gives.
+            mode = stat.S_IMODE(draft.stat().st_mode)
+            draft.unlink()
+            with open(draft, "xb", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
                 write(file)
                 file.flush()
                 os.fsync(file.fileno())
             with locked(target.parent) as folder:
                 if stamp_of(self.path) != self.seen and not loses_nothing():
                     raise self._conflict()
+                with suppress(FileNotFoundError):
+                    mode, readers = stat.S_IMODE(target.stat().st_mode), readers & Readers.of(target, target)
+                readers.grant(draft, mode)
                 draft.replace(target)
                 # A move removes the old pack next, so the new name must reach the disk first. Not every file system
                 # can sync a folder.

@@ -18,14 +18,21 @@ def located(file: Path) -> Path:
     return real(file.parent) / file.name
 
 
-def encode_path(path: Path, start: Path) -> str:
+def escape(path: str) -> str:
     """A file's name need not be valid Unicode, so such bytes are escaped as in a URL."""
-    return re.sub("[%\udc80-\udcff]", lambda match: quote(os.fsencode(match[0])), os.path.relpath(path, real(start)))
+    return re.sub("[%\udc80-\udcff]", lambda match: quote(os.fsencode(match[0])), path)
+
+
+def unescape(text: str) -> str:
+    return unquote(text, errors="surrogateescape").replace("\0", "\ufffd")
+
+
+def encode_path(path: Path, start: Path) -> str:
+    return escape(os.path.relpath(path, real(start)))
 
 
 def decode_path(text: str, start: Path) -> Path:
-    relative = unquote(text, errors="surrogateescape").replace("\0", "\ufffd")
-    return Path(os.path.normpath(real(start) / relative))
+    return Path(os.path.normpath(real(start) / unescape(text)))
 
 
 def source_path(pack: Path, header: Header) -> Path | None:

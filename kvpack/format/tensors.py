@@ -2,7 +2,8 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -76,6 +77,17 @@ class PartTensors:
             keys = decode_keys(KeyCodes(self.keys, self.key_lows, self.key_steps), heads_of(offsets), bits)
             values = decode_values(self.values, self.value_steps, bits)
         return SlotArrays(keys, values, self.bias, self.origins.astype(np.int64), offsets)
+
+
+def token_lengths(ends: Sequence[int], text: str) -> list[int]:
+    """Each token's length, from where each ends. The first and the last take the white space around the text."""
+    return [end - start for start, end in pairwise(accumulate([0, *ends[:-1], len(text)], max))]
+
+
+def text_tensors(part: PartTensors, text: str, token_ids: Sequence[int], lengths: Sequence[int]) -> PartTensors:
+    """The part with its text and tokens."""
+    encoded = np.frombuffer(text.encode(), np.uint8)
+    return replace(part, text=encoded, token_ids=stored_integers(token_ids), token_lengths=stored_integers(lengths))
 
 
 def named(group: PrefixTensors | PartTensors) -> dict[str, Array]:

@@ -8,6 +8,7 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -65,9 +66,15 @@ class Spool:
 
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder or Path(tempfile.gettempdir())
-        self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115 (It lives with the pack.)
+        try:
+            self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115 (It lives with the pack.)
+        except OSError as error:
+            raise self._no_room(error) from error
         self._lock = threading.Lock()
-        weakref.finalize(self, self._file.close)
+        weakref.finalize(self, _close, self._file)
+
+    def _no_room(self, error: OSError) -> PackError:
+        return PackError(f"Cannot write to {self._folder}: {error.strerror}. Make room there.")
 
     def add(self, part: PartTensors) -> Callable[[], PartTensors]:
         places = {}
@@ -78,7 +85,7 @@ class Spool:
                     self._file.write(raw_bytes(tensor))
                 self._file.flush()
             except OSError as error:
-                raise PackError(f"Cannot write to {self._folder}: {error.strerror}. Make room there.") from error
+                raise self._no_room(error) from error
 
         def read() -> PartTensors:
             tensors = {name: np.empty(shape, dtype) for name, (_, shape, dtype) in places.items()}
@@ -89,3 +96,8 @@ class Spool:
             return PartTensors(**tensors)
 
         return read
+
+
+def _close(file: BinaryIO) -> None:
+    with suppress(OSError):  # On a full disk, closing tries again to write what is in the buffer.
+        file.close()

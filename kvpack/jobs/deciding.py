@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from kvpack.building.settings import as_document
+from kvpack.documents.ignoring import check_not_secret
 from kvpack.documents.reading import read_document
 from kvpack.documents.sources import Job
 from kvpack.errors import PackError
@@ -15,9 +16,10 @@ from kvpack.format.guard import Guard
 from kvpack.format.header import Header, ModelIdentity, SourceFile, SourceInfo
 from kvpack.format.identity import difference
 from kvpack.format.provenance import is_gone, located
+from kvpack.format.readers import Readers
 from kvpack.format.text import digest, source_of
 from kvpack.jobs.recipes import follows, reads_alike, recipe_like
-from kvpack.jobs.stored import StoredPack, check_replaceable
+from kvpack.jobs.stored import StoredPack, check_replaceable, loss
 from kvpack.jobs.tasks import Task
 
 
@@ -57,6 +59,7 @@ class Decider:
     """The folder of documents, in a build of many."""
     encoding: str | None
     force: bool
+    discard: bool
     early: bool
 
     def __post_init__(self) -> None:
@@ -71,23 +74,37 @@ class Decider:
     def task_for(self, job: Job, guard: Guard) -> Task:
         """Read the document. Raises if it cannot be read, or its pack may not be replaced."""
         old, document = self.packs.get(located(job.pack)), as_document(job.read(self.encoding))
+        if self.root is not None:
+            check_not_secret(document.text, job.name)
         origin, notes = job.origin(digest(document.text), self.encoding), document.notes
         if longer := self._with_appended_text(job, old, origin.file):
             document = msgspec.structs.replace(read_document(longer.path), name=document.name, fields=document.fields)
             origin = origin._replace(is_appended=True)
-            notes += (f"{job.name} keeps the text that was appended to its pack. --force builds it without that.",)
+            notes += (f"{job.name} keeps the text that was appended to its pack.",)
         like = longer or old or next(iter(self._by_text.get(digest(document.text), ())), None)
         recipe = recipe_like(self.usual and (like.header if like else self.usual), self.given)
-        if not self.force:
-            check_replaceable(job, old, document)
-            if longer and not recipe.keep_text:
-                raise PackError(f"{longer.path} holds appended text, which --no-text would lose. Use --force to do so.")
+        if self.discard:
+            lost = old and loss(job, old, document)
+            notes = (f"Discarding {job.pack}, which {lost}", *notes) if lost else notes
+        else:
+            check_replaceable(job, old, document, force=self.force)
+            if not recipe.keep_text and (
+                longer or (old and old.header.source.is_appended and old.header.source.has_text)
+            ):
+                raise PackError(f"{job.pack} holds appended text, which --no-text would lose. Use --discard to do so.")
             if old is not None and old.belongs_to_another(job) and not job.is_pack_named:  # The two are copies.
                 origin = origin._replace(file=old.header.source.file, collection=old.header.source.collection)
         source = msgspec.structs.replace(source_of(document, keep_text=recipe.keep_text), **origin._asdict())
-        return Task(
-            job.name, guard, document, source, recipe, notes, self.force, self.early and recipe.keep_text, old is None
-        )
+        readers, is_early = self._readers(job, source, old, longer), self.early and recipe.keep_text
+        return Task(job.name, guard, document, source, recipe, readers, notes, self.force, is_early, old is None)
+
+    def _readers(self, job: Job, source: SourceInfo, old: StoredPack | None, longer: StoredPack | None) -> Readers:
+        """Those of the document. A pack that was locked passes that on when its file is renamed or copied."""
+        readers = Readers.of(job.read_from or job.file, job.pack)
+        alike = () if old and old.header.source.sha256 == source.sha256 else self._by_text.get(source.sha256, ())
+        for pack in filter(None, (longer, *alike)):
+            readers &= pack.readers & Readers.of(pack.path.parent, job.pack)
+        return readers
 
     def decide(self, task: Task, model: ModelIdentity | None) -> Decision:
         old = self.packs.get(located(task.guard.path))
@@ -106,7 +123,7 @@ class Decider:
 
     def _with_appended_text(self, job: Job, old: StoredPack | None, file: SourceFile | None) -> StoredPack | None:
         """The pack of this very text that was appended to: in its place, or left behind when the file was renamed."""
-        if self.force or self.root is None or file is None:
+        if self.root is None or file is None:
             return None
         candidates = self._appended_by_source.get(file.sha256, [])
         if old is not None:

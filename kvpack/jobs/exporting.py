@@ -112,8 +112,9 @@ def export_file(
         closing=closing,
         room=context.room,
     )
-    Guard.begin(manifest_path(path)).write(lambda file: file.write(msgspec.json.encode(manifest)))
-    Guard.begin(path).write(lambda file: file.writelines(encode(layout, manifest.stand_ins, keys, values)))
+    readers = opened.parts[index].pack.readers(path)
+    Guard.begin(manifest_path(path)).write(lambda file: file.write(msgspec.json.encode(manifest)), readers)
+    Guard.begin(path).write(lambda file: file.writelines(encode(layout, manifest.stand_ins, keys, values)), readers)
     return ExportResult(path, keys.shape[1], tuple(notes))
 
 

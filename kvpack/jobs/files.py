@@ -8,16 +8,19 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import msgspec
+
 from kvpack.checks import given
 from kvpack.documents.reading import STDIN, is_pack, read_document, storable
 from kvpack.documents.sources import Job, collection_of, destination, names_folder
 from kvpack.engines.models import Loading, Quantize
 from kvpack.errors import PackError
-from kvpack.format.container import SUFFIX, StrPath, find_packs, read_header
+from kvpack.format.container import SUFFIX, StrPath, find_packs, read_header, settled_stamp
 from kvpack.format.destination import check_destination, make_folder, remove_old_drafts
-from kvpack.format.guard import taking_turns
-from kvpack.format.header import FORMAT_VERSION, Header, require_document
+from kvpack.format.guard import Guard, taking_turns
+from kvpack.format.header import FORMAT_VERSION, require_document
 from kvpack.format.provenance import located, real, source_path
+from kvpack.format.readers import EVERYONE, Readers
 from kvpack.format.text import read_texts
 from kvpack.jobs.places import enclosing_home, find_place
 from kvpack.jobs.stored import survey
@@ -53,6 +56,7 @@ def build_file(
     quantize: Quantize = None,
     encoding: str | None = None,
     force: bool = False,
+    discard: bool = False,
     reset: bool = False,
     early: bool = True,
     progress: Progress = silent,
@@ -64,6 +68,8 @@ def build_file(
     The pack goes beside the document, unless output names a file or a folder. The settings are those of build, such as
     ratio, bits and system. In a folder of packs, those that are not given are the folder's, and so is the model.
 
+    force fits again what has not changed. discard lets go of text that may have no other copy.
+
     Given a pack, this rebuilds it from its own text and in its place, with its model and settings where none are given.
     One of an older format is only upgraded, which needs no model, unless anything else is given.
     """
@@ -72,6 +78,7 @@ def build_file(
         loading=Loading(model, revision, adapter, device, dtype, quantize),
         settings=given(**settings),
         force=force,
+        discard=discard,
         reset=reset,
         early=early,
         progress=progress,
@@ -80,23 +87,20 @@ def build_file(
     )
     if is_pack(document):
         require_document(header := read_header(document), document)
-        from kvpack.jobs.upgrading import upgraded_bits
-
         is_plain = request.loading == Loading(None, None, None, device, "auto") and not (
             request.settings or force or reset
         )
         if header.format < FORMAT_VERSION and output is None and is_plain:
-            return _upgraded(Path(document), header)
-        if not reset and upgraded_bits(header) != header.settings.bits:
-            request = dataclasses.replace(request, settings={"bits": upgraded_bits(header), **request.settings})
+            return _upgraded(Path(document))
         job, neighbours = _rebuild_job(Path(document), output, request), [Path(document)]
     else:
         job, neighbours = file_job(document, output)
         job = dataclasses.replace(job, content=job.read(encoding))  # Standard input can be read only once.
         if job.collection is not None:  # It may be the first document of a new subfolder.
-            make_folder(job.pack.parent)
-    replaced = check_destination(job.pack, force=force)
-    (result,) = Update(request, [job], neighbours, root=None, encoding=encoding).run()
+            make_folder(job.pack.parent, job.folder)
+    replaced = check_destination(job.pack, force=discard or (force and job.is_pack_named), option="--discard")
+    with Update(request, [job], neighbours, root=None, encoding=encoding) as update:
+        (result,) = update.run()
     if result.status == "reused":
         notes.append("A stored pack had the same text, model and settings, so its slots were reused.")
 
@@ -105,17 +109,22 @@ def build_file(
     return BuildResult(load(job.pack), job.pack, replaced, result.seconds, (*result.notes, *notes), result.kept_parts)
 
 
-def _upgraded(path: Path, old: Header) -> BuildResult:
-    from kvpack.jobs.upgrading import upgrade
+def _upgraded(path: Path) -> BuildResult:
+    """Only the format's number changes, so this needs neither the text nor the model."""
+    from kvpack.format.file import open_contents
+    from kvpack.format.writing import write_contents
     from kvpack.packs.pack import load
 
-    start = time.perf_counter()
-    check_destination(path)
-    upgrade(path)
-    pack, seconds = load(path), time.perf_counter() - start
-    bits = pack.header.settings.bits
-    note = f"Upgraded from format {old.format} to {FORMAT_VERSION}, at {bits} bits. --force fits it anew."
-    return BuildResult(pack, path, True, seconds, (note,), len(old.parts))
+    start, guard, old = time.perf_counter(), Guard.begin(path), open_contents(path)
+    header = msgspec.structs.replace(old.header, format=FORMAT_VERSION)
+    # Format 3 holds slots of 8 bits or fewer in memory in another rounding, which would change the answers.
+    if is_alike := header.settings.bits >= 16:
+        guard.write(partial(write_contents, dataclasses.replace(old, header=header)), EVERYONE)
+        note = f"Upgraded from format {old.header.format} to {FORMAT_VERSION}, with every number as it was."
+    else:
+        note = f"It stays in format {old.header.format}, since an upgrade would round its slots anew."
+    notes = (f"{note} --force fits it anew.",)
+    return BuildResult(load(path), path, is_alike, time.perf_counter() - start, notes, len(header.parts))
 
 
 def file_job(document: StrPath, output: StrPath | None) -> tuple[Job, list[Path]]:
@@ -126,7 +135,8 @@ def file_job(document: StrPath, output: StrPath | None) -> tuple[Job, list[Path]
     if not is_stdin and real(pack) == real(source):
         raise PackError(f"{pack} is the document itself. Choose another name for the pack.")
     file, is_named = None if is_stdin else located(source), output is not None and not names_folder(output)
-    job = Job(storable(source.name), pack, document, file, is_pack_named=is_named)
+    stamp = settled_stamp(file) if file else None
+    job = Job(storable(source.name), pack, document, file, is_pack_named=is_named, stamp=stamp)
 
     place = find_place(source.parent, pack.parent)
     if file and place.selections and (not is_named or located(pack) == located(place.output / (source.name + SUFFIX))):
@@ -142,11 +152,12 @@ def file_job(document: StrPath, output: StrPath | None) -> tuple[Job, list[Path]
 
 def _rebuild_job(path: Path, output: StrPath | None, request: Request) -> Job:
     header, document, target = read_header(path), read_document(path), destination(path, output)
-    if real(target) == real(path) and request.settings.get("keep_text") is False and not request.force:
-        raise PackError(f"This would remove the text from {path} for good. Name another pack, or use --force.")
+    if real(target) == real(path) and request.settings.get("keep_text") is False and not request.discard:
+        raise PackError(f"This would remove the text from {path} for good. Name another pack, or use --discard.")
     is_named = real(target) == real(path) or not names_folder(output or "")
     name, file = document.name or storable(path.name), source_path(path, header)
-    return Job(name, target, document, file, header.source.collection, is_pack_named=is_named, rebuilds=header.source)
+    source = header.source
+    return Job(name, target, document, file, source.collection, is_pack_named=is_named, rebuilds=source, read_from=path)
 
 
 def append_file(
@@ -183,7 +194,7 @@ def append_file(
         new = append_document(
             old.parts[0].pack.contents, *loaded, addition, spool_folder=path.parent, progress=progress
         )
-        guard.write(partial(write_contents, new))
+        guard.write(partial(write_contents, new), EVERYONE if document == STDIN else Readers.of(Path(document), path))
         notes, settings = addition.notes, old.header.settings
         if settings.max_size is not None or settings.min_fidelity is not None:
             notes += (f"The pack keeps its ratio, {settings.ratio:g}, and no longer the size or fidelity behind it.",)

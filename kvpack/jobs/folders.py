@@ -1,7 +1,7 @@
 """Build a pack for each document of a folder, or for each record of a file."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
 from itertools import chain
 from pathlib import Path
@@ -13,10 +13,10 @@ from kvpack.documents.selection import Selection
 from kvpack.documents.sources import Job, collection_of, folder_jobs, record_jobs, records_folder
 from kvpack.documents.text import check_encoding
 from kvpack.engines.models import Loading, Quantize
-from kvpack.errors import DocumentError, OptionError
+from kvpack.errors import DocumentError, OptionError, some_of
 from kvpack.format.container import StrPath, find_packs
 from kvpack.format.destination import check_destination, make_folder
-from kvpack.format.provenance import located
+from kvpack.format.provenance import located, real
 from kvpack.jobs.files import file_job
 from kvpack.jobs.orphans import find_orphans, settle
 from kvpack.jobs.places import Place, enclosing_home, find_place
@@ -45,6 +45,7 @@ def build_folder(
     quantize: Quantize = None,
     encoding: str | None = None,
     force: bool = False,
+    discard: bool = False,
     reset: bool = False,
     early: bool = True,
     progress: Progress = silent,
@@ -59,6 +60,8 @@ def build_folder(
     that are not given stay as the packs have them; reset takes the default settings and patterns instead. confirm
     is told of a change of model, and can decline it.
 
+    force fits again what has not changed. discard lets go of text that may have no other copy.
+
     With early, each new document's pack is first saved with its text alone, so that it can be asked at once.
 
     With records, the source is JSON Lines, or a folder of such files. ray is the address of a Ray cluster, or "local".
@@ -67,6 +70,7 @@ def build_folder(
         loading=Loading(model, revision, adapter, device, dtype, quantize),
         settings=given(**settings),
         force=force,
+        discard=discard,
         reset=reset,
         early=early,
         progress=progress,
@@ -88,28 +92,41 @@ def build_folder(
     is_many = records or source.is_dir()
     if is_many:
         place = find_place(source, Path(output or (source if source.is_dir() else records_folder(source))))
-        selection = chosen if reset else chosen.over(place.remembered(records))
+        selection, to_remember = place.selection(chosen, reset=reset)
         jobs, ignored = _find_jobs(source, place, selection, chosen)
         neighbours = list(find_packs(place.home)) or list(find_packs(enclosing_home(place.home) or place.home))
     else:
         job, neighbours = file_job(STDIN if str(source) == STDIN else source, output)
         place, selection, jobs, ignored = Place(located(source), job.pack.parent), chosen, [job], []
     if not (jobs or (is_many and neighbours)):
-        raise DocumentError(f"{source} has no document to build. Check the folder, or name more files with --also.")
+        passed_over = f" Passed over: {some_of(f'{name} ({reason})' for name, reason in ignored)}." if ignored else ""
+        raise DocumentError(
+            f"{source} has no document to build.{passed_over} Check the folder, or name more files with --also."
+        )
     if not dry_run:
-        make_folder(place.output)
+        make_folder(place.home.parent)
+        make_folder(place.output, source if is_many and str(source) != STDIN else None)
         check_destination(place.output / ".kvpack-trial")
 
-    update = Update(request, jobs, neighbours, root=place.root, encoding=selection.encoding)
-    results = [FileResult(name, None, "ignored", notes=(reason,)) for name, reason in ignored]
-    remembers = is_many and bool(jobs) and not dry_run and str(source) != STDIN
-    with closing(update.run(lambda: place.remember(selection) if remembers else None)) as outcomes:
-        orphans = find_orphans(place, update.packs.values(), jobs, selection.records) if is_many else ()
+    def start() -> None:
+        if is_many and str(source) != STDIN:
+            if jobs or place.selections:
+                place.remember(to_remember)
+            orphans = find_orphans(place, update.packs.values(), jobs, selection)
+            own = {located(each.pack.path): each.file for each in orphans if each.is_ours and each.is_certain}
+            update.recorder.review(real(place.output), selection, own)
+
+    def settle_orphans() -> Iterator[FileResult]:
+        documents = [job for job in jobs if job.pack not in update.secret]
+        orphans = find_orphans(place, update.packs.values(), documents, selection, update.secret) if is_many else ()
         # A folder that is empty may only be a disk that is not mounted.
-        settled = settle(
-            orphans, results, update.digests, prune=prune and (bool(jobs) or force), force=force, dry_run=dry_run
-        )
-        for result in chain(outcomes, settled):
+        removes = prune and (bool(jobs) or discard)
+        yield from settle(orphans, results, update.digests, prune=removes, discard=discard, dry_run=dry_run)
+
+    results = [FileResult(name, None, "ignored", notes=(reason,)) for name, reason in ignored]
+    update = Update(request, jobs, neighbours, root=place.root, encoding=selection.encoding)
+    with update, closing(update.run(start)) as outcomes:
+        for result in chain(outcomes, settle_orphans()):
             results.append(result)
             on_result(result)
     order = {(job.name, job.pack): number for number, job in enumerate(jobs)}
@@ -130,5 +147,5 @@ def _find_jobs(
     source: Path, place: Place, selection: Selection, chosen: Selection
 ) -> tuple[list[Job], list[tuple[str, str]]]:
     if source.is_dir():
-        return folder_jobs(source, place.output, place.subfolder, collection_of(place.root), selection, chosen)
+        return folder_jobs(source, place.root, place.output, selection, chosen)
     return list(record_jobs(source, place.home, collection_of(source), selection.encoding)), []

@@ -1,46 +1,36 @@
-"""Tell whether packs still hold what their sources say."""
+"""Tell whether packs still hold what their sources say, and cut a pack loose from its source."""
 
-import functools
-import os
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Literal
 
-from kvpack.documents.reading import read_document
-from kvpack.documents.sources import record_jobs
-from kvpack.errors import DocumentError, KvpackError
+import msgspec
+
+from kvpack.documents.following import Follower, Freshness
+from kvpack.documents.ledger import edit_ledger
+from kvpack.errors import KvpackError
 from kvpack.format.container import StrPath, read_header
-from kvpack.format.document import Document
-from kvpack.format.provenance import is_gone, source_path
-from kvpack.format.text import digest
-
-Freshness = Literal["current", "changed", "gone", "unknown"]
+from kvpack.format.guard import Guard
+from kvpack.format.header import require_document
+from kvpack.format.provenance import is_gone, real, source_path
+from kvpack.format.readers import EVERYONE
 
 
 def check_sources(packs: Iterable[StrPath]) -> dict[Path, Freshness]:
     """Read each pack's source again, and compare. Text that was appended to a pack does not count as a change.
 
-    It is "unknown" where the pack does not record its source, or that cannot be read.
+    A source that is empty or cannot be read has "changed". It is "unchecked" where no build by this user has noted the
+    source, which is then not opened, and "unknown" where the pack has no source or cannot be read.
     """
-
-    @functools.lru_cache(1)
-    def records_in(file: Path, encoding: str | None) -> dict[str, object]:
-        return {job.name: job.content for job in record_jobs(file, Path(), "", encoding)}
+    follower = Follower()
 
     def check(pack: Path) -> Freshness:
         header = read_header(pack)
-        own, file = header.source, source_path(pack, header)
-        if file is not None and is_gone(file):
-            return "gone"
-        if file is None or not os.path.isfile(file) or (own.file is None and own.is_appended):
-            return "unknown"
-        encoding, expected = (own.file.encoding, own.file.sha256) if own.file else (None, own.sha256)
-        if own.file is not None and own.file.is_record:
-            records = records_in(file, encoding)
-            if not isinstance(record := records.get(own.name or ""), Document):
-                return "unknown" if any(isinstance(each, DocumentError) for each in records.values()) else "gone"
-            return "current" if (digest(record.text), record.fields) == (expected, header.fields) else "changed"
-        return "current" if digest(read_document(file, encoding=encoding).text) == expected else "changed"
+        freshness = follower.standing(follower.link(str(pack)), header, rereads=True).freshness
+        if freshness != "unknown" or header.source.file is None or (file := source_path(pack, header)) is None:
+            return freshness
+        return "gone" if is_gone(file) else "unchecked"
 
     states: dict[Path, Freshness] = {}
     for pack in map(Path, packs):
@@ -49,3 +39,17 @@ def check_sources(packs: Iterable[StrPath]) -> dict[Path, Freshness]:
         except KvpackError:
             states[pack] = "unknown"
     return states
+
+
+def keep(pack: StrPath) -> None:
+    """Let a pack stand on its own. It stays in its library whatever becomes of its source, and is never pruned."""
+    from kvpack.format.file import open_contents
+    from kvpack.format.writing import write_contents
+
+    guard, contents = Guard.begin(pack), open_contents(Path(pack))
+    require_document(contents.header, pack)
+    source = msgspec.structs.replace(contents.header.source, file=None, collection=None)
+    if source != contents.header.source:
+        header = msgspec.structs.replace(contents.header, source=source)
+        guard.write(partial(write_contents, replace(contents, header=header)), EVERYONE)
+    edit_ledger(real(guard.path.parent), {guard.path.name: None})

@@ -1,11 +1,14 @@
-"""Find the packs whose source is gone. A pack may hold the last copy of its text, so any doubt spares it."""
+"""Find the packs whose source is gone or left out. A pack may be its text's last copy, so any doubt spares it."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from kvpack.documents.ignoring import Rules
 from kvpack.documents.reading import storable
-from kvpack.documents.sources import Job, collection_of, record_file, records_folder
+from kvpack.documents.selection import Selection
+from kvpack.documents.sources import Job, collection_of, record_file, records_folder, why_left_out
 from kvpack.errors import DocumentError, PackError
 from kvpack.format.container import SUFFIX
 from kvpack.format.destination import unfinished_path
@@ -15,17 +18,25 @@ from kvpack.jobs.places import Place
 from kvpack.jobs.results import FileResult, Status, result_of
 from kvpack.jobs.stored import StoredPack
 
+_GONE, _LEFT_OUT = "its source is gone", "its source is left out"
+
 
 @dataclass(frozen=True)
 class Orphan:
     pack: StoredPack
+    file: Path
+    cause: str
     is_ours: bool
     """Whether a build of this source put it where it stands, as far as the pack can tell."""
     is_certain: bool
     """False where the pack knows only its folder's name, which another folder may have too."""
 
 
-def find_orphans(place: Place, packs: Iterable[StoredPack], jobs: Sequence[Job], records: bool) -> Iterator[Orphan]:
+def find_orphans(
+    place: Place, packs: Iterable[StoredPack], jobs: Sequence[Job], selection: Selection, secret: Iterable[Path] = ()
+) -> Iterator[Orphan]:
+    """secret are the packs of documents that hold a key."""
+    records, secret, rules = selection.records, set(map(located, secret)), Rules(place.root)
     wanted, output = {located(job.pack) for job in jobs}, real(place.output)
     # A record that cannot be read may be any of those that seem to be gone.
     broken = {job.file for job in jobs if isinstance(job.content, DocumentError)}
@@ -45,8 +56,11 @@ def find_orphans(place: Place, packs: Iterable[StoredPack], jobs: Sequence[Job],
             is_ours = file == expected and is_record == records and source.collection is not None
         if file is None or not (is_ours or source.file):
             continue
-        if is_gone(file) or (is_record and file in read and (file, source.name) not in names):
-            yield Orphan(pack, is_ours, is_certain)
+        name = os.path.relpath(file, place.root)
+        if path in secret or (is_ours and name != "." and not is_gone(file) and why_left_out(name, rules, selection)):
+            yield Orphan(pack, file, _LEFT_OUT, is_ours, is_certain)
+        elif is_gone(file) or (is_record and file in read and (file, source.name) not in names):
+            yield Orphan(pack, file, _GONE, is_ours, is_certain)
 
 
 def _source_of_place(place: Place, path: Path, name: str, is_record: bool) -> Path | None:
@@ -67,7 +81,7 @@ def settle(
     digests: Mapping[Path, str],
     *,
     prune: bool,
-    force: bool,
+    discard: bool,
     dry_run: bool,
 ) -> Iterator[FileResult]:
     """Name each orphan, and remove those that may go. results are the documents', and digests those of their texts."""
@@ -77,14 +91,14 @@ def settle(
         pack, source = orphan.pack, orphan.pack.header.source
         copy, name = copies.get(source.sha256), source.name or str(pack.path)
         status: Status
-        if copy is not None and copy.status != "unchanged" and orphan.is_ours and orphan.is_certain:
+        if copy and copy.status != "unchanged" and orphan.cause == _GONE and orphan.is_ours and orphan.is_certain:
             status, reason = "pruned", f"its source is now {copy.name}"
-        elif doubt := _doubt(orphan, may_lose_text=copy is None and not force):
-            status, reason = "orphaned", doubt
+        elif doubt := _doubt(orphan, may_lose_text=copy is None and not discard):
+            status, reason = "orphaned", f"{orphan.cause}, and {doubt}"
         elif prune:
-            status, reason = "pruned", "its source is gone"
+            status, reason = "pruned", orphan.cause
         else:
-            status, reason = "orphaned", "--prune removes it" if digests else "--prune --force removes it"
+            status, reason = "orphaned", f"{orphan.cause}, and --prune{'' if digests else ' --discard'} removes it"
         result = result_of(name, pack.path, status, pack.header, notes=(reason,))
         try:
             if status == "pruned" and not dry_run:
@@ -99,7 +113,7 @@ def _doubt(orphan: Orphan, *, may_lose_text: bool) -> str | None:
     if not orphan.is_ours:
         return f"it came from {orphan.pack.source}, not from a build of this folder, so delete it yourself"
     if may_lose_text and orphan.pack.header.source.is_appended:
-        return "it holds appended text, so delete it yourself, or use --prune --force"
+        return "it holds appended text, so delete it yourself, or use --prune --discard"
     if may_lose_text and not orphan.is_certain:
-        return "it may come from another folder of this name, so delete it yourself, or use --prune --force"
+        return "it may come from another folder of this name, so delete it yourself, or use --prune --discard"
     return None

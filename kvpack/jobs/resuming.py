@@ -79,20 +79,19 @@ class Saver:
         start, contents, self._unsaved = time.monotonic(), self._unsaved, None
         if contents is None:
             return
-        own = contents()
+        own, readers = contents(), self.task.readers
         if self._is_in_place:
             try:
-                self.task = replace(self.task, guard=self.task.guard.write(partial(write_contents, own)))
+                self.task = replace(self.task, guard=self.task.guard.write(partial(write_contents, own), readers))
             except ConflictError:  # Another build of this document may have finished it.
                 self._is_in_place = False
         if not self._is_in_place and own.header.num_pending < len(own.header.parts):
-            Guard.begin(self._hidden).write(partial(write_contents, own), lambda: True)
+            Guard.begin(self._hidden).write(partial(write_contents, own), readers, lambda: True)
         self._due = time.monotonic() + max(SECONDS_BETWEEN_SAVES, (time.monotonic() - start) / SAVING_SHARE)
 
     def finish(self, contents: Contents) -> None:
         self._unsaved = None
         self.task.save(partial(write_contents, contents))
-        self._hidden.unlink(missing_ok=True)
 
     def stop(self, *, has_failed: bool) -> None:
         """Keep the parts that are done. A new document that failed without one leaves no pack."""

@@ -14,6 +14,7 @@ from kvpack.format.document import Document
 from kvpack.format.guard import Guard
 from kvpack.format.header import Header, NewerFormatError
 from kvpack.format.provenance import is_gone, located, source_path
+from kvpack.format.readers import Readers
 from kvpack.format.text import digest, is_held_by
 
 
@@ -23,6 +24,8 @@ class StoredPack:
     header: Header
     source: Path | None
     """Where its source file is or was, if the pack records that."""
+    readers: Readers
+    """Whom its own mode lets in."""
 
     @property
     def path(self) -> Path:
@@ -39,21 +42,22 @@ def survey(paths: Iterable[Path]) -> dict[Path, StoredPack]:
     for path in paths:
         with suppress(PackError):
             guard, header = Guard.begin(path), read_header(path)
-            found[located(path)] = StoredPack(guard, header, source_path(path, header))
+            found[located(path)] = StoredPack(guard, header, source_path(path, header), Readers.of(path, path))
     return found
 
 
-def check_replaceable(job: Job, old: StoredPack | None, document: Document) -> None:
+def check_replaceable(job: Job, old: StoredPack | None, document: Document, *, force: bool) -> None:
     """Raise if a pack of this document would take the place of something that may have no other copy."""
     if old is None:
         if os.path.lexists(job.pack):
-            check_destination(job.pack)
+            check_destination(job.pack, force=force and job.is_pack_named, option="--discard")
             _refuse_newer(job.pack)
-    elif reason := _loss(job, old, document):
-        raise PackError(f"{job.pack} {reason} To replace it, delete it or use --force.")
+    elif reason := loss(job, old, document):
+        raise PackError(f"{job.pack} {reason} To lose it, delete the pack or use --discard.")
 
 
-def _loss(job: Job, old: StoredPack, document: Document) -> str | None:
+def loss(job: Job, old: StoredPack, document: Document) -> str | None:
+    """What replacing the old pack with one of this document would lose."""
     source, is_held = old.header.source, is_held_by(old.path, document.text)
     if not is_held and (source.is_appended or old.header.conversation is not None):
         return "holds a conversation or appended text, which this would lose."

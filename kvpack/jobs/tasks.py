@@ -14,6 +14,7 @@ from kvpack.errors import PackError
 from kvpack.format.document import Document
 from kvpack.format.guard import Guard
 from kvpack.format.header import ModelIdentity, SourceInfo
+from kvpack.format.readers import EVERYONE, Readers
 from kvpack.format.text import is_held_by
 from kvpack.jobs.stored import StoredPack
 
@@ -28,6 +29,7 @@ class Task:
     document: Document
     source: SourceInfo
     recipe: Recipe
+    readers: Readers
     notes: tuple[str, ...] = ()
     force: bool = False
     """Whether every part is fitted, also those that the pack has already."""
@@ -37,7 +39,7 @@ class Task:
     """Whether there was no pack in its place when the build began."""
 
     def save(self, write: Callable[[BinaryIO], object]) -> None:
-        self.guard.write(write, self._loses_nothing)
+        self.guard.write(write, self.readers, self._loses_nothing)
 
     def _loses_nothing(self) -> bool:
         """Another writer may have removed the pack, or built it from the same text."""
@@ -71,7 +73,7 @@ def point_to(pack: StoredPack, model: ModelIdentity) -> None:
 
     contents = open_stored(pack)
     header = msgspec.structs.replace(contents.header, model=_at(contents.header.model, model))
-    pack.guard.write(partial(write_contents, dataclasses.replace(contents, header=header)))
+    pack.guard.write(partial(write_contents, dataclasses.replace(contents, header=header)), EVERYONE)
 
 
 def _at(own: ModelIdentity, loaded: ModelIdentity) -> ModelIdentity:

@@ -1,28 +1,35 @@
 """Bring packs up to date with their documents. A build of one file is a build of a folder that holds just that."""
 
 import dataclasses
+import os
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvpack.building.settings import make_recipe
+from kvpack.documents.ignoring import SECRET, SecretError
 from kvpack.documents.sources import Job
 from kvpack.engines.models import Loading, has_moved
 from kvpack.errors import KvpackError, ModelMismatchError, OptionError, PackError, some_of
-from kvpack.format.destination import make_folder, remove_old_drafts
+from kvpack.format.container import stamp_of
+from kvpack.format.destination import make_folder, remove_old_drafts, unfinished_path
 from kvpack.format.guard import ConflictError, Guard
 from kvpack.format.header import ModelIdentity
 from kvpack.format.identity import difference
 from kvpack.format.provenance import located
+from kvpack.format.readers import Readers
 from kvpack.jobs.deciding import Decider, Decision
 from kvpack.jobs.recipes import commonest, completed, recipe_like
+from kvpack.jobs.recording import Recorder
 from kvpack.jobs.results import FileResult, Status, result_of
 from kvpack.jobs.stored import StoredPack, survey
 from kvpack.jobs.tasks import Task, open_stored, point_to, relabel
 from kvpack.progress import PARTS_STAGE, Progress
+from kvpack.retrieval.catalogue import forget_removed
 
 if TYPE_CHECKING:
     from kvpack.format.file import Contents
@@ -38,6 +45,7 @@ class Request:
     settings: Mapping[str, Any]
     """The settings that the user gave, without any defaults."""
     force: bool
+    discard: bool
     reset: bool
     progress: Progress
     on_note: Callable[[str], None]
@@ -74,36 +82,66 @@ class Update:
         """The hash of the text that each document's pack is to hold."""
         self._neighbours = set(map(located, neighbours))
         usual = None if request.reset else commonest(self._documents(self._neighbours))
-        self._decider = Decider(self.packs, request.settings, usual, root, encoding, request.force, request.early)
+        self._decider = Decider(
+            self.packs, request.settings, usual, root, encoding, request.force, request.discard, request.early
+        )
+        self.recorder = Recorder(root if root and root.is_dir() else None, self.packs)
+        self.secret: set[Path] = set()
+        """The packs of the documents that turned out to hold a key."""
         self._settings = recipe_like(usual, request.settings).settings
         self._runner: Worker | Cluster | None = None
         self._model: ModelIdentity | None = None
         self._stack = ExitStack()
 
+    def __enter__(self) -> "Update":
+        return self
+
+    def __exit__(self, *details: Any) -> None:
+        self._stack.__exit__(*details)
+
     def run(self, on_start: Callable[[], None] = lambda: None) -> Generator[FileResult, None, None]:
-        """on_start is called once the model has been accepted, and before any pack is written."""
-        with self._stack:
-            # One file's faults are reported before the weights are loaded.
-            tasks = [self._task_for(self._jobs[0])] if self._is_single else None
-            if tasks is None or self.packs:
-                self._model = self._started().start(self._settings)
-                if not any(self._model.weight_samples):  # A dry run without the weights knows a model by its name.
-                    known = (pack.header.model for pack in self.packs.values())
-                    self._model = next((own for own in known if own.name == self._model.name), self._model)
-                self._check_model(self._model)
+        """on_start is called once the model has been accepted, and before any pack is written. A dry run skips it."""
+        # One file's faults are reported before the weights are loaded.
+        tasks = [self._task_for(self._jobs[0])] if self._is_single else None
+        if tasks is None or self.packs:
+            self._model = self._started().start(self._settings)
+            if not any(self._model.weight_samples):  # A dry run without the weights knows a model by its name.
+                known = (pack.header.model for pack in self.packs.values())
+                self._model = next((own for own in known if own.name == self._model.name), self._model)
+            self._check_model(self._model)
+        writes, jobs, unfitted = not self._request.dry_run, {job.pack: job for job in self._jobs}, list[Job]()
+        if writes:
+            self._stack.callback(self._finish)
             on_start()
-            for folder in () if self._request.dry_run else {job.pack.parent for job in self._jobs}:
+            self.recorder.begin(self._jobs)
+            for folder in {job.pack.parent for job in self._jobs}:
                 remove_old_drafts(folder)
-            unfitted: list[Job] = []
-            yield from self._reuse_all(unfitted, tasks)
-            yield from self._fit_all(unfitted, tasks)
-            if self._model is not None and not self._request.dry_run:
-                self._mend_model(self._model)
+        for result in chain(self._reuse_all(unfitted, tasks), self._fit_all(unfitted, tasks)):
+            if writes and result.path is not None and result.status != "failed":
+                self.recorder.note(jobs[result.path])
+                _remove_unfinished(result)
+            yield result
+        if self._model is not None and writes:
+            self._mend_model(self._model)
+
+    def _finish(self) -> None:
+        """However the build ended, the packs' readers, the ledgers and the search indexes must agree with it."""
+        replaced = {path.parent for path, pack in self.packs.items() if stamp_of(path) != pack.guard.seen}
+        for job in self._jobs:
+            if (old := self.packs.get(located(job.pack))) and job.is_followed and old.source == job.file:
+                for path in filter(os.path.isfile, (job.pack, unfinished_path(job.pack))):
+                    Readers.of(job.file, path).restrict(path)
+        self.recorder.forget_missing([*self.packs, *self._guards])
+        with suppress(PackError):  # Without its stamp, an entry still leads to its source.
+            self.recorder.save()
+        forget_removed(replaced, self._request.progress)
 
     def _documents(self, paths: set[Path]) -> list[StoredPack]:
         return [pack for path, pack in self.packs.items() if path in paths and pack.header.conversation is None]
 
     def _task_for(self, job: Job) -> Task:
+        if not self._request.dry_run:
+            make_folder(job.pack.parent, job.folder)
         task = self._decider.task_for(job, self._guards[job.pack])
         if task.recipe.keep_text:
             self.digests[job.pack] = task.source.sha256
@@ -166,7 +204,7 @@ class Update:
                 continue
             if decision.donor is None or (self._is_single and self._changes_nothing(decision)):
                 unfitted.append(job)
-                self._publish_text(decision.task)
+                self._publish_text(job, decision.task)
             elif decision.is_current:
                 yield result_of(job.name, job.pack, "unchanged", decision.donor.header, notes=self._kept(decision))
             else:
@@ -188,14 +226,14 @@ class Update:
                 unfitted.append(job)
             opened.pop(located(donors[job].path), None)
 
-    def _publish_text(self, task: Task) -> None:
+    def _publish_text(self, job: Job, task: Task) -> None:
         """Let a folder's new document be searched and asked while it waits for its turn."""
         if self._is_single or self._request.dry_run or not task.is_early or task.guard.seen is not None:
             return
         assert self._model is not None
         with suppress(KvpackError):  # Its fit will meet the same fault, and report it.
-            make_folder(task.guard.path.parent)
             self._guards[task.guard.path] = self._here.save_text(task, self._model)
+            self.recorder.note(job)
 
     def _changes_nothing(self, decision: Decision) -> bool:
         """Someone who names one file wants it fitted again, unless only its labels or its model's place are new."""
@@ -214,7 +252,6 @@ class Update:
             raise PackError(f"{task.name} has changed.")
         status: Status = "unchanged" if decision.only_learns_its_source and not self._is_single else "reused"
         if not self._request.dry_run:
-            make_folder(task.guard.path.parent)
             relabel(opened.get(located(donor.path)) or open_stored(donor), task, self._model)
         return result_of(task.name, task.guard.path, status, donor.header, notes=self._kept(decision))
 
@@ -231,8 +268,6 @@ class Update:
             for job in jobs if request.ray is None else sorted(jobs, key=lambda job: -job.size):
                 try:
                     task = tasks[0] if tasks else self._task_for(job)
-                    if not request.dry_run:
-                        make_folder(job.pack.parent)
                     yield self._with_note_on_questions(task)
                 except KvpackError as error:
                     failures.append(self._failed(job.name, job.pack, error))
@@ -278,7 +313,19 @@ class Update:
     def _failed(self, name: str, path: Path, error: KvpackError) -> FileResult:
         if self._is_single:
             raise error
+        if isinstance(error, SecretError):
+            self.secret.add(path)
+            return FileResult(name, None, "ignored", notes=(SECRET,))
         return FileResult(name, path, "failed", error=str(error))
+
+
+def _remove_unfinished(result: FileResult) -> None:
+    """The work of a build that was cut off may stay only while it has the very text of the pack beside it."""
+    assert result.path is not None
+    if os.path.lexists(hidden := unfinished_path(result.path)):
+        sources = [pack.header.source for pack in survey([result.path, hidden]).values()]
+        if result.status != "unchanged" or sources[1:] != sources[:1]:
+            Guard.begin(hidden).remove()
 
 
 def _has_moved(model: ModelIdentity) -> bool:

@@ -57,9 +57,8 @@ class Worker:
         """Save the pack without any slots. This loads no weights."""
         settings = task.recipe.settings
         layouts = lay_out(self._config, self._tokenizer, task.document, settings)
-        return task.guard.write(
-            partial(write_contents, unfinished_pack(model, task.document, layouts, task.source, settings, {}))
-        )
+        contents = unfinished_pack(model, task.document, layouts, task.source, settings, {})
+        return task.guard.write(partial(write_contents, contents), task.readers)
 
     def run(self, task: Task, progress: Progress = silent) -> FileResult | KvpackError:
         """Whatever is wrong with this one document is its result."""

@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 class Library(Reader):
     """The packs in a folder and those below it, or in several folders and files. Threads may share it.
 
-    It notices packs that are added, changed or removed, and opens only those that a question reads. It holds the
-    slots of its latest few parts, or as many as fit in max_memory bytes.
+    It notices packs and sources that are added, changed or removed, and opens only the packs that a question reads.
+    It holds the slots of its latest few parts, or as many as fit in max_memory bytes.
     """
 
     def __init__(self, *paths: StrPath, max_memory: int | None = None, progress: Progress = silent) -> None:
@@ -52,6 +52,11 @@ class Library(Reader):
         return {Path(path): problem for path, problem in (self._catalogue.unreadable_folders() | packs).items()}
 
     @property
+    def withdrawn(self) -> dict[Path, str]:
+        """The packs that are left out because their source is gone, excluded or unreadable, with the reason."""
+        return {Path(path): entry.withdrawal for path, entry in self._catalogue.entries() if entry.withdrawal}
+
+    @property
     def models(self) -> list[tuple[ModelIdentity, list[Path]]]:
         """Each model that its packs were built with, and those packs. One model can answer only from its own."""
         alike: dict[str, list[Path]] = {}
@@ -69,7 +74,7 @@ class Library(Reader):
         return other
 
     def load(self, path: StrPath) -> "Pack":
-        """One of its packs, as the file is now. It shares the library's memory."""
+        """One of its packs, as its file and its source are now. It shares the library's memory."""
         from kvpack.packs.pack import Pack
 
         return Pack(self._parts.load(Path(path)))

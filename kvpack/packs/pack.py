@@ -1,22 +1,27 @@
 """A pack: build it, load it and save it. Only what needs a transformers model imports torch."""
 
+import os
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
 from kvpack.asking.given_parts import GivenParts
+from kvpack.asking.part_cache import PartCache
 from kvpack.asking.parts import OpenPack
+from kvpack.asking.present import as_it_is_now
 from kvpack.building.settings import BuildOptions, as_document, make_recipe
+from kvpack.documents.following import Follower
 from kvpack.errors import OptionError, PackError
 from kvpack.format.container import StrPath, read_header
 from kvpack.format.destination import check_destination
 from kvpack.format.document import Document
 from kvpack.format.file import Contents, check_whole, open_contents
-from kvpack.format.guard import Guard
+from kvpack.format.guard import ConflictError, Guard
 from kvpack.format.header import Header, require_document
 from kvpack.format.identity import check_identity
 from kvpack.format.provenance import real
+from kvpack.format.readers import EVERYONE
 from kvpack.format.text import document_of, is_held_by, source_of
 from kvpack.format.writing import file_size, write_contents
 from kvpack.packs.composition import Composition
@@ -77,13 +82,21 @@ class Pack(Composition):
     def save(self, path: StrPath, *, force: bool = False) -> None:
         """Write the pack whole or not at all. It replaces another pack, but any other file only with force.
 
-        Saving to the file that it was loaded from also needs force if someone else has added to that since.
+        A pack with a conversation or appended text that this one lacks needs force too. Only its owner can read a new
+        file, unless this pack was loaded from a file that others can read.
         """
         check_destination(path, force=force)
         guard = Guard.begin(path)
-        if not force and self._open.began is not None and self._open.began.path == real(guard.path):
-            guard = Guard(guard.path, self._open.began.seen)
-        guard.write(partial(write_contents, self._contents), lambda: force or not self._would_drop_text(guard.path))
+        is_own_file = self._open.began is not None and self._open.began.path == real(guard.path) and guard.seen
+        readers = EVERYONE if is_own_file else self._open.readers(guard.path)  # Its own file keeps the readers it has.
+        if not force and self._would_drop_text(guard.path):
+            raise ConflictError(
+                f"{path} holds a conversation or appended text that this pack lacks. Choose another name, or give "
+                "force=True to lose it."
+            )
+        guard.write(
+            partial(write_contents, self._contents), readers, lambda: force or not self._would_drop_text(guard.path)
+        )
 
     def _would_drop_text(self, path: Path) -> bool:
         """Whether the pack there has appended text or a conversation that this one lacks."""
@@ -97,9 +110,17 @@ class Pack(Composition):
         return not (self.header.source.has_text and is_held_by(path, document_of(self.header, texts()).text))
 
 
-def load(path: StrPath) -> Pack:
-    """Open a pack. A single part is checked against its checksum now, and each of several when it is read."""
+def load(path: StrPath, *, follow: bool = False) -> Pack:
+    """Open a pack. A single part is checked against its checksum now, and each of several when it is read.
+
+    With follow, a pack whose source has changed answers from the source's present text, as it does in a library.
+    """
     began, contents = Guard.begin(real(Path(path))), open_contents(Path(path))
+    if follow:
+        follower = Follower()
+        standing = follower.standing(follower.link(os.fspath(path)), contents.header)
+        if standing.freshness == "changed":
+            return Pack(GivenParts([as_it_is_now(contents, standing, Path(path), PartCache(), object()).parts()]))
     opened = OpenPack(contents, Path(path), began=began)
     if len(contents.parts) == 1:
         opened.just_read[0] = contents.parts[0]()

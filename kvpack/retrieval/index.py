@@ -2,8 +2,8 @@
 
 import math
 import uuid
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,8 +13,10 @@ import tantivy
 from numpy.typing import NDArray
 
 from kvpack.documents.passages import Passage, Source, passages_of, source_of_part
+from kvpack.format.container import stamp_of
 from kvpack.format.document import Outline
 from kvpack.format.header import Header, SourceInfo
+from kvpack.format.readers import OWNER
 from kvpack.progress import Progress, silent
 from kvpack.retrieval import models
 from kvpack.retrieval.vectors import Vectors, digest_of
@@ -75,8 +77,8 @@ class _Table(NamedTuple):
 class Writer:
     """Adds and removes passages. Each belongs to a key, which stands for one pack."""
 
-    def __init__(self, writer: tantivy.IndexWriter) -> None:
-        self._writer = writer
+    def __init__(self, writer: tantivy.IndexWriter, searcher: tantivy.Searcher) -> None:
+        self._writer, self._searcher, self._removed = writer, searcher, set[str]()
         self._outlined: tuple[Header, Outline] | None = None
 
     def add(self, key: str, header: Header, index: int, text: str) -> None:
@@ -88,11 +90,14 @@ class Writer:
     def add_passages(self, key: str, source: Source, passages: Iterable[tuple[Passage, str]]) -> None:
         labels = source.name, source.part, source.num_parts, source.pages
         for passage, context in passages:
-            entry = tantivy.Document(key=key, words=spaced(text := _indexed(passage, context)))
-            entry.add_bytes("found", msgspec.json.encode(_Found(key, *labels, passage, context, source.is_pending)))
-            entry.add_integer("digest", digest_of(text))
-            entry.add_integer("key_digest", digest_of(key))
-            self._writer.add_document(entry)
+            self._add(_Found(key, *labels, passage, context, source.is_pending))
+
+    def _add(self, found: _Found) -> None:
+        entry = tantivy.Document(key=found.key, words=spaced(text := _indexed(found.passage, found.context)))
+        entry.add_bytes("found", msgspec.json.encode(found))
+        entry.add_integer("digest", digest_of(text))
+        entry.add_integer("key_digest", digest_of(found.key))
+        self._writer.add_document(entry)
 
     def note(self, key: str, note: bytes) -> None:
         """Store something beside a key's passages, in the same commit."""
@@ -103,6 +108,20 @@ class Writer:
 
     def remove(self, key: str) -> None:
         self._writer.delete_documents_by_term("key", key)
+        self._removed.add(key)
+
+    def rewrite(self, notes: Mapping[str, bytes]) -> None:
+        """Write every key anew that has not been removed. notes has the note of each key that there is.
+
+        tantivy only marks a passage as removed, and deletes a file once all of its passages are.
+        """
+        kept = notes.keys() - self._removed
+        for key in sorted(kept):
+            self.remove(key)
+            self.note(key, notes[key])
+        for address in sorted(_addresses(self._searcher), key=lambda each: (each.segment_ord, each.doc)):
+            if (found := _found_at(self._searcher, address)).key in kept:
+                self._add(found)
 
 
 class Index:
@@ -111,13 +130,19 @@ class Index:
     def __init__(self, folder: Path | None = None, vectors: Vectors | None = None) -> None:
         self._folder, self._vectors = folder, vectors or Vectors(None)
         self._table: _Table | None = None
+        self._sealed: dict[str, tuple[int, int]] = {}
         if folder is not None and (folder / _SEAL).exists():
-            sealed = msgspec.json.decode((folder / _SEAL).read_bytes(), type=dict[str, tuple[int, int]])
-            if any(sealed.get(name, stamp) != stamp for name, stamp in _segments(folder).items()):
-                raise ValueError("A file of the index has been changed.")
+            self._sealed = msgspec.json.decode((folder / _SEAL).read_bytes(), type=dict[str, tuple[int, int]])
+        self.check()
         self._index = tantivy.Index(_SCHEMA, None if folder is None else str(folder))
         self._index.register_tokenizer("words", ANALYZER)
         self._index.config_reader("manual")
+
+    def check(self) -> None:
+        """Raise if one of its files has been changed. It maps them, so reading one that has shrunk would crash."""
+        for name, sealed in self._sealed.items():
+            if (stamp := stamp_of(f"{self._folder}/{name}")) and (stamp[2], stamp[1]) != sealed:
+                raise ValueError("A file of the index has been changed.")
 
     @contextmanager
     def writing(self) -> Iterator[Writer]:
@@ -126,14 +151,18 @@ class Index:
         try:
             self._table = None
             self._index.reload()
-            yield Writer(writer)
+            yield Writer(writer, self._index.searcher())
             writer.commit()
         finally:
             writer.wait_merging_threads()
         if self._folder is not None:
             draft = self._folder / f".{uuid.uuid4().hex}"
-            draft.write_bytes(msgspec.json.encode(_segments(self._folder)))
+            self._sealed = _segments(self._folder)
+            draft.write_bytes(msgspec.json.encode(self._sealed))
             draft.replace(self._folder / _SEAL)
+            for path in self._folder.iterdir():
+                with suppress(FileNotFoundError):  # Another process has merged it away.
+                    OWNER.restrict(path)
         self._index.reload()
 
     def notes(self) -> Iterable[bytes]:
@@ -181,13 +210,18 @@ class Index:
         """Give every passage its vector, if that has not been done since the index last changed."""
         if self._table is None:
             searcher = self._index.searcher()
-            found = searcher.search(tantivy.Query.exists_query("digest"), searcher.num_docs + 1, False).hits
-            addresses = [address for _, address in found]
+            addresses = _addresses(searcher)
             digests: Any = searcher.fast_field_values("digest", addresses)
             vectors = self._vectors.of(digests, lambda row: _hit(searcher, addresses[row], 0).text, progress)
             key_digests = np.array(searcher.fast_field_values("key_digest", addresses), dtype=np.int64)
             self._table = _Table(searcher, addresses, key_digests, vectors)
         return self._table
+
+    def forget_vectors(self) -> None:
+        """Remove the vectors of passages that it no longer has. This needs no model."""
+        searcher = self._index.searcher()
+        digests: Any = searcher.fast_field_values("digest", _addresses(searcher))
+        self._vectors.keep_only(set(digests))
 
     def coverage(self, query: str, text: str) -> float:
         """The share of the query's words that the text has. Rare words count for more, and unknown ones most."""
@@ -206,8 +240,18 @@ def _indexed(passage: Passage, context: str) -> str:
     return f"{context}\n{passage.text}".lstrip()
 
 
+def _addresses(searcher: tantivy.Searcher) -> list[tantivy.DocAddress]:
+    """Those of all the passages."""
+    found = searcher.search(tantivy.Query.exists_query("digest"), searcher.num_docs + 1, False).hits
+    return [address for _, address in found]
+
+
+def _found_at(searcher: tantivy.Searcher, address: tantivy.DocAddress) -> _Found:
+    return msgspec.json.decode(searcher.doc(address)["found"][0], type=_Found)
+
+
 def _hit(searcher: tantivy.Searcher, address: tantivy.DocAddress, score: float) -> Hit:
-    found = msgspec.json.decode(searcher.doc(address)["found"][0], type=_Found)
+    found = _found_at(searcher, address)
     source = Source(found.name, found.part, found.num_parts, found.pages, is_pending=found.is_pending)
     return Hit(found.key, source, found.passage, _indexed(found.passage, found.context), score)
 

@@ -2,12 +2,13 @@
 
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
+from dataclasses import dataclass
 from operator import attrgetter
 from pathlib import PurePath
+from typing import Protocol
 
 from kvpack.documents.tables import Tables
-from kvpack.engines.prompt import Prompt
 from kvpack.format.document import Document, Outline
 
 # Parts aim at this share of their room, which leaves a choice of breaks on either side.
@@ -32,8 +33,45 @@ Piece = tuple[str, Span]
 """A part's text, and the span of the document that it ends with."""
 
 
+class Tokenising(Protocol):
+    """What splitting needs of a prompt: how many tokens a text has, alone and as a document."""
+
+    def text(self, text: str, /) -> Sized: ...
+
+    def document(self, text: str, /) -> tuple[Sized, Sequence[int]]: ...
+
+
+@dataclass(frozen=True)
+class _ByBytes:
+    bytes_per_token: int
+
+    def text(self, text: str) -> Sized:
+        return range(-(-len(text.encode()) // self.bytes_per_token))
+
+    def document(self, text: str) -> tuple[Sized, Sequence[int]]:
+        import numpy as np
+
+        is_first_byte = np.frombuffer(text.encode(), np.uint8) & 0xC0 != 0x80
+        ends = [*is_first_byte.cumsum()[self.bytes_per_token - 1 : -1 : self.bytes_per_token].tolist(), len(text)]
+        return ends, ends
+
+
+def split_roughly(document: Document, limit: int, bytes_per_token: int) -> list[Piece]:
+    """As split does, without a tokenizer."""
+    counting = _ByBytes(bytes_per_token)
+    ends = counting.document(document.text)[1]
+    if len(ends) <= limit:
+        return [(document.text, (0, len(document.text)))]
+    return list(split(document, counting, ends, limit))
+
+
 def split(
-    document: Document, prompt: Prompt, ends: Sequence[int], limit: int, after: Span = (0, 0), until: int | None = None
+    document: Document,
+    prompt: Tokenising,
+    ends: Sequence[int],
+    limit: int,
+    after: Span = (0, 0),
+    until: int | None = None,
 ) -> Iterator[Piece]:
     """The parts, of at most `limit` tokens each.
 
@@ -66,7 +104,7 @@ def split(
 
 
 def split_around(
-    earlier: Sequence[Piece], document: Document, prompt: Prompt, ends: Sequence[int], limit: int
+    earlier: Sequence[Piece], document: Document, prompt: Tokenising, ends: Sequence[int], limit: int
 ) -> Iterator[Piece]:
     """As split does, but the earlier parts that the document still has stay, so that an edit moves only nearby cuts."""
 
@@ -89,7 +127,7 @@ def split_around(
     yield from split(document, prompt, ends, limit, last)
 
 
-def _found(earlier: Sequence[Piece], document: Document, prompt: Prompt, limit: int) -> Iterator[tuple[int, Piece]]:
+def _found(earlier: Sequence[Piece], document: Document, prompt: Tokenising, limit: int) -> Iterator[tuple[int, Piece]]:
     """Each part that would read the same in this document, with the place where its overlap ends."""
     text, outline, tables = document.text, Outline(document.headings), Tables(document.text)
     old_done = done = 0
@@ -103,7 +141,7 @@ def _found(earlier: Sequence[Piece], document: Document, prompt: Prompt, limit: 
 
 
 def _opening(
-    document: Document, outline: Outline, tables: Tables, prompt: Prompt, limit: int, start: int, cut: int
+    document: Document, outline: Outline, tables: Tables, prompt: Tokenising, limit: int, start: int, cut: int
 ) -> str:
     """What stands before a part's own text, which begins at `start` and repeats the part before up to `cut`."""
     context, header = _context(document, outline, cut, prompt, limit // 6), tables.header_for(start)
@@ -149,7 +187,7 @@ def _past_space(text: str, place: int) -> int:
     return place if match is None else match.end()
 
 
-def _context(document: Document, outline: Outline, place: int, prompt: Prompt, most_tokens: int) -> str:
+def _context(document: Document, outline: Outline, place: int, prompt: Tokenising, most_tokens: int) -> str:
     """The title and the headings that the part does not have itself, without the outer ones if they are too long."""
     trail = outline.at(place)
     title = document.title or (document.name and PurePath(document.name).stem)
