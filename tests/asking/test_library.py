@@ -65,7 +65,7 @@ def test_search_takes_words_in_any_script_and_no_syntax(folder, query, expected)
 
 @pytest.mark.parametrize("always_scanned", [0, 1000])
 def test_it_notices_added_changed_and_removed_packs_and_opens_no_others(folder, packs, monkeypatch, always_scanned):
-    monkeypatch.setattr(catalogue, "_ALWAYS_SCANNED", always_scanned)
+    monkeypatch.setattr("kvpack.retrieval.watch.ALWAYS_POLLED", always_scanned)
     library, opened, read_texts = kvpack.Library(folder), [], catalogue.read_texts
     monkeypatch.setattr(catalogue, "read_texts", lambda path: opened.append(path.name) or read_texts(path))
     assert names(kvpack.Library(folder), "oven") == ["bakery"] and opened == []
@@ -84,6 +84,19 @@ def test_a_broken_index_is_made_anew(folder, pattern):
     for file in (folder / catalogue.INDEX_FOLDER).glob(pattern):
         file.write_bytes(b"broken")
     assert names(kvpack.Library(folder), "oven") == ["bakery"]
+
+
+@pytest.mark.parametrize("pattern", ["*.store", "*.idx", "*.term", "*.fast", "*"])
+@pytest.mark.parametrize("is_cut", [False, True])
+def test_an_index_that_breaks_while_it_is_open_is_made_anew(folder, packs, pattern, is_cut):
+    library = kvpack.Library(folder)
+    assert names(library, "oven") == ["bakery"]
+    for file in (folder / catalogue.INDEX_FOLDER).glob(pattern):
+        with file.open("r+b") as opened:
+            opened.truncate(3) if is_cut else opened.write(b"\xff" * file.stat().st_size)
+    assert names(library, "oven") == ["bakery"]
+    packs["bakery"].save(folder / "more.safetensors")
+    assert names(library, "oven") == ["bakery", "bakery"]
 
 
 def test_a_folder_that_takes_no_index_or_whose_index_is_busy_is_searched_in_memory(folder, monkeypatch):

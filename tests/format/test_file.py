@@ -112,10 +112,12 @@ def test_an_interrupted_save_leaves_the_old_pack_and_nothing_else(exact, pack_pa
 def test_permissions_follow_the_umask_or_the_file_replaced(pack, tmp_path):
     path, old = tmp_path / "pack", os.umask(0o027)
     try:
-        pack.save(path)
+        pack.save(shared := tmp_path / "shared")
+        shared.chmod(0o644)
+        kvpack.load(shared).save(path)
         assert stat.S_IMODE(path.stat().st_mode) == 0o640
         path.chmod(0o600)
-        pack.save(path)
+        kvpack.load(shared).save(path)
         assert stat.S_IMODE(path.stat().st_mode) == 0o600
     finally:
         os.umask(old)

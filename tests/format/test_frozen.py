@@ -1,10 +1,14 @@
 """These packs stand for those that users have stored. Never rebuild one."""
 
 import json
+import resource
 import runpy
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
+import msgspec
 import pytest
 import torch
 from transformers import Cache
@@ -54,18 +58,28 @@ def test_a_program_written_against_the_first_release_runs_and_its_stored_pack_pr
 @pytest.mark.parametrize(
     "name", ["format-1", "format-1-4-bits", "format-1-32-bits", "format-1-parts", "format-1-appended"]
 )
-def test_building_an_old_pack_upgrades_it_without_its_model(name, tmp_path):
+def test_building_an_old_pack_upgrades_it_without_its_model_and_changes_no_number(name, tmp_path):
     old = kvpack.load(path := shutil.copy(FROZEN / f"{name}.safetensors", tmp_path))
     new = kvpack.build_file(path).pack
-    assert (new.header.format, new.header.source, new.fidelity) == (3, old.header.source, old.fidelity)
-    assert new.header.settings.bits == {16: 8}.get(old.header.settings.bits, old.header.settings.bits)
-    assert new.file_bytes < old.file_bytes
+    assert new.header == msgspec.structs.replace(old.header, format=1 if name == "format-1-4-bits" else 3)
+    new.verify()  # The header has each tensor's checksum.
     model, tokenizer = new.load_model(FROZEN / "model", dtype="float32")
-    torch.testing.assert_close(*(logits_of(each, model, tokenizer) for each in (new, old)), atol=0.06, rtol=0)
+    assert torch.equal(*(logits_of(each, model, tokenizer) for each in (new, old)))
 
 
-def test_an_old_pack_that_is_fitted_again_gets_8_bits_unless_others_are_given(tmp_path):
+def test_an_old_pack_that_is_fitted_again_keeps_its_bits_unless_others_are_given(tmp_path):
     path, model = shutil.copy(FROZEN / "format-1.safetensors", tmp_path), str(FROZEN / "model")
-    assert kvpack.build_file(path, tmp_path / "new", model=model).pack.header.settings.bits == 8
-    assert kvpack.build_file(path, model=model, bits=16).pack.header.settings.bits == 16
-    assert kvpack.build_file(path).pack.header.settings.bits == 16
+    assert kvpack.build_file(path, tmp_path / "new", model=model).pack.header.settings.bits == 16
+    assert kvpack.build_file(path, model=model, bits=8).pack.header.settings.bits == 8
+
+
+def test_an_upgrade_on_a_full_disk_ends_in_a_message_and_leaves_the_pack(tmp_path):
+    path = Path(shutil.copy(FROZEN / "format-1-parts.safetensors", tmp_path))
+    result = subprocess.run(
+        [sys.executable, "-m", "kvpack", "build", path],
+        capture_output=True,
+        text=True,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000)),
+    )
+    assert result.returncode == 1 and "Cannot write" in result.stderr and "Traceback" not in result.stderr
+    assert path.read_bytes() == (FROZEN / path.name).read_bytes() and list(tmp_path.iterdir()) == [path]

@@ -87,7 +87,7 @@ def test_prune_removes_only_its_own_packs_whose_source_is_gone(docs, build, pack
     pack.save(packs / "ferry.txt.safetensors")
     (docs / "a.txt").unlink()
     assert build(docs, packs, prune=True, dry_run=True)["a.txt"] == "pruned" and "a.txt" in packs_in(packs)
-    build(docs, packs, prune=True, exclude=["*.md"])
+    build(docs, packs, prune=True, include=["*.py"])
     assert packs_in(packs) == ["ferry.txt", *ALL[1:]]
 
 

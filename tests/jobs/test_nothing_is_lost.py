@@ -13,14 +13,9 @@ import pytest
 import kvpack
 from kvpack.format import guard
 from kvpack.jobs import worker
-from tests.jobs.conftest import texts_in, write
+from tests.jobs.conftest import append, texts_in, write
 
 A = "packs/a.txt.safetensors"
-
-
-def append(pack, text):
-    Path("more").write_text(text)
-    kvpack.append_file(pack, "more")
 
 
 def forget_sources(folder):
@@ -34,17 +29,17 @@ def forget_sources(folder):
         kvpack.Pack(dataclasses.replace(contents, header=header)).save(path)
 
 
-@pytest.mark.parametrize("force", [False, True])
-def test_pruning_one_folder_spares_another_of_its_name_even_after_all_have_moved(update, force):
+@pytest.mark.parametrize("discard", [False, True])
+def test_pruning_one_folder_spares_another_of_its_name_even_after_all_have_moved(update, discard):
     write({"old/hr/docs/pay.txt": "Pay.", "old/eng/docs/api.txt": "Api.", "old/eng/docs/old.txt": "Old."})
     for team in ("hr", "eng"):
         update(f"old/{team}/docs", "old/packs")
     Path("old").rename("new")
     Path("new/eng/docs/old.txt").unlink()
-    assert update("new/eng/docs", "new/packs", prune=True, force=force)["old.txt"] == "pruned"
+    assert update("new/eng/docs", "new/packs", prune=True, discard=discard)["old.txt"] == "pruned"
     assert texts_in("new/packs") == {"api.txt": "Api.", "pay.txt": "Pay."}
     shutil.rmtree("new/hr")
-    assert update("new/eng/docs", "new/packs", prune=True, force=force)["pay.txt"] == "orphaned"
+    assert update("new/eng/docs", "new/packs", prune=True, discard=discard)["pay.txt"] == "orphaned"
 
 
 def test_two_record_files_of_one_name_neither_prune_nor_overwrite_each_other(update):
@@ -65,7 +60,9 @@ def test_two_files_of_one_name_do_not_overwrite_each_other(run, source, is_gone)
         shutil.rmtree("hr")
     refused = run("build", source, "-o", "packs")
     assert refused.status == 1 and "hr/a.txt" in refused.err and texts_in("packs") == {"a.txt": "Pay."}
-    assert run("build", source, "-o", "packs", "--force").status == 0 and texts_in("packs") == {"a.txt": "Api."}
+    assert "--force" not in refused.err and run("build", source, "-o", "packs", "--force").status == 1
+    discarded = run("build", source, "-o", "packs", "--discard")
+    assert discarded.status == 0 and "hr/a.txt" in discarded.err and texts_in("packs") == {"a.txt": "Api."}
 
 
 def test_a_file_that_two_folders_share_stays_with_the_first(update):
@@ -88,17 +85,52 @@ def test_appended_text_follows_a_rename_and_a_new_ratio_and_is_never_pruned(upda
     Path("docs/b.txt").unlink()
     assert update("docs", "packs", prune=True)["b.txt"] == "orphaned"
     assert texts_in("packs") == {"b.txt": "First.\n\nAdded.", "z.txt": "Last."}
-    assert update("docs", "packs", prune=True, force=True)["b.txt"] == "pruned"
+    assert update("docs", "packs", prune=True, force=True)["b.txt"] == "orphaned"
+    assert update("docs", "packs", prune=True, discard=True)["b.txt"] == "pruned"
 
 
-@pytest.mark.parametrize("force", [False, True])
+@pytest.mark.parametrize("option", ["--force", "--discard"])
+def test_no_option_drops_the_appended_text_of_a_folder_s_unchanged_file(run, fits, option):
+    write({"docs/a.txt": "First."})
+    run("build", "docs", "-o", "packs")
+    append(A, "Added.")
+    assert run("build", "docs", "-o", "packs", option).status == 0
+    assert texts_in("packs") == {"a.txt": "First.\n\nAdded."} and len(fits) == 1 + (option == "--force")
+
+
+@pytest.mark.parametrize(
+    "arguments", [["docs", "-o", "packs"], ["docs/a.txt", "-o", "packs"], [A, "--no-text"]], ids=" ".join
+)
+def test_only_discard_lets_go_of_appended_text(run, arguments):
+    write({"docs/a.txt": "First."})
+    run("build", "docs", "-o", "packs")
+    append(A, "Added.")
+    write({"docs/a.txt": "Other."})
+    refused = run("build", *arguments, "--force")
+    assert refused.status == 1 and "--discard" in refused.err and texts_in("packs") == {"a.txt": "First.\n\nAdded."}
+    assert run("build", *arguments, "--discard").status == 0 and b"Added" not in Path(A).read_bytes()
+
+
+def test_saving_from_python_drops_no_appended_text_and_no_other_document(pack, pack_path, model, tokenizer):
+    pack.append(model, tokenizer, "Wombats.").save(pack_path)
+    with pytest.raises(kvpack.PackError, match="appended text"):
+        pack.save(pack_path)
+    kvpack.build(model, tokenizer, "The only copy.", ratio=1).save(other := pack_path.with_name("other"))
+    chat = kvpack.Session(pack, model, tokenizer).chat()
+    chat.add("Who?", "Idra.")
+    with pytest.raises(kvpack.PackError, match="lacks"):
+        chat.save(other)
+    assert kvpack.read_document(other).text == "The only copy."
+
+
+@pytest.mark.parametrize("options", [[], ["--force", "--discard"]])
 @pytest.mark.parametrize("source", ["docs", "docs/a.txt", A])
-def test_a_build_leaves_an_append_that_ended_meanwhile(run, monkeypatch, source, force):
+def test_a_build_leaves_an_append_that_ended_meanwhile(run, monkeypatch, source, options):
     write({"docs/a.txt": "First."})
     run("build", "docs", "-o", "packs")
     build = worker.build_document
     monkeypatch.setattr(worker, "build_document", lambda *a, **k: append(A, "Added.") or build(*a, **k))
-    result = run("build", source, "-o", "packs", "--ratio", 0.5, *["--force"] * force)
+    result = run("build", source, "-o", "packs", "--ratio", 0.5, *options)
     assert result.status == 1 and "meanwhile" in result.err and texts_in("packs") == {"a.txt": "First.\n\nAdded."}
 
 
@@ -116,7 +148,7 @@ def test_saving_a_loaded_pack_leaves_what_another_has_appended(pack_path, model,
     first, second = (kvpack.load(pack_path).append(model, tokenizer, text) for text in ("Wombats.", "Zebras."))
     first.save(pack_path)
     first.append(model, tokenizer, "More.").save(pack_path)
-    with pytest.raises(kvpack.PackError, match="meanwhile"):
+    with pytest.raises(kvpack.PackError, match="appended text that this pack lacks"):
         second.save(pack_path)
     assert kvpack.read_document(pack_path).text.endswith("Wombats.\n\nMore.")
     second.save(pack_path, force=True)
@@ -187,11 +219,8 @@ class Killed(BaseException):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("KVPACK_TEST_RUNS", "6"))))
-def test_random_runs_never_lose_text_that_has_no_other_copy(seed, run, model, tokenizer, monkeypatch):
+def test_random_runs_never_lose_text_that_has_no_other_copy(seed, loaded, monkeypatch):
     """Each text is one word. It may go only once its own file was deleted and its folder pruned, or written anew."""
-    monkeypatch.setattr(worker, "load_tokenizer", lambda *_: (model.config, tokenizer))
-    monkeypatch.setattr(worker, "load_weights", lambda *_, **__: model)
-    monkeypatch.setattr(kvpack.Pack, "load_model", lambda *_, **__: (model, tokenizer))
     rng, folders, locked = random.Random(seed), [Path("hr/docs"), Path("eng/docs")], guard.locked
     files_of, appended, steps_left = {}, set(), [0]
 

@@ -100,7 +100,7 @@ def test_a_build_that_was_cut_off_goes_on_and_gives_the_same_file(run, fitted, s
         assert (pack.read_bytes() if pack.exists() else None) == before
     assert kvpack.build_file("doc.txt", **OPTIONS, ratio=0.2).kept_parts == 2
     assert pack.read_bytes() == expected and len(fitted) == total
-    assert sorted(map(str, Path().iterdir())) == ["doc.txt", pack.name]
+    assert sorted(map(str, Path().iterdir())) == [".kvpack-sources", "doc.txt", pack.name]
 
 
 def test_a_folder_can_be_asked_while_it_is_built(run, model, tokenizer, monkeypatch):

@@ -101,7 +101,7 @@ def test_a_rebuild_names_the_packs_whose_source_is_gone(run):
     run("build", "docs", "-o", "packs")
     Path("docs/salaries.txt").unlink()
     result = run("build", "docs", "-o", "packs")
-    assert result.status == 0 and "salaries.txt.safetensors is gone" in result.err and "--prune" in result.err
+    assert result.status == 0 and "salaries.txt.safetensors stays on disk" in result.err and "--prune" in result.err
 
 
 def test_renames_and_swaps_cost_no_fit_and_give_the_bytes_of_one(update, fits):
