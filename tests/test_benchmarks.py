@@ -32,6 +32,7 @@ RUNS = {
     "search --parts 5": "9 searches",
     "serving --lines 1 2 --packs packs --requests 4 --mixed 20": "4 of 4 answers are the same",
     "serving --lines 1 --packs packs --turns 2": "beside five refused",
+    "sources --packs 5": "Without inotify",
     "speed --rounds 1": "Pack at 0.05",
     "tasks --lines 1": '"questions"',
     "thinking --lines 1 --tokens 8": "1 to 2",
