@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import logging
 import math
 from collections.abc import Collection, Hashable
 from itertools import islice
@@ -13,7 +12,6 @@ from kvpack.checks import check_text
 from kvpack.documents.passages import Source
 from kvpack.errors import OptionError
 from kvpack.retrieval.filters import Listed, select
-from kvpack.retrieval.models import SearchModelError
 from kvpack.retrieval.retriever import WORDS, Match, Retriever, chosen_retriever
 from kvpack.retrieval.search import PLAIN_RELEVANCE
 
@@ -47,17 +45,8 @@ class Finder:
         within = self.allowed if within is None else within
         if isinstance(self._retriever, Retriever):
             return self._retrieved(self._retriever, query, count, within)
-        if self._retriever != WORDS:
-            try:
-                return self._source.search(
-                    query, count, by_meaning=True, within=within, progress=self._options.progress
-                )
-            except SearchModelError as error:
-                if self._retriever is not None:
-                    raise
-                _warn_once(f"Warning: searching by words alone. {error}")  # A machine without a network still answers.
-                self._retriever = WORDS
-        return self.by_words(query, count, within)
+        by_meaning = self._retriever != WORDS
+        return self._source.search(query, count, by_meaning=by_meaning, within=within, progress=self._options.progress)
 
     def by_words(self, query: str, count: int, within: Collection[Hashable] | None) -> list[Choice]:
         return self._source.search(query, count, by_meaning=False, within=within, progress=self._options.progress)
@@ -81,11 +70,6 @@ class Finder:
                 relevance = PLAIN_RELEVANCE if match.text and found else math.inf
                 chosen.setdefault(choice.key, choice._replace(source=source, relevance=relevance))
         return list(chosen.values())
-
-
-@functools.cache
-def _warn_once(message: str) -> None:
-    logging.getLogger("kvpack").warning(message)
 
 
 def search_parts(source: PartSource, query: str, options: Options) -> list[Source]:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from kvpack.errors import ModelError
+from kvpack.errors import ModelError, is_out_of_memory
 from kvpack.progress import Progress, silent
 
 # The thresholds in search.py are set for these models.
@@ -24,10 +24,6 @@ _QUERY_END = 250  # Of a long query, this many characters at each end are read. 
 # A fast tokenizer cannot serve two threads at once.
 _lock = threading.RLock()
 _loaded: dict[str, Any] = {}
-
-
-class SearchModelError(ModelError):
-    """A model of the search by meaning cannot be had."""
 
 
 def load_models(progress: Progress = silent) -> None:
@@ -86,20 +82,24 @@ def _model(name: str, progress: Progress = silent) -> Any:
             try:
                 _loaded[name] = _fetch(name, progress)
             except (OSError, ValueError, RuntimeError) as error:
-                _loaded[name] = error  # Without a network, each new try would take a long time.
-        if isinstance(model := _loaded[name], Exception):
-            raise SearchModelError(
-                f"Cannot get {name}, which the search by meaning needs. Check your connection, or search by words "
-                "alone: --retriever words."
-            ) from model
-        return model
+                if is_out_of_memory(error):
+                    raise
+                raise ModelError(
+                    f"Cannot get {name}, which the search by meaning needs. Check your connection, or search by words "
+                    'alone: --retriever words, or retriever="words" in Python.'
+                ) from error
+        return _loaded[name]
 
 
 def _fetch(name: str, progress: Progress) -> Any:
     from sentence_transformers import CrossEncoder, SentenceTransformer
 
     def load(*, is_local: bool) -> Any:
-        model = (CrossEncoder if name == RERANKER else SentenceTransformer)(name, local_files_only=is_local)
+        # Any thread may search, which MPS does not allow, and a GPU's memory is left to the language model.
+        # transformers 5.27 runs kernels from the hub unless it is told not to, and sentence-transformers 6.3 does not
+        # pass its own use_kernels=False on.
+        options = {"device": "cpu", "local_files_only": is_local, "model_kwargs": {"use_kernels": False}}
+        model = (CrossEncoder if name == RERANKER else SentenceTransformer)(name, **options)
         model.max_seq_length = _MAX_TOKENS
         return model
 

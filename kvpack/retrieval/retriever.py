@@ -26,10 +26,10 @@ class Retriever(Protocol):
         """Up to count matches, the best first. None at all if the documents do not hold the answer."""
 
 
-def chosen_retriever(retriever: str | Retriever | None) -> str | Retriever | None:
-    """The retriever that the call or the environment names, checked. None leaves the choice to kvpack."""
-    chosen = (os.environ.get("KVPACK_RETRIEVER") or None) if retriever is None else retriever
-    if not (chosen in (None, WORDS, HYBRID) or isinstance(chosen, Retriever)):
+def chosen_retriever(retriever: str | Retriever | None) -> str | Retriever:
+    """The retriever that the call or the environment names, checked."""
+    chosen = (os.environ.get("KVPACK_RETRIEVER") or HYBRID) if retriever is None else retriever
+    if not (chosen in (WORDS, HYBRID) or isinstance(chosen, Retriever)):
         raise OptionError(
             f'A retriever is "{HYBRID}", "{WORDS}", or in Python an object with a method retrieve(query, count); '
             f"got {chosen!r:.80}."

@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+from transformers import BertConfig, BertForSequenceClassification, BertModel, PreTrainedModel
 
 import kvpack
-from kvpack.asking import finding, given_parts
+from kvpack.asking import given_parts
 from kvpack.documents.formats.markdown import front_matter
+from kvpack.progress import silent
 from kvpack.retrieval import models
 from tests.tiny import tiny_model
 
@@ -96,12 +98,43 @@ def test_only_a_long_pack_keeps_its_vectors_beside_it(folder, stand_ins, monkeyp
     assert len(stand_ins.embedded) == num_embedded
 
 
-def test_without_its_models_the_default_warns_and_goes_by_words(folder, stand_ins, monkeypatch, caplog):
-    monkeypatch.setitem(models._loaded, models.RERANKER, OSError("No network."))
-    finding._warn_once.cache_clear()
-    assert names(kvpack.Library(folder), "oven") == ["oven"] and "by words alone" in caplog.text
-    with pytest.raises(kvpack.ModelError, match="--retriever words"):
-        kvpack.Library(folder).search("oven", retriever="hybrid")
+@pytest.fixture
+def offline(stand_ins, monkeypatch):
+    def fetch(name, progress):
+        raise OSError("No network.")
+
+    monkeypatch.setattr(models, "_loaded", {})
+    monkeypatch.setattr(models, "_fetch", fetch)
+
+
+def test_without_its_models_a_search_fails_unless_words_were_asked_for(folder, packs, offline, stand_ins, monkeypatch):
+    for documents in (kvpack.Library(folder), kvpack.compose([*packs.values()])):
+        with pytest.raises(kvpack.ModelError, match="--retriever words"):
+            documents.search("oven")
+        assert names(documents, "oven", retriever="words") == ["oven"]
+    monkeypatch.setattr(models, "_fetch", lambda *_: stand_ins)  # The network is back.
+    assert names(kvpack.Library(folder), "stove") == ["oven"]
+
+
+@pytest.mark.parametrize("command", ["ask . oven?", "search . oven", "chat .", "serve . --port 0"])
+def test_no_verb_goes_by_words_unasked(folder, offline, run, model_folder, monkeypatch, command):
+    monkeypatch.setattr("kvpack.serving.server._run", lambda *_: None)
+    result = run(*command.split(), *([] if command.startswith("search") else ["-m", model_folder]))
+    assert (result.status, result.out) == (1, "") and "--retriever words" in result.err
+
+
+def test_the_models_run_on_the_cpu_and_without_kernels_from_the_hub(tmp_path, tokenizer, monkeypatch):
+    config = BertConfig(vocab_size=len(tokenizer), hidden_size=12, intermediate_size=12, num_hidden_layers=1)
+    config.num_labels = 1
+    for name, kind in (("embedder", BertModel), ("reranker", BertForSequenceClassification)):
+        kind(config).save_pretrained(tmp_path / name)
+        tokenizer.save_pretrained(tmp_path / name)
+    asked = []
+    monkeypatch.setattr(models, "RERANKER", str(tmp_path / "reranker"))
+    monkeypatch.setattr(PreTrainedModel, "set_use_kernels", lambda self, use, *_, **__: asked.append(use))
+    monkeypatch.setattr("sentence_transformers.base.model.get_device_name", lambda: "meta")  # In place of a GPU.
+    loaded = [models._fetch(str(tmp_path / name), silent) for name in ("embedder", "reranker")]
+    assert [each.device.type for each in loaded] == ["cpu", "cpu"] and asked == [False, False]
 
 
 @pytest.mark.parametrize(
