@@ -7,8 +7,8 @@ from collections.abc import Collection, Hashable
 from itertools import islice
 
 from kvpack.asking.choosing import Choice, PartSource
+from kvpack.asking.messages import check_question
 from kvpack.asking.options import Options, check_top_k
-from kvpack.checks import check_text
 from kvpack.documents.passages import Source
 from kvpack.errors import OptionError
 from kvpack.retrieval.filters import Listed, select
@@ -74,6 +74,6 @@ class Finder:
 
 def search_parts(source: PartSource, query: str, options: Options) -> list[Source]:
     """A search that asks nothing, for the top_k best parts."""
-    check_text(query, "The query")
+    check_question(query, "The query")
     check_top_k(options.top_k)
     return [choice.source for choice in Finder(source, options).find(query, options.top_k or 1)]

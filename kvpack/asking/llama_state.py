@@ -7,8 +7,8 @@ from typing import Any, Unpack
 import msgspec
 
 from kvpack.asking.answers import Answer
+from kvpack.asking.messages import check_question
 from kvpack.asking.options import Options, Writing, check_names
-from kvpack.checks import check_text
 from kvpack.documents.passages import Source
 from kvpack.engines.llama_cpp.client import LlamaServer, default_server
 from kvpack.errors import ExportError, GenerationError, ModelMismatchError, OptionError
@@ -66,7 +66,7 @@ class LlamaState:
         writing, own = Options(**options), self._manifest
         if others := options.keys() - {"max_new_tokens", "temperature", "top_p", "stop", "seed"}:
             raise OptionError(f"llama-server is asked without {min(others)}. Leave it out, or ask the pack itself.")
-        check_text(question, "The question")
+        check_question(question)
         self._check_model()
         turn = self._turn(question)
         if len(turn) > own.room:

@@ -6,7 +6,23 @@ from kvpack.asking.options import Messages
 from kvpack.checks import check_text
 from kvpack.errors import OptionError
 
+MAX_QUESTION_CHARACTERS = 200_000
+MAX_CONVERSATION_CHARACTERS = 2_000_000
 _NAMES = {"user": "The question", "assistant": "An earlier answer", "system": "A system message"}
+
+
+class TooLongError(OptionError):
+    """A question or a conversation is past its limit."""
+
+
+def check_question(text: str, what: str = "The question", most: int = MAX_QUESTION_CHARACTERS) -> None:
+    """Searching and tokenizing take time in step with a text's length, so this comes before both."""
+    if isinstance(text, str) and len(text) > most:
+        raise TooLongError(
+            f"{what} has {len(text):,} characters, and the limit is {most:,}. Shorten it. To ask about a long text, "
+            "build a pack of it."
+        )
+    check_text(text, what)
 
 
 def checked(messages: Messages | None, question: str | None) -> Messages:
@@ -17,7 +33,11 @@ def checked(messages: Messages | None, question: str | None) -> Messages:
         if turn.get("role") not in _NAMES:
             raise OptionError(f"A message's role must be user, assistant or system; got {turn.get('role')!r}.")
         if turn["content"].strip() or turn["role"] == "user":
-            check_text(turn["content"], _NAMES[turn["role"]])
+            check_question(turn["content"], _NAMES[turn["role"]])
+    if (length := sum(len(turn["content"]) for turn in turns)) > MAX_CONVERSATION_CHARACTERS:
+        raise TooLongError(
+            f"The messages have {length:,} characters, and the limit is {MAX_CONVERSATION_CHARACTERS:,}. Give fewer."
+        )
     if [turn["role"] for turn in turns if turn["role"] != "system"][-1:] != ["user"]:
         raise OptionError("Give a question, or messages that end with the user's turn.")
     return turns

@@ -9,6 +9,7 @@ from kvpack.asking.answers import NO_MATCH, Answer
 from kvpack.asking.chat import Chat
 from kvpack.asking.choosing import Documents
 from kvpack.asking.finding import search_parts
+from kvpack.asking.messages import checked
 from kvpack.asking.options import Answering, Options, Reading, check_names
 from kvpack.asking.planning import Planner, Request
 from kvpack.asking.streams import AnswerStream, AnswerWriter, write
@@ -166,4 +167,6 @@ def _checked(documents: Documents) -> Documents:
 def _requests(planner: Planner, questions: Sequence[str | None]) -> list[Request]:
     if isinstance(questions, str) or not isinstance(questions, Sequence) or not questions:
         raise OptionError(f"Expected a list of one or more questions; got {questions!r}.")
+    for question in questions:  # A mistake in the last is reported before the first is searched.
+        checked(planner.options.messages, question)
     return [planner.request(question) for question in questions]

@@ -8,8 +8,8 @@ from typer import Argument, Exit, Option
 
 import kvpack
 from kvpack.asking.llama_state import STATE_SUFFIX
+from kvpack.asking.messages import check_question
 from kvpack.asking.options import DEFAULT_MAX_NEW_TOKENS, Options
-from kvpack.checks import check_text
 from kvpack.cli import options, sources, summary
 from kvpack.cli.answers import citation_lines, note_cuts, print_stream, source_lines
 from kvpack.cli.terminal import out, print_json, printable, progress_bars, tell
@@ -56,10 +56,11 @@ def ask(
     """
     if questions_file is None:
         paths, question = options.split_question(arguments, 'kvpack ask PACK "Why?"')
-        check_text(question, "The question")
         questions = [question]
     else:
         paths, questions = arguments, [entry.question for entry in kvpack.read_questions(questions_file)]
+    for question in questions:
+        check_question(question)
     reading: dict[str, Any] = {"top_k": top_k, "all_parts": all_parts, "quote": quote, "exact": exact}
     reading |= {"where": options.parse_where(where), "retriever": retriever}
     writing: dict[str, Any] = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}

@@ -5,8 +5,8 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 import kvpack
+from kvpack.asking.messages import check_question
 from kvpack.asking.options import Options
-from kvpack.checks import check_text
 from kvpack.cli import options, sources
 from kvpack.cli.terminal import out, print_json, printable, progress_bars, tell
 
@@ -28,7 +28,7 @@ def search(
     kvpack search packs/ "notice period"
     """
     paths, query = options.split_question(arguments, 'kvpack search packs/ "notice period"')
-    check_text(query, "The query")
+    check_question(query, "The query")
     searching: dict[str, Any] = {"top_k": top_k, "where": options.parse_where(where), "retriever": retriever}
     Options(**searching)  # A mistake in them is reported before the folder is indexed.
     with progress_bars() as progress:

@@ -11,6 +11,8 @@ from kvpack.errors import OptionError, some_of
 
 PATH = "path"
 MAX_CONDITIONS = 64
+# Each pattern is tried on every document. Compiling one takes time with its length, and up to 3 ms for each range.
+MAX_PATTERNS, MAX_PATTERN_CHARACTERS, MAX_RANGES = 16, 1000, 32
 
 Where = Mapping[str, Any]
 
@@ -31,14 +33,27 @@ class Listed(NamedTuple):
 
 
 def check_where(where: object) -> None:
-    is_mapping = isinstance(where, Mapping) and all(isinstance(name, str) for name in where)
     values = [value for each in where.values() for value in _listed(each)] if isinstance(where, Mapping) else []
-    if not (is_mapping and all(isinstance(value, str | int | float) for value in values)):
+    if not (
+        isinstance(where, Mapping)
+        and all(isinstance(name, str) for name in where)
+        and all(isinstance(value, str | int | float) for value in values)
+    ):
         raise OptionError(
             f'where has a value, or a list of values, for each field: {{"team": "hr"}}; got {where!r:.80}.'
         )
     if len(values) > MAX_CONDITIONS:
         raise OptionError(f"where has up to {MAX_CONDITIONS} values; got {len(values):,}. Give fewer.")
+    patterns = _texts(where.get(PATH, ()))
+    if (
+        len(patterns) > MAX_PATTERNS
+        or sum(map(len, patterns)) > MAX_PATTERN_CHARACTERS
+        or sum(pattern.partition("[")[2].count("-") for pattern in patterns) > MAX_RANGES
+    ):
+        raise OptionError(
+            f"where takes up to {MAX_PATTERNS} patterns for the path, with {MAX_PATTERN_CHARACTERS:,} characters and "
+            f"{MAX_RANGES} ranges such as [0-9] in all. Give fewer or shorter ones, such as a folder's name."
+        )
 
 
 def select(documents: Sequence[Listed], where: Where) -> list[Listed]:

@@ -10,6 +10,7 @@ from urllib.parse import quote
 import msgspec
 
 from kvpack.asking.answers import Answer
+from kvpack.asking.messages import TooLongError
 from kvpack.asking.reasoning import Piece
 from kvpack.documents.passages import Citation, Source
 from kvpack.errors import GenerationError, KvpackError, ModelError, OptionError
@@ -110,7 +111,7 @@ def refusal_for(error: Exception, names: Names | None) -> RefusalError:
     if not isinstance(error, KvpackError):
         return RefusalError(500, "server_error", "The server failed on this request. Its log has the cause.")
     message = names.without_folder(str(error)) if names else str(error)
-    if isinstance(error, GenerationError):
+    if isinstance(error, GenerationError | TooLongError):
         return RefusalError(400, "context_length_exceeded", message, "messages")
     if isinstance(error, OptionError):
         return RefusalError(400, "invalid_value", message, "messages")

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from kvpack.asking.messages import checked
+from kvpack.asking.messages import check_question, checked
 from kvpack.asking.options import Messages, Options
 from kvpack.serving.limits import MAX_PARTS, MAX_QUERY_CHARACTERS, MAX_STOP_TEXTS, USUAL_NEW_TOKENS, Limits
 
@@ -158,8 +158,7 @@ def read_request(data: bytes, limits: Limits, *, is_chat: bool = True) -> Comple
 
 def read_search(data: bytes) -> Search:
     search = _decode(data, Search)
-    if len(search.query) > MAX_QUERY_CHARACTERS:
-        raise RefusalError(400, "invalid_value", f"A query has up to {MAX_QUERY_CHARACTERS:,} characters.", "query")
+    check_question(search.query, "The query", MAX_QUERY_CHARACTERS)
     return search
 
 
