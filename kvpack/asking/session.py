@@ -16,7 +16,7 @@ from kvpack.asking.streams import AnswerStream, AnswerWriter, write
 from kvpack.documents.passages import Source
 from kvpack.engines.models import Loading, Quantize
 from kvpack.engines.plan import Plan
-from kvpack.engines.starting import TRANSFORMERS, start_engine, transformers_engine
+from kvpack.engines.starting import TRANSFORMERS, check_compacting, start_engine, transformers_engine
 from kvpack.errors import NoMatchError, OptionError
 from kvpack.progress import Progress, silent
 from kvpack.retrieval.filters import Where
@@ -53,11 +53,15 @@ class Session:
         is_named = model is None or isinstance(model, str | os.PathLike)
         if is_named != (tokenizer is None):
             raise OptionError("Give a loaded model with its tokenizer, or a model's name alone, or neither.")
+        loading = Loading(str(model) if is_named and model else None, revision, adapter, device, dtype, quantize)
         if is_named:
-            loading = Loading(model and str(model), revision, adapter, device, dtype, quantize)
             self.engine = start_engine(engine, documents.part_source.model(), loading, progress)
         elif engine not in ("auto", TRANSFORMERS):
             raise OptionError(f"A loaded model is run by transformers; got engine={engine!r}. Give the model's name.")
+        elif loading.chosen:
+            raise OptionError(
+                f"A loaded model is used as it is. Leave out {', '.join(loading.chosen)}, or give the model's name."
+            )
         else:
             self.engine = transformers_engine(model, tokenizer)
         self.model = self.engine.model if is_named else model
@@ -129,6 +133,7 @@ class Session:
         The pack of a saved conversation goes on with it. Pass that as resume to go on over these documents instead.
         The other options are those of ask, and hold for every question.
         """
+        check_compacting(self.engine.name, max_live_tokens=max_live_tokens, ratio=ratio, effort=effort)
         source = self.documents.part_source
         return Chat(source, self.engine, max_live_tokens, ratio, effort, resume, progress, options)
 

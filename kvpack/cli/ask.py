@@ -13,6 +13,7 @@ from kvpack.asking.options import DEFAULT_MAX_NEW_TOKENS, Options
 from kvpack.cli import options, sources, summary
 from kvpack.cli.answers import citation_lines, note_cuts, print_stream, source_lines
 from kvpack.cli.terminal import out, print_json, printable, progress_bars, tell
+from kvpack.engines.models import Loading
 
 
 def ask(
@@ -70,11 +71,9 @@ def ask(
     is_streamed = questions_file is None and not as_json
 
     if server is not None or paths[0].endswith(STATE_SUFFIX):
-        if (
-            len(paths) > 1
-            or not paths[0].endswith(STATE_SUFFIX)
-            or any([*reading.values(), model, revision, adapter, engine != "auto"])
-        ):
+        loading = Loading(model, revision, adapter, device, dtype, quantize)
+        has_more = any([paths[1:], *reading.values(), model, engine != "auto", loading.chosen])
+        if has_more or not paths[0].endswith(STATE_SUFFIX):
             raise kvpack.OptionError(f"llama-server answers from one {STATE_SUFFIX} file as it is. Leave out the rest.")
         state = kvpack.LlamaState(paths[0], server)
         answers = [state.ask(question, **writing) for question in questions]

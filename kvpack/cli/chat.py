@@ -18,6 +18,8 @@ from kvpack.cli import options, sources, summary
 from kvpack.cli.answers import citation_lines, source_lines
 from kvpack.cli.terminal import complain, printable, progress_bars, tell
 from kvpack.documents.reading import is_pack
+from kvpack.engines.models import Loading
+from kvpack.engines.starting import check_compacting, chosen_engine
 from kvpack.format.container import stamp_of
 from kvpack.format.destination import check_destination
 from kvpack.format.guard import ConflictError
@@ -76,6 +78,10 @@ def chat(
     make_settings(**fitting)
     Options(**asking)
     check_count(max_live_tokens or 0, "max_live_tokens", "tokens", 0)
+    chosen = chosen_engine(engine, Loading(model, revision, adapter, device, dtype, quantize))
+    check_compacting(chosen, max_live_tokens=max_live_tokens, **fitting)
+    if force and save is None:
+        raise kvpack.OptionError("--force is for the file of --save. Name one, or leave --force out.")
     saved = [path for path in paths if is_pack(path) and kvpack.read_header(path).conversation is not None]
     if len(saved) > 1:
         raise kvpack.OptionError("A chat goes on with one conversation. Name only one.")

@@ -32,6 +32,12 @@ class Loading:
     def names_a_model(self) -> bool:
         return any((self.name, self.revision, self.adapter))
 
+    @property
+    def chosen(self) -> list[str]:
+        """The names of the options, beside the model, that are not at their default."""
+        defaults = {"revision": None, "adapter": None, "device": "auto", "dtype": "auto", "quantize": None}
+        return [name for name, default in defaults.items() if getattr(self, name) != default]
+
 
 def default_model() -> str:
     return os.environ.get("KVPACK_MODEL") or DEFAULT_MODEL
@@ -58,6 +64,8 @@ def locate_model(
         check_not_moved(own)
     if not (name or own.name):
         raise ModelError("This pack's model was never saved under a name. Name its folder with -m, or pass it in.")
+    if revision is not None and os.path.isdir(name or own.name):
+        raise OptionError(f"The model in {name or own.name} is a folder, which has no revisions. Leave out --revision.")
     if name is None or name == own.name:
         return own.name, revision or own.revision, adapter or own.adapter
     return name, revision, adapter or own.adapter

@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from kvpack.checks import given
 from kvpack.engines.engine import Engine
 from kvpack.engines.models import GGUF_SUFFIX, Loading, locate_model, quantize_for
 from kvpack.errors import OptionError
@@ -26,9 +27,17 @@ def chosen_engine(engine: str, loading: Loading) -> str:
         loading.adapter or loading.quantize not in (None, "none") or loading.dtype != "auto"
     ):
         raise OptionError(f"{engine} runs its weights as they are. Leave out --adapter, --quantize and --dtype.")
+    if engine == LLAMA_CPP and loading.revision is not None:
+        raise OptionError("A GGUF file has no revisions. Leave out --revision.")
     if engine != TRANSFORMERS and loading.device not in ("auto", "cpu"):
         raise OptionError(f"{engine} takes the device auto or cpu; got {loading.device!r}.")
     return engine
+
+
+def check_compacting(engine: str, **options: Any) -> None:
+    """Only transformers compacts a chat's older turns, so no other engine takes the options for that."""
+    if engine != TRANSFORMERS and (names := given(**options)):
+        raise OptionError(f"{engine} keeps all turns exact. Leave out {', '.join(names)}, or chat with transformers.")
 
 
 def start_engine(engine: str, own: ModelIdentity | None, loading: Loading, progress: Progress) -> Engine:

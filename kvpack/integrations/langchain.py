@@ -5,7 +5,9 @@ from collections.abc import Iterator
 from typing import Any
 
 from kvpack.asking.answers import Answer
+from kvpack.checks import given
 from kvpack.extras import require_extra
+from kvpack.integrations.keywords import KnownKeywords
 from kvpack.integrations.passages import cited, found
 
 require_extra("langchain", "LangChain")
@@ -17,11 +19,25 @@ from langchain_core.outputs import ChatGenerationChunk, ChatResult  # noqa: E402
 from langchain_core.retrievers import BaseRetriever  # noqa: E402
 
 
-class ChatKvpack(BaseChatModel):  # type: ignore[misc]
+class ChatKvpack(KnownKeywords, BaseChatModel):  # type: ignore[misc]
     """Answers from a session's documents. A call's keywords, and options, are those of Session.ask."""
 
     session: Any
     options: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it.)
+    streaming: bool = False
+    """LangChain's own switch, with which invoke reports each token to the callbacks."""
+
+    def __init__(
+        self,
+        *,
+        temperature: float | None = None,
+        max_tokens: int | None = None,
+        stop: list[str] | None = None,
+        **keywords: Any,
+    ) -> None:
+        """LangChain's standard parameters are another way to give those options."""
+        super().__init__(**keywords)
+        self.options = self.options | given(temperature=temperature, max_new_tokens=max_tokens, stop=stop)
 
     @property
     def _llm_type(self) -> str:
@@ -62,7 +78,7 @@ class ChatKvpack(BaseChatModel):  # type: ignore[misc]
         )
 
 
-class KvpackRetriever(BaseRetriever):  # type: ignore[misc]
+class KvpackRetriever(KnownKeywords, BaseRetriever):  # type: ignore[misc]
     """The best passage of each of the k best parts. documents is a library, a pack, a composition or a session."""
 
     documents: Any
@@ -73,7 +89,7 @@ class KvpackRetriever(BaseRetriever):  # type: ignore[misc]
     def _get_relevant_documents(
         self, query: str, *, run_manager: Any, k: int | None = None, **kwargs: Any
     ) -> list[Document]:
-        sources = self.documents.search(query, top_k=k or self.k, **self.options | kwargs)
+        sources = self.documents.search(query, top_k=self.k if k is None else k, **self.options | kwargs)
         return [Document(text, metadata=metadata) for text, metadata in map(found, sources)]
 
     async def _aget_relevant_documents(self, query: str, *, run_manager: Any, **kwargs: Any) -> list[Document]:

@@ -4,6 +4,7 @@ import asyncio
 from typing import Any
 
 from kvpack.extras import require_extra
+from kvpack.integrations.keywords import KnownKeywords
 from kvpack.integrations.passages import cited
 
 require_extra("llama-index", "LlamaIndex")
@@ -13,7 +14,7 @@ from llama_index.core.query_engine import CustomQueryEngine  # noqa: E402
 from llama_index.core.schema import NodeWithScore, TextNode  # noqa: E402
 
 
-class KvpackQueryEngine(CustomQueryEngine):  # type: ignore[misc]
+class KvpackQueryEngine(KnownKeywords, CustomQueryEngine):  # type: ignore[misc]
     """Answers from a session's documents, with the cited passages as source nodes. options are those of Session.ask."""
 
     session: Any

@@ -59,3 +59,36 @@ def test_costly_patterns_are_refused(pack, patterns):
     with pytest.raises(kvpack.OptionError, match="up to 16 patterns"):
         pack.search("ferry", where={"path": patterns})
     assert pack.search("ferry", where={"path": ["[e-g]erry.*", *map(str, range(15))]})
+
+
+@pytest.mark.parametrize(
+    "option", [{"dtype": "banana"}, {"adapter": "/nonexistent"}, {"device": "cpu"}, {"revision": "v2"}, {"quantize": 8}]
+)
+def test_a_loaded_model_takes_no_options_for_loading(pack, model, tokenizer, option):
+    with pytest.raises(kvpack.OptionError, match=f"Leave out {min(option)}"):
+        kvpack.Session(pack, model, tokenizer, **option)
+
+
+@pytest.mark.parametrize("option", [{"max_live_tokens": 0}, {"ratio": 0.5}, {"effort": "fast"}])
+def test_an_engine_that_does_not_compact_takes_no_options_for_it(session, option):
+    session.engine.name = "mlx"
+    with pytest.raises(kvpack.OptionError, match=f"Leave out {min(option)}"):
+        session.chat(**option)
+
+
+@pytest.mark.parametrize(
+    ("command", "words"),
+    [
+        ("ask a.llama Why? --device cpu", "Leave out the rest"),
+        ("ask a.llama Why? --dtype float32", "Leave out the rest"),
+        ("ask a.llama Why? --quantize 8", "Leave out the rest"),
+        ("ask ferry.safetensors Why? -m a.gguf --revision v2", "Leave out --revision"),
+        ("ask ferry.safetensors Why? -m . --revision v2", "Leave out --revision"),
+        ("chat ferry.safetensors -m a.gguf --ratio 0.5", "Leave out ratio"),
+        ("chat ferry.safetensors --engine mlx --max-live-tokens 9", "Leave out max_live_tokens"),
+        ("chat ferry.safetensors --force", "leave --force out"),
+    ],
+)
+def test_an_option_without_effect_is_refused(run, pack_path, command, words):
+    result = run(*command.split())
+    assert result.status == 2 and words in result.err

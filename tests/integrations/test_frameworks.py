@@ -29,6 +29,7 @@ def session_of(count):
 class Chat:
     chat_model_class = property(lambda self: ChatKvpack)
     chat_model_params = property(lambda self: {"session": session_of(1), "options": {"max_new_tokens": 8}})
+    standard_chat_model_params = property(lambda self: {"temperature": 0, "stop": []})  # It calls no API.
     supports_model_override = property(lambda self: False)  # A pack is for one model.
 
 
@@ -56,6 +57,22 @@ def test_both_frameworks_give_the_sessions_answer_and_its_citations(monkeypatch)
     assert reply.text == str(response) == "Idra Vell."
     (citation,), (node,) = reply.response_metadata["citations"], response.source_nodes
     assert citation == {"text": node.text, **node.metadata} and (citation["source"], citation["shelf"]) == ("0.txt", 0)
+
+
+@pytest.mark.parametrize("kind", [ChatKvpack, KvpackRetriever, KvpackQueryEngine])
+def test_a_keyword_that_would_be_dropped_is_refused(kind):
+    with pytest.raises(kvpack.OptionError, match=r"does not take where.*options="):
+        kind(**{"documents" if kind is KvpackRetriever else "session": session_of(1)}, where={"shelf": 1})
+
+
+def test_langchains_standard_parameters_count():
+    chat = ChatKvpack(session=session_of(1), max_tokens=2, temperature=0.5, stop=["."])
+    assert chat.options == {"max_new_tokens": 2, "temperature": 0.5, "stop": ["."]}
+
+
+def test_a_count_of_zero_is_not_taken_for_the_default():
+    with pytest.raises(kvpack.OptionError, match="top_k"):
+        KvpackRetriever(documents=session_of(1)).invoke("The captain?", k=0)
 
 
 @pytest.mark.parametrize("name", ["with_langchain.py", "with_llama_index.py"])
