@@ -1,11 +1,10 @@
 """The routes."""
 
 import asyncio
-import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from contextlib import contextmanager
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
@@ -14,10 +13,9 @@ from starlette.middleware.cors import CORSMiddleware
 
 from kvpack.documents.passages import Source
 from kvpack.errors import KvpackError
-from kvpack.serving.access import Caller, Keys
+from kvpack.serving.door import Door
 from kvpack.serving.exchange import LOGGED_CHARACTERS, Exchange, json_response, read_body
 from kvpack.serving.limits import MAX_SEARCHES
-from kvpack.serving.names import Names
 from kvpack.serving.records import Record, Recording
 from kvpack.serving.replies import error_object, labelled, model_object, refusal_for
 from kvpack.serving.requests import RefusalError, read_search
@@ -26,56 +24,41 @@ from kvpack.serving.scheduler import Scheduler
 _ROUTES = "kvpack serves POST /v1/chat/completions, /v1/completions and /v1/search, and GET /v1/models."
 
 
-@dataclass(frozen=True)
-class Door:
-    """Who is let in, and what is noted of them."""
-
-    keys: Keys
-    names: Mapping[Caller, Names]
-    hosts: set[str] | None
-    """The only names that a request may be addressed to, where that is all that guards the server."""
-    origins: Sequence[str]
-    on_request: Callable[[Record], None]
-    logs_questions: bool
-
-    async def admit(self, request: Request) -> None:
-        if (caller := self.keys.caller_of(request.headers.get("authorization", ""))) is None:
-            raise RefusalError(401, "invalid_api_key", "Send the server's API key, as: Authorization: Bearer KEY")
-        # A web page can point a name of its own at loopback, and would then read the packs as its own origin.
-        host = re.sub(r":\d+$", "", request.headers.get("host", "")).strip("[]").lower()
-        if self.hosts is not None and host not in self.hosts:
-            raise RefusalError(403, "unknown_host", "Without --api-key, this server answers only as localhost.")
-        request.state.names, request.state.record["key"] = self.names[caller], caller.name
-
-
-def make_app(scheduler: Scheduler, door: Door) -> FastAPI:
-    app = FastAPI(
-        openapi_url=None, exception_handlers=dict.fromkeys((RefusalError, KvpackError, HTTPException), _refuse)
-    )
+def make_app(
+    scheduler: Scheduler, door: Door, on_request: Callable[[Record], None], *, logs_questions: bool
+) -> FastAPI:
+    errors = (RefusalError, KvpackError, HTTPException, Exception)
+    app = FastAPI(openapi_url=None, exception_handlers=dict.fromkeys(errors, _refuse))
     guarded, searches = APIRouter(dependencies=[Depends(door.admit)]), Counter[str]()
 
     @app.get("/health")
     async def health() -> Response:
+        scheduler.check_open()
+        door.keys()
         return json_response({"status": "ok"})
 
     @guarded.get("/metrics")
-    async def metrics() -> Response:
+    async def metrics(request: Request) -> Response:
+        if not request.state.caller.reads_everything:  # The totals tell what other keys ask and read.
+            raise RefusalError(403, "scoped_key", 'The metrics are for a key that has folders = ["."].')
         return Response(generate_latest(scheduler.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @guarded.get("/v1/models")
     def models(request: Request) -> Response:
-        listed = request.state.names.all().items()
+        with _as_exception():
+            listed = request.state.names.all().items()
         return json_response({"object": "list", "data": [model_object(*entry) for entry in listed]})
 
     @guarded.get("/v1/models/{name:path}")
     def model(request: Request, name: str) -> Response:
-        return json_response(model_object(name, request.state.names.path_of(name)))
+        with _as_exception():
+            return json_response(model_object(name, request.state.names.path_of(name)))
 
     @guarded.post("/v1/chat/completions")
     @guarded.post("/v1/completions")
     async def complete(request: Request) -> Response:
         is_chat = request.scope["route"].path == "/v1/chat/completions"
-        exchange = Exchange(request, scheduler, is_chat=is_chat, logs_question=door.logs_questions)
+        exchange = Exchange(request, scheduler, is_chat=is_chat, logs_question=logs_questions)
         try:
             return await exchange.respond()
         except (RefusalError, KvpackError) as error:
@@ -84,13 +67,15 @@ def make_app(scheduler: Scheduler, door: Door) -> FastAPI:
     @guarded.post("/v1/search")
     async def search(request: Request) -> Response:
         wanted, names, record = read_search(await read_body(request)), request.state.names, request.state.record
-        record |= {"question": wanted.query[:LOGGED_CHARACTERS]} if door.logs_questions else {}
+        record |= {"question": wanted.query[:LOGGED_CHARACTERS]} if logs_questions else {}
 
+        @_as_exception()
         def find() -> list[Source]:
-            documents, retriever = names.documents(wanted.model, wanted.packs), wanted.retriever or scheduler.retriever
+            retriever = scheduler.retriever_for(wanted.retriever)
+            documents = names.documents(wanted.model, wanted.packs)
             return documents.search(wanted.query, top_k=wanted.top_k, where=wanted.where, retriever=retriever)
 
-        if searches[record["key"]] >= MAX_SEARCHES * (1 if len(door.names) > 1 else 16):
+        if searches[record["key"]] >= MAX_SEARCHES * (1 if request.state.is_shared else 16):
             raise RefusalError(429, "queue_full", "Too many searches are under way. Try again shortly.")
         searches[record["key"]] += 1
         passing = ThreadPoolExecutor(1)  # scheduler.py says why no thread that has used torch may stay.
@@ -107,8 +92,19 @@ def make_app(scheduler: Scheduler, door: Door) -> FastAPI:
         app.add_middleware(
             CORSMiddleware, allow_origins=door.origins, allow_methods=["GET", "POST"], allow_headers=["*"]
         )
-    app.add_middleware(Recording, door.on_request)
+    app.add_middleware(Recording, on_request)
     return app
+
+
+@contextmanager
+def _as_exception() -> Iterator[None]:
+    """A panic in a library that is written in Rust, such as tantivy, is no Exception and would pass every handler."""
+    try:
+        yield
+    except BaseException as error:
+        if isinstance(error, Exception):
+            raise
+        raise RuntimeError(f"{type(error).__name__}: {error}") from error
 
 
 async def _refuse(request: Request, error: Exception) -> Response:

@@ -71,8 +71,8 @@ class Exchange:
             with suppress(RuntimeError):  # After a second Ctrl-C, the loop closes before the last step ends.
                 loop.call_soon_threadsafe(self._events.put_nowait, happened)
 
-        job = Job(completion, post, self._names, self._record["key"])
-        self._scheduler.submit(job)
+        job = Job(completion, post, self._names, self._request.state.caller)
+        self._scheduler.submit(job, is_shared=self._request.state.is_shared)
         self._watcher = asyncio.create_task(self._watch(job))  # The loop holds a task only weakly.
         # The status is sent only once the request runs, so that a stream fails with a real one too.
         start = await self._next()
@@ -107,7 +107,7 @@ class Exchange:
         yield reply.closing(happened)
 
     async def _next(self) -> Event:
-        if isinstance(happened := await self._events.get(), Exception):
+        if isinstance(happened := await self._events.get(), BaseException):
             raise refusal_for(happened, self._names)
         if not isinstance(happened, Start):
             self._record.setdefault("first_token_seconds", round(time.monotonic() - self._arrived, 3))

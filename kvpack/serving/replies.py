@@ -105,7 +105,7 @@ def model_object(name: str, path: Path) -> Json:
     return {"id": name, "object": "model", "created": created, "owned_by": "kvpack"}
 
 
-def refusal_for(error: Exception, names: Names | None) -> RefusalError:
+def refusal_for(error: BaseException, names: Names | None) -> RefusalError:
     if isinstance(error, RefusalError):
         return error
     if not isinstance(error, KvpackError):
@@ -120,6 +120,7 @@ def refusal_for(error: Exception, names: Names | None) -> RefusalError:
 
 
 def error_object(refusal: RefusalError) -> Json:
-    kind = {429: "rate_limit_error", 500: "server_error"}.get(refusal.status, "invalid_request_error")
+    usual = "server_error" if refusal.status >= 500 else "invalid_request_error"
+    kind = "rate_limit_error" if refusal.status == 429 else usual
     message = str(refusal).encode(errors="replace").decode()
     return {"error": {"message": message, "type": kind, "param": refusal.param, "code": refusal.code}}

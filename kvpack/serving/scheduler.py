@@ -29,7 +29,7 @@ from kvpack.engines.engine import Engine
 from kvpack.engines.plan import Plan
 from kvpack.engines.turns import Turn
 from kvpack.errors import KvpackError
-from kvpack.retrieval.retriever import Retriever
+from kvpack.retrieval.retriever import HYBRID, Retriever, chosen_retriever
 from kvpack.serving.conversations import Conversations, Earlier, key_of
 from kvpack.serving.limits import Limits
 from kvpack.serving.metrics import Metrics
@@ -45,7 +45,7 @@ class Start(NamedTuple):
     num_read: int = 0
 
 
-Event = Start | Piece | Answer | Exception
+Event = Start | Piece | Answer | BaseException
 """A job gets a start, pieces of text and then its answer. An exception can end that at any point."""
 
 
@@ -54,7 +54,7 @@ class Job:
     completion: Completion
     post: Callable[[Event], None]
     names: Names
-    caller: str = ""
+    caller: Hashable = ""
     arrived: float = field(default_factory=time.monotonic)
 
 
@@ -79,34 +79,45 @@ class Scheduler:
         engine: Engine,
         limits: Limits,
         retriever: str | Retriever | None = None,
-        *,
-        is_shared: bool = False,
     ) -> None:
-        """With is_shared there are several callers, of whom none may take all the places."""
-        self.engine, self.limits, self.retriever, self._is_shared = engine, limits, retriever, is_shared
+        self.engine, self.limits, self._retriever, self._is_shared = engine, limits, chosen_retriever(retriever), False
         self._cache, self._conversations, self._changed = cache, conversations, threading.Condition()
         self._unplanned: list[Job] = []
-        self._last_caller = ""
+        self._last_caller: Hashable = ""
         self._jobs: set[Job] = set()  # All that hold a place. A job that is not here has ended, or been abandoned.
         self._planned: deque[_Planned] = deque()
         self._admitted: set[_Planned] = set()  # Each has a place in the batch and its memory, and loads or runs.
-        self._loaded: deque[tuple[_Planned, AnswerWriter | Exception]] = deque()
+        self._loaded: deque[tuple[_Planned, AnswerWriter | BaseException]] = deque()
         self._running: dict[Turn, tuple[_Planned, AnswerWriter]] = {}
         self._batch, self._is_closed, self._has_news = engine.batch(), False, False
         self.metrics = Metrics(self._cache, lambda: len(self._jobs), lambda: len(self._admitted))
         self._planning = ThreadPoolExecutor(1, "kvpack-planning")
 
-    def submit(self, job: Job) -> None:
+    def check_open(self) -> None:
+        if self._is_closed:
+            raise _stopped()
+
+    def retriever_for(self, asked: str | Retriever | None) -> str | Retriever:
+        """A request cannot make the server download the search models and embed its library while others wait."""
+        if asked == HYBRID != self._retriever:
+            message = "This server has not loaded the search models. Leave out retriever, or serve with hybrid."
+            raise RefusalError(400, "unsupported_value", message, "retriever")
+        return asked or self._retriever
+
+    def submit(self, job: Job, *, is_shared: bool = False) -> None:
+        """With is_shared there are now several callers, of whom none may take all the places."""
         with self._changed:
+            self.check_open()
+            self._is_shared = is_shared
             free = self.limits.max_batch + self.limits.max_queue - len(self._jobs)
             if free <= 0:
                 raise RefusalError(429, "queue_full", "The server's queue is full. Try again shortly.")
             # A caller that holds no more than is free always leaves room for another.
             if self._is_shared and sum(each.caller == job.caller for each in self._jobs) >= free:
                 raise RefusalError(429, "queue_full", "This key has its share of the queue. Try again shortly.")
+            self._planning.submit(self._plan_next)
             self._jobs.add(job)
             self._unplanned.append(job)
-        self._planning.submit(self._plan_next)
 
     def cancel(self, job: Job) -> bool:
         """Free the job's place, and say whether it still had one."""
@@ -118,13 +129,16 @@ class Scheduler:
             return had_place
 
     def close(self) -> None:
+        """Take no more jobs, and end those that are left."""
         with self._changed:
             self._is_closed = True
+            for job in list(self._jobs):
+                self._end(job, _stopped())
             self._wake()
         self._planning.shutdown(cancel_futures=True)
 
-    def _end(self, job: Job, last: Answer | Exception) -> None:
-        if isinstance(last, Exception) and not isinstance(last, KvpackError | RefusalError | CancelledError):
+    def _end(self, job: Job, last: Answer | BaseException) -> None:
+        if isinstance(last, BaseException) and not isinstance(last, KvpackError | RefusalError | CancelledError):
             _log.error("A request failed", exc_info=last)
         if self.cancel(job):
             job.post(last)
@@ -145,7 +159,7 @@ class Scheduler:
                 if planned is not None and job in self._jobs:
                     self._planned.append(planned)
                     self._wake()
-        except Exception as error:  # Whatever it is, it is this request's alone.
+        except BaseException as error:  # Whatever it is, it is this request's alone.
             self._end(job, error)
 
     def _checked_plan(self, job: Job) -> _Planned | None:
@@ -154,7 +168,8 @@ class Scheduler:
                 raise CancelledError
 
         completion, asked = job.completion, job.completion.options
-        options = dataclasses.replace(asked, retriever=asked.retriever or self.retriever, progress=stop_if_abandoned)
+        retriever = self.retriever_for(asked.retriever)
+        options = dataclasses.replace(asked, retriever=retriever, progress=stop_if_abandoned)
         documents = job.names.documents(completion.model, completion.packs)
         planner = Planner(documents.part_source, self.engine, options)
         planner.check_schema()
@@ -176,28 +191,35 @@ class Scheduler:
         if limit is not None and (needed := sum(sizes.values())) > limit:
             message = f"This needs {needed:,} bytes of packs, and the server's --max-memory is {limit:,}."
             raise RefusalError(422, "pack_too_large", message, "model")
+        # The caller includes its folders, so a key that loses one loses the turns that were read beside it too.
         scope = job.caller, completion.model, repr(options.where), plan.prefix_ids
         return _Planned(job, planner, request, plan, sizes, scope)
 
     def run(self) -> None:
-        """Decode until another thread closes this."""
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._has_news or self._running)
-                self._has_news = False
-            if self._is_closed:
-                return
-            try:
-                self._retire()
-                while self._admit():
-                    pass
-                while self._loaded:
-                    self._start(*self._loaded.popleft())
-                self._step()
-            except Exception as error:  # Such as running out of memory. The batch is lost, and the server is not.
-                self._batch = self.engine.batch()
-                for planned, _ in self._running.values():
-                    self._end(planned.job, error)
+        """Decode until another thread closes this. If it fails instead, it closes, so that no job waits for it."""
+        try:
+            while not self._is_closed:
+                try:
+                    self._advance()
+                except (KeyboardInterrupt, SystemExit):  # These come from a signal, and are meant for the process.
+                    raise
+                except BaseException as error:  # Such as running out of memory. The batch is lost, not the server.
+                    for planned, _ in self._running.values():
+                        self._end(planned.job, error)
+                    self._batch = self.engine.batch()
+        finally:
+            self.close()
+
+    def _advance(self) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: self._has_news or self._running or self._loaded)
+            self._has_news = False
+        self._retire()
+        while self._admit():
+            pass
+        while self._loaded:
+            self._start(*self._loaded.popleft())
+        self._step()
 
     def _retire(self) -> None:
         for turn, (planned, _) in list(self._running.items()):
@@ -229,17 +251,20 @@ class Scheduler:
         if all(key in self._cache for key in planned.sizes) and not planned.request.combines:
             self._load(planned)
         else:
-            threading.Thread(target=self._load, args=(planned,), name="kvpack-loading").start()
+            try:
+                threading.Thread(target=self._load, args=(planned,), name="kvpack-loading").start()
+            except RuntimeError as error:  # The machine has no more threads to give.
+                self._start(planned, error)
         return True
 
     def _load(self, planned: _Planned) -> None:
         planner, request = planned.planner, planned.request
-        outcome: AnswerWriter | Exception
+        outcome: AnswerWriter | BaseException
         try:
             if request.combines:
                 (planned.plan,) = planner.plans([request])
             outcome = self._writer_for(planned)
-        except Exception as error:
+        except BaseException as error:
             outcome = error
         with self._changed:
             self._loaded.append((planned, outcome))
@@ -265,8 +290,8 @@ class Scheduler:
         writer.turn.read, writer.turn.on_leave = earlier and earlier.shared_with(plan.turn), keep if can_keep else None
         return writer
 
-    def _start(self, planned: _Planned, outcome: AnswerWriter | Exception) -> None:
-        if isinstance(outcome, Exception):
+    def _start(self, planned: _Planned, outcome: AnswerWriter | BaseException) -> None:
+        if isinstance(outcome, BaseException):
             self._release(planned)
             self._end(planned.job, outcome)
             return
@@ -290,3 +315,7 @@ class Scheduler:
                 planned.job.post(piece)
             if writer.answer is not None:
                 self._end(planned.job, writer.answer)
+
+
+def _stopped() -> RefusalError:
+    return RefusalError(503, "stopped", "The server has stopped answering. Its log has the cause.")

@@ -23,7 +23,7 @@ from kvpack.format.identity import check_identity, difference
 from kvpack.packs.library import Library
 from kvpack.progress import Progress, silent
 from kvpack.retrieval.retriever import Retriever, chosen_retriever
-from kvpack.serving.access import EVERYTHING, Caller, Keys, missing_folders, read_keys
+from kvpack.serving.access import Caller, Keys, KeysFile
 from kvpack.serving.limits import DEFAULT_HOST, DEFAULT_PORT, Limits
 
 if TYPE_CHECKING:
@@ -65,8 +65,9 @@ def serve(
     """Serve a folder of packs, or one, until SIGTERM or Ctrl-C. Requests that it has taken are then finished.
 
     on_ready is given the base URL for clients. Port 0 takes any free one. Before that, on_warning hears of the packs
-    that will not answer. retriever is for the requests that name none. keys is a file of keys with their folders.
-    on_request is given a record of each request, on the thread that serves HTTP.
+    that will not answer. retriever is for the requests that name none. keys is a file of keys with their folders,
+    which may change while the server runs. on_warning also hears of a mistake in it, and on_request is given a record
+    of each request, both on the thread that serves HTTP.
     """
     require_extra("serve", "Serving")
     limits = Limits(max_batch, max_queue, max_prompt_tokens, max_new_tokens)
@@ -75,7 +76,8 @@ def serve(
         raise OptionError("Give an API key that is not empty, or --no-auth, and not both.")
     if keys is not None and (api_key is not None or no_auth or not Path(packs).is_dir()):
         raise OptionError("--keys is for a folder, and takes the place of --api-key, KVPACK_API_KEY and --no-auth.")
-    known = Keys({api_key: Caller("api-key")} if api_key else {}) if keys is None else read_keys(keys)
+    fixed = Keys({api_key: Caller("api-key")} if api_key else {})
+    current_keys = (lambda: fixed) if keys is None else KeysFile(keys, Path(packs), on_warning).current
     is_guarded = bool(api_key or keys) or no_auth
     origins = [_origin(each, is_guarded) for each in ([cors] if isinstance(cors, str) else cors)]
     if conversation_memory is not None:
@@ -89,29 +91,27 @@ def serve(
         loading = Loading(model, revision, adapter, device, dtype, quantize)
         running = _start(engine, library, loading, progress)
 
-        from kvpack.serving.app import Door, make_app
+        from kvpack.serving.app import make_app
         from kvpack.serving.conversations import Conversations
-        from kvpack.serving.names import Names
+        from kvpack.serving.door import Door
         from kvpack.serving.scheduler import Scheduler
 
         for problem in library.problems.values():
             on_warning(f"left out of the search: {problem}")
         _check_models(library, running.identity, on_warning)
-        if missing := missing_folders(known, root := Path(packs)):
-            on_warning(f"these keys name folders that are not there: {some_of(missing)}.")
-        # Each set of folders has a library of its own, so that not even a score depends on what it may not read.
-        scopes = dict.fromkeys([EVERYTHING, *(caller.folders for caller in known.callers)])
-        libraries = {own: library if "." in own else library.within(*(root / each for each in own)) for own in scopes}
-        for each in () if isinstance(retriever, Retriever) else libraries.values():
-            each.search("A first search loads the search models and embeds the passages.", retriever=retriever)
+        address, port = listener.getsockname()[:2]
+        hosts = None if is_guarded else {*_LOCAL_NAMES, host.lower(), address}
+        door = Door(current_keys, library, Path(packs), hosts, origins)
+        if not isinstance(retriever, Retriever):
+            known = current_keys()
+            scoped = [door.names_of(caller, known).library for caller in known.callers] if known else []
+            for each in dict.fromkeys([library, *scoped]):
+                each.search("A first search loads the search models and embeds the passages.", retriever=retriever)
         cache, free = library.part_source.cache, running.free_bytes()
         cache.max_bytes = max_memory or free // 2
         conversations = Conversations(free // 8 if conversation_memory is None else conversation_memory)
-        scheduler = Scheduler(cache, conversations, running, limits, retriever, is_shared=len(known.callers) > 1)
-        address, port = listener.getsockname()[:2]
-        hosts = None if is_guarded else {*_LOCAL_NAMES, host.lower(), address}
-        names = {caller: Names(libraries[caller.folders], root) for caller in known.callers}
-        app = make_app(scheduler, Door(known, names, hosts, origins, on_request, log_questions))
+        scheduler = Scheduler(cache, conversations, running, limits, retriever)
+        app = make_app(scheduler, door, on_request, logs_questions=log_questions)
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
         _run(app, scheduler, listener, lambda: on_ready(url))
 

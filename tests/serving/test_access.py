@@ -4,7 +4,6 @@ import random
 import pytest
 
 import kvpack
-from kvpack.serving.access import read_keys
 
 KEYS = {"hr": "h" * 20, "eng": "e" * 20}
 SECRETS = {"hr": ("salaries", "quorvex", "blimber"), "eng": ("roadmap", "zantic", "frobble")}
@@ -119,5 +118,5 @@ def test_the_log_has_names_and_no_keys_or_questions(server, log):
 def test_a_mistake_in_the_file_is_named_without_its_key(tmp_path, text, cause):
     (tmp_path / "keys").write_text(text)
     with pytest.raises(kvpack.OptionError, match=cause) as error:
-        read_keys(tmp_path / "keys")
+        kvpack.serve(tmp_path, keys=tmp_path / "keys", port=0)
     assert "SECRET" not in str(error.value)

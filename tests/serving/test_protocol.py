@@ -116,7 +116,8 @@ def test_refusals(server, change, status, code):
 
 @pytest.mark.parametrize("body", [b"", b"[]", b"\xff", b'{"model":"\\ud800"}', b'{"user":' + b"[" * 10**5])
 def test_a_body_that_is_no_request(server, body):
-    assert server.http.post("/v1/chat/completions", content=body).status_code == 400
+    headers = {"Content-Type": "application/json"}
+    assert server.http.post("/v1/chat/completions", content=body, headers=headers).status_code == 400
 
 
 def test_what_asks_for_nothing_is_taken(server):

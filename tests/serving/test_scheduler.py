@@ -55,9 +55,7 @@ def test_one_key_cannot_take_every_place_and_another_goes_first(pack, model, tok
     pack.save(tmp_path / "a.safetensors")
     library, ended = kvpack.Library(tmp_path), queue.Queue()
     limits, names = Limits(max_batch=1, max_queue=7), Names(library, tmp_path)
-    scheduler = Scheduler(
-        library.part_source.cache, Conversations(0), TransformersEngine(model, tokenizer), limits, is_shared=True
-    )
+    scheduler = Scheduler(library.part_source.cache, Conversations(0), TransformersEngine(model, tokenizer), limits)
 
     def submit(caller):
         options = Options(messages=[{"role": "user", "content": "Why?"}], max_new_tokens=2)
@@ -67,7 +65,7 @@ def test_one_key_cannot_take_every_place_and_another_goes_first(pack, model, tok
             names,
             caller,
         )
-        scheduler.submit(job)
+        scheduler.submit(job, is_shared=True)
 
     try:
         for _ in range(4):
