@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from kvpack.engines.architecture import Architecture
@@ -24,6 +25,9 @@ class Engine(ABC):
     placer: Placer
     number_bytes: int
     """Of each number in the cache of a text."""
+    lock: AbstractContextManager[object] = nullcontext()
+    """For a device that takes one thread at a time. The engine's methods and batches hold it, and so must any other
+    code that runs the model or changes a context."""
 
     @abstractmethod
     def batch(self) -> Batch: ...
@@ -84,7 +88,8 @@ class Engine(ABC):
                 )
             return loaded[key].focused(segment.focus) if segment.focus else loaded[key]
 
-        return [
-            self._join([load(plan, each) for each in plan.segments], [each.weight for each in plan.segments], like)
-            for plan in plans
-        ]
+        with self.lock:
+            return [
+                self._join([load(plan, each) for each in plan.segments], [each.weight for each in plan.segments], like)
+                for plan in plans
+            ]

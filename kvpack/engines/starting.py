@@ -69,10 +69,12 @@ def load_transformers(own: ModelIdentity | None, loading: Loading, progress: Pro
     name, revision, adapter, quantize = loading.name, loading.revision, loading.adapter, loading.quantize
     if own is not None:
         (name, revision, adapter), quantize = locate_model(own, name, revision, adapter), quantize_for(own, quantize)
+    from kvpack.engines.transformers.devices import choose_device, lock_of
     from kvpack.engines.transformers.loading import load_model
 
     options: dict[str, Any] = {"device": loading.device, "dtype": loading.dtype, "quantize": quantize}
-    return load_model(name, revision=revision, adapter=adapter, **options, progress=progress)
+    with lock_of(choose_device("auto" if loading.device == "spread" else loading.device)):
+        return load_model(name, revision=revision, adapter=adapter, **options, progress=progress)
 
 
 def transformers_engine(model: Any, tokenizer: Any) -> Engine:

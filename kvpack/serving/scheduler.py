@@ -263,7 +263,8 @@ class Scheduler:
         try:
             if request.combines:
                 (planned.plan,) = planner.plans([request])
-            outcome = self._writer_for(planned)
+            with self.engine.lock:
+                outcome = self._writer_for(planned)
         except BaseException as error:
             outcome = error
         with self._changed:

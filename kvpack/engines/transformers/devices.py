@@ -1,11 +1,15 @@
 """Choose a device and a dtype, and tell whether work will fit in memory."""
 
+import threading
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 
 from kvpack.errors import ModelError, OptionError
 from kvpack.machine import free_memory
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_mps_lock = threading.RLock()
 
 
 def choose_device(name: str) -> torch.device:
@@ -20,6 +24,11 @@ def choose_device(name: str) -> torch.device:
     if device.type != "cpu" and not (is_there and (device.index or 0) < torch.accelerator.device_count()):
         raise OptionError(f"This machine's torch has no device {name}. Use auto or cpu.")
     return device
+
+
+def lock_of(device: torch.device) -> AbstractContextManager[object]:
+    """Hold this to use the device. On MPS all threads write to one command buffer, so they must take turns."""
+    return _mps_lock if device.type == "mps" else nullcontext()
 
 
 def check_dtype(name: str) -> None:

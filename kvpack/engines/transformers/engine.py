@@ -12,12 +12,13 @@ from kvpack.engines.plan import Plan
 from kvpack.engines.transformers.architecture import architecture_of, unwrap
 from kvpack.engines.transformers.context import Context
 from kvpack.engines.transformers.decoding import Batch
-from kvpack.engines.transformers.devices import free_bytes
+from kvpack.engines.transformers.devices import free_bytes, lock_of
 from kvpack.engines.transformers.identity import identify
 from kvpack.engines.transformers.inputs import input_device, inputs_for, stop_ids
 from kvpack.engines.transformers.joining import join
 from kvpack.engines.transformers.placement import ModelPlacer
 from kvpack.engines.transformers.prefill import prefill
+from kvpack.engines.turns import Turn
 
 
 class TransformersEngine(Engine):
@@ -27,12 +28,14 @@ class TransformersEngine(Engine):
 
     def __init__(self, model: Any, tokenizer: Any) -> None:
         self.model, self.tokenizer = unwrap(model), fast_tokenizer(tokenizer)
-        self.identity, self.architecture = identify(self.model, tokenizer), architecture_of(self.model.config)
+        self.lock = lock_of(input_device(self.model))
+        with self.lock:
+            self.identity, self.architecture = identify(self.model, tokenizer), architecture_of(self.model.config)
         self.stop_ids, self.placer = stop_ids(self.model, tokenizer), ModelPlacer(self.model)
         self.number_bytes = self.model.dtype.itemsize
 
     def batch(self) -> Batch:
-        return Batch(self.model)
+        return _LockedBatch(self)
 
     def generator(self, seed: int) -> torch.Generator:
         return torch.Generator().manual_seed(seed)
@@ -48,7 +51,8 @@ class TransformersEngine(Engine):
         contexts = self.contexts(plans)
         if len({context.rotation_key for context in contexts}) > 1:  # A forward pass rotates all its tokens alike.
             contexts = self.contexts(plans, like=max(contexts, key=lambda context: context.num_tokens))
-        return inputs_for(self.model, contexts, [plan.turn for plan in plans])
+        with self.lock:
+            return inputs_for(self.model, contexts, [plan.turn for plan in plans])
 
     def _read(self, token_ids: tuple[int, ...]) -> Context:
         context = prefill(self.model, list(token_ids)).context()
@@ -56,3 +60,20 @@ class TransformersEngine(Engine):
 
     def _join(self, parts: Sequence[Context], weights: Sequence[float], like: Context | None) -> Context:
         return join(self.model, parts, weights, like)
+
+
+class _LockedBatch(Batch):
+    """It holds the engine's lock for a step at a time, so that a stream that is not being read holds up no one."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._lock = engine.lock
+        with self._lock:
+            super().__init__(engine.model)
+
+    def step(self) -> list[tuple[Turn, torch.Tensor]]:
+        with self._lock:
+            return super().step()
+
+    def drop_done(self) -> None:
+        with self._lock:
+            super().drop_done()
