@@ -8,6 +8,7 @@ DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 8000
 MAX_BODY_BYTES = 1_000_000
 BODY_SECONDS = 30
 MAX_QUERY_CHARACTERS = 16_000  # Fewer than in Python, since other keys' searches wait for this one.
+MAX_SCHEMA_BYTES = 100_000  # Other requests wait while a JSON schema is compiled.
 MAX_SEARCHES = 4  # That one key may have under way.
 MAX_STOP_TEXTS = 16
 MAX_PARTS = 32  # The most parts that one request can join.

@@ -9,7 +9,14 @@ from msgspec import Meta, Struct
 
 from kvpack.asking.messages import check_question, checked
 from kvpack.asking.options import Messages, Options
-from kvpack.serving.limits import MAX_PARTS, MAX_QUERY_CHARACTERS, MAX_STOP_TEXTS, USUAL_NEW_TOKENS, Limits
+from kvpack.serving.limits import (
+    MAX_PARTS,
+    MAX_QUERY_CHARACTERS,
+    MAX_SCHEMA_BYTES,
+    MAX_STOP_TEXTS,
+    USUAL_NEW_TOKENS,
+    Limits,
+)
 
 # These label a request, or tune what kvpack does not have. None changes an answer.
 _LABELS = {
@@ -181,7 +188,11 @@ def _schema_of(wanted: _Format | None) -> dict[str, Any] | None:
         return None
     if wanted.type == "json_schema" and wanted.json_schema is None:
         raise RefusalError(400, "invalid_value", "Give the schema, as json_schema.schema.", "response_format")
-    return (wanted.json_schema and wanted.json_schema.schema) or {"type": "object"}
+    schema = (wanted.json_schema and wanted.json_schema.schema) or {"type": "object"}
+    if len(msgspec.json.encode(schema)) > MAX_SCHEMA_BYTES:
+        message = f"A JSON schema has up to {MAX_SCHEMA_BYTES:,} bytes. Give a simpler one."
+        raise RefusalError(400, "invalid_value", message, "response_format")
+    return schema
 
 
 def _decode(data: bytes, kind: type[T]) -> T:

@@ -178,6 +178,8 @@ def test_what_would_hold_up_other_keys_is_refused(serve, monkeypatch):
     for path, body in (("/v1/search", SEARCH), ("/v1/completions", ASK)):
         assert server.code(path, body | {"where": {"path": "*a" * 1000}}) == (400, "invalid_value")
         assert server.code(path, body | {"retriever": "hybrid"}) == (400, "unsupported_value")
+    large = {"type": "json_schema", "json_schema": {"schema": {"enum": [*range(30_000)]}}}
+    assert server.code("/v1/completions", ASK | {"response_format": large}) == (400, "invalid_value")
     for path, body in (("/v1/search", {"query": "a" * 16_001}), ("/v1/completions", ASK | {"prompt": "a" * 200_001})):
         assert server.code(path, body) == (400, "context_length_exceeded")
 
