@@ -19,7 +19,6 @@ from kvpack.cli.answers import citation_lines, source_lines
 from kvpack.cli.terminal import complain, printable, progress_bars, tell
 from kvpack.documents.reading import is_pack
 from kvpack.engines.models import Loading
-from kvpack.engines.starting import check_compacting, chosen_engine
 from kvpack.format.container import stamp_of
 from kvpack.format.destination import check_destination
 from kvpack.format.guard import ConflictError
@@ -69,6 +68,8 @@ def chat(
     kvpack chat doc.txt.safetensors --save talk.safetensors
     kvpack chat talk.safetensors --save talk.safetensors
     """
+    from kvpack.engines.starting import check_compacting, chosen_engine
+
     fitting = given(ratio=None if ratio is None else options.parse_ratio(ratio), effort=effort)
     asking: dict[str, Any] = {"top_k": top_k, "all_parts": all_parts, "quote": quote, "exact": exact}
     asking |= {"focus": focus, "where": options.parse_where(where), "retriever": retriever}
