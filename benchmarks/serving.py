@@ -140,7 +140,7 @@ def main() -> None:
     )
     try:
         url = next(match[0] for line in server.stderr or () if (match := re.search(r"http://[\d.:]+", line)))
-        http = httpx.Client(base_url=url, timeout=600, trust_env=False)
+        http = httpx.Client(base_url=url, headers={"Content-Type": "application/json"}, timeout=600, trust_env=False)
         if arguments.turns:
             throughput(http, [own[0] | {"max_tokens": 1} for own in by_document], 1)  # Loads the packs.
             measure_turns(http, by_document, arguments.turns)

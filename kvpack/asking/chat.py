@@ -121,7 +121,8 @@ class Chat:
         if not request.choices:
             return AnswerStream(self._engine, None)
         documents, turn = self._open(planner, request)
-        writer = planner.writer(request, self._history.behind(documents), turn)
+        with self._engine.lock:
+            writer = planner.writer(request, self._history.behind(documents), turn)
         return AnswerStream(
             self._engine, writer, lambda answer: self._remember(planner, request, documents, answer.text)
         )
@@ -201,7 +202,8 @@ class Chat:
         """A recurrent state runs through the document into the conversation, so other documents need it anew."""
         history, model = _history_of(self._engine), self._engine.model
         for end in range(2, len(self._messages) + 1, 2):
-            history = history.read(model, documents, history.unread(prompt.settled(self._messages[:end])))
+            with self._engine.lock:
+                history = history.read(model, documents, history.unread(prompt.settled(self._messages[:end])))
         self._history, self._read_behind = history, documents.state
 
     def _remember(self, planner: Planner, request: Request, documents: Any, answer: str) -> None:
@@ -210,15 +212,18 @@ class Chat:
         prompt = planner.prompt(parts[0])
         messages = [*self._messages, dict(request.conversation[-1]), {"role": "assistant", "content": answer}]
         # An answer that ran into the last position leaves no room for its end, nor for any next question.
-        history = self._history.read(model, documents, self._history.unread(prompt.settled(messages)[: documents.room]))
+        unread = self._history.unread(prompt.settled(messages)[: documents.room])
+        with self._engine.lock:
+            history = self._history.read(model, documents, unread)
         self._messages, self._history, self._room = messages, history, documents.room
         self._first, self._start = self._first or parts[0], self._start or documents.without_slots()
         self._read_behind = documents.state
         if request.sources:
             self._packs |= _packs_of(parts)
-        self._history = history.held_to(
-            self._max_live_tokens, model, documents, prompt, messages, self._settings, self._progress
-        )
+        with self._engine.lock:
+            self._history = history.held_to(
+                self._max_live_tokens, model, documents, prompt, messages, self._settings, self._progress
+            )
 
 
 class _Saved(NamedTuple):
@@ -244,7 +249,8 @@ def _history_of(engine: Engine, saved: Contents | None = None) -> Exchanges:
         return GuestHistory.of(engine.model, part, **exchanges)
     from kvpack.building.history import History
 
-    return History.of(engine.model, part, **exchanges)
+    with engine.lock:
+        return History.of(engine.model, part, **exchanges)
 
 
 def _is_same(state: Any, other: Any) -> bool:

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import kvpack
+from kvpack.asking.messages import check_question
 from kvpack.building.settings import make_sweep_settings, questions_digest
 from kvpack.checks import given
 from kvpack.cli import options, sources
@@ -69,6 +70,8 @@ def evaluate(
     from kvpack.cli import plotting, report
 
     questions = None if questions_file is None else kvpack.read_questions(questions_file)
+    for each in questions or ():
+        check_question(each.question)
     if plot is not None:
         plotting.check_plot(plot)
     arguments = options.parse_template_args(template_arg)
@@ -84,13 +87,13 @@ def evaluate(
     loading: dict[str, Any] = {"revision": revision, "adapter": adapter, "device": device, "dtype": dtype}
     loading["quantize"] = quantize
     if os.path.isdir(target):
-        if ratios or settings or plot:
+        if ratios or settings or plot or encoding:
             raise kvpack.OptionError(f"{target} is already built. To try other settings, evaluate one document.")
         _evaluate_folder(target, check_gold(questions), model, loading, worst, as_json)
         return
     with progress_bars() as progress:
         if target.endswith(SUFFIX) or is_pack(target):
-            if ratios or settings:
+            if ratios or settings or encoding:
                 raise kvpack.OptionError(f"{target} is already built. To try other settings, evaluate its document.")
             pack = kvpack.load(target)
             _ = pack.parts[0].text  # A pack without its text is refused before the model is loaded.

@@ -8,6 +8,7 @@ from typer import Argument, Exit, Option
 import kvpack
 from kvpack.cli import options, sources, summary
 from kvpack.cli.terminal import out, print_json, printable, progress_bars
+from kvpack.engines.models import Loading
 from kvpack.format.container import SUFFIX, is_foreign, may_be_pack
 
 _SOURCE_FAULTS = {
@@ -38,8 +39,8 @@ def verify(
     \b
     kvpack verify packs/
     """
-    if model is None and (revision or adapter):
-        raise kvpack.OptionError("A revision or an adapter belongs to a model. Name that too, with -m.")
+    if model is None and (chosen := Loading(model, revision, adapter, device, dtype, quantize).chosen):
+        raise kvpack.OptionError(f"--{chosen[0]} belongs to a model. Name that too, with -m.")
     # Damage to a pack's first bytes makes it look like any other file.
     found, unreadable = sources.packs_in(paths, is_wanted=lambda path: may_be_pack(path) or not is_foreign(path))
     if not (found or unreadable):

@@ -39,7 +39,10 @@ def test_a_long_question_is_refused_before_anything_is_searched(session, monkeyp
         call(session)
 
 
-@pytest.mark.parametrize("command", [["ask", ".", LONG], ["ask", ".", "--questions", "q.txt"], ["search", ".", LONG]])
+@pytest.mark.parametrize(
+    "command",
+    [["ask", ".", LONG], ["search", ".", LONG], *([verb, ".", "--questions", "q.txt"] for verb in ("ask", "eval"))],
+)
 def test_a_long_question_is_refused_before_a_folder_is_indexed(run, pack_path, no_model, command):
     Path("q.txt").write_text(f"Why?\n{LONG}")
     result = run(*command)
@@ -86,6 +89,8 @@ def test_an_engine_that_does_not_compact_takes_no_options_for_it(session, option
         ("ask ferry.safetensors Why? -m . --revision v2", "Leave out --revision"),
         ("chat ferry.safetensors -m a.gguf --ratio 0.5", "Leave out ratio"),
         ("chat ferry.safetensors --engine mlx --max-live-tokens 9", "Leave out max_live_tokens"),
+        ("verify ferry.safetensors --dtype banana", "with -m"),
+        ("eval ferry.safetensors --encoding cp1252", "already built"),
         ("chat ferry.safetensors --force", "leave --force out"),
     ],
 )

@@ -51,6 +51,14 @@ def test_a_session_holds_the_lock_for_every_operation(library, model, tokenizer,
     assert not unlocked
 
 
+def test_a_chat_holds_it(library, model, tokenizer):
+    with Watch(unlocked := set()):
+        chat = kvpack.Session(library, model, tokenizer).chat(max_live_tokens=0, effort="fast", **SHORT)
+        for question in ("The captain?", "The ferry?"):
+            chat.ask(question)
+    assert not unlocked
+
+
 def test_a_stream_that_is_left_unread_holds_up_no_other_thread(library, model, tokenizer):
     session = kvpack.Session(library, model, tokenizer)
     stream = session.stream("The captain?")
