@@ -142,13 +142,14 @@ class PagedAttention:
             bags = _Bags.of(self.table, num_queries, head_size)
         if is_decoding:  # The next step needs the same. Those of a whole question are large, and are needed once.
             self._bags = bags
-        logits = torch.cat([*lses, live.lse.reshape(-1), bags.no_mass]).take(bags.results)
+        places = bags.results.view(-1)  # torch 2.13 has no Tensor.take for MPS.
+        logits = torch.cat([*lses, live.lse.reshape(-1), bags.no_mass]).index_select(0, places).view_as(bags.results)
         if self._blend is not None:
             logits = self._blend.apply(logits)
         results = torch.cat([*outputs, live.output.reshape(-1, head_size), bags.no_output])
         # A weighted sum of rows, which unlike index_add is repeatable on CUDA.
         weights = logits.softmax(dim=-1).view(-1)
-        output = torch.embedding_bag(results, bags.results.view(-1), bags.starts, per_sample_weights=weights)[0]
+        output = torch.embedding_bag(results, places, bags.starts, per_sample_weights=weights)[0]
         return output.view(-1, num_queries, head_size), logits
 
 
