@@ -3,9 +3,11 @@
 import json
 import shutil
 from importlib.resources import files
+from types import SimpleNamespace
 
 import pytest
 import torch
+from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import kvpack
@@ -179,3 +181,94 @@ def test_free_memory_is_the_containers(tmp_path, monkeypatch, membership, folder
     assert machine.free_memory() == 355
     (tmp_path / folder / f"memory.{names[0]}").write_text("max")
     assert machine.free_memory() > 10**6
+
+
+@pytest.fixture
+def fetched(monkeypatch):
+    """The kernels that transformers asks the hub for. None is given."""
+    pytest.importorskip("kernels")
+    asked = []
+
+    def refuse(what, *args, **kwargs):
+        asked.append(what if isinstance(what, str) else "its layers")
+        raise ConnectionError
+
+    monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
+    monkeypatch.setattr("transformers.integrations.hub_kernels.get_kernel_hub", refuse, raising=False)
+    monkeypatch.setattr("transformers.integrations.hub_kernels._kernels_kernelize", refuse, raising=False)
+    return asked
+
+
+def saved_with(folder, model, tokenizer, settings, weights=None):
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | settings))
+    if weights is not None:
+        save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"attn_implementation": "flash_attention_2"},
+        {"_attn_implementation": "flash_attention_2"},
+        {"experts_implementation": "sonicmoe"},
+    ],
+    ids=str,
+)
+def test_no_kernel_is_fetched_from_the_hub(fetched, settings, tokenizer, tmp_path):
+    stock = tiny_model("qwen3_moe")
+    assert kvpack.check_model(saved_with(tmp_path, stock, tokenizer, settings)).status == "tested"
+    model, ids = kvpack.load_model(tmp_path, dtype="float32")[0], torch.tensor([[5, 6, 7]])
+    torch.testing.assert_close(model(ids).logits, stock(ids).logits)
+    assert not fetched
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_mxfp4_weights_are_unpacked_and_counted_so(fetched, dtype, monkeypatch, tokenizer, tmp_path):
+    monkeypatch.setattr("transformers.quantizers.quantizer_mxfp4.is_triton_available", lambda *_: True)
+    stock, weights = tiny_model("gpt_oss", intermediate_size=32).bfloat16(), {}
+    for name, weight in stock.state_dict().items():
+        if name.endswith(("gate_up_proj", "down_proj")):  # Each byte holds two ones, and 127 is a scale of 1.
+            weights[f"{name}_blocks"] = torch.full((4, weight.shape[2], 1, 16), 0x22, dtype=torch.uint8)
+            weights[f"{name}_scales"] = torch.full((4, weight.shape[2], 1), 127, dtype=torch.uint8)
+        else:
+            weights[name] = weight
+    saved_with(tmp_path, stock, tokenizer, {"quantization_config": {"quant_method": "mxfp4"}}, weights)
+    model, _ = kvpack.load_model(tmp_path, dtype=dtype)
+    assert (model.model.layers[0].mlp.experts.down_proj == 1).all() and not fetched
+    assert kvpack.build(model, tokenizer, TEXT, effort="fast").ask(model, tokenizer, "Who?", max_new_tokens=2).token_ids
+    assert kvpack.check_model(tmp_path).weight_bytes == 2 * stock.num_parameters()
+
+
+def test_fp8_weights_are_unpacked_on_a_gpu_that_has_a_hub_kernel_for_them(fetched, monkeypatch, tokenizer, tmp_path):
+    card = SimpleNamespace(is_available=lambda: True, get_device_capability=lambda: (9, 0))
+    with_card = type("Torch", (), {"cuda": card, "__getattr__": lambda _, name: getattr(torch, name)})()
+    monkeypatch.setattr("transformers.quantizers.quantizer_finegrained_fp8.torch", with_card)
+    stock, weights = tiny_model(), {}
+    for name, weight in stock.state_dict().items():
+        weights[name] = weight.to(torch.float8_e4m3fn) if "_proj" in name else weight
+        if "_proj" in name:
+            weights[f"{name}_scale_inv"] = torch.ones(len(weight) // 16, weight.shape[1] // 16)
+            weight.copy_(weights[name])
+    settings = {"quantization_config": {"quant_method": "fp8", "weight_block_size": [16, 16]}}
+    model, _ = kvpack.load_model(saved_with(tmp_path, stock, tokenizer, settings, weights), dtype="float32")
+    torch.testing.assert_close(model(ids := torch.tensor([[5, 6, 7]])).logits, stock(ids).logits)
+    assert not fetched
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"quantization_config": {"quant_method": "eetq"}},
+        {"quantization_config": {"quant_method": "nvfp4"}},
+        {"attn_implementation": "kernels-community/flash-attn2"},
+    ],
+    ids=str,
+)
+def test_a_model_that_needs_a_hub_kernel_is_refused(fetched, settings, model, tokenizer, tmp_path):
+    with pytest.raises(kvpack.ModelError, match="code from the hub"):
+        kvpack.load_model(saved_with(tmp_path, model, tokenizer, settings))
+    assert not fetched

@@ -22,6 +22,7 @@ from kvpack.engines.mistral import fast_tokenizer
 from kvpack.engines.models import GGUF_SUFFIX, Quantize, check_quantize, default_model
 from kvpack.engines.transformers.architecture import architecture_of, unsupported, unwrap
 from kvpack.engines.transformers.devices import check_dtype, choose_device, choose_dtype, require_memory
+from kvpack.engines.transformers.hub_kernels import refuse_hub_kernels, without_hub_kernels
 from kvpack.engines.transformers.origin import Origin, cached_commit, cached_file, local_file, portable_name
 from kvpack.engines.transformers.quantised import (
     import_bitsandbytes,
@@ -37,7 +38,6 @@ from kvpack.progress import Progress, silent
 _INDEX = "model.safetensors.index.json"
 _WEIGHT_FILES = ("model.safetensors", _INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 _TEMPLATE_FILES = ("tokenizer_config.json", "chat_template.jinja")
-_KERNEL_SETTINGS = ("_attn_implementation", "_experts_implementation")
 
 
 def load_model(
@@ -50,7 +50,7 @@ def load_model(
     quantize: Quantize = None,
     progress: Progress = silent,
 ) -> tuple[Any, Any]:
-    """A stock transformers model and its tokenizer, from the hub or a folder. It never runs a repository's code."""
+    """A stock transformers model and its tokenizer, from the hub or a folder. It never runs code from the hub."""
     name = str(name or default_model())
     check_quantize(quantize)
     config, tokenizer = load_tokenizer(name, revision)
@@ -70,9 +70,7 @@ def load_config(name: str, revision: str | None) -> PreTrainedConfig:
 def check_config(config: PreTrainedConfig) -> None:
     """Refuse all that can be refused without the weights."""
     architecture_of(config)
-    # A configuration can name a kernel on the hub, which transformers would download and run.
-    if any("/" in str(getattr(config, setting, None)) for setting in _KERNEL_SETTINGS):
-        raise unsupported(config, "it asks for code from the hub")
+    refuse_hub_kernels(config)
     if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         raise unsupported(config, "it is not a causal language model")
 
@@ -148,6 +146,8 @@ def load_weights(
             loader_for(config),
             name,
             revision,
+            config=without_hub_kernels(config),
+            use_kernels=False,  # transformers 5.27 would replace layers with kernels from the hub.
             dtype=chosen,
             device_map="auto" if is_spread else target,
             output_loading_info=True,

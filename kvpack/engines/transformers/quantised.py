@@ -55,6 +55,8 @@ def bits_of(config: PreTrainedConfig) -> int | None:
     if not (own := getattr(config, "quantization_config", None)):
         return None
     own = own if isinstance(own, dict) else own.to_dict()
+    if own.get("dequantize"):  # They are unpacked on loading.
+        return None
     groups = [
         group.get("weights") or {} for group in (own.get("config_groups") or {}).values() if isinstance(group, dict)
     ]

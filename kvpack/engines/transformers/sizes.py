@@ -1,6 +1,5 @@
 """A model's layers and size from its configuration, without its weights."""
 
-import copy
 from typing import Any
 
 import torch
@@ -12,6 +11,7 @@ from transformers import (
     PreTrainedConfig,
 )
 
+from kvpack.engines.transformers.hub_kernels import without_hub_kernels
 from kvpack.engines.transformers.quantised import bits_of
 
 
@@ -23,7 +23,7 @@ def loader_for(config: PreTrainedConfig) -> Any:
 def empty_model(config: PreTrainedConfig) -> Any:
     """The model's layers without their weights, which takes no memory."""
     with init_empty_weights(include_buffers=False):
-        model = loader_for(config).from_config(copy.deepcopy(config), trust_remote_code=False)
+        model = loader_for(config).from_config(without_hub_kernels(config), trust_remote_code=False)
     model.tie_weights()
     return model
 
