@@ -13,6 +13,7 @@ from kvpack.engines.engine import Engine
 from kvpack.engines.prompt import Prompt
 from kvpack.engines.transformers.evaluating import evaluating
 from kvpack.engines.transformers.inputs import padded
+from kvpack.engines.transformers.prefill import first_pass_tokens
 
 _BATCH_TOKENS = 8192
 
@@ -44,9 +45,14 @@ def answer_prompts(engine: Engine, prompts: Sequence[list[int]], max_new_tokens:
         size = max(1, _BATCH_TOKENS // len(prompts[waiting[0]]))
         rows, waiting = waiting[:size], waiting[size:]
         inputs = padded(engine.model, [prompts[row] for row in rows])
+        longest = len(prompts[rows[0]])
+        chunk = first_pass_tokens(engine.model, longest)
+        # generate cannot be trusted to carry a recurrent state from one pass over a prompt to the next.
+        if chunk < longest and not engine.architecture.recurrent_layers:
+            inputs["prefill_chunk_size"] = chunk
         with evaluating(engine.model):
             output = engine.model.generate(**inputs, **greedy, pad_token_id=stops[0], max_new_tokens=max_new_tokens)
-        for row, token_ids in zip(rows, output[:, inputs["input_ids"].shape[1] :].tolist(), strict=True):
+        for row, token_ids in zip(rows, output[:, longest:].tolist(), strict=True):
             end = next((at + 1 for at, token in enumerate(token_ids) if token in stops), len(token_ids))
             answers[row] = token_ids[:end]
     return [answers[row] for row in range(len(prompts))]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
 
-from kvpack.engines.transformers.architecture import TESTED_FAMILIES, unsupported, unwrap
+from kvpack.engines.transformers.architecture import unsupported, unwrap
 from kvpack.engines.transformers.attention import attention
 from kvpack.engines.transformers.cache import ASK_AGAIN, CACHE_ARGUMENT, PackCache
 from kvpack.engines.transformers.evaluating import without_dropout
@@ -23,12 +23,10 @@ _NAMES = {own: f"kvpack_{own}" for own in ("sdpa", "eager", "flex_attention", *(
 _OWN = {ours: own for own, ours in _NAMES.items()}
 
 _lock = threading.Lock()
-# Rotary modules are not passed the cache, so their hook finds that of this thread's forward pass here.
+# Rotary modules and mask functions are not passed the cache, so they find that of this thread's forward pass here.
 _running: ContextVar[PackCache | None] = ContextVar("kvpack_running", default=None)
 # Puts a model back in training mode when this thread's pass ends.
 _restoring: ContextVar[ExitStack | None] = ContextVar("kvpack_restoring", default=None)
-# Given a mask of four dimensions, transformers makes none of its own. kvpack's attention does not look at it.
-_NO_MASK = torch.ones(1, 1, 1, 1, dtype=torch.bool, device="cpu")
 
 
 def check_attachable(model: PreTrainedModel) -> None:
@@ -48,7 +46,7 @@ def attach(model: PreTrainedModel) -> None:
             )
         check_attachable(model)
         AttentionInterface.register(_NAMES[own], functools.partial(attention, own))
-        AttentionMaskInterface.register(_NAMES[own], AttentionMaskInterface()[own])
+        AttentionMaskInterface.register(_NAMES[own], functools.partial(_mask, AttentionMaskInterface()[own]))
         config._attn_implementation = _NAMES[own]
         if hasattr(model, "_kvpack_hooks"):
             if model._kvpack_undoing:
@@ -103,12 +101,13 @@ def _before_forward(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) ->
     positions = cache.begin(input_ids, kwargs.get("attention_mask"), kwargs.get("position_ids"))
     _restoring.set(stack := ExitStack())
     stack.enter_context(without_dropout(cache.modules))
-    kwargs = {**kwargs, "position_ids": positions}
-    if cache.like.architecture.family in TESTED_FAMILIES:
-        kwargs["attention_mask"] = _NO_MASK
-    elif cache.recurrence is not None:
-        kwargs["attention_mask"] = None  # kvpack keeps padding from the recurrent layers itself.
-    return args, kwargs
+    # kvpack keeps padding from attention and from the recurrent layers itself.
+    return args, {**kwargs, "position_ids": positions, "attention_mask": None}
+
+
+def _mask(own: Any, *args: Any, **kwargs: Any) -> Any:
+    """The model's mask would grow with the square of a turn. kvpack's attention makes its own, a tile at a time."""
+    return own(*args, **kwargs) if _running.get() is None else None
 
 
 def _after_forward(base: Any, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:

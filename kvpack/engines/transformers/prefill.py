@@ -15,11 +15,12 @@ from kvpack.engines.transformers.context import Context, Run
 from kvpack.engines.transformers.evaluating import evaluating
 from kvpack.engines.transformers.hooks import attach
 from kvpack.engines.transformers.inputs import input_device, inputs_for
-from kvpack.engines.transformers.recurrence import Recurrence
+from kvpack.engines.transformers.recurrence import Recurrence, mixers_of, resumes_token_by_token
 from kvpack.errors import ModelError, PackError
 from kvpack.kernels.slots import Slots, concatenate, stack_heads
 
-_READ_TOKENS = 512  # In one pass, which bounds the memory of its activations.
+# The tokens in one pass. That bounds its activations, and keeps attention's logits and mask linear in the prompt.
+_READ_TOKENS = 512
 
 
 @dataclass(frozen=True)
@@ -86,23 +87,34 @@ class FullCache:
 
 
 class _ReportingCache(LayerCache):
-    def __init__(self, architecture: Architecture, on_layer: Callable[[int], None]) -> None:
+    """Reports how many layers' worth of a prompt's tokens have been read."""
+
+    def __init__(self, architecture: Architecture, num_tokens: int, on_layer: Callable[[int], None]) -> None:
         super().__init__(architecture)
-        self.on_layer = on_layer
+        self._num_tokens, self._on_layer, self._num_read = num_tokens, on_layer, 0
 
     def update(self, keys: Tensor, values: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> Any:
-        self.on_layer(self._places[layer_idx])
+        self._on_layer(self._num_read // self._num_tokens)
+        self._num_read += keys.shape[2]
         return super().update(keys, values, self._places[layer_idx])
 
     def has_previous_state(self, *args: Any, **kwargs: Any) -> bool:
         return False
 
 
+def first_pass_tokens(model: PreTrainedModel, num_tokens: int) -> int:
+    """How many of a prompt's tokens to read in the first pass, for several to give the same cache as a single one."""
+    if any(map(resumes_token_by_token, mixers_of(model))) and "eager" not in model.config._attn_implementation:
+        return num_tokens  # A second pass would be many times slower, and fused attention holds no logits.
+    # LongRoPE picks its frequencies by the last position that it is shown, so the first pass has to cross its switch.
+    switch = architecture_of(model.config).rope_switch
+    return max(_READ_TOKENS, switch + 1 if switch is not None and num_tokens > switch else 0)
+
+
 @torch.no_grad()
 def prefill(
     model: PreTrainedModel, token_ids: list[int], on_layer: Callable[[int], None] = lambda layer: None
 ) -> FullCache:
-    """One pass, not chunks: LongRoPE picks its frequencies by the last position that it is shown."""
     architecture = architecture_of(model.config)
     device = input_device(model)
     if not token_ids:
@@ -110,12 +122,16 @@ def prefill(
         empty = [torch.empty(shape, dtype=model.dtype, device=device)] * architecture.num_layers
         return FullCache(architecture, empty, empty, model.dtype)
     check_tokens(model, token_ids)
-    cache = _ReportingCache(architecture, on_layer)
+    cache = _ReportingCache(architecture, len(token_ids), on_layer)
     if architecture.recurrent_layers:
         attach(model)
         cache.recurrence = Recurrence.of([None], model.base_model)
+    # Left to itself, Qwen-VL would shift the later passes' positions by the pictures of its last prompt.
+    prompt = torch.tensor([token_ids, range(len(token_ids))], device=device)
+    cuts = list(range(first_pass_tokens(model, len(token_ids)), len(token_ids), _READ_TOKENS))
     with evaluating(model):
-        model.base_model(input_ids=torch.tensor([token_ids], device=device), use_cache=True, **{CACHE_ARGUMENT: cache})
+        for ids, positions in prompt[:, None].tensor_split(cuts, dim=2):
+            model.base_model(input_ids=ids, position_ids=positions, use_cache=True, **{CACHE_ARGUMENT: cache})
     keys = [cache.widened(layer.keys[0]) for layer in cache.layers]
     values = [cache.widened(layer.values[0]) for layer in cache.layers]
     state = _state_of(cache)

@@ -33,6 +33,11 @@ def mixers_of(model: PreTrainedModel) -> list[Any]:
     return mixers
 
 
+def resumes_token_by_token(mixer: Any) -> bool:
+    """Mamba 1, as in Jamba, goes on from a state only one token at a time."""
+    return hasattr(mixer, "dt_proj")
+
+
 @torch.no_grad()
 def templates_of(model: PreTrainedModel) -> list[_Pair]:
     """The shapes and types of one sequence's state, as tensors without data. They are found by running each layer."""
@@ -111,10 +116,9 @@ def take_over(model: PreTrainedModel) -> list[Callable[[], None]]:
     undoing = []
     for number, mixer in enumerate(mixers_of(model)):
         undoing.append(functools.partial(_give_back, mixer, vars(mixer).get("forward")))
-        # Mamba 1, as in Jamba, goes on from a state only one token at a time.
         own = (
             functools.partial(_token_by_token, mixer.forward, mixer.layer_idx)
-            if hasattr(mixer, "dt_proj")
+            if resumes_token_by_token(mixer)
             else mixer.forward
         )
         mixer.forward = functools.partial(_forward, mixer.forward, own, number, mixer.layer_idx)
