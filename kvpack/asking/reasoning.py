@@ -4,13 +4,13 @@ import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-_PAIRS = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>thought": "<channel|>"}
-# gpt-oss writes messages on channels, of which one is the answer.
+from kvpack.engines.prompt import FINAL_CHANNEL, THOUGHT_MARKS
+
 _CHANNEL_MARKS = ("<|channel|>", "<|message|>", "<|start|>")
 _MESSAGE = re.compile(
     r"(?s)<\|channel\|>(\w*)(?:(?!<\|message\|>).)*<\|message\|>(.*?)(?=<\|start\|>|<\|channel\|>|\Z)"
 )
-_MARK_TOKENS = {*_PAIRS, *_PAIRS.values(), "<|channel>", *_CHANNEL_MARKS}
+_MARK_TOKENS = {*THOUGHT_MARKS, *THOUGHT_MARKS.values(), "<|channel>", *_CHANNEL_MARKS}
 
 
 class Piece(NamedTuple):
@@ -22,7 +22,7 @@ class Piece(NamedTuple):
 
 class Splitter:
     def __init__(self, tokenizer: Any, turn: Sequence[int]) -> None:
-        """turn is what the model read last. Some templates open the thought there."""
+        """turn is what the model read last. It may end by opening a thought, or the channel of the answer."""
         backend = tokenizer.backend_tokenizer
         ids = {mark: own for mark in _MARK_TOKENS if (own := backend.token_to_id(mark)) is not None}
         self._has_channels = all(mark in ids for mark in _CHANNEL_MARKS)
@@ -33,18 +33,18 @@ class Splitter:
         }
         """The marks that are special tokens, by their ids. Decoding leaves those out."""
         end = backend.decode(list(turn[-16:]), skip_special_tokens=False).rstrip()
-        self._opened = next((mark for mark in _PAIRS if end.endswith(mark)), "")
+        self._opened = next((mark for mark in (*THOUGHT_MARKS, FINAL_CHANNEL) if end.endswith(mark)), "")
 
     def split(self, written: str, *, is_whole: bool) -> Piece:
         """Until it is whole, an end that may become a mark is held back. So each result starts with the last one."""
-        if self._has_channels and written.startswith("<|channel|>"):
-            messages = _MESSAGE.findall(written)
+        start = self._opened + written.lstrip()
+        if self._has_channels and start.startswith("<|channel|>"):
+            messages = _MESSAGE.findall(start)
             text, reasoning = (
                 "\n".join(own for name, own in messages if (name == "final") == is_final) for is_final in (True, False)
             )
             return Piece(text, reasoning)
-        start = self._opened + written.lstrip()
-        for opening, closing in _PAIRS.items():
+        for opening, closing in THOUGHT_MARKS.items():
             if start.startswith(opening):
                 thought, is_closed, text = start.removeprefix(opening).partition(closing)
                 if not (is_closed or is_whole):

@@ -78,24 +78,22 @@ def make_probes(
     """end closes an answer, and room is the most tokens that a probe may have."""
     rng = random.Random(settings.seed)
     passages, unseen = _hold_back(text, prompt, settings, effort, rng)
-    held_back = _distinct([prompt.question(question) + prompt.text(begun) for question, begun in unseen.items()])
-
-    def ask(words: list[str]) -> list[int]:
-        return prompt.question(_question(words, prompt, rng))
+    held_back = _distinct([prompt.question(question, begun) for question, begun in unseen.items()])
 
     def ask_across(count: int) -> list[list[int]]:
         # In a very short document, two draws can give the same question.
         pairs = (_exchange(words, prompt, effort, rng) for words in _spread(passages, count, rng))
-        turns = _distinct([prompt.question(question) + prompt.text(begun) for question, begun in pairs])
+        turns = _distinct([prompt.question(question, begun) for question, begun in pairs])
         return [turn for turn in turns if turn not in held_back]
 
-    overviews = [*map(prompt.question, _CHINESE_OVERVIEWS if _is_chinese(text) else _OVERVIEWS)]
-    asked = [(ask(words), words) for words in _to_quote(passages, effort)]
-    asked = [(turn if turn not in held_back else overviews[0], words) for turn, words in asked]
-    quoted = [(turn + prompt.text("".join(words).strip()) + end)[:room] for turn, words in asked]
+    general = _CHINESE_OVERVIEWS if _is_chinese(text) else _OVERVIEWS
+    overviews = [*map(prompt.question, general)]
+    asked = [(_question(words, prompt, rng), words) for words in _to_quote(passages, effort)]
+    asked = [(general[0] if prompt.question(question) in held_back else question, words) for question, words in asked]
+    quoted = [(prompt.question(question, "".join(words).strip()) + end)[:room] for question, words in asked]
     answered, sampled = overviews + ask_across(effort.num_answered - len(overviews)), ask_across(effort.num_sampled)
     expected = [turn for turn in (_expect(question, prompt, room) for question in questions) if turn not in held_back]
-    fitted = [*answered, *sampled, *expected, *(turn for turn, _ in asked)]
+    fitted = [*answered, *sampled, *expected, *(prompt.question(question) for question, _ in asked)]
     checks = [turn for turn in ask_across(effort.num_checks) if turn not in fitted]
     return Probes(sorted(quoted, key=len), answered, sampled, expected, checks, held_back)
 

@@ -21,6 +21,12 @@ _ANCHOR = "0"
 _STAND_INS = (("user", "Who?"), ("assistant", "Nobody."), ("user", "And then?"))
 _MERGING_TOKENS = 2  # Of the template's, right before a question. Its first characters can merge with them.
 
+THOUGHT_MARKS = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>thought": "<channel|>"}
+# gpt-oss writes messages on channels, of which this one is the answer. Its template leaves the choice to the model.
+FINAL_CHANNEL = "<|channel|>final<|message|>"
+# The template arguments by which a user asks for thinking. The first that is given decides.
+_THINKING_ARGS = ("enable_thinking", "thinking", "reasoning_effort")
+
 
 class Prompt:
     """The prompt is prefix + document + turn, tokenized apart so that no question changes the document's tokens."""
@@ -31,11 +37,14 @@ class Prompt:
             raise ModelError(f"kvpack needs a fast tokenizer, as AutoTokenizer gives; got {type(tokenizer).__name__}.")
         self.tokenizer = tokenizer
         self.system = system
-        self.template_args = {"enable_thinking": False, **(template_args or {})}
+        given = template_args or {}
+        self.template_args = {"enable_thinking": False, **given}
+        self._thinks = next((bool(given[name]) for name in _THINKING_ARGS if name in given), False)
         template = str(tokenizer.chat_template or "")
         added = [token for token in tokenizer.added_tokens_decoder.values() if len(token.content.strip()) > 1]
         self._special = _starts_of([token.content for token in added if token.special])
         self._control = _starts_of([token.content for token in added if token.special or token.content in template])
+        self._has_channels = {"<|channel|>", "<|message|>"} <= {token.content for token in added}
         self._anchor = self._tokenize(_ANCHOR)["input_ids"]
         self._system_is_a_turn = system is not None and self._has_system_role()
         before, _ = self._render([{"role": "user", "content": "?"}])
@@ -60,12 +69,18 @@ class Prompt:
         shift = len(text) - len(text.lstrip()) - len(self._lead)
         return ids, [max(end + shift, 0) for end in ends]
 
-    def turn(self, messages: Sequence[Message]) -> list[int]:
-        """All that follows the document, up to where the assistant's next answer starts."""
-        return self._encode(self._render(messages)[1])[0]
+    def turn(self, messages: Sequence[Message], answer: str = "") -> list[int]:
+        """All that follows the document, up to where the model starts to write. answer is the start of its answer.
 
-    def question(self, question: str) -> list[int]:
-        return self.turn([{"role": "user", "content": question}])
+        The model gets to think only if thinking is on and its answer has not been started for it.
+        """
+        text = self._render(messages)[1]
+        if answer or not self._thinks:
+            text += self._skip_to_answer(text)
+        return self._encode(text)[0] + self.text(answer)
+
+    def question(self, question: str, answer: str = "") -> list[int]:
+        return self.turn([{"role": "user", "content": question}], answer)
 
     def text(self, text: str) -> list[int]:
         """Plain text in the middle of a prompt."""
@@ -81,6 +96,19 @@ class Prompt:
         ids, longer = self.turn([*messages, second]), self.turn([*messages, first, answer, second])
         common = next((index for index, pair in enumerate(zip(ids, longer, strict=False)) if pair[0] != pair[1]), 0)
         return ids[: max(common - _MERGING_TOKENS, 0)]
+
+    def _skip_to_answer(self, turn: str) -> str:
+        """Some templates ignore enable_thinking, and end before or inside a thought, or before a channel is chosen."""
+        if self._has_channels and turn.endswith("<|start|>assistant"):
+            return FINAL_CHANNEL
+        # Under DeepSeek's templates for R1-0528 and for the first R1, the model opens its thought itself.
+        if turn.endswith("<｜Assistant｜>") and "</think>" in str(self.tokenizer.chat_template):
+            return "<think>\n\n</think>\n\n"
+        for opening, closing in THOUGHT_MARKS.items():
+            if turn.rstrip().endswith(opening):
+                # DeepSeek R1 and Qwen write an empty thought as <think>, a blank line, </think> and a blank line.
+                return f"\n{closing}\n\n" if turn.endswith("<think>\n") else closing
+        return ""
 
     def _render(self, messages: Sequence[Message]) -> tuple[str, str]:
         """The text before the document, and the text after it."""
@@ -148,12 +176,12 @@ class FollowUp(Prompt):
     """Words each question as it would follow the settled tokens of a conversation."""
 
     def __init__(self, prompt: Prompt) -> None:
-        super().__init__(prompt.tokenizer, prompt.system, prompt.template_args)
+        vars(self).update(vars(prompt))
         self._earlier = [{"role": role, "content": text} for role, text in _STAND_INS[:2]]
         self._num_settled = len(self.settled(self._earlier))
 
-    def question(self, question: str) -> list[int]:
-        return self.turn([*self._earlier, {"role": "user", "content": question}])[self._num_settled :]
+    def question(self, question: str, answer: str = "") -> list[int]:
+        return self.turn([*self._earlier, {"role": "user", "content": question}], answer)[self._num_settled :]
 
 
 def _starts_of(tokens: list[str]) -> re.Pattern[str]:
