@@ -4,6 +4,8 @@ from typing import Any
 
 from kvpack.errors import KvpackError, OptionError
 
+MAX_QUESTION_CHARACTERS = 200_000
+
 
 def given(**options: Any) -> dict[str, Any]:
     """The options whose value is not None."""
@@ -29,3 +31,17 @@ def check_text(text: object, what: str, error: type[KvpackError] = OptionError) 
         text.encode()
     except UnicodeEncodeError as cause:
         raise error(f"{what} is not valid Unicode at character {cause.start}. Give it as UTF-8.") from cause
+
+
+class TooLongError(OptionError):
+    """A question or a conversation is past its limit."""
+
+
+def check_question(text: str, what: str = "The question", most: int = MAX_QUESTION_CHARACTERS) -> None:
+    """Searching and tokenizing take time in step with a text's length, so this comes before both."""
+    if isinstance(text, str) and len(text) > most:
+        raise TooLongError(
+            f"{what} has {len(text):,} characters, and the limit is {most:,}. Shorten it. To ask about a long text, "
+            "build a pack of it."
+        )
+    check_text(text, what)

@@ -7,8 +7,8 @@ from collections.abc import Collection, Hashable
 from itertools import islice
 
 from kvpack.asking.choosing import Choice, PartSource
-from kvpack.asking.messages import check_question
 from kvpack.asking.options import Options, check_top_k
+from kvpack.checks import check_question
 from kvpack.documents.passages import Source
 from kvpack.errors import OptionError
 from kvpack.retrieval.filters import Listed, select

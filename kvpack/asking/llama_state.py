@@ -7,8 +7,8 @@ from typing import Any, Unpack
 import msgspec
 
 from kvpack.asking.answers import Answer
-from kvpack.asking.messages import check_question
 from kvpack.asking.options import Options, Writing, check_names
+from kvpack.checks import check_question
 from kvpack.documents.passages import Source
 from kvpack.engines.llama_cpp.client import LlamaServer, default_server
 from kvpack.errors import ExportError, GenerationError, ModelMismatchError, OptionError

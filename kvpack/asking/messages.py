@@ -3,26 +3,11 @@
 from collections.abc import Mapping
 
 from kvpack.asking.options import Messages
-from kvpack.checks import check_text
+from kvpack.checks import TooLongError, check_question
 from kvpack.errors import OptionError
 
-MAX_QUESTION_CHARACTERS = 200_000
 MAX_CONVERSATION_CHARACTERS = 2_000_000
 _NAMES = {"user": "The question", "assistant": "An earlier answer", "system": "A system message"}
-
-
-class TooLongError(OptionError):
-    """A question or a conversation is past its limit."""
-
-
-def check_question(text: str, what: str = "The question", most: int = MAX_QUESTION_CHARACTERS) -> None:
-    """Searching and tokenizing take time in step with a text's length, so this comes before both."""
-    if isinstance(text, str) and len(text) > most:
-        raise TooLongError(
-            f"{what} has {len(text):,} characters, and the limit is {most:,}. Shorten it. To ask about a long text, "
-            "build a pack of it."
-        )
-    check_text(text, what)
 
 
 def checked(messages: Messages | None, question: str | None) -> Messages:

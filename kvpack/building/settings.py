@@ -10,7 +10,7 @@ import msgspec
 
 from kvpack.building.effort import EFFORTS
 from kvpack.building.limits import FEWEST_PART_TOKENS
-from kvpack.checks import check_count, check_seed, check_text, given
+from kvpack.checks import check_count, check_question, check_seed, check_text, given
 from kvpack.documents.questions import Question
 from kvpack.errors import DocumentError, OptionError
 from kvpack.format.document import Document, check_length
@@ -124,7 +124,7 @@ def check_questions(questions: Sequence[str | Question] | None) -> list[Question
         raise OptionError("questions must be a list of one or more, or be left out.")
     entries = [entry if isinstance(entry, Question) else Question(entry) for entry in questions]
     for entry in entries:
-        check_text(entry.question, "A question")
+        check_question(entry.question, "A question")
     return entries
 
 

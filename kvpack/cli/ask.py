@@ -8,8 +8,8 @@ from typer import Argument, Exit, Option
 
 import kvpack
 from kvpack.asking.llama_state import STATE_SUFFIX
-from kvpack.asking.messages import check_question
 from kvpack.asking.options import DEFAULT_MAX_NEW_TOKENS, Options
+from kvpack.checks import check_question
 from kvpack.cli import options, sources, summary
 from kvpack.cli.answers import citation_lines, note_cuts, print_stream, source_lines
 from kvpack.cli.terminal import out, print_json, printable, progress_bars, tell

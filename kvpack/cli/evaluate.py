@@ -8,9 +8,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import kvpack
-from kvpack.asking.messages import check_question
 from kvpack.building.settings import make_sweep_settings, questions_digest
-from kvpack.checks import given
+from kvpack.checks import check_question, given
 from kvpack.cli import options, sources
 from kvpack.cli.terminal import print_json, progress_bars, tell, warn
 from kvpack.documents.questions import Question, check_gold

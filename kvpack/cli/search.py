@@ -5,8 +5,8 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 import kvpack
-from kvpack.asking.messages import check_question
 from kvpack.asking.options import Options
+from kvpack.checks import check_question
 from kvpack.cli import options, sources
 from kvpack.cli.terminal import out, print_json, printable, progress_bars, tell
 

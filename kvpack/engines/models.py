@@ -56,6 +56,11 @@ def check_not_moved(model: ModelIdentity) -> None:
         )
 
 
+def check_revision(name: str, revision: str | None) -> None:
+    if revision is not None and os.path.isdir(name):
+        raise OptionError(f"The model in {name} is a folder, which has no revisions. Leave out --revision.")
+
+
 def locate_model(
     own: ModelIdentity, name: str | None, revision: str | None, adapter: str | None
 ) -> tuple[str, str | None, str | None]:
@@ -64,8 +69,7 @@ def locate_model(
         check_not_moved(own)
     if not (name or own.name):
         raise ModelError("This pack's model was never saved under a name. Name its folder with -m, or pass it in.")
-    if revision is not None and os.path.isdir(name or own.name):
-        raise OptionError(f"The model in {name or own.name} is a folder, which has no revisions. Leave out --revision.")
+    check_revision(name or own.name, revision)
     if name is None or name == own.name:
         return own.name, revision or own.revision, adapter or own.adapter
     return name, revision, adapter or own.adapter

@@ -10,8 +10,8 @@ from urllib.parse import quote
 import msgspec
 
 from kvpack.asking.answers import Answer
-from kvpack.asking.messages import TooLongError
 from kvpack.asking.reasoning import Piece
+from kvpack.checks import TooLongError
 from kvpack.documents.passages import Citation, Source
 from kvpack.errors import GenerationError, KvpackError, ModelError, OptionError
 from kvpack.serving.names import Names

@@ -97,3 +97,10 @@ def test_an_engine_that_does_not_compact_takes_no_options_for_it(session, option
 def test_an_option_without_effect_is_refused(run, pack_path, command, words):
     result = run(*command.split())
     assert result.status == 2 and words in result.err
+
+
+def test_a_build_refuses_a_long_question_and_a_revision_of_a_folder(run, model, tokenizer, model_folder):
+    with pytest.raises(kvpack.OptionError, match="the limit is"):
+        kvpack.build(model, tokenizer, "Text.", questions=[LONG])
+    result = run("build", "doc.txt", "-m", model_folder, "--revision", "v2")
+    assert result.status == 2 and "Leave out --revision" in result.err

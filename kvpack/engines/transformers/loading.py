@@ -19,7 +19,7 @@ from transformers import (
 )
 
 from kvpack.engines.mistral import fast_tokenizer
-from kvpack.engines.models import GGUF_SUFFIX, Quantize, check_quantize, default_model
+from kvpack.engines.models import GGUF_SUFFIX, Quantize, check_quantize, check_revision, default_model
 from kvpack.engines.transformers.architecture import architecture_of, unsupported, unwrap
 from kvpack.engines.transformers.devices import check_dtype, choose_device, choose_dtype, require_memory
 from kvpack.engines.transformers.hub_kernels import refuse_hub_kernels, without_hub_kernels
@@ -63,6 +63,7 @@ def load_config(name: str, revision: str | None) -> PreTrainedConfig:
         raise ModelError(
             f"{name} is a GGUF file, which only ask, chat and serve take. Here, name the model that it was made from."
         )
+    check_revision(name, revision)
     with _explained(name, revision):
         return _fetch(AutoConfig, name, revision)
 
@@ -119,6 +120,8 @@ def load_weights(
     check_dtype(dtype)
     is_spread = device == "spread"
     target = choose_device("auto" if is_spread else device)
+    if target.type == "mps":  # transformers would copy the weights there from several threads, which MPS cannot take.
+        os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
     bits = check_quantize(quantize)
     if bits or adapter is not None or method_of(config):
         import_bitsandbytes()  # Before transformers or peft do.
