@@ -29,7 +29,6 @@ from kvpack.jobs.results import FileResult, Status, result_of
 from kvpack.jobs.stored import StoredPack, survey
 from kvpack.jobs.tasks import Task, open_stored, point_to, relabel
 from kvpack.progress import PARTS_STAGE, Progress
-from kvpack.retrieval.catalogue import forget_removed
 
 if TYPE_CHECKING:
     from kvpack.format.file import Contents
@@ -126,6 +125,8 @@ class Update:
 
     def _finish(self) -> None:
         """However the build ended, the packs' readers, the ledgers and the search indexes must agree with it."""
+        from kvpack.retrieval.catalogue import forget_removed  # A command that only shows a mistake needs no NumPy.
+
         replaced = {path.parent for path, pack in self.packs.items() if stamp_of(path) != pack.guard.seen}
         for job in self._jobs:
             if (old := self.packs.get(located(job.pack))) and job.is_followed and old.source == job.file:

@@ -60,6 +60,7 @@ def test_a_build_loses_no_appended_text_and_no_conversation(chat, run):
     run("append", PACK, "more.rst")
     assert run("build", PACK, "--ratio", "0.5").status == 0
     for arguments in (["doc.txt"], [".", "--include", "doc.txt"], ["doc.txt", "-o", "talk"]):
-        assert "--force" in run("build", *arguments).err
+        result = run("build", *arguments, "--force")
+        assert ("keeps the text" if "--include" in arguments else "--discard") in result.err
     Path("doc.txt").write_text(run("extract", PACK).out + " Cats too.")
     assert run("build", "doc.txt").status == 0

@@ -49,7 +49,7 @@ def no_weights(monkeypatch):
         ("build doc.txt --adapter .", 1, "Cannot load"),
         ("build doc.txt -o nowhere/pack", 1, "Cannot write"),
         ("build doc.txt -o doc.txt/pack", 1, "Cannot write"),
-        ("build doc.txt -o long.txt", 1, "--force"),
+        ("build doc.txt -o long.txt", 1, "--discard"),
         ("build doc.txt -o doc.txt --force", 1, "the document itself"),
         ("ask cut.safetensors Why?", 1, "cut short"),
         ("ask doc.txt Why?", 1, "not a pack"),

@@ -59,10 +59,11 @@ def main(root, num_trials):
     docs.mkdir()
     for name in "ab":
         (docs / f"{name}.txt").write_text(NEW)
+    anew = {"effort": "fast", "force": True, "discard": True}
     actions = {
         "build": lambda: kvpack.build_file(docs / "a.txt", path, effort="fast") and 0,
         "append": lambda: kvpack.append_file(path, docs / "a.txt") and 0,
-        "folder": lambda: any(each.error for each in kvpack.build_folder(docs, packs, effort="fast", force=True)),
+        "folder": lambda: any(each.error for each in kvpack.build_folder(docs, packs, **anew)),
         "index": lambda: kvpack.Library(packs) and 0,
     }
 
