@@ -25,6 +25,10 @@ class Answer:
     """What a thinking model wrote before its answer."""
     num_prompt_tokens: int = field(default=0, compare=False)
     """The positions before the answer: those of the longest part that was read, and of the conversation."""
+    unsupported: tuple[str, ...] = field(default=(), compare=False)
+    """Its figures, codes and names that are neither in what was read nor in the question."""
+    is_open: bool = field(default=False, compare=False)
+    """Whether the passages that were found seem to leave the question open."""
 
 
 NO_MATCH = Answer("Nothing in the documents matched the question.", (), "no_match", ())

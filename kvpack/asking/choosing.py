@@ -38,6 +38,10 @@ class Route(NamedTuple):
     choices: list[Choice]
     way: Literal["joined", "in turn", "unread"] = "joined"
     """Small talk leaves its one part unread, and takes only the template's prefix from it."""
+    nearest: tuple[Source, ...] = ()
+    """Where the question is declined, the parts that came closest, with their passages."""
+    steps: tuple[str, ...] = ()
+    """What was searched and found, and why these parts were chosen, a sentence each."""
 
 
 class PartSource(Protocol):
