@@ -8,8 +8,9 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import kvpack
+from kvpack.asking.messages import checked
 from kvpack.building.settings import make_sweep_settings, questions_digest
-from kvpack.checks import check_question, given
+from kvpack.checks import given
 from kvpack.cli import options, sources
 from kvpack.cli.terminal import print_json, progress_bars, tell, warn
 from kvpack.documents.questions import Question, check_gold
@@ -59,7 +60,7 @@ def evaluate(
     quantize: options.Quantize = None,
     as_json: options.Json = False,
 ) -> None:
-    """Measure what a pack loses, or how often a folder answers rightly.
+    """Measure what a pack loses, or how many of a folder's answers are usable.
 
     \b
     kvpack eval doc.txt.safetensors --questions questions.jsonl
@@ -70,7 +71,7 @@ def evaluate(
 
     questions = None if questions_file is None else kvpack.read_questions(questions_file)
     for each in questions or ():
-        check_question(each.question)
+        checked(each.messages, each.question)
     if plot is not None:
         plotting.check_plot(plot)
     arguments = options.parse_template_args(template_arg)

@@ -25,7 +25,8 @@ def print_evaluation(evaluation: "Evaluation", num_worst: int) -> None:
     _print_table(evaluation)
     out.print(
         "Fidelity, KL, top-1 agreement and perplexity (Ppl) say how closely each follows the full cache's answers, not "
-        "whether those are right. Cut is the start of the document in as many slots as the pack.",
+        "whether those are right. Cut is the start of the document in as many slots as the pack."
+        + ("" if evaluation.scores[0].accuracy is None else " Has gold reads only an answer's first 32 tokens."),
         style="dim",
     )
     if evaluation.scores[0].fidelity is None:
@@ -36,30 +37,49 @@ def print_evaluation(evaluation: "Evaluation", num_worst: int) -> None:
 
 
 def print_accuracies(ways: "Sequence[Accuracy]", questions: "Sequence[Question]", num_worst: int) -> None:
-    """The first way is the packs', and the others are ordinary RAG's."""
-    packs, *others = ways
-    out.print(f"On {count_of(len(questions), 'question')}", style="bold")
-    table = Table("", box=None, pad_edge=False, header_style="dim")
-    for title in ("Accuracy", "F1", "Tokens", "First token", "Won", "Lost"):
-        table.add_column(title, justify="right", overflow="fold")
-    for way in ways:
-        label = "The packs" if way is packs else f"RAG, {count_of(way.passages or 0, 'passage')}"
-        cells = [f"{way.accuracy:.1%}", f"{way.f1:.1%}", f"{way.answer_tokens:.1f}", f"{way.first_token_seconds:.2f} s"]
-        cells += ["", ""] if way is packs else [str(len(packs.wins_over(way))), str(len(way.wins_over(packs)))]
-        table.add_row(label, *cells, style="bold" if way is packs else "")
-    print_table(table)
-    out.print(
-        "Ordinary RAG is the same search, with its best passages given to the model as text. Won counts the questions "
-        "that only the packs got right, and lost those that only RAG did. A small difference can be chance.",
-        style="dim",
-    )
-    best = max(others, key=lambda way: way.accuracy)
+    """The first way is the packs', and the last has no model."""
+    packs, num_open = ways[0], sum(each.kind == "open" for each in questions)
+    if num_open < len(questions):
+        out.print(f"On {count_of(len(questions) - num_open, 'question')} with an answer", style="bold")
+        table = Table("", box=None, pad_edge=False, header_style="dim")
+        for way in ways:
+            table.add_column(way.label.replace(", ", ",\n"), justify="right", overflow="fold")
+        for title, cells in exam_rows(ways).items():
+            table.add_row(title, *cells, style="bold" if title == "Usable" else "")
+        print_table(table)
+        out.print(
+            "A usable answer is right in its first sentence, ends by itself and does not repeat. Ordinary RAG is the "
+            "same search, with its best passages given to the model as text. No model is their best-matching sentence. "
+            "The packs won where only their answer is usable. A small difference can be chance.",
+            style="dim",
+        )
+    if packs.open_passed is not None:
+        out.print(f"\nOf {count_of(num_open, 'open question')}, the packs declined or marked {packs.open_passed:.1%}.")
+    best = max(ways[1:-1] or ways, key=lambda way: way.accuracy)
     if lost := best.wins_over(packs)[:num_worst]:
         out.print("\nQuestions that the packs lost", style="bold")
     for row in lost:
         out.print(printable(questions[row].question))
-        answers = {"RAG": best.answers[row], "The packs": packs.answers[row] or "(nothing matched)"}
+        answers = {best.label: best.answers[row], packs.label: packs.answers[row] or "(declined)"}
         print_rows({label: " ".join(text.split()) for label, text in answers.items()})
+
+
+def exam_rows(ways: "Sequence[Accuracy]") -> dict[str, list[str]]:
+    """Each measure of the exam, with a cell for each way. The first way is the packs'."""
+    packs, *others = ways
+    seconds = [way.first_token_seconds for way in ways]
+    return {
+        "Usable": [f"{way.accuracy:.1%}" for way in ways],
+        "Right": [f"{way.right:.1%}" for way in ways],
+        "Run on or repeat": [f"{way.run_on:.1%}" for way in ways],
+        "Declined": [f"{way.declined:.1%}" for way in ways],
+        "Declined or marked": [f"{way.declined_or_marked:.1%}" for way in ways],
+        "Mean tokens": [f"{way.answer_tokens:.1f}" for way in ways],
+        "Token F1": [f"{way.f1:.1%}" for way in ways],
+        "First token": ["-" if each is None else f"{each:.2f} s" for each in seconds],
+        "The packs won": ["", *(str(len(packs.wins_over(way))) for way in others)],
+        "The packs lost": ["", *(str(len(way.wins_over(packs))) for way in others)],
+    }
 
 
 def label_of(score: "Score") -> str:
@@ -74,7 +94,7 @@ def _print_table(evaluation: "Evaluation") -> None:
         "KL": [f"{score.kl:.4f}" for score in evaluation.scores],
         "Top-1": [_share(score.top1_agreement, 1) for score in evaluation.scores],
         "Ppl": [f"{score.perplexity:.2f}" for score in evaluation.scores],
-        "Accuracy": [_share(score.accuracy, 0) for score in evaluation.scores],
+        "Has gold": [_share(score.accuracy, 0) for score in evaluation.scores],
         "Build": [
             "-" if score.build_seconds is None else f"{score.build_seconds:.0f} s" for score in evaluation.scores
         ],
@@ -113,7 +133,7 @@ def _print_worst(evaluation: "Evaluation", count: int) -> None:
 def _judged(outcome: "Outcome") -> str:
     return (
         " ".join(outcome.answer.split())
-        + {None: "", True: " (right)", False: " (no gold answer in it)"}[outcome.is_right]
+        + {None: "", True: " (has a gold answer)", False: " (no gold answer in it)"}[outcome.is_right]
     )
 
 

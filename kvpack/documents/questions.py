@@ -3,7 +3,8 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import Literal
 
 import msgspec
 
@@ -11,41 +12,107 @@ from kvpack.documents.reading import display_name, read_text
 from kvpack.errors import DocumentError, OptionError
 from kvpack.format.container import StrPath
 
+Kind = Literal["fact", "table", "yes-no", "list", "steps", "summary", "open"]
+
+_FIGURE = re.compile(r"\d+(?:\.\d+)*")
+
+
+class _NotGiven(tuple[str, ...]):
+    """Tells a question whose answers were left out from an open one, whose answers are empty."""
+
 
 class Question(msgspec.Struct, frozen=True):
     question: str
-    answers: tuple[str, ...] = ()
-    """Gold answers, of which a right answer contains one."""
+    answers: tuple[str, ...] = _NotGiven()
+    """Gold answers, of which a right answer contains one. If they are given and empty, the question is open."""
+    kind: Kind | None = None
+    """By default it follows from the other fields. It stays None where they say nothing about the answer."""
+    points: tuple[str | tuple[str, ...], ...] = ()
+    """For a list or steps: all must be in the answer. A point can be a list of wordings, of which one is enough."""
+    wrong: tuple[str, ...] = ()
+    """For a table: the figures of other cells, which the answer must not give."""
+    messages: tuple[dict[str, str], ...] = ()
+    """The earlier turns of the conversation."""
+    needs: tuple[str, ...] = ()
+    """The names of the documents that hold the answer."""
+
+    def __post_init__(self) -> None:
+        if self.kind is None:
+            msgspec.structs.force_setattr(self, "kind", self._inferred_kind())
+
+    def _inferred_kind(self) -> Kind | None:
+        if self.points:
+            return "list"
+        if not self.answers:
+            return None if isinstance(self.answers, _NotGiven) else "open"
+        if all(_normalise(gold) in ("yes", "no") for gold in self.answers):
+            return "yes-no"
+        return "table" if self.wrong else "fact"
+
+    @property
+    def wordings(self) -> list[tuple[str, ...]]:
+        """The wordings of each thing that a right answer has: of every point, or else of the one gold answer."""
+        return [(point,) if isinstance(point, str) else point for point in self.points] or [self.answers]
 
     def is_answered_by(self, text: str) -> bool | None:
         """Whether text contains a gold answer, ignoring case, punctuation and articles. None if there is none."""
-        golds = [gold for gold in map(_normalise, self.answers) if gold]
-        return any(re.search(_pattern(gold), _normalise(text)) for gold in golds) if golds else None
+        return contains(text, self.answers) if any(map(_normalise, self.answers)) else None
 
     def f1(self, text: str) -> float:
         """The F1 between the words of text and those of the closest gold answer, as SQuAD defines it."""
-        said, golds = Counter(_normalise(text).split()), [Counter(_normalise(each).split()) for each in self.answers]
+        texts = [*self.answers, " ".join(own[0] for own in self.wordings if own)]
+        said, golds = Counter(_normalise(text).split()), [Counter(_normalise(each).split()) for each in texts]
         return max((2 * (said & gold).total() / (said.total() + gold.total()) for gold in golds if gold), default=0.0)
 
 
 def check_gold(questions: Sequence[Question] | None) -> list[Question]:
-    has_gold = (isinstance(each, Question) and each.is_answered_by("") is not None for each in questions or ())
-    if not questions or not all(has_gold):
+    if not questions or not all(isinstance(each, Question) and _has_gold(each) for each in questions):
         raise OptionError(
-            'Accuracy needs questions that each have a gold answer. Write {"question": "Who?", "answers": ["Idra"]} on '
-            "each line of a file, and name it with --questions."
+            'The exam needs questions that each have a gold answer. Write {"question": "Who?", "answers": ["Idra"]} on '
+            'each line of a file, and name it with --questions. Where the documents leave it open, "answers" is [].'
         )
+    for each in questions:
+        if each.kind == "yes-no" and not any(map(yes_or_no, each.answers)):
+            raise OptionError(f'{each.question!r:.80} is of the kind "yes-no". Give "yes" or "no" as its gold answer.')
     return list(questions)
 
 
+def _has_gold(question: Question) -> bool:
+    return question.kind == "open" or all(any(map(_normalise, own)) for own in question.wordings)
+
+
+def contains(text: str, golds: Iterable[str]) -> bool:
+    """Whether text has one of the golds, ignoring case, punctuation and articles. A dash can also stand for a space."""
+    forms = ((_normalise(gold, dash), _normalise(text, dash)) for gold in golds for dash in ("", " "))
+    return any(gold and re.search(_pattern(gold), said) for gold, said in forms)
+
+
+def figures_in(text: str) -> set[str]:
+    """Its numbers, without their signs, units and separators of thousands."""
+    return set(_FIGURE.findall(_normalise(text, " ")))
+
+
+def yes_or_no(text: str) -> str | None:
+    """Whichever of the two words comes first."""
+    found = re.search(r"\b(?:yes|no)\b", text.casefold())
+    return found[0] if found else None
+
+
 def _pattern(gold: str) -> str:
-    """The guards keep 4 from being found in 24."""
-    before, after = r"(?<!\d)" if gold[0].isdigit() else "", r"(?!\d)" if gold[-1].isdigit() else ""
-    return before + re.escape(gold) + after
+    """The guards keep 4 from being found in 24 or 4.5, and "ten" in "often". A word may have an ending."""
+    before = r"(?<![\d.])" if gold[0].isdigit() else r"(?<![a-z])" if "a" <= gold[0] <= "z" else ""
+    return before + re.escape(gold) + (r"(?![\d.])" if gold[-1].isdigit() else "")
 
 
-def _normalise(text: str) -> str:
-    words = "".join(c for c in text.casefold() if not unicodedata.category(c).startswith("P")).split()
+def _normalise(text: str, dash: str = "") -> str:
+    """The only punctuation that stays is a point between digits. A decimal loses the zeros at its end."""
+
+    def kept(match: re.Match[str]) -> str:
+        category = unicodedata.category(mark := match[0])
+        return dash if category == "Pd" or mark == "/" else "" if category.startswith("P") else mark
+
+    text = re.sub(r"(?<![\d.])(\d[\d,]*)(?:\.0+|(\.\d*[1-9])0+)(?!\.?\d)", r"\1\2", text.casefold())
+    words = re.sub(r"(?!(?<=\d)\.\d)[\W_]", kept, text).split()
     return " ".join(word for word in words if word not in ("a", "an", "the"))
 
 

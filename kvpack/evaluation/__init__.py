@@ -1,1 +1,1 @@
-"""Measure packs on questions, beside the full cache."""
+"""Measure packs on questions, beside the full cache and beside ordinary RAG."""

@@ -44,6 +44,7 @@ class Score:
     top1_agreement: float
     perplexity: float
     accuracy: float | None
+    """The share of answers whose first 32 tokens contain a gold answer. It does not say that they are usable."""
     bytes: int
     """A pack's file, or another cache at 16 bits."""
     build_seconds: float | None

@@ -1,19 +1,28 @@
-"""Ordinary RAG, to compare with: the same search, and its best passages given to the model as text."""
+"""What the packs are compared with: ordinary RAG, and the best sentence with no model. Both have the packs' search."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import chain, zip_longest
 from typing import Any
 
 import torch
 
-from kvpack.asking import intent
-from kvpack.asking.choosing import PartSource
+from kvpack.asking.choosing import Choice, PartSource
 from kvpack.asking.finding import Finder
+from kvpack.asking.instruction import instructed
+from kvpack.asking.messages import behind_document, checked
+from kvpack.asking.options import Options
+from kvpack.asking.routing import Router
+from kvpack.asking.streams import answer_text
+from kvpack.documents.questions import Question
 from kvpack.engines.engine import Engine
 from kvpack.engines.prompt import Prompt
 from kvpack.engines.transformers.evaluating import evaluating
 from kvpack.engines.transformers.inputs import padded
 from kvpack.engines.transformers.prefill import first_pass_tokens
+from kvpack.evaluation.exam import Reply
+from kvpack.retrieval.sentences import rank_sentences, split_sentences
+from kvpack.retrieval.words import words_of
 
 _BATCH_TOKENS = 8192
 
@@ -24,15 +33,52 @@ def prompt_of(engine: Engine, source: PartSource) -> Prompt:
     return engine.prompt(part.pack.header.settings)
 
 
-def rag_prompt(prompt: Prompt, finder: Finder, question: str, num_passages: int) -> list[int]:
-    """The passages stand where a pack's document does, with the best last. Two questions in one turn share them."""
+def find_passages(source: PartSource, options: Options, question: Question, count: int) -> list[str]:
+    """The best passages, the best first. Two questions in one turn share them.
+
+    The best of each part that the packs would read come first, or of the nearest parts if they would decline.
+    """
+    route = Router(source, options).route(checked(question.messages, question.question))
+    wider = Router(source, replace(options, top_k=count, parts=None, all_parts=False))
     rankings = []
-    for query in intent.questions_in(question):
-        found = finder.find(query, num_passages)
-        scored = sorted(chain(*(choice.passages for choice in found)), key=lambda pair: -pair[0])
-        rankings.append([passage.text for _, passage in scored])
-    passages = list(dict.fromkeys(filter(None, chain(*zip_longest(*rankings)))))[:num_passages]
-    return prompt.prefix_ids() + prompt.document("\n\n".join(reversed(passages)))[0] + prompt.question(question)
+    for query in dict.fromkeys(chain(*(choice.queries for choice in route.choices))) or [question.question]:
+        chosen = [choice for choice in route.choices if query in choice.queries and choice.passages]
+        best = [each.passages[0].text for each in route.nearest if each.passages]
+        best = [choice.passages[0][1].text for choice in chosen] or best
+        # A router does not look for passages where there is only one part to read.
+        more = _by_score([*chosen, *wider.route(checked(None, query)).choices])
+        rankings.append(best + (more or _by_score(Finder(source, options).find(query, count))))
+    in_turn = chain(*zip_longest(*map(dict.fromkeys, rankings)))
+    return list(dict.fromkeys(filter(None, in_turn)))[:count]
+
+
+def _by_score(choices: Iterable[Choice]) -> list[str]:
+    scored = chain(*(choice.passages for choice in choices))
+    return [passage.text for _, passage in sorted(scored, key=lambda pair: -pair[0])]
+
+
+def best_sentence(passages: Sequence[str], question: str) -> str:
+    """The sentence that matches the question best by its words, or else the first of the best passage."""
+    text = "\n\n".join(passages)
+    if ranked := rank_sentences(text, words_of(question)):
+        return text[ranked[0].start : ranked[0].end].strip()
+    return "".join(split_sentences(text)[:1]).strip()
+
+
+def answer_from_texts(
+    engine: Engine, prompt: Prompt, questions: Sequence[Question], texts: Sequence[str], max_new_tokens: int
+) -> list[Reply]:
+    """The stock model's replies. Each question's text stands where a pack's document does."""
+    prompts = [
+        prompt.prefix_ids()
+        + prompt.document(text)[0]
+        + prompt.turn(behind_document(checked(each.messages, instructed(each.question))))
+        for each, text in zip(questions, texts, strict=True)
+    ]
+    return [
+        Reply(answer_text(engine, turn, token_ids), len(token_ids), token_ids[-1] in engine.stop_ids)
+        for turn, token_ids in zip(prompts, answer_prompts(engine, prompts, max_new_tokens), strict=True)
+    ]
 
 
 @torch.no_grad()

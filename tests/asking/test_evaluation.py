@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import kvpack
+from kvpack.asking.instruction import instructed
 from kvpack.building import study
 from kvpack.evaluation import comparison
 from tests.tiny import QUESTIONS, TEXT, tiny_model, whole_prompt
@@ -70,10 +71,12 @@ def test_ordinary_rag_is_the_stock_model_on_the_best_passages_with_the_best_last
     texts = ["The captain is Idra.", "A captain and a cook sail, among many other sailors.", "Fog."]
     packs = kvpack.compose([kvpack.build(model, tokenizer, text, ratio=1, effort="fast") for text in texts])
     questions = [kvpack.Question(question, ("Idra",)) for question in ("Who is the captain?", "Fog?")]
-    _, one, two = kvpack.compare_with_rag(kvpack.Session(packs, model, tokenizer), questions, passages=[1, 2])
+    session = kvpack.Session(packs, model, tokenizer)
+    _, one, two, no_model = kvpack.compare_with_rag(session, questions, passages=[1, 2], max_new_tokens=32)
+    assert (no_model.answers, no_model.accuracy) == ((texts[0], texts[2]), 0.5)
     cases = [(one, 0, texts[0]), (two, 0, f"{texts[1]}\n\n{texts[0]}"), (two, 1, texts[2])]
     for way, row, context in cases:
-        turn = [{"role": "user", "content": f"{context}\n\n{questions[row].question}"}]
+        turn = [{"role": "user", "content": f"{context}\n\n{instructed(questions[row].question)}"}]
         inputs = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt")
         written = stock.generate(**inputs, max_new_tokens=32)[0, inputs["input_ids"].shape[1] :]
         assert way.answers[row] == tokenizer.decode(written, skip_special_tokens=True)

@@ -52,12 +52,9 @@ def test_where_citations_and_accuracy_beside_rag(run, docs, monkeypatch):
     questions = [{"question": question, "answers": ["1911"]} for question in ("When was it built?", "Any zeppelin?")]
     Path("q.jsonl").write_text("\n".join(map(json.dumps, questions)))
     packs, *rag = json.loads(run("eval", "packs", "--questions", "q.jsonl", "--json").out)
-    assert (packs["accuracy"], packs["are_right"], [each["passages"] for each in rag]) == (
-        0.5,
-        [True, False],
-        [1, 3, 5],
-    )
-    assert re.search(r"RAG, 3 passages +0.0% .* 1 +0\n", run("eval", "packs", "--questions", "q.jsonl").out)
+    assert (packs["right"], packs["declined"], packs["are_right"]) == (0.5, 0.5, [True, False])
+    assert [each["passages"] for each in rag] == [1, 3, 5, 0]
+    assert re.search(r"Right +50.0%( +0.0%){3} +50.0%\n", run("eval", "packs", "--questions", "q.jsonl").out)
 
 
 def test_extract_prints_what_the_model_reads(run, docs):

@@ -152,7 +152,7 @@ def test_eval_of_a_document_shows_table_chart_worst_questions_and_plot(run):
     Path("q.jsonl").write_text('{"question": "Who is [b]it?", "answers": ["Idra"]}\n')
     Path("doc.txt").rename("$\\doc$.txt")
     result = run("eval", "$\\doc$.txt", "--ratios", "0.1, 0.5", "--questions", "q.jsonl", "--plot", "plot.svg")
-    for words in ("Accuracy", "Keeps 50%", "Cut to 10%", "No document", "█", "pack that keeps 10%", "Who is [b]it?"):
+    for words in ("Has gold", "Keeps 50%", "Cut to 10%", "No document", "█", "pack that keeps 10%", "Who is [b]it?"):
         assert words in result.out
     assert max(map(len, result.out.splitlines())) <= 80
     assert "keeps 50%" in Path("plot.svg").read_text()
