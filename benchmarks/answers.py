@@ -1,38 +1,63 @@
-"""How well and how soon packs answer, beside ordinary RAG, through the code of kvpack eval.
+"""The exam of kvpack eval, for the packs beside ordinary RAG and the best sentence with no model.
 
-Packs are built into the given folder, and kept there for the next run. The questions never feed a build.
+The data is JSON Lines of documents with their questions, or a folder of documents and then a file of questions, whose
+lines --lines then counts. Where questions name the documents that they need, the library holds every document, and
+--lines chooses only the questions. Packs are built into the given folder, and kept there for the next run. The
+questions never feed a build.
 """
 
 import argparse
+import dataclasses
 import re
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import mean, median
-from typing import Any
+from unittest import mock
 
+import msgspec
 import torch
 from documents import Document, make_parser, print_conditions, read_documents, read_pairs
-from library import build
+from library import build, build_from
 from report import print_table
 
 import kvpack
-from kvpack.building.fidelity import ANSWER_TOKENS
+from kvpack.asking.messages import checked
+from kvpack.asking.options import Options
+from kvpack.asking.routing import Router
+from kvpack.cli.report import exam_rows
+from kvpack.documents.questions import Question, check_gold, figures_in
+from kvpack.evaluation.accuracy import examine, summarise
+from kvpack.evaluation.exam import Reply
+from kvpack.evaluation.rag import answer_from_texts, prompt_of
+from kvpack.jobs.updating import Update
 
-# For each way of answering, its results in each round.
-Results = dict[str, list[kvpack.Accuracy]]
+FIGURE_CELL = re.compile(r"[^\w|]*\d[\d,.]*[^\w|]*(?:million|billion|thousand|bn|[mkp])?\W*")
+YEAR = re.compile(r"(?:19|20)\d\d")
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = make_parser(__doc__)
+    parser.add_argument("questions", nargs="?", type=Path, help="The file of questions, for a folder of documents.")
     parser.add_argument("--packs", type=Path, required=True, metavar="FOLDER")
     parser.add_argument("--ratio", type=float, default=0.2)
-    parser.add_argument("--passages", nargs="*", type=int, default=[1, 3, 5], help="How many RAG is given.")
+    parser.add_argument("--passages", nargs="*", type=int, default=[1, 3, 5], help="How many RAG is given, if any.")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="Ask every Nth question.")
     parser.add_argument("--unfocused", action="store_true", help="Also ask the packs with focus=False.")
-    parser.add_argument("--own", action="store_true", help="Ask each document's own pack, and its full text.")
-    parser.add_argument("--pairs", type=Path, metavar="FILE", help="Ask these two questions in each turn.")
-    parser.add_argument("--max-new-tokens", type=int, default=ANSWER_TOKENS)
+    way = parser.add_mutually_exclusive_group()
+    way.add_argument("--own", action="store_true", help="Ask each document's own pack, and its whole text.")
+    way.add_argument("--pairs", type=Path, metavar="FILE", help="Ask two questions in each turn. Both must be right.")
+    way.add_argument("--fit-read", action="store_true", help="Hold every document, and fit only those that are read.")
+    parser.add_argument("--max-new-tokens", type=int, help="In place of the exam's 96 or 192.")
+    parser.add_argument("--no-timing", action="store_true", help="Do not time the first tokens.")
+    parser.add_argument("--save", type=Path, metavar="FILE", help="Write every answer and its marks as JSON Lines.")
     parser.add_argument("--rouge", action="store_true", help="Also give ROUGE-L, for long answers.")
-    return parser.parse_args()
+    arguments = parser.parse_args()
+    if bool(arguments.data and arguments.data.is_dir()) != bool(arguments.questions):
+        parser.error("Give a folder of documents with a file of questions, or JSON Lines of documents alone.")
+    if arguments.questions and (arguments.own or arguments.pairs):
+        parser.error("--own and --pairs are for JSON Lines of documents.")
+    return arguments
 
 
 def rouge_l(text: str, golds: tuple[str, ...]) -> float:
@@ -48,75 +73,164 @@ def rouge_l(text: str, golds: tuple[str, ...]) -> float:
     return best
 
 
-def ask(session: kvpack.Session, questions: list[kvpack.Question], arguments: argparse.Namespace) -> Results:
-    def compare(passages: list[int], **options: bool) -> tuple[kvpack.Accuracy, ...]:
-        longest = arguments.max_new_tokens
-        return kvpack.compare_with_rag(session, questions, passages=passages, max_new_tokens=longest, **options)
+def with_other_cells(question: Question, text: str) -> Question:
+    """Where a gold answer is a figure in a table of the text, the figures of its other cells are wrong."""
+    cells = [cell.strip() for line in text.splitlines() if line.startswith("|") for cell in line.split("|")]
+    cells, gold = list(filter(FIGURE_CELL.fullmatch, cells)), figures_in(" ".join(question.answers))
+    if question.kind != "fact" or gold.isdisjoint(figures_in(" ".join(cells))):
+        return question
+    if not any(map(YEAR.fullmatch, gold)):  # Years head the columns, and an answer may name them.
+        cells = [cell for cell in cells if not YEAR.fullmatch(cell)]
+    return msgspec.structs.replace(question, kind="table", wrong=tuple(cells))
 
-    packs, *others = compare(arguments.passages)
-    results = {"The packs": [packs]} | {f"RAG, the best {way.passages}": [way] for way in others}
+
+def sample(documents: list[Document], every: int) -> list[tuple[Document, Question]]:
+    cases = [(document, each) for document in documents for each in document.questions][::every]
+    return [(document, with_other_cells(each, document.text)) for document, each in cases]
+
+
+@contextmanager
+def fitting_only(paths: Collection[Path]) -> Iterator[None]:
+    """A build first saves every new document's text as a pack. Within this, it then fits only these packs."""
+    fit_all = Update._fit_all
+
+    def fit_some(update: Update, jobs: list, tasks: None) -> Iterator[kvpack.FileResult]:
+        # This must be a generator, since the list of jobs is filled only after the call.
+        yield from fit_all(update, [job for job in jobs if job.pack.resolve() in paths], tasks)
+
+    with mock.patch.object(Update, "_fit_all", fit_some):
+        yield
+
+
+def whole_library(questions: list[Question], arguments: argparse.Namespace) -> kvpack.Library:
+    """Every document of the data, whichever the questions are."""
+
+    def update() -> None:
+        if arguments.questions:
+            build_from(arguments.data, arguments.packs, arguments)
+        else:
+            documents = read_documents(argparse.Namespace(data=arguments.data, lines=None))
+            build({document.id: document.text for document in documents}, arguments.packs, arguments)
+
+    if not arguments.fit_read:
+        update()
+        return kvpack.Library(arguments.packs)
+    with fitting_only(()):
+        update()
+    router = Router(kvpack.Library(arguments.packs).part_source, Options())
+    routes = [router.route(checked(each.messages, each.question)) for each in questions]
+    if pending := {each.source.path.resolve() for route in routes for each in route.choices if each.source.is_pending}:
+        print(f"Fitting {len(pending)} packs", flush=True)
+        with fitting_only(pending):
+            update()
+    return kvpack.Library(arguments.packs)
+
+
+def start(documents: kvpack.Library | kvpack.Pack, arguments: argparse.Namespace) -> kvpack.Session:
+    session = kvpack.Session(documents, arguments.model, device=arguments.device, dtype=arguments.dtype)
+    print_conditions(session.model)
+    return session
+
+
+def ask(session: kvpack.Session, questions: list[Question], arguments: argparse.Namespace) -> list[kvpack.Accuracy]:
+    shared = {"max_new_tokens": arguments.max_new_tokens, "timed": not arguments.no_timing}
+    ways = list(kvpack.compare_with_rag(session, questions, passages=arguments.passages, **shared))
     if arguments.unfocused:
-        results["The packs, without focus"] = list(compare([], focus=False))
-    return results
+        unfocused, _ = kvpack.compare_with_rag(session, questions, passages=[], focus=False, **shared)
+        ways.append(dataclasses.replace(unfocused, label="The packs, without focus"))
+    return ways
 
 
-def ask_full_text(session: kvpack.Session, document: Document, longest: int, every: int) -> list[str]:
-    asked = [each.question for each in document.questions[::every]]
-    return [answer.text for answer in session.ask_many(asked, exact=True, max_new_tokens=longest)]
+def ask_own(cases: list[tuple[Document, Question]], arguments: argparse.Namespace) -> list[kvpack.Accuracy]:
+    """Each question is asked of its document's own pack, and of the stock model with the whole text."""
+    texts = {document.id: document.text for document, _ in cases}
+    paths = build(texts, arguments.packs, arguments)
+    session, rounds = start(kvpack.load(paths[0]), arguments), []
+    for name, path in zip(texts, paths, strict=True):
+        own = [each for document, each in cases if document.id == name]
+        rounds.append(ask(session.with_documents(kvpack.load(path)), own, arguments))
+    ways = []
+    for same in zip(*rounds, strict=True):
+        seconds = None if arguments.no_timing else median(way.first_token_seconds for way in same)
+        ways.append(summarise(same[0].label, same[0].passages, [each for way in same for each in way.marks], seconds))
+    prompt = prompt_of(session.engine, session.documents.part_source)
+    text_of = {id(each): document.text for document, each in cases}
+
+    def from_text(asked: Sequence[Question], longest: int) -> list[Reply]:
+        return answer_from_texts(session.engine, prompt, asked, [text_of[id(each)] for each in asked], longest)
+
+    marks = examine("The whole text", from_text, [each for _, each in cases], arguments.max_new_tokens)
+    return [*ways, summarise("The whole text", None, marks)]
 
 
-def print_results(
-    results: Results, full: list[str], golds: list[tuple[kvpack.Question, ...]], has_rouge: bool, tokenizer: Any
-) -> None:
-    """golds has, for each turn, the one or two questions that it asks."""
-    texts = {label: [text for way in ways for text in way.answers] for label, ways in results.items()}
-    texts |= {"The full text": full} if full else {}
-    cases = {
-        label: [(gold, text) for own, text in zip(golds, each, strict=True) for gold in own]
-        for label, each in texts.items()
-    }
-    marks = {label: [bool(gold.is_answered_by(text)) for gold, text in each] for label, each in cases.items()}
+def sit_exam(arguments: argparse.Namespace) -> tuple[list[Question], list[kvpack.Accuracy]]:
+    if arguments.questions:
+        listed = kvpack.read_questions(arguments.questions)
+        chosen = [listed[line - (line > 0)] for line in arguments.lines] if arguments.lines else listed
+        questions = check_gold(chosen[:: arguments.every])
+        return questions, ask(start(whole_library(questions, arguments), arguments), questions, arguments)
+    documents = read_documents(arguments)
+    cases = sample(documents, arguments.every)
+    questions = check_gold([each for _, each in cases])
+    if arguments.own:
+        return questions, ask_own(cases, arguments)
+    if arguments.pairs:
+        pairs = read_pairs(arguments.pairs, documents)[:: arguments.every]
+        questions = [Question(pair.turn, points=tuple(each.answers for each in pair.questions)) for pair in pairs]
+    if arguments.fit_read or any(each.needs for each in questions):
+        library = whole_library(questions, arguments)
+    else:
+        library = kvpack.Library(*build({each.id: each.text for each in documents}, arguments.packs, arguments))
+    return questions, ask(start(library, arguments), questions, arguments)
+
+
+def print_results(questions: list[Question], ways: list[kvpack.Accuracy], has_rouge: bool) -> None:
+    packs, labels, measures = ways[0], [way.label for way in ways], exam_rows(ways)
+    rows = [row for row, each in enumerate(questions) if each.kind != "open"]
+    if has_rouge and rows:
+        scores = (mean(rouge_l(way.answers[row], questions[row].answers) for row in rows) for way in ways)
+        measures["ROUGE-L"] = [f"{score:.1%}" for score in scores]
+    print_table([f"{len(rows)} questions", *labels], [[title, *cells] for title, cells in measures.items()])
+    if len(kinds := dict.fromkeys(questions[row].kind for row in rows)) > 1:
+        groups = {kind: [row for row in rows if questions[row].kind == kind] for kind in kinds}
+        groups["With earlier turns"] = [row for row in rows if questions[row].messages]
+        lines = [
+            [kind, str(len(own)), *(str(sum(way.marks[row].is_usable for row in own)) for way in ways)]
+            for kind, own in groups.items()
+            if own
+        ]
+        print_table(["Usable, by kind", "Questions", *labels], lines)
+    print()
+    if packs.open_passed is not None:
+        print(f"The packs declined or marked {packs.open_passed:.1%} of {len(questions) - len(rows)} open questions")
+    needs = [(set(questions[row].needs), packs.marks[row].reply.read) for row in rows if questions[row].needs]
+    if met := [names.issubset(read) for names, read in needs]:
+        print(f"The packs read every document that is needed for {mean(met):.1%} of {len(met)} questions")
+    facts = [row for row in rows if packs.are_right[row] and questions[row].kind in ("fact", "table")]
+    if held := [bool(questions[row].is_answered_by(packs.cited[row])) for row in facts]:
+        print(f"The first cited passage holds the gold answer for {mean(held):.1%} of {len(held)} right answers")
+
+
+def save_answers(path: Path, questions: list[Question], ways: list[kvpack.Accuracy]) -> None:
     lines = []
-    for label, own in cases.items():
-        outcomes, ways = list(zip(marks["The packs"], marks[label], strict=True)), results.get(label)
-        line = [label, f"{mean(marks[label]):.1%}", f"{mean(gold.f1(text) for gold, text in own):.1%}"]
-        line.append(f"{mean(rouge_l(text, gold.answers) for gold, text in own):.1%}" if has_rouge else "")
-        line.append(f"{mean(len(tokenizer.tokenize(text)) for text in texts[label]):.1f}")
-        line.append(f"{median(way.first_token_seconds for way in ways):.2f} s" if ways else "")
-        lines.append([*line, f"{outcomes.count((True, False))} won, {outcomes.count((False, True))} lost"])
-    print_table([f"{len(golds)} turns", "Accuracy", "F1", "ROUGE-L", "Tokens", "First token", "The packs"], lines)
-    cited = [passage for way in results["The packs"] for passage in way.cited]
-    turns = zip(golds, texts["The packs"], cited, strict=True)
-    held = [bool(own[0].is_answered_by(passage)) for own, text, passage in turns if own[0].is_answered_by(text)]
-    if held and len(golds[0]) == 1:
-        print(f"\nThe first cited passage holds the gold answer for {mean(held):.1%} of {len(held)} right answers")
+    for row, each in enumerate(questions):
+        for way in ways[:1] if each.kind == "open" else ways:
+            marks = dataclasses.asdict(way.marks[row])
+            reply = marks.pop("reply")
+            asked = {"question": each.question, "kind": each.kind, "gold": each.points or each.answers}
+            lines.append(asked | {"way": way.label, "text": reply.pop("text"), "marks": marks | reply})
+    path.write_bytes(msgspec.json.Encoder().encode_lines(lines))
 
 
 @torch.no_grad()
 def main() -> None:
     arguments = parse_arguments()
-    documents, every = read_documents(arguments), arguments.every
-    paths = build({document.id: document.text for document in documents}, arguments.packs, arguments)
-    loading = {"device": arguments.device, "dtype": arguments.dtype}
-    session = kvpack.Session(kvpack.Library(*paths), arguments.model, **loading)
-    print_conditions(session.model)
-    results: Results = {}
-    full: list[str] = []
-    if arguments.pairs:
-        pairs = read_pairs(arguments.pairs, documents)[::every]
-        golds = [pair.questions for pair in pairs]
-        results = ask(session, [kvpack.Question(pair.turn, pair.questions[0].answers) for pair in pairs], arguments)
-    elif arguments.own:
-        golds = [(entry,) for document in documents for entry in document.questions[::every]]
-        for document, path in zip(documents, paths, strict=True):
-            own = session.with_documents(kvpack.load(path))
-            for label, ways in ask(own, document.questions[::every], arguments).items():
-                results.setdefault(label, []).extend(ways)
-            full += ask_full_text(own, document, arguments.max_new_tokens, every)
-    else:
-        golds = [(entry,) for document in documents for entry in document.questions][::every]
-        results = ask(session, [entry for (entry,) in golds], arguments)
-    print_results(results, full, golds, arguments.rouge, session.tokenizer)
+    if arguments.save:
+        arguments.save.touch()  # A path that cannot be written fails before the long run.
+    questions, ways = sit_exam(arguments)
+    if arguments.save:
+        save_answers(arguments.save, questions, ways)
+    print_results(questions, ways, arguments.rouge)
 
 
 if __name__ == "__main__":

@@ -41,9 +41,16 @@ def build(documents: dict[str, str], folder: Path, arguments: argparse.Namespace
     folder.mkdir(parents=True, exist_ok=True)
     records = [{"id": name, "text": text} for name, text in documents.items()]
     (source := folder / "records.jsonl").write_bytes(msgspec.json.Encoder().encode_lines(records))
+    return build_from(source, folder, arguments, records=True, **settings)[: len(documents)]
+
+
+def build_from(source: Path, folder: Path, arguments: argparse.Namespace, **settings: Any) -> list[Path]:
+    """The packs, in their documents' order. Kept packs of another model are refused, and not built again."""
     loading = {"model": arguments.model, "device": arguments.device, "dtype": arguments.dtype}
-    results = kvpack.build_folder(source, folder, records=True, ratio=arguments.ratio, **loading, **settings)
-    return [result.path for result in results]
+    results = kvpack.build_folder(source, folder, ratio=arguments.ratio, confirm=lambda _: False, **loading, **settings)
+    if errors := [result.error for result in results if result.status == "failed"]:
+        raise SystemExit("\n".join(map(str, errors)))
+    return [result.path for result in results if result.path]
 
 
 def asking(reader: Any, model: Any, tokenizer: Any) -> Answerer:
@@ -121,7 +128,7 @@ def main() -> None:
         pack = kvpack.load(build(whole, folder, arguments, part_tokens=part_tokens)[0])
         label = f"One long document, in {len(pack.parts)} parts"
         lines.append(measure(label, [(asking(pack, model, tokenizer), everything)]))
-    print_table(["Asked of", "Questions", "Accuracy"], lines)
+    print_table(["Asked of", "Questions", "Gold in 32 tokens"], lines)
 
 
 if __name__ == "__main__":

@@ -17,13 +17,14 @@ from kvpack.building.assembly import assemble_one
 from kvpack.building.fidelity import Exchange, mean_kl, write_answers
 from kvpack.building.settings import make_settings
 from kvpack.building.study import study_part
+from kvpack.cli.report import exam_rows
 from kvpack.engines.transformers.inputs import stop_ids
 from kvpack.engines.transformers.prefill import prefill
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = make_parser(__doc__)
-    parser.add_argument("--ratios", nargs="+", type=float, default=[0.2, 0.1], help="Accuracy is for the first.")
+    parser.add_argument("--ratios", nargs="+", type=float, default=[0.2, 0.1], help="The exam is for the first.")
     parser.add_argument("--passages", nargs="*", type=int, default=[1, 3], help="How many RAG is given.")
     parser.add_argument("--quantize", type=int, help="Also compare with the full weights, and with their packs.")
     return parser.parse_args()
@@ -92,18 +93,8 @@ def main() -> None:
         print(f"{tokens_a_second(session, questions[0].question):.1f} tokens a second", flush=True)
         if arguments.passages:
             ways = kvpack.compare_with_rag(session, questions, passages=arguments.passages)
-            lines = [
-                [
-                    f"RAG, {way.passages}" if way.passages else "The packs",
-                    f"{way.accuracy:.1%}",
-                    f"{way.f1:.1%}",
-                    f"{way.answer_tokens:.1f}",
-                    f"{way.first_token_seconds:.2f} s",
-                    f"{len(ways[0].wins_over(way))} won, {len(way.wins_over(ways[0]))} lost",
-                ]
-                for way in ways
-            ]
-            print_table([f"{len(questions)} questions", "Accuracy", "F1", "Tokens", "First token", "The packs"], lines)
+            lines = [[title, *cells] for title, cells in exam_rows(ways).items()]
+            print_table([f"{len(questions)} questions", *(way.label for way in ways)], lines)
 
 
 if __name__ == "__main__":

@@ -38,20 +38,20 @@ def planted_story(story: Document, rng: random.Random) -> Document:
     for index, thing in enumerate(rng.sample(THINGS, 10)):
         code = str(rng.randrange(100_000, 1_000_000))
         facts.append(((index + rng.random()) / 10, f"The secret code of the {thing} is {code}."))
-        questions.append(TaskQuestion(f"What is the secret code of the {thing}?", (code,), "planted"))
+        questions.append(TaskQuestion(f"What is the secret code of the {thing}?", (code,), task="planted"))
     animals = rng.sample(ANIMALS, 15)
     for index, animal in enumerate(animals[:10]):
         name = made_up_name(rng)
         facts.append(((index + rng.random()) / 10, f"The pet {animal} was named {name}."))
-        questions.append(TaskQuestion(f"What was the name of the pet {animal}?", (name,), "planted"))
+        questions.append(TaskQuestion(f"What was the name of the pet {animal}?", (name,), task="planted"))
     for animal, city in zip(animals[10:], rng.sample(CITIES, 5), strict=True):
         name = made_up_name(rng)
         facts.append((rng.random() / 3, f"The golden {animal} belongs to {name}."))
         facts.append((1 - rng.random() / 3, f"{name} lives in the city of {city}."))
         questions.append(
-            TaskQuestion(f"In which city does the owner of the golden {animal} live?", (city,), "two facts")
+            TaskQuestion(f"In which city does the owner of the golden {animal} live?", (city,), task="two facts")
         )
-    questions += [TaskQuestion(question, (), "summary") for question in SUMMARIES]
+    questions += [TaskQuestion(question, task="summary") for question in SUMMARIES]
     sentences = re.split(r"(?<=\.)(?=\s)", story.text)
     for place, fact in facts:
         sentences[int(place * (len(sentences) - 1))] += f" {fact}"
@@ -60,7 +60,7 @@ def planted_story(story: Document, rng: random.Random) -> Document:
 
 def lookups(task: str, heading: str, rows: list[tuple[str, str, str]], rng: random.Random) -> Document:
     """A row is its text, a question on it and the answer."""
-    questions = [TaskQuestion(question, (answer,), task) for _, question, answer in rng.sample(rows, NUM_LOOKUPS)]
+    questions = [TaskQuestion(question, (answer,), task=task) for _, question, answer in rng.sample(rows, NUM_LOOKUPS)]
     return Document(task, "\n".join([heading, *(text for text, _, _ in rows)]), questions)
 
 

@@ -7,14 +7,15 @@ from pathlib import Path
 
 import pytest
 
+import kvpack
 from tests.engines.llama_server import llama_server, needs_engine, write_gguf
 from tests.tiny import QUESTIONS, TEXT, tiny_model
 
 FOLDER = Path(__file__).parents[1] / "benchmarks"
 RUNS = {
     "answers --packs packs --passages 1 --unfocused": "The packs, without focus",
-    "answers --packs packs --passages 2 --own --lines 1 --rouge": "The full text",
-    "answers --packs packs --passages 2 --pairs pairs.jsonl": "RAG, the best 2",
+    "answers --packs packs --passages 2 --own --lines 1 --rouge": "The whole text",
+    "answers --packs packs --passages 2 --pairs pairs.jsonl": "RAG, 2 passages",
     "append --lines 1 --pieces 2 --time": "estimated",
     "build_cost --lines 1 --methods fast paper": "Peak memory",
     "build_cost --lines 1 2 --methods fast --folder": "2 documents",
@@ -59,8 +60,8 @@ def run_benchmark(monkeypatch, capsys, tmp_path, model, tokenizer):
     Path("pairs.jsonl").write_text(json.dumps({"ids": ["A", "B"], "questions": questions[::2]}))
     Path("asked.jsonl").write_text(json.dumps({"id": "A", "language": "de", "question": "Wer ist Idra?"}))
 
-    def run(name, *options):
-        data = [] if name == "reading" else ["data.jsonl", "-m", str(tmp_path / "model")]
+    def run(name, *options, data=("data.jsonl",)):
+        data = [] if name == "reading" else [*data, "-m", str(tmp_path / "model")]
         monkeypatch.setattr(sys, "argv", [name, *data, *options])
         importlib.import_module(name).main()
         return capsys.readouterr().out
@@ -71,6 +72,51 @@ def run_benchmark(monkeypatch, capsys, tmp_path, model, tokenizer):
 @pytest.mark.parametrize(("command", "expected"), RUNS.items())
 def test_a_benchmark_runs(run_benchmark, command, expected):
     assert expected in run_benchmark(*command.split())
+
+
+QUICK = ("--packs", "packs", "--passages", "--no-timing", "--max-new-tokens", "2")
+
+
+def test_the_exam_fits_only_the_packs_that_are_read_and_keeps_them(run_benchmark):
+    texts = {"oven": "The oven was built in 1911.", "ferry": "The ferry leaves at noon.", "mill": "Osk has a mill."}
+    asked = {name: [{"question": f"Which {name}?", "answers": ["1911"], "needs": [name]}] for name in texts}
+    documents = [{"id": name, "text": text, "questions": asked[name]} for name, text in texts.items()]
+    Path("data.jsonl").write_text("\n".join(map(json.dumps, documents)))
+
+    def fitted(*options):
+        assert "needed for 100.0%" in run_benchmark("answers", *QUICK, *options)
+        found = [kvpack.Library("packs").search(name)[0] for name in texts]
+        return {each.name: each.path.stat().st_mtime_ns for each in found if not each.is_pending}
+
+    first = fitted("--fit-read", "--lines", "1")
+    second = fitted("--fit-read", "--lines", "1", "2")
+    assert (list(first), list(second), second["oven"]) == (["oven"], ["oven", "ferry"], first["oven"])
+    run_benchmark("answers", *QUICK, "--own", "--lines", "3")
+    assert second.items() < fitted().items()
+
+
+def test_the_exam_takes_a_folder_and_saves_every_answer(run_benchmark):
+    Path("docs").mkdir()
+    Path("docs/oven.md").write_text("The oven was built in 1911. It burns gas and wood.")
+    earlier = [{"role": "user", "content": "When was the oven built?"}, {"role": "assistant", "content": "In 1911."}]
+    questions = [
+        {"question": "When was the oven built?", "answers": ["1911"], "needs": ["oven.md"]},
+        {"question": "What does it burn?", "points": ["gas", "wood"], "messages": earlier},
+        {"question": "Any zeppelin?", "answers": []},
+    ]
+    Path("q.jsonl").write_text("\n".join(map(json.dumps, questions)))
+    out = run_benchmark("answers", *QUICK, "--save", "saved.jsonl", data=("docs", "q.jsonl"))
+    assert all(words in out for words in ("| list | 1 |", "100.0% of 1 open", "needed for 100.0%"))
+    saved = [json.loads(line) for line in Path("saved.jsonl").read_text().splitlines()]
+    assert [each["way"] for each in saved] == ["The packs", "No model"] * 2 + ["The packs"]
+    assert (saved[3]["text"], saved[3]["marks"]["is_right"]) == ("It burns gas and wood.", True)
+
+
+def test_the_other_cells_of_a_table_are_wrong(monkeypatch):
+    monkeypatch.syspath_prepend(FOLDER)
+    table = "| | 2019 | 2018 |\n|---|---|---|\n| Rent (Note 2) | $6,106 | (5.5)% |"
+    question = importlib.import_module("answers").with_other_cells(kvpack.Question("Rent?", ("6,106",)), table)
+    assert (question.kind, question.wrong) == ("table", ("$6,106", "(5.5)%"))
 
 
 @needs_engine
