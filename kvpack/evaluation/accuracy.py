@@ -119,7 +119,8 @@ def compare_with_rag(
         return median(seconds)
 
     ways: dict[int | None, Answerer] = {None: from_packs}
-    ways |= {count: functools.partial(from_passages, count) for count in passages} | {0: from_sentences}
+    ways |= {count: functools.partial(from_passages, count) for count in passages}
+    ways[0] = from_sentences
     marks = {
         count: examine(_label(count), way, questions, max_new_tokens, progress, asks_open=count is None)
         for count, way in ways.items()
