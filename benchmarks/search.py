@@ -8,7 +8,7 @@ import random
 import sys
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from statistics import mean, median
 
@@ -20,6 +20,7 @@ from msgspec.structs import replace
 import kvpack
 from kvpack.asking.options import Options
 from kvpack.asking.routing import Router
+from kvpack.documents.reading import read_document
 from kvpack.format.file import Contents
 from kvpack.format.text import source_of
 from kvpack.format.writing import write_contents
@@ -37,17 +38,31 @@ Which source says so?|And before then?|How does that compare with other countrie
 What were the consequences?""".replace("\n", "|").split("|")
 
 
+class Asked(msgspec.Struct):
+    """A question with the documents that it needs, and the turns before it."""
+
+    question: str
+    needs: list[str] = []
+    messages: list[dict[str, str]] = []
+    kind: str = ""
+
+
+class WithNeeds(msgspec.Struct):
+    questions: list[Asked]
+
+
 class Translated(msgspec.Struct):
     id: str
     language: str
     question: str
 
 
-def write_packs(texts: dict[str, str], folder: Path, title: str | None = None) -> None:
+def write_packs(texts: Mapping[str, str | kvpack.Document], folder: Path, title: str | None = None) -> None:
     model = kvpack.build(tiny_model(), tiny_tokenizer(), "A text.")._contents
     for number, (name, text) in enumerate(texts.items()):
-        part = dataclasses.replace(model.parts[0](), text=np.frombuffer(text.encode(), np.uint8))
-        header = replace(model.header, source=source_of(kvpack.Document(text, name, title)))
+        document = kvpack.Document(text, name, title) if isinstance(text, str) else replace(text, name=name)
+        part = dataclasses.replace(model.parts[0](), text=np.frombuffer(document.text.encode(), np.uint8))
+        header = replace(model.header, source=source_of(document))
         with (folder / f"{number}.safetensors").open("wb") as file:
             write_contents(Contents(header, model.prefix, [lambda part=part: part], list), file)
 
@@ -100,16 +115,49 @@ def measure_conversations(library: kvpack.Library, asked: list[tuple[str, str]])
     show("Questions on a new subject that go to theirs", left)
 
 
+def measure_needs(library: kvpack.Library, asked: list[Asked]) -> None:
+    """A question of the kind "open" has no answer, and is counted apart."""
+    routed = []
+    for each in asked:
+        route = Router(library.part_source, Options()).route(
+            [*each.messages, {"role": "user", "content": each.question}]
+        )
+        routed.append((each, [choice.source.name for choice in route.choices]))
+    answerable = [(set(each.needs), names) for each, names in routed if each.kind != "open"]
+    show("A needed document is read first", (not needs.isdisjoint(names[:1]) for needs, names in answerable))
+    show("All needed documents are read", (needs.issubset(names) for needs, names in answerable))
+    show("Declined, of the answerable questions", (not names for _, names in answerable))
+    if len(answerable) < len(routed):
+        show("Declined, of the open questions", (not names for each, names in routed if each.kind == "open"))
+    print(f"Parts read: a mean of {mean([len(names) for _, names in answerable if names] or [0]):.2f}")
+
+
+def measure_folder(documents: Path, questions: Path, some: slice) -> None:
+    paths = sorted(path for path in documents.rglob("[!.]*") if path.is_file())
+    with tempfile.TemporaryDirectory() as folder:
+        write_packs({path.relative_to(documents).as_posix(): read_document(path) for path in paths}, Path(folder))
+        measure_needs(kvpack.Library(folder), msgspec.json.Decoder(Asked).decode_lines(questions.read_bytes())[some])
+
+
 def main() -> None:
     parser = make_parser(__doc__)
     parser.add_argument("--parts", type=int, help="Time a library filled up to this with packs of random words.")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="Ask every Nth question.")
+    parser.add_argument("--skip", type=int, default=0, metavar="N", help="Leave out the first N questions.")
     parser.add_argument("--asked-in", type=Path, metavar="FILE", help="Questions in other languages.")
     parser.add_argument("--pairs", type=Path, metavar="FILE", help="Two questions about two documents in each turn.")
     parser.add_argument("--outside", action="store_true", help="Leave every second document out of the library.")
     parser.add_argument("--follow-ups", action="store_true", help="Go on from a first question.")
+    parser.add_argument("--needs", action="store_true", help="The questions have needs, and may have earlier turns.")
+    parser.add_argument("--questions", type=Path, metavar="FILE", help="Questions with needs, where data is a folder.")
     arguments = parser.parse_args()
-    documents, some = read_documents(arguments), slice(None, None, arguments.every)
+    some = slice(arguments.skip, None, arguments.every)
+    if arguments.questions:
+        measure_folder(arguments.data, arguments.questions, some)
+        return
+    if arguments.needs and (arguments.data is None or arguments.lines):
+        parser.error("--needs takes a whole data file.")
+    documents = read_documents(arguments)
     # Numbers for names, since a title would help the search.
     names = {document.id: str(number) for number, document in enumerate(documents)}
     texts = {names[document.id]: document.text for document in documents}
@@ -125,7 +173,11 @@ def main() -> None:
             start = time.perf_counter()
             (library := kvpack.Library(folder)).search("A first search embeds the passages.")
             print(f"{label}: {time.perf_counter() - start:.2f} s for {library.num_parts:,} parts", flush=True)
-        if not (arguments.asked_in or arguments.pairs or arguments.follow_ups or arguments.outside):
+        if arguments.needs:
+            lines = msgspec.json.Decoder(WithNeeds).decode_lines(arguments.data.read_bytes())
+            needing = [each for line in lines for each in line.questions][some]
+            measure_needs(library, [replace(each, needs=[names[id] for id in each.needs]) for each in needing])
+        elif not (arguments.asked_in or arguments.pairs or arguments.follow_ups or arguments.outside):
             measure_search(library, asked, None if arguments.parts else "In the documents' language")
         if arguments.asked_in:
             translated = msgspec.json.Decoder(Translated).decode_lines(arguments.asked_in.read_bytes())
