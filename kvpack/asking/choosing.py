@@ -42,6 +42,10 @@ class Route(NamedTuple):
     """Where the question is declined, the parts that came closest, with their passages."""
     steps: tuple[str, ...] = ()
     """What was searched and found, and why these parts were chosen, a sentence each."""
+    is_small_talk: bool = False
+    """Whether the turn is only a greeting, thanks or the like."""
+    is_summary: bool = False
+    """Whether the turn asks for a summary, of whole documents or of one subject in them."""
 
 
 class PartSource(Protocol):

@@ -1,6 +1,8 @@
 """Retrieving, the first step of asking: which parts a question reads. docs/asking.md has the rules."""
 
+import math
 from collections.abc import Collection, Hashable, Iterable, Sequence
+from dataclasses import dataclass, field
 from itertools import chain, zip_longest
 from typing import NamedTuple
 
@@ -20,12 +22,21 @@ CLOSE_SCORE = 0.85
 WEIGHT_POWER = 6
 LEAST_WEIGHT = 0.02
 
+# The reranker gives low logits to many right passages where a question has other words than they do. Such a passage
+# is still read if its cosine by the English embedder reaches this, unless its logit is as low as a wrong code's.
+LEAST_COSINE = 0.79
+HOPELESS_RELEVANCE = LEAST_RELEVANCE - 5
+# A turn of few words leaves the documents at hand only for a match that reaches one of these.
+CLEAR_RELEVANCE = 0.0
+CLEAR_COSINE = 0.805
+
 MAX_JOINED_PARTS = 16  # A whole document of more parts is asked a part at a time.
 MAX_UNASKED_PARTS = 64  # "Summarise this" reads a whole library only if it has no more parts than this.
 MAX_EARLIER_TURNS = 12  # How far back the subject of a follow-up is looked for.
 # In a conversation, another document has to be this many of the reranker's logits better than the one at hand.
 LOYALTY = 2.0
 _MAX_QUERY = 2000  # The most characters of earlier questions that a follow-up is searched with.
+_MAX_SHOWN = 120  # The most characters of a query that a step repeats.
 
 
 class _Turn(NamedTuple):
@@ -34,6 +45,21 @@ class _Turn(NamedTuple):
     text: str
     reply: str = ""
     """What the assistant answered."""
+
+
+@dataclass
+class _Trail:
+    """What happened on the way to one route."""
+
+    steps: list[str] = field(default_factory=list)
+    nearest: list[Choice] = field(default_factory=list)
+    """What the first search found, however weak."""
+
+    def searched(self, query: str, found: list[Choice]) -> None:
+        self.nearest = self.nearest or found
+        shown = " ".join(query.split())
+        shown = shown if len(shown) <= _MAX_SHOWN else f"...{shown[-_MAX_SHOWN:]}"
+        self.steps.append(f'The search for "{shown}" found {", ".join(map(_scored, found)) or "nothing"}.')
 
 
 class Router:
@@ -48,93 +74,151 @@ class Router:
 
     def route(self, messages: Messages) -> Route:
         """The messages have been checked, and end with the question."""
-        options, turns = self._options, _turns(messages)
+        turns, trail = _turns(messages), _Trail()
+        route, question = self._chosen(turns, trail), turns[-1].text
+        named = intent.summary_subject(question)
+        return route._replace(
+            nearest=() if route.choices else tuple(each.source for each in trail.nearest[:USUAL_PARTS]),
+            steps=(*trail.steps, _outcome(route)),
+            is_small_talk=intent.is_small_talk(question),
+            is_summary=named is not None and bool(not named or intent.says_summarise(question) or self._called(named)),
+        )
+
+    def _chosen(self, turns: Sequence[_Turn], trail: _Trail) -> Route:
+        options = self._options
         if self._finder.allowed is not None and not self._finder.allowed:
+            trail.steps.append("No document passes the filter.")
             return Route([])
         if options.parts is not None:
-            return Route(self._weighed(turns, self._numbered(options.parts)))
+            return Route(self._weighed(turns, self._numbered(options.parts), trail))
         if options.all_parts:
+            trail.steps.append("Every part was asked for, so nothing was searched.")
             return Route(self._parts_of(each.key for each in self._finder.documents), "in turn")
         if self._groups is not None and not self._finder.is_users_own:
             given = list(chain(*self._groups))
             if len(self._groups) == len(given) <= (options.top_k or len(given)):
-                return Route(self._weighed(turns, given))
-        route = self._searched(turns)
+                return Route(self._weighed(turns, given, trail))
+        route = self._searched(turns, trail)
         if self._groups is None or self._finder.is_users_own:
             return route
-        return self._with_every_group(turns, route, self._groups)
+        return self._with_every_group(turns, route, self._groups, trail)
 
-    def _searched(self, turns: Sequence[_Turn]) -> Route:
+    def _searched(self, turns: Sequence[_Turn], trail: _Trail) -> Route:
         earlier, question = turns[:-1], turns[-1].text
         if intent.is_small_talk(question):
+            trail.steps.append("The turn is small talk, so it was not searched.")
             if subject := self._subject(earlier):
                 return Route([each._replace(queries=()) for each in subject])
             return Route(self._parts_of(each.key for each in self._finder.documents[:1])[:1], "unread")
         if self._options.top_k is None and (named := intent.summary_subject(question)) is not None:
-            if documents := self._to_summarise(named, earlier):
+            if documents := self._called(named) if named else self._at_hand(earlier):
+                trail.steps.append("The turn asks for a summary of whole documents, so it was not searched.")
                 return self._whole(self._parts_of(documents))
-            if named and (found := self._matches(named)):
-                return Route([each._replace(queries=()) for each in found])
-        return Route(self._follow(earlier, question) if earlier else self._matches(question))
+            if named and intent.says_summarise(question) and (found := self._matches(named, trail)):
+                return Route(found)
+        return Route(self._follow(earlier, question, trail) if earlier else self._matches(question, trail))
 
     def _subject(self, earlier: Sequence[_Turn]) -> list[Choice]:
         """The parts that the conversation was last about. They are worked out again, so a server needs no state."""
         if (key := tuple(earlier)) not in self._subjects:
-            route = self._searched(earlier) if earlier else Route([])
+            route = self._searched(earlier, _Trail()) if earlier else Route([])
             self._subjects[key] = [] if route.way == "unread" else route.choices[:MAX_JOINED_PARTS]
         return self._subjects[key]
 
-    def _follow(self, earlier: Sequence[_Turn], question: str) -> list[Choice]:
-        """The parts for a later question: those of its own subject, or those that the conversation is about."""
-        is_vague, has_pronoun = intent.is_vague(question), intent.has_pronoun(question)
-        found = [] if is_vague else self._matches(question)
-        if found and found[0].relevance >= PLAIN_RELEVANCE and (self._finder.can_judge or not has_pronoun):
+    def _follow(self, earlier: Sequence[_Turn], question: str, trail: _Trail) -> list[Choice]:
+        """The parts for a later turn: those that it finds alone if they match clearly, or else with the turns before."""
+        is_vague, may_go_on = intent.is_vague(question), intent.may_go_on(question)
+        found = [] if is_vague else self._matches(question, trail)
+        if found and found[0].relevance >= PLAIN_RELEVANCE and (self._finder.can_judge or not may_go_on):
             return found
-        if not (subject := self._subject(earlier)):
-            return self._matches(question) if is_vague else found
-        documents = {each.document for each in subject}
-        near = [] if is_vague else self._matches(question, documents)
-        if near and (not found or near[0].relevance >= found[0].relevance - LOYALTY):
-            return near
-        if found and not (has_pronoun and found[0].relevance < 0):
+        subject = self._subject(earlier)
+        documents, own_words = {each.document for each in subject}, intent.own_words(question)
+        if found and (not subject or len(own_words) >= intent.INDEPENDENT_WORDS or self._is_clear(question, found[0])):
+            least = found[0].relevance - LOYALTY
+            near = [each for each in trail.nearest if each.document in documents and each.relevance >= least]
+            if near and found[0].document not in documents and len({each.queries for each in found}) == 1:
+                trail.steps.append("The document at hand matches nearly as well as the best, so it is preferred.")
+                return _closest(_for(question, near))
             return found
-        if self._finder.can_judge and not _goes_on(earlier, question):
+        is_new = not (may_go_on or own_words.issubset(words_of(earlier[-1].reply)))
+        if is_new and not found and (self._finder.can_judge or not subject):
             return []
-        query = "\n".join([*dict.fromkeys(chain(*(each.queries for each in subject))), question])[-_MAX_QUERY:]
-        if len(documents) == 1 and intent.own_words(question):  # Its own words may lead to another part.
-            subject = self._nearest(query, documents) or subject
+        trail.steps.append("The turn has no clear subject of its own, so it goes on from the turns before it.")
+        asked = dict.fromkeys(chain(*(each.queries for each in subject))) if subject else [earlier[-1].text]
+        query = "\n".join([*asked, question])[-_MAX_QUERY:]
+        if not subject:
+            return self._matches(query, trail)
+        if own_words:  # They may lead to another part, or to another document that answers.
+            found = self._nearest(query, trail)
+            leads = found and self._finder.can_judge and found[0].relevance >= LEAST_RELEVANCE
+            if not leads and len(documents) == 1 and not (found and found[0].document in documents):
+                found = self._nearest(query, trail, documents)
+            if len(documents) == 1 or leads:
+                subject = found or subject
         return [each._replace(queries=(query,)) for each in subject]
 
-    def _matches(self, text: str, within: Collection[Hashable] | None = None) -> list[Choice]:
+    def _is_clear(self, question: str, best: Choice) -> bool:
+        return best.relevance >= CLEAR_RELEVANCE or self._finder.closeness(question, best) >= CLEAR_COSINE
+
+    def _matches(self, text: str, trail: _Trail) -> list[Choice]:
         """The parts that answer the question, or each of the questions, in one turn."""
         if self._options.top_k is not None or self._finder.is_users_own:
-            return _for(text, self._finder.find(text, self._options.top_k or USUAL_PARTS, within))
+            return self._found(text, trail, self._options.top_k or USUAL_PARTS)
         if len(questions := intent.questions_in(text)) > 1:
-            searches = [self._nearest(each, within) for each in questions]
+            searches = [self._nearest(each, trail) for each in questions]
             # Once the turn is taken, the model answers all its questions. So even a weak match is better than none.
-            return _merged(searches) if any(map(_answers, searches)) else self._answering(text, within)
-        found = self._answering(text, within)
-        if not self._finder.can_judge or (found and found[0].relevance >= PLAIN_RELEVANCE):
-            return found
-        # No passage plainly answers it, so it may be about two subjects. Beside a match, a side has to match well.
-        sides = [self._answering(side, within)[:1] for side in intent.subjects_in(text)]
-        return _merged([found, *(_for(text, side) for side in sides if side and (not found or side[0].relevance > 0))])
+            searches.sort(key=lambda each: _relevance(each) < LEAST_RELEVANCE)
+            if _relevance(searches[0]) >= LEAST_RELEVANCE:
+                return _merged(searches)
+        found = self._found(text, trail)
+        if not self._answers(text, chosen := _closest(found), trail):
+            return []
+        if len(questions) > 1:
+            return _merged([*searches, chosen[:1]])
+        if second := self._finder.second_document(text, found):
+            other, reason = second
+            trail.steps.append(f"{_name(other)} is read too, since {reason}.")
+            rest = [each for each in chosen[1:] if each.key != other.key]
+            return [chosen[0], other._replace(weight=1.0, queries=(text,)), *rest][:USUAL_PARTS]
+        return chosen
 
-    def _answering(self, query: str, within: Collection[Hashable] | None) -> list[Choice]:
-        return found if _answers(found := self._nearest(query, within)) else []
+    def _answers(self, query: str, found: list[Choice], trail: _Trail) -> bool:
+        """Whether these parts are worth reading: by the reranker's logit, or else by the best one's meaning."""
+        relevance = _relevance(found)
+        if relevance >= LEAST_RELEVANCE:
+            return True
+        if relevance <= HOPELESS_RELEVANCE:
+            trail.steps += [f"No passage has a relevance above {HOPELESS_RELEVANCE:g}."] if found else []
+            return False
+        cosine = self._finder.closeness(query, found[0])
+        is_close = cosine >= LEAST_COSINE
+        trail.steps.append(
+            f"No passage reaches a relevance of {LEAST_RELEVANCE:g}, {'but' if is_close else 'and'} the best has a "
+            f"cosine of {cosine:.3f} with the question, where {LEAST_COSINE} is needed."
+        )
+        return is_close
 
-    def _nearest(self, query: str, within: Collection[Hashable] | None) -> list[Choice]:
-        return _for(query, _closest(self._finder.find(query, USUAL_PARTS, within)))
+    def _nearest(self, query: str, trail: _Trail, within: Collection[Hashable] | None = None) -> list[Choice]:
+        return _closest(self._found(query, trail, USUAL_PARTS, within))
 
-    def _to_summarise(self, named: str, earlier: Sequence[_Turn]) -> list[Hashable]:
-        """The documents that a request for a summary means as a whole. None if it means one subject in them."""
-        documents = self._finder.documents
-        if wanted := set(words_of(named)):
-            labels = {each.key: words_of(f"{each.name or ''} {each.title or ''}") for each in documents}
-            called = [key for key, words in labels.items() if wanted.issubset(words)]
-            return called if len(called) <= USUAL_PARTS else []
+    def _found(
+        self, query: str, trail: _Trail, count: int = USUAL_PARTS, within: Collection[Hashable] | None = None
+    ) -> list[Choice]:
+        trail.searched(query, found := self._finder.find(query, count, within))
+        return _for(query, found)
+
+    def _called(self, named: str) -> list[Hashable]:
+        """The few documents that have these words in their name or title."""
+        wanted = set(words_of(named))
+        labels = {each.key: words_of(f"{each.name or ''} {each.title or ''}") for each in self._finder.documents}
+        called = [key for key, words in labels.items() if wanted.issubset(words)]
+        return called if len(called) <= USUAL_PARTS else []
+
+    def _at_hand(self, earlier: Sequence[_Turn]) -> list[Hashable]:
+        """The documents that "Summarise this" means."""
         if self._groups is None and (subject := self._subject(earlier)):
             return list(dict.fromkeys(each.document for each in subject))
+        documents = self._finder.documents
         is_small = len(documents) == 1 or sum(each.num_parts for each in documents) <= MAX_UNASKED_PARTS
         return [each.key for each in documents] if is_small or self._groups is not None else []
 
@@ -142,11 +226,14 @@ class Router:
         can_join = len(choices) <= (USUAL_PARTS if self._options.exact else MAX_JOINED_PARTS)
         return Route(choices, "joined" if can_join else "in turn")
 
-    def _with_every_group(self, turns: Sequence[_Turn], route: Route, groups: Sequence[Sequence[Choice]]) -> Route:
+    def _with_every_group(
+        self, turns: Sequence[_Turn], route: Route, groups: Sequence[Sequence[Choice]], trail: _Trail
+    ) -> Route:
         """What a user chose is read, whether or not it matches."""
         if route.way != "joined" or (route.choices and self._options.top_k is not None):
             return route
-        chosen = route.choices or self._nearest(turns[-1].text, None)
+        trail.steps.append("A pack that was named is read, however well it matches.")
+        chosen = route.choices or self._nearest(turns[-1].text, _Trail())
         given = list(chain(*groups))
         if not chosen and len(given) <= min(self._options.top_k or MAX_JOINED_PARTS, MAX_JOINED_PARTS):
             return self._whole(given)
@@ -158,8 +245,9 @@ class Router:
                 chosen = [*chosen, best._replace(weight=LEAST_WEIGHT if keys else 1.0)]
         return Route(chosen)
 
-    def _weighed(self, turns: Sequence[_Turn], given: list[Choice]) -> list[Choice]:
+    def _weighed(self, turns: Sequence[_Turn], given: list[Choice], trail: _Trail) -> list[Choice]:
         """All of these parts. The search only weighs them, and finds passages to quote and pages to cite."""
+        trail.steps.append("The parts were named, so all of them are read.")
         *earlier, text = questions = [turn.text for turn in turns]
         is_general = intent.is_small_talk(text) or intent.summary_subject(text) == ""
         if not self._options.quote and (is_general or not self._source.has_text):
@@ -175,6 +263,7 @@ class Router:
             # Within one part, words find the place well enough, and need no other model.
             ranked = self._finder.find(query, count) if len(given) > 1 else self._finder.by_words(query, count, None)
             found.append(_for(query, [each for each in ranked if each.key in keys]))
+            trail.searched(query, found[-1][:USUAL_PARTS])
         chosen = _merged(found)
         weight, keys = LEAST_WEIGHT if chosen else 1.0, {each.key for each in chosen}
         return [*chosen, *(each._replace(weight=weight) for each in given if each.key not in keys)]
@@ -202,17 +291,28 @@ def _turns(messages: Messages) -> list[_Turn]:
     return turns[-MAX_EARLIER_TURNS - 1 :]
 
 
-def _goes_on(earlier: Sequence[_Turn], text: str) -> bool:
-    """Whether a turn that no passage answers still belongs to the conversation, and so is not declined."""
-    if intent.is_vague(text) or intent.has_pronoun(text) or intent.is_fragment(text) or not intent.is_question(text):
-        return True
-    # It may ask about something that was said. An earlier question does not count: it may have been declined too.
-    said = [turn.reply for turn in earlier] + [turn.text for turn in earlier if not intent.is_question(turn.text)]
-    return intent.own_words(text).issubset(words_of("\n".join(said)))
+def _name(choice: Choice) -> str:
+    source = choice.source
+    return f"{source.name or 'the document'}{f' part {source.part + 1}' if source.num_parts > 1 else ''}"
 
 
-def _answers(found: list[Choice]) -> bool:
-    return any(each.relevance >= LEAST_RELEVANCE for each in found)
+def _scored(choice: Choice) -> str:
+    relevance = f", relevance {choice.relevance:.1f}" if math.isfinite(choice.relevance) else ""
+    return f"{_name(choice)} (score {choice.source.score or 0:.2f}{relevance})"
+
+
+def _outcome(route: Route) -> str:
+    if not route.choices:
+        return "So the question is declined."
+    if route.way == "unread":
+        return "No document is read."
+    if route.way == "in turn" or len(route.choices) > MAX_JOINED_PARTS:
+        return f"The model reads {len(route.choices)} parts{', one at a time' if route.way == 'in turn' else ''}."
+    return f"The model reads {', '.join(f'{_name(each)} with weight {each.weight:.2f}' for each in route.choices)}."
+
+
+def _relevance(found: list[Choice]) -> float:
+    return max((each.relevance for each in found), default=-math.inf)
 
 
 def _closest(found: list[Choice]) -> list[Choice]:
