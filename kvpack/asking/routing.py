@@ -23,9 +23,10 @@ WEIGHT_POWER = 6
 LEAST_WEIGHT = 0.02
 
 # The reranker gives low logits to many right passages where a question has other words than they do. Such a passage
-# is still read if its cosine by the English embedder reaches this, unless its logit is as low as a wrong code's.
+# is still read if its cosine by the English embedder reaches this.
 LEAST_COSINE = 0.79
-HOPELESS_RELEVANCE = LEAST_RELEVANCE - 5
+# A code that no document has is close in meaning to its look-alikes, so no cosine makes up for a relevance this low.
+WRONG_CODE_RELEVANCE = LEAST_RELEVANCE - 5
 # A turn of few words leaves the documents at hand only for a match that reaches one of these.
 CLEAR_RELEVANCE = 0.0
 CLEAR_COSINE = 0.805
@@ -187,8 +188,10 @@ class Router:
         relevance = _relevance(found)
         if relevance >= LEAST_RELEVANCE:
             return True
-        if relevance <= HOPELESS_RELEVANCE:
-            trail.steps += [f"No passage has a relevance above {HOPELESS_RELEVANCE:g}."] if found else []
+        if not found:
+            return False
+        if relevance <= WRONG_CODE_RELEVANCE and any(map(str.isdigit, query)):
+            trail.steps.append("The question has a code or a number, and no passage comes close to answering it.")
             return False
         cosine = self._finder.closeness(query, found[0])
         is_close = cosine >= LEAST_COSINE
