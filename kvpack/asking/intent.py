@@ -46,10 +46,8 @@ _BETWEEN_QUESTIONS = re.compile(
     rf"(?i)(?<=[?？])\s*|\n+|;\s*|(?:(?<=\w\w\w\.)\s|,?\s(?:and|also)\s+)(?=(?:{_QUESTION_WORD})\b)"
 )
 
-_PRONOUNS = frozenset(
-    "it its they them their he him his she her this that these those too else instead same das ça cela eso это".split()
-)
-_OPENERS = frozenset("and but or so also about if i my we no yes und et y а".split())
+_PRONOUNS = "it its they them their he him his she her this that these those too else instead same das ça cela eso это"
+_OPENERS = "and but or so also about if i my we no yes und et y а"
 # These words ask for more, or say how to answer. They name no subject.
 _ASKING_WORDS = frozenset(
     words_of(
@@ -99,13 +97,17 @@ def says_summarise(text: str) -> bool:
 def is_vague(text: str) -> bool:
     """Whether a turn needs the one before it to say what it is about."""
     num_own = len(own_words(text))
-    return not num_own or (num_own < INDEPENDENT_WORDS and not _PRONOUNS.isdisjoint(_spelt(text)))
+    return not num_own or (num_own < INDEPENDENT_WORDS and _has_any(_spelt(text), _PRONOUNS))
 
 
 def may_go_on(text: str) -> bool:
     """Whether a turn could go on from the one before, as "And on Sundays?" and "I work in Leeds" do."""
     words = _spelt(text)
-    return len(own_words(text)) <= 1 or not (_PRONOUNS.isdisjoint(words) and _OPENERS.isdisjoint(words[:2]))
+    return len(own_words(text)) <= 1 or _has_any(words, _PRONOUNS) or _has_any(words[:2], _OPENERS)
+
+
+def _has_any(words: list[str], cues: str) -> bool:
+    return not set(cues.split()).isdisjoint(words)
 
 
 def _spelt(text: str) -> list[str]:

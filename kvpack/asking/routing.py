@@ -127,7 +127,7 @@ class Router:
         return self._subjects[key]
 
     def _follow(self, earlier: Sequence[_Turn], question: str, trail: _Trail) -> list[Choice]:
-        """The parts for a later turn: those that it finds alone if they match clearly, or else with the turns before."""
+        """The parts that a later turn finds alone, if they match clearly, or else with the turns before it."""
         is_vague, may_go_on = intent.is_vague(question), intent.may_go_on(question)
         found = [] if is_vague else self._matches(question, trail)
         if found and found[0].relevance >= PLAIN_RELEVANCE and (self._finder.can_judge or not may_go_on):
@@ -135,12 +135,13 @@ class Router:
         subject = self._subject(earlier)
         documents, own_words = {each.document for each in subject}, intent.own_words(question)
         if found and (not subject or len(own_words) >= intent.INDEPENDENT_WORDS or self._is_clear(question, found[0])):
-            least = found[0].relevance - LOYALTY
+            least = max(found[0].relevance - LOYALTY, LEAST_RELEVANCE)
             near = [each for each in trail.nearest if each.document in documents and each.relevance >= least]
             if near and found[0].document not in documents and len({each.queries for each in found}) == 1:
                 trail.steps.append("The document at hand matches nearly as well as the best, so it is preferred.")
                 return _closest(_for(question, near))
             return found
+        # A turn that asks about a word of the last reply goes on from it too.
         is_new = not (may_go_on or own_words.issubset(words_of(earlier[-1].reply)))
         if is_new and not found and (self._finder.can_judge or not subject):
             return []

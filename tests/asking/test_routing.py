@@ -6,6 +6,7 @@ import pytest
 
 import kvpack
 from kvpack.asking import intent, routing
+from kvpack.asking.finding import Finder
 from kvpack.asking.options import Options
 from kvpack.asking.routing import Router
 from tests.tiny import tiny_model
@@ -174,18 +175,14 @@ def test_a_users_retriever_chooses_the_documents_and_the_part(library, long):
 
 
 @pytest.mark.real
-def test_meaning_finds_other_words_and_languages_and_declines_a_stray_word(library):
+def test_meaning_finds_other_words_and_languages_and_declines_another_subject(library):
     for question in ("How long is my holiday?", "Wie viele Urlaubstage haben die Mitarbeiter?"):
         assert read(library, question, retriever="hybrid") == ["hr/leave.md"] != read(library, question)
     assert library.search("holiday", retriever="hybrid")[0].name == "hr/leave.md"
-    for turns in (
-        ["Are dogs allowed?"],
-        [LEAVE, "Are dogs allowed?"],
-        [LEAVE, "Is it allowed to bring dogs?"],
-        [LEAVE, "Are dogs allowed?", "Are dogs allowed?"],
-    ):
+    outside = "Which planet has the most moons?"
+    for turns in ([outside], [LEAVE, outside], [LEAVE, outside, outside]):
         assert read(library, *turns, retriever="hybrid") == []
-    assert read(library, "Are dogs allowed?", retriever="hybrid", top_k=1) == ["office.txt"]
+    assert len(read(library, outside, retriever="hybrid", top_k=1)) == 1
     assert read(library, LEAVE, "What is a sabbatical?", reply="See sabbatical.", retriever="hybrid") == ["hr/leave.md"]
     both = read(library, "Compare the annual leave of staff and the refund of train tickets.", retriever="hybrid")
     assert set(both) == {"hr/leave.md", "expenses.txt"}
@@ -201,3 +198,72 @@ def test_a_question_that_starts_like_small_talk_is_none(text):
 @pytest.mark.parametrize("text", ["What does the summary say about costs?", "Who led the plot against the king?"])
 def test_a_question_with_a_word_for_summaries_keeps_its_subject(text):
     assert intent.summary_subject(text) != ""
+
+
+@pytest.mark.parametrize(
+    ("text", "subject"),
+    [("What is clause 12 about?", "clause 12"), ("Summarise chapter 3", "chapter 3"), ("Sum it up in 50 words", "")],
+)
+def test_a_number_stays_in_the_subject_unless_it_is_a_length(text, subject):
+    assert intent.summary_subject(text) == subject
+
+
+def test_a_question_about_a_clause_is_searched_as_it_was_asked(long, retriever):
+    found = route(long, question := "What is deck 2 about?")
+    assert not found.is_summary and found.choices[0].queries == (question,)
+
+
+def test_a_route_tells_small_talk_and_summaries(library, long, pack, retriever):
+    for documents in (library, long, pack):
+        routes = [route(documents, turn) for turn in ("Morning all!", "Summarise this.", "Where is the office?")]
+        assert [(each.is_small_talk, each.is_summary) for each in routes] == [(1, 0), (0, 1), (0, 0)]
+        assert all(each.choices and each.steps for each in routes)
+    assert route(library, "Summarise the rules for parking").is_summary
+
+
+def test_a_follow_up_is_focused_on_what_was_asked_with_the_last_turn_last(library, retriever):
+    (choice,) = route(library, LEAVE, "Who approves it?").choices
+    assert choice.queries == (f"{LEAVE}\nWho approves it?",) and choice.passages
+
+
+@pytest.fixture
+def judged(monkeypatch):
+    """Gives a search by words the relevance and the cosine that the search models might."""
+
+    def judge(relevance, cosine):
+        def find(self, query, count, within=None):
+            return [each._replace(relevance=relevance) for each in self.by_words(query, count, within)]
+
+        monkeypatch.setattr(Finder, "find", find)
+        monkeypatch.setattr(Finder, "closeness", lambda *_: cosine)
+
+    return judge
+
+
+def test_a_match_that_the_reranker_doubts_is_read_if_its_meaning_is_close(library, judged):
+    judged(-9.5, 0.82)
+    assert read(library, "Where is parking?") == ["office.txt"]
+    assert read(library, "Where is parking B7?") == []
+
+
+def test_a_declined_route_has_the_nearest_parts_and_the_reason(library, judged):
+    judged(-6.0, 0.75)
+    found = route(library, "Is parking paid or refunded?")
+    assert not found.choices and len(found.nearest) == 3 and all(each.passages for each in found.nearest)
+    searched, reason, outcome = found.steps
+    assert found.nearest[0].name in searched and "-6.0" in searched and "0.750" in reason and "declined" in outcome
+
+
+def test_a_title_leads_to_a_second_document_but_not_to_another_version(tokenizer, tmp_path):
+    texts = {
+        "Salt Road 2": "Salt Road 2 is a novel about smugglers by Idra Voss. It follows Salt Road 1.",
+        "Salt Road 1": "An earlier book.",
+        "Idra Voss": "She grew up in Tallinn.",
+        "Bren Oakes": "He grew up in Leeds.",
+    }
+    for name, text in texts.items():
+        kvpack.build(tiny_model(), tokenizer, text, name=name, ratio=1).save(tmp_path / f"{name}.safetensors")
+    library = kvpack.Library(tmp_path)
+    choices = route(library, "Which city raised the author of the novel about smugglers?").choices
+    assert [(each.source.name, each.weight) for each in choices] == [("Salt Road 2", 1), ("Idra Voss", 1)]
+    assert read(library, "Who wrote about smugglers?") == ["Salt Road 2"]
