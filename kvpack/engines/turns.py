@@ -1,6 +1,6 @@
 """Turns that an engine decodes side by side."""
 
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -19,6 +19,8 @@ class Sampling:
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     grammar: Grammar | None = None
+    lean: Callable[[Sequence[int]], Mapping[int, float]] | None = None
+    """Given the answer so far, what to add to some tokens' logits."""
 
 
 @dataclass(eq=False)
@@ -30,6 +32,8 @@ class Turn:
     answer: list[int] = field(default_factory=list)
     is_done: bool = False
     """After a stop token, max_new_tokens, or the model's last position. Set it to take the turn out of its batch."""
+    is_focused: bool = True
+    """Clear it to write the rest of the answer without the context's focus."""
     failure: KvpackError | None = None
     read: Any = None
     """The engine's cache of its first tokens, if those have been read before."""

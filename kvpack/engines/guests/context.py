@@ -57,6 +57,10 @@ class Context:
         layers = [replace(pages, gains=self.xp.asarray(gains[pages.origins])) for pages in run.layers]
         return replace(self, runs=(replace(run, layers=layers),))
 
+    def unfocused(self) -> "Context":
+        runs = (replace(run, layers=[replace(pages, gains=None) for pages in run.layers]) for run in self.runs)
+        return replace(self, runs=tuple(runs))
+
     def without_slots(self) -> "Context":
         return replace(self, runs=())
 

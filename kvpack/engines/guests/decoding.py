@@ -97,7 +97,8 @@ class GuestBatch:
             live = self._turns[turn]
             unread = turn.answer[-1:] or turn.token_ids[live.num_tokens :]
             if room:
-                readings[turn] = Reading(turn.context, live, unread[:room], len(unread) <= room)
+                context = turn.context if turn.is_focused else turn.context.unfocused()
+                readings[turn] = Reading(context, live, unread[:room], len(unread) <= room)
                 room -= len(readings[turn].token_ids)
         advanced = []
         for turn, (live, logits) in zip(
@@ -130,6 +131,8 @@ def choose_token(logits: Floats, sampling: Sampling, answer: list[int]) -> int:
     if sampling.presence_penalty or sampling.frequency_penalty:
         for token, count in Counter(answer).items():
             logits[token] -= sampling.presence_penalty + sampling.frequency_penalty * count
+    for token, gain in (sampling.lean(answer) if sampling.lean else {}).items():
+        logits[token] += gain
     if sampling.grammar is not None:
         logits[~sampling.grammar.allowed(len(logits))] = -np.inf
     if not sampling.temperature:

@@ -112,6 +112,11 @@ class Context:
         gains = torch.from_numpy(gains_of(spans, run.token_ends, self.num_tokens))
         return replace(self, runs=(replace(run, gains=gains),))
 
+    def unfocused(self) -> "Context":
+        if all(run.gains is None for run in self.runs):
+            return self
+        return replace(self, runs=tuple(replace(run, gains=None) for run in self.runs))
+
     def without_slots(self) -> "Context":
         return replace(self, runs=(), recording=None, state=None)
 

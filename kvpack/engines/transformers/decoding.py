@@ -41,6 +41,8 @@ class Batch:
         self.drop_done()
         advanced = []
         for cache, turns in self._lanes.values():
+            rows = zip(cache.contexts, turns, strict=True)
+            cache.contexts = [context if turn.is_focused else context.unfocused() for context, turn in rows]
             input_ids = torch.tensor([turn.answer[-1:] for turn in turns], device=input_device(self._model))
             advanced += self._advance(turns, {"input_ids": input_ids, CACHE_ARGUMENT: cache})
         for key, turns in self._ready().items():

@@ -10,9 +10,17 @@ from kvpack.engines.turns import Sampling
 
 
 def constrained(logits: Tensor, samplings: Sequence[Sampling], answers: Sequence[list[int]]) -> Tensor:
-    """Logits [B, vocabulary] after each row's penalties and grammar. As OpenAI's do, they count only the answer."""
+    """Logits [B, vocabulary] after each row's lean, penalties and grammar. Penalties count only the answer."""
     rows = [row for row, own in enumerate(samplings) if own.frequency_penalty or own.presence_penalty or own.grammar]
-    logits = logits.clone() if rows else logits
+    leans = [
+        (row, token, gain)
+        for row, own in enumerate(samplings)
+        for token, gain in (own.lean(answers[row]) if own.lean else {}).items()
+    ]
+    logits = logits.clone() if rows or leans else logits
+    if leans:
+        places, favoured, gains = map(list, zip(*leans, strict=True))
+        logits[places, favoured] += logits.new_tensor(gains)
     for row in rows:
         own = samplings[row]
         tokens, counts = torch.tensor(answers[row], dtype=torch.long).unique(return_counts=True)
