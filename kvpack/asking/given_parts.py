@@ -18,6 +18,7 @@ from kvpack.retrieval.filters import Listed
 from kvpack.retrieval.index import Index
 from kvpack.retrieval.search import search
 from kvpack.retrieval.vectors import CACHE_FOLDER, Vectors, remove_stale_vectors
+from kvpack.retrieval.versions import Member, Versions, edition_of
 
 # Embedding this many tokens takes a few seconds on a CPU. The vectors of more are kept in a file beside the packs.
 _MAX_UNSAVED_TOKENS = 8192
@@ -54,7 +55,9 @@ class GivenParts:
     ) -> list[Choice]:
         keys = None if within is None else [str(at) for at, part in enumerate(self.parts) if part.pack in within]
         with self._searching:
-            results = search(self._index, query, count, by_meaning=by_meaning, keys=keys, progress=progress)
+            results = search(
+                self._index, query, count, by_meaning=by_meaning, keys=keys, progress=progress, versions=self._versions
+            )
         choices = []
         for key, source, relevance, passages in results:
             pack = self.parts[int(key)].pack
@@ -69,6 +72,17 @@ class GivenParts:
             for number, part in enumerate(self.parts):
                 writer.add(str(number), part.pack.header, part.index, part.text)
         return index
+
+    @cached_property
+    def _versions(self) -> Versions:
+        keys: dict[OpenPack, list[str]] = {}
+        for number, part in enumerate(self.parts):
+            keys.setdefault(part.pack, []).append(str(number))
+        return Versions(
+            Member(edition_of(pack.header.source.name, pack.header.source.title, pack.texts), tuple(own))
+            for pack, own in keys.items()
+            if len(keys) > 1
+        )
 
     def _vectors(self) -> Vectors:
         packs = {part.pack.path: part.pack.header.source.sha256 for part in self.parts if part.pack.path}

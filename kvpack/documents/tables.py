@@ -8,6 +8,11 @@ _RULE = re.compile(r"(?m)^(?=[ :-]*+\|)(?=[ :|]*+-)[ :|-]++\n")  # The line unde
 _ROWS = re.compile(r"(?:[^\n|]*+\|[^\n]*+\n?)*+")
 
 
+def without_rules(text: str) -> str:
+    """The text without the lines under its tables' headers, which cost a model tokens and say nothing."""
+    return _RULE.sub("", text) if "|" in text else text
+
+
 class Table(NamedTuple):
     start: int
     first_row: int

@@ -25,9 +25,10 @@ from kvpack.progress import Progress
 from kvpack.retrieval.index import Index, Writer
 from kvpack.retrieval.search import Found, search
 from kvpack.retrieval.vectors import CACHE_FOLDER, Vectors, make_cache_folder, remove_stale_vectors
+from kvpack.retrieval.versions import Edition, Member, Versions, edition_of
 from kvpack.retrieval.watch import Watch
 
-INDEX_FOLDER = Path(CACHE_FOLDER, "index-6")  # The number changes with the way that text is indexed.
+INDEX_FOLDER = Path(CACHE_FOLDER, "index-7")  # The number changes with the way that text is indexed.
 _LOCK_SECONDS = 20
 
 
@@ -49,6 +50,7 @@ class Entry(msgspec.Struct, array_like=True):
     title: str | None = None
     fields: dict[str, Any] = {}
     front_matter: dict[str, Any] = {}
+    edition: Edition | None = None
 
 
 class Catalogue:
@@ -68,6 +70,7 @@ class Catalogue:
         self._paths: dict[str, str] = {}
         self._entries: dict[str, Entry] = {}
         self._unreadable: dict[str, str] = {}
+        self._versions: Versions | None = None
 
     def entries(self) -> list[tuple[str, Entry]]:
         """Each file's path with its entry, by name."""
@@ -98,8 +101,13 @@ class Catalogue:
     def search(self, query: str, count: int, by_meaning: bool, keys: Collection[str] | None) -> list[Found]:
         def find() -> list[Found]:
             index = self._refresh()
+            self._versions = versions = self._versions or Versions(
+                Member(entry.edition, (key,)) for key, entry in self._entries.items() if entry.edition
+            )
             with _panics_as_errors():
-                return search(index, query, count, by_meaning=by_meaning, keys=keys, progress=self._progress)
+                return search(
+                    index, query, count, by_meaning=by_meaning, keys=keys, progress=self._progress, versions=versions
+                )
 
         with self._lock:
             try:
@@ -234,10 +242,12 @@ class Catalogue:
             writer.add(entry.key, header, index, text)
         entry.num_parts, entry.model_key, entry.fields = len(texts), _model_key(header.model), header.fields
         entry.name, entry.title, entry.front_matter = header.source.name, header.source.title, front_matter(texts[0])
+        entry.edition = edition_of(entry.name, entry.title, texts)
         return entry
 
     def _read_entries(self, index: Index) -> None:
         self._entries = {entry.key: entry for entry in map(msgspec.json.Decoder(Entry).decode, index.notes())}
+        self._versions = None
 
 
 def forget_removed(folders: Iterable[Path], progress: Progress) -> None:

@@ -12,23 +12,26 @@ import numpy as np
 import tantivy
 from numpy.typing import NDArray
 
-from kvpack.documents.passages import Passage, Source, passages_of, source_of_part
+from kvpack.documents.passages import Passage, Placed, Source, placed_passages, source_of_part
+from kvpack.documents.tables import without_rules
 from kvpack.format.container import stamp_of
 from kvpack.format.document import Outline
 from kvpack.format.header import Header, SourceInfo
 from kvpack.format.readers import OWNER
 from kvpack.progress import Progress, silent
-from kvpack.retrieval import models
+from kvpack.retrieval import models, names
 from kvpack.retrieval.vectors import Vectors, digest_of
 from kvpack.retrieval.words import ANALYZER, spaced, words_of
 
 MAX_QUERY_WORDS = 4096  # Of those that the index has. Beyond that the commonest, which count least, are left out.
+_GROUP_SCORE = 1000.0  # It is more than any words score, so that a passage with more of the names comes first.
 _SEAL = "seal.json"  # tantivy does not check its files as it opens them, and panics on a broken one.
 
 _SCHEMA = (
     tantivy.SchemaBuilder()
     .add_text_field("key", tokenizer_name="raw", index_option="basic")
     .add_text_field("words", tokenizer_name="words", index_option="freq")
+    .add_text_field("terms", tokenizer_name="raw", index_option="basic")
     .add_bytes_field("found", stored=True)
     .add_integer_field("digest", fast=True)
     .add_integer_field("key_digest", fast=True)
@@ -46,7 +49,16 @@ class _Found(msgspec.Struct, array_like=True):
     pages: tuple[int, ...]
     passage: Passage
     context: str
-    is_pending: bool = False
+    is_pending: bool
+    terms: frozenset[str]
+    place: int
+
+
+class Scope(NamedTuple):
+    """The passages to search: those under these keys, or under any, but not under those left out."""
+
+    keys: Collection[str] | None = None
+    left_out: Collection[str] = ()
 
 
 class Hit(NamedTuple):
@@ -59,6 +71,10 @@ class Hit(NamedTuple):
     text: str
     """The passage below its title and headings, as it was indexed."""
     score: float
+    terms: frozenset[str]
+    """Its codes, clause numbers and file name, as names.py makes them."""
+    place: int
+    """How many passages of its part come before it."""
 
     @property
     def part(self) -> tuple[str, int]:
@@ -79,21 +95,26 @@ class Writer:
 
     def __init__(self, writer: tantivy.IndexWriter, searcher: tantivy.Searcher) -> None:
         self._writer, self._searcher, self._removed = writer, searcher, set[str]()
-        self._outlined: tuple[Header, Outline] | None = None
+        self._outlined: tuple[Header, Outline, set[str]] | None = None
 
     def add(self, key: str, header: Header, index: int, text: str) -> None:
         if self._outlined is None or self._outlined[0] is not header:
-            self._outlined = header, Outline(header.source.headings)
-        passages = passages_of(text, header.parts[index].span, header.source, self._outlined[1])
-        self.add_passages(key, source_of_part(header, index, None), passages)
+            self._outlined = header, Outline(header.source.headings), names.document_terms(header.source.name, text)
+        _, outline, terms = self._outlined
+        passages = placed_passages(text, header.parts[index].span, header.source, outline)
+        self.add_passages(key, source_of_part(header, index, None), passages, terms | names.kind_terms(text))
 
-    def add_passages(self, key: str, source: Source, passages: Iterable[tuple[Passage, str]]) -> None:
-        labels = source.name, source.part, source.num_parts, source.pages
-        for passage, context in passages:
-            self._add(_Found(key, *labels, passage, context, source.is_pending))
+    def add_passages(self, key: str, source: Source, passages: Iterable[Placed], terms: Iterable[str] = ()) -> None:
+        """Every passage gets these terms beside its own."""
+        labels, shared = (source.name, source.part, source.num_parts, source.pages), frozenset(terms)
+        for place, (passage, context, headings) in enumerate(passages):
+            own = shared | names.passage_terms(passage, context, headings)
+            self._add(_Found(key, *labels, passage, context, source.is_pending, own, place))
 
     def _add(self, found: _Found) -> None:
         entry = tantivy.Document(key=found.key, words=spaced(text := _indexed(found.passage, found.context)))
+        for term in found.terms:
+            entry.add_text("terms", term)
         entry.add_bytes("found", msgspec.json.encode(found))
         entry.add_integer("digest", digest_of(text))
         entry.add_integer("key_digest", digest_of(found.key))
@@ -171,25 +192,46 @@ class Index:
         hits = searcher.search(query, limit=searcher.num_docs + 1).hits
         return (searcher.doc(address)["note"][0] for _, address in hits)
 
-    def by_words(self, query: str, num_parts: int, keys: Collection[str] | None = None) -> list[Hit]:
+    def by_words(self, query: str, num_parts: int, scope: Scope) -> list[Hit]:
         """The best passages, enough to name so many parts. The query is only ever words: it has no syntax."""
-        searcher, limit = self._index.searcher(), _pool(num_parts)
+        words = self._words(query)
+        return self._best(_within(tantivy.Query.boolean_query(words), scope), num_parts) if words else []
+
+    def by_terms(
+        self, groups: Sequence[Sequence[str]], hints: Mapping[str, float], query: str, num_parts: int, scope: Scope
+    ) -> list[Hit]:
+        """The passages with a term of the most groups. Hints and the query's words order them, and then their place."""
+        some = tantivy.Query.boolean_query([(tantivy.Occur.Should, _any_of("terms", g, _GROUP_SCORE)) for g in groups])
+        bonuses = [(tantivy.Occur.Should, _any_of("terms", [term], score)) for term, score in hints.items()]
+        wanted = tantivy.Query.boolean_query([(tantivy.Occur.Must, some), *bonuses, *self._words(query)])
+        hits = self._best(_within(wanted, scope), num_parts)
+        hits.sort(key=lambda hit: (-hit.score, hit.source.part, hit.place))
+        return [hit._replace(score=1 + hit.score % _GROUP_SCORE) for hit in hits]
+
+    def count(self, terms: Sequence[str], scope: Scope) -> int:
+        """How many passages have one of these terms."""
+        searcher = self._index.searcher()
+        if not any(searcher.doc_freq("terms", term) for term in terms):
+            return 0
+        result: Any = searcher.search(_within(_any_of("terms", terms), scope), 1, True)
+        return int(result.count)
+
+    def _words(self, query: str) -> list[tuple[tantivy.Occur, tantivy.Query]]:
+        searcher = self._index.searcher()
         counts = {word: searcher.doc_freq("words", word) for word in dict.fromkeys(words_of(query))}
         words = sorted(filter(counts.get, counts), key=counts.__getitem__)[:MAX_QUERY_WORDS]
-        terms = [(tantivy.Occur.Should, tantivy.Query.term_query(_SCHEMA, "words", word, "freq")) for word in words]
-        wanted = tantivy.Query.boolean_query(terms)
-        if keys is not None:
-            among = tantivy.Query.const_score_query(tantivy.Query.term_set_query(_SCHEMA, "key", list(keys)), 0.0)
-            wanted = tantivy.Query.boolean_query([(tantivy.Occur.Must, wanted), (tantivy.Occur.Must, among)])
-        while terms:
+        return [(tantivy.Occur.Should, tantivy.Query.term_query(_SCHEMA, "words", word, "freq")) for word in words]
+
+    def _best(self, wanted: tantivy.Query, num_parts: int) -> list[Hit]:
+        searcher, limit = self._index.searcher(), _pool(num_parts)
+        while True:
             found = searcher.search(wanted, min(limit, searcher.num_docs + 1), False).hits
             hits = [_hit(searcher, address, score) for score, address in found]
             if len({hit.part for hit in hits}) >= num_parts or len(hits) < limit:
                 return hits
             limit *= 4  # A few long parts had all the best passages.
-        return []
 
-    def by_meaning(self, embedder: str, query: str, num_parts: int, keys: Collection[str] | None = None) -> list[Hit]:
+    def by_meaning(self, embedder: str, query: str, num_parts: int, scope: Scope) -> list[Hit]:
         """The same by the cosine between this model's embeddings."""
         table, limit = self.embed_passages(), _pool(num_parts)
         if not table.addresses:
@@ -197,8 +239,10 @@ class Index:
         # Unlike @, einsum starts no threads of numpy's own, which would spin beside torch's for a while after.
         own = table.vectors[:, models.EMBEDDERS.index(embedder)]
         cosines, rows = np.einsum("pd,d->p", own, models.embed_query(embedder, query)), np.arange(len(own))
-        if keys is not None:
-            rows = rows[np.isin(table.key_digests, list(map(digest_of, keys)))]
+        if scope.keys is not None:
+            rows = rows[np.isin(table.key_digests, list(map(digest_of, scope.keys)))]
+        if scope.left_out:
+            rows = rows[~np.isin(table.key_digests[rows], list(map(digest_of, scope.left_out)))]
         rows = rows[np.argsort(-cosines[rows], kind="stable")]
         while True:
             hits = [_hit(table.searcher, table.addresses[row], float(cosines[row])) for row in rows[:limit]]
@@ -232,12 +276,22 @@ class Index:
         return sum(weight for word, weight in weights.items() if word in own) / (sum(weights.values()) or 1)
 
 
+def _any_of(field: str, values: Iterable[str], score: float = 0.0) -> tantivy.Query:
+    return tantivy.Query.const_score_query(tantivy.Query.term_set_query(_SCHEMA, field, list(values)), score)
+
+
+def _within(wanted: tantivy.Query, scope: Scope) -> tantivy.Query:
+    limits = [] if scope.keys is None else [(tantivy.Occur.Must, _any_of("key", scope.keys))]
+    limits += [(tantivy.Occur.MustNot, _any_of("key", scope.left_out))] if scope.left_out else []
+    return tantivy.Query.boolean_query([(tantivy.Occur.Must, wanted), *limits]) if limits else wanted
+
+
 def _pool(num_parts: int) -> int:
     return 10 * num_parts + 30
 
 
 def _indexed(passage: Passage, context: str) -> str:
-    return f"{context}\n{passage.text}".lstrip()
+    return f"{context}\n{without_rules(passage.text)}".lstrip()
 
 
 def _addresses(searcher: tantivy.Searcher) -> list[tantivy.DocAddress]:
@@ -253,7 +307,9 @@ def _found_at(searcher: tantivy.Searcher, address: tantivy.DocAddress) -> _Found
 def _hit(searcher: tantivy.Searcher, address: tantivy.DocAddress, score: float) -> Hit:
     found = _found_at(searcher, address)
     source = Source(found.name, found.part, found.num_parts, found.pages, is_pending=found.is_pending)
-    return Hit(found.key, source, found.passage, _indexed(found.passage, found.context), score)
+    return Hit(
+        found.key, source, found.passage, _indexed(found.passage, found.context), score, found.terms, found.place
+    )
 
 
 def _segments(folder: Path) -> dict[str, tuple[int, int]]:
@@ -270,5 +326,5 @@ def index_texts(texts: Sequence[str]) -> Index:
     index, unnamed = Index(), SourceInfo(name=None, sha256="", has_text=True)
     with index.writing() as writer:
         for number, text in enumerate(texts):
-            writer.add_passages(str(number), Source(None, 0), passages_of(text, None, unnamed))
+            writer.add_passages(str(number), Source(None, 0), placed_passages(text, None, unnamed))
     return index

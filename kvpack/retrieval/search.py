@@ -2,13 +2,15 @@
 
 import dataclasses
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from kvpack.documents.passages import Passage, Source
 from kvpack.progress import Progress, silent
 from kvpack.retrieval import models
-from kvpack.retrieval.index import Hit, Index
+from kvpack.retrieval.index import Hit, Index, Scope
+from kvpack.retrieval.lookup import Named, codes_of, look_up
+from kvpack.retrieval.versions import Member, Versions
 
 PASSAGES_PER_PART = 3
 SECOND_PASSAGE = 0.2  # What a part's second-best passage adds to the score of its best.
@@ -20,6 +22,8 @@ MAX_RERANKED = 6
 # The rest are the reranker's logits. Reranking ends at a passage that plainly answers.
 PLAIN_RELEVANCE = 4.0
 LEAST_RELEVANCE = -4.0  # Below this, a passage does not answer the question.
+NAMED_RELEVANCE = 0.0  # The least for a passage that has a rare name or code of the query.
+_LOOK_ALIKE_RELEVANCE = LEAST_RELEVANCE - 5  # The most, where the query's code is in no passage.
 _TELLING_RELEVANCE = -3.0  # Where no passage reaches this, the reranker's order is noise, and the fused one stays.
 # Scores are in the ratio that BM25's would be: a passage that is this many logits worse scores 1/e as much.
 _LOGITS_PER_SCORE = 6
@@ -33,7 +37,10 @@ class Found(NamedTuple):
     key: str
     source: Source
     relevance: float
-    """The reranker's logit for its best passage. It is inf where none was needed, and -inf where it got none."""
+    """The reranker's logit for its best passage. It is inf where none was needed, and -inf where it got none.
+
+    A passage with the code or clause that the query names has more than its logit, and a look-alike has less.
+    """
     passages: tuple[tuple[float, Passage], ...]
     """All of its passages that were found, with their scores, the best first."""
 
@@ -46,24 +53,78 @@ def search(
     by_meaning: bool = False,
     keys: Collection[str] | None = None,
     progress: Progress = silent,
+    versions: Versions | None = None,
 ) -> list[Found]:
-    """The best parts, of all or of those under these keys."""
-    hits = index.by_words(query, count, keys)
-    if not by_meaning:
-        return _parts(hits, [math.inf] * len(hits))[:count]
-    models.load_models(progress)
-    index.embed_passages(progress)
-    near = index.by_meaning(models.MULTILINGUAL, query, count, keys)
+    """The best parts, of all or of those under these keys. Of a document's versions, only those that the query means."""
+    choices = [_with_code(index, query, *each) for each in versions.choose(query, keys)] if versions else []
+    scope = Scope(keys, _keys(member for _, others in choices for member in others))
+    hits = index.by_words(query, count, scope)
+    named = look_up(index, query, count, scope, hits)
+    if by_meaning:
+        models.load_models(progress)
+        index.embed_passages(progress)
+        hits, relevances = _hybrid(index, query, count, scope, hits, named)
+    else:
+        hits = _led_by(named.hits, hits, named.num_settled)
+        relevances = [math.inf] * len(hits)
+    if hits and named.lacks(hits[0]):
+        relevances = [min(each, _LOOK_ALIKE_RELEVANCE) for each in relevances]
+    passed = {key: tuple(each.edition.name for each in others) for meant, others in choices for key in _keys(meant)}
+    return [
+        found._replace(source=dataclasses.replace(found.source, other_versions=passed.get(found.key, ())))
+        for found in _parts(hits, relevances)[:count]
+    ]
+
+
+def _keys(members: Iterable[Member]) -> list[str]:
+    return [key for member in members for key in member.keys]
+
+
+def _with_code(
+    index: Index, query: str, meant: list[Member], others: list[Member]
+) -> tuple[list[Member], list[Member]]:
+    """A code that only another version has names that version."""
+    if any(map(str.isdigit, query)) and not codes_of(index, query, Scope(left_out=_keys(others)))[0]:
+        for other in others:
+            if codes_of(index, query, Scope(other.keys))[0]:
+                return [other], [each for each in (*meant, *others) if each is not other]
+    return meant, others
+
+
+def _hybrid(
+    index: Index, query: str, count: int, scope: Scope, hits: list[Hit], named: Named
+) -> tuple[list[Hit], list[float]]:
+    """The passages in their order, and the relevances of the first few."""
+    near = index.by_meaning(models.MULTILINGUAL, query, count, scope)
     if not near:
-        return []
+        return [], []
+    hits = _led_by(named.hits, hits)
     coverage = index.coverage(query, hits[0].text) if hits else 0.0
     # Each ranking counts by how good its best match is. The words of a question in another language match by chance.
     rankings = [(hits, 2 * coverage), (near, max(near[0].score / _USUAL_COSINE, 0.1) ** 2)]
+    if named.num_settled:
+        return _led_by(named.hits, _fuse(rankings), named.num_settled), [PLAIN_RELEVANCE] * named.num_settled
     agree = hits and _identity(hits[0]) == _identity(near[0])
     if agree and coverage >= SURE_COVERAGE and near[0].score >= SURE_COSINE:
-        return _parts(_fuse(rankings), [math.inf])[:count]
-    rankings.append((index.by_meaning(models.ENGLISH, query, count, keys), 1.0))
-    return _parts(*_rerank(query, _fuse(rankings), [*hits[:1], near[0]]))[:count]
+        return _fuse(rankings), [math.inf]
+    if len(named.hits) != 1:
+        rankings.append((index.by_meaning(models.ENGLISH, query, count, scope), 1.0))
+    fused = _fuse(rankings)
+    if not named.hits:
+        return _rerank(query, fused, [*hits[:1], near[0]])
+    ranked, logits = _rerank(query, list(filter(named.has, fused)), hits[:1])
+    return _led_by(ranked, fused), [max(logits[0], NAMED_RELEVANCE) if named.is_rare else logits[0], *logits[1:]]
+
+
+def _led_by(leaders: list[Hit], hits: list[Hit], num_equal: int = 0) -> list[Hit]:
+    """The leaders, of which the first few count alike, and then the other hits at up to half of the last one's score."""
+    if not leaders:
+        return hits
+    top, own = leaders[0].score or 1, set(map(_identity, leaders))
+    scores = [1.0 if at < num_equal else min(1.0, hit.score / top) for at, hit in enumerate(leaders)]
+    rest = [hit for hit in hits if _identity(hit) not in own]
+    scores += [hit.score / (rest[0].score or 1) * scores[-1] / 2 for hit in rest]
+    return [hit._replace(score=score) for hit, score in zip(leaders + rest, scores, strict=True)]
 
 
 def _identity(hit: Hit) -> tuple[tuple[str, int], Passage]:

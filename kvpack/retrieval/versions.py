@@ -1,0 +1,254 @@
+"""Tell which documents are versions of one another, and which of them a query means. docs/asking.md has the rules."""
+
+import datetime
+import heapq
+import re
+import zlib
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import PurePosixPath
+from typing import NamedTuple
+
+import msgspec
+
+from kvpack.documents.passages import MONTHS
+
+# The share of their phrases that two texts have in common, at least, where their names differ only in a date.
+NEAR_EQUAL = 0.7
+ALIKE = 0.1  # The same where something else says that they are versions.
+_SKETCH = 48  # A text is known by the hashes of so many of its phrases.
+_OPENING = 800  # A document says in this many characters when it is valid.
+_MAX_TEXT = 50_000
+_MAX_COMPARED = 16
+
+_OLD = r"old|older|archived?|archives|superseded|obsolete|deprecated|previous|outdated|retired|expired|backup|bak|alt"
+_NEW = r"new|current|latest|final|updated|revised|neu"
+_MARK = re.compile(rf"\b(?:{_OLD}|{_NEW}|drafts?|copy|versions?|edition)\b")
+_VERSION = re.compile(r"\b(?:v|ver|version|rev|revision|edition)[ .:*]{0,4}(\d{1,3}(?:\.\d{1,3}){0,3})\b(?!-\d)")
+_MONTH = "|".join(f"{month[:3]}(?:{month[3:]})?".lower() for month in MONTHS)
+_DATE = re.compile(
+    rf"(?<![^\W_])(?:(?:(?P<day>\d\d?)(?:st|nd|rd|th)? )?(?P<name>{_MONTH})\.? (?:(?P<after>\d\d?)\w{{0,2}}, )?"
+    r"|(?P<first>\d\d?)[./](?P<second>\d\d?)[./]|fy)?"
+    r"(?P<year>(?:19|20)\d\d)(?:[-. ]?(?P<month>0[1-9]|1[0-2])(?:[-. ]?(?P<last>[0-3]\d))?)?(?!\d)"
+)
+_VALID = re.compile(
+    r"\b(?:(?:valid|applies|applicable|in force|in effect)[ _](?:from|since|as of)|effective|takes effect"
+    r"|last (?:updated|revised)|gültig ab)[^\d\n]{0,24}\d.{0,24}"
+)
+_REPLACES = re.compile(r"\b(?:replaces|supersedes|ersetzt)\b")
+_RETIRED = re.compile(
+    r"(?m)^\W*(?:status\W+)?(?:superseded|obsolete|withdrawn|archived)\b"
+    r"|\bthis (?:\w+ ){1,2}(?:is|was|has been) (?:superseded|replaced|withdrawn|no longer (?:valid|in force))"
+)
+# Documents of the first kind record something that happened, so a later one does not replace an earlier one.
+_SERIES = re.compile(
+    r"\b(?:minute|meeting|agenda|note|invoice|receipt|bill|order|offer|quote|report|review|result|account|statement"
+    r"|newsletter|letter|e?mail|log|incident|postmortem|audit|survey|budget|sale|payslip|timesheet|standup|retro"
+    r"|summary|update|release|changelog|journal|diary|protokoll|rechnung|bericht)s?\b"
+)
+_STANDING = re.compile(
+    r"\b(?:polic(?:y|ies)|handbook|manual|guide(?:line)?|term|price|pricing|pricelist|rate|tariff|procedure|runbook"
+    r"|rule|regulation|conduct|faq|instruction|specification|template|richtlinie)s?\b"
+)
+_EDITION_WORDS = "version edition revision policy rule rules rate rates terms one list price prices limit document"
+_EARLIER = re.compile(rf"\b(?:(?<!how )(?<!years )(?:{_OLD}|earlier|former|prior|original))((?: \w+){{1,3}})")
+_PRESENT = re.compile(r"\b(?:now|today|current|currently|new|latest)\b")
+
+
+class Edition(msgspec.Struct, array_like=True, frozen=True):
+    """What a document's name and opening say about its version."""
+
+    name: str
+    folder: str
+    """The words of its folders, its file's name and its title, each without the marks of a version."""
+    stem: str
+    title: str
+    marks: str
+    """The marks in its name, other than a date."""
+    date: tuple[int, int, int] | None
+    """Since when it is valid, or else the date in its name. An unknown month or day is 0."""
+    is_date_stated: bool
+    number: tuple[int, ...]
+    standing: int
+    """-2 for one that is called old, -1 for a draft, 1 for one that is called new, or else 0."""
+    replaces: bool
+    sketch: tuple[int, ...]
+
+
+class Member(NamedTuple):
+    edition: Edition
+    keys: tuple[str, ...]
+    """The keys that its passages have in the index."""
+
+
+def edition_of(name: str | None, title: str | None, texts: Sequence[str]) -> Edition:
+    path = PurePosixPath((name or "")[-400:])
+    file = path.stem if path.suffix[1:2].isalpha() else path.name
+    folder, stem, heading = _plain(str(path.parent)), _plain(file), _plain((title or "")[:200])
+    label, opening = f"{folder} / {stem}", texts[0][:_OPENING].lower()
+    stated = next((date for line in _VALID.findall(opening) for date in _dates(line)), None)
+    named = [*_dates(stem), *_dates(folder), *_dates(heading)]
+    marks = _MARK.findall(label) + _VERSION.findall(label)
+    number = _VERSION.search(label) or _VERSION.search(opening[:300])
+    if re.search(rf"\b(?:{_OLD})\b", label) or _RETIRED.search(opening):
+        standing = -2
+    else:
+        standing = -1 if re.search(r"\bdrafts?\b", label) else int(bool(re.search(rf"\b(?:{_NEW})\b", label)))
+    kind = f"{stem} {heading}"
+    is_series = not _STANDING.search(kind) and _SERIES.search(f"{folder} {kind}")
+    words = re.findall(r"\w+", "".join(text[:_MAX_TEXT] for text in texts[:64])[:_MAX_TEXT].lower())
+    hashes = {zlib.crc32(" ".join(pair).encode(errors="replace")) for pair in zip(words, words[1:], strict=False)}
+    return Edition(
+        name or "",
+        *(_unmarked(each, keep_dates=bool(is_series)) for each in (folder, stem, heading)),
+        " ".join(marks),
+        stated or next(iter(named), None),
+        stated is not None and not is_series,
+        tuple(map(int, number[1].split("."))) if number else (),
+        standing,
+        bool(_REPLACES.search(opening)),
+        tuple(heapq.nsmallest(_SKETCH, hashes)),
+    )
+
+
+class Versions:
+    """The families of versions among some documents."""
+
+    def __init__(self, members: Iterable[Member]) -> None:
+        families, places = list[list[Member]](), dict[tuple[str, ...], list[list[Member]]]()
+        for member in sorted(members, key=lambda each: (each.edition.standing == -2, each.edition.name)):
+            own = member.edition
+            words = " ".join(sorted({*own.stem.split(), *own.title.split()}))
+            shared = [("stem", own.folder, own.stem), ("words", own.folder, words), ("title", own.folder, own.title)]
+            anywhere = [("stem", own.stem), ("words", words)]  # An archive may gather files from any folder.
+            near = (
+                family
+                for place in (shared + anywhere if own.standing == -2 else shared)
+                for family in places.get(place, [])[-_MAX_COMPARED:]
+                if place[-1] and any(_are_versions(own, other.edition) for other in (family[0], family[-1]))
+            )
+            if (family := max(near, key=lambda each: _likeness(own, each[0].edition), default=None)) is None:
+                families.append(family := [])
+                for place in shared + anywhere:
+                    places.setdefault(place, []).append(family)
+            family.append(member)
+        self._families = [family for family in families if len(family) > 1]
+
+    def choose(self, query: str, keys: Collection[str] | None) -> list[tuple[list[Member], list[Member]]]:
+        """For each family, the versions that the query means, and the others from the newest on. keys are allowed."""
+        allowed, choices = None if keys is None else set(keys), []
+        query = query[-2000:].lower()
+        for family in self._families:
+            members = _newest_first([each for each in family if allowed is None or not allowed.isdisjoint(each.keys)])
+            if len(members) > 1:
+                meant = _meant(query, members)
+                choices.append((meant, [each for each in members if each not in meant]))
+        return choices
+
+
+def _are_versions(one: Edition, other: Edition) -> bool:
+    folders = sorted((set(one.folder.split()), set(other.folder.split())), key=len)
+    if not folders[0] <= folders[1]:
+        return False
+    likeness = _likeness(one, other)
+    is_restated = one.is_date_stated and other.is_date_stated and one.date != other.date
+    is_renumbered = bool(one.number and other.number) and one.number != other.number
+    words = [{*each.stem.split(), *each.title.split()} for each in (one, other)]
+    if one.stem != other.stem and words[0] != words[1]:  # Only their titles agree, as do those of two clients' terms.
+        is_replaced = one.replaces != other.replaces or (one.standing == -2) != (other.standing == -2)
+        return (is_restated or is_renumbered) and is_replaced and likeness >= NEAR_EQUAL / 2
+    kind = f"{one.folder} {one.stem} {one.title}"
+    is_standing = bool(_STANDING.search(kind))
+    if one.marks != other.marks or one.standing != other.standing or is_restated or is_renumbered:
+        return likeness >= ALIKE or (is_standing and one.stem == other.stem)
+    if one.date == other.date or (_SERIES.search(kind) and not is_standing):
+        return False
+    if is_standing or one.replaces or other.replaces:
+        return likeness >= ALIKE or one.title == other.title != ""
+    return likeness >= NEAR_EQUAL and not any(each.date and each.date[2] for each in (one, other))
+
+
+def _likeness(one: Edition, other: Edition) -> float:
+    """An estimate of the Jaccard index of their phrases."""
+    both = {*one.sketch} & {*other.sketch}
+    lowest = sorted({*one.sketch, *other.sketch})[:_SKETCH]
+    return len(both.intersection(lowest)) / max(len(lowest), 1)
+
+
+def _newest_first(members: list[Member]) -> list[Member]:
+    """One that is called old, a draft, and one that is not yet valid come after the others."""
+    today, are_dated = datetime.date.today().timetuple()[:3], all(each.edition.date for each in members)
+
+    def rank(member: Member) -> tuple[object, ...]:
+        own = member.edition
+        # Beside "v1" or "2022", a plain name is the later one. Beside "v2" it is the earlier one.
+        date, number = own.date or today, own.number or (1, 1000)
+        order = (date, number, own.standing) if are_dated else (own.standing, number, date)
+        return min(own.standing, 0), date <= today, *order, -len(own.name)
+
+    return sorted(members, key=rank, reverse=True)
+
+
+def _meant(query: str, members: list[Member]) -> list[Member]:
+    current = members[0]
+    files = [PurePosixPath(each.edition.name).name.lower() for each in members]
+    meant = [
+        each
+        for each, file in zip(members, files, strict=True)
+        if "." in file and (file if files.count(file) == 1 else each.edition.name.lower()) in query
+    ]
+    if meant:
+        return [each for each in meant if not any(_is_in_name_of(each, other, query) for other in meant)]
+    for asked in _VERSION.findall(query):
+        number = tuple(map(int, asked.split(".")))
+        meant += [each for each in members if each.edition.number[: len(number)] == number][:1]
+    for date in _dates_asked(query):
+        valid = [each for each in members if each.edition.date and each.edition.date <= date]
+        latest = max(valid, key=lambda each: each.edition.date or (), default=None)
+        if latest and (current.edition.date or date[0] == (latest.edition.date or (0,))[0]):
+            meant.append(latest)
+    nouns = {*_EDITION_WORDS.split(), *current.edition.stem.split(), *current.edition.title.split()}
+    is_earlier = any(nouns.intersection(words.split()) for words in _EARLIER.findall(query))
+    if not meant and (is_earlier or re.search(r"\b(?:previously|formerly|used to be|before the change)\b", query)):
+        earlier = [each for each in members[1:] if each.edition.standing != -1]
+        meant += [each for each in earlier if (each.edition.date or ()) <= (current.edition.date or (9999,))][:1]
+    if re.search(r"\bdraft\b", query):
+        meant += [each for each in members if each.edition.standing == -1][:1]
+    return [*meant, current] if not meant or _PRESENT.search(query) else meant
+
+
+def _is_in_name_of(one: Member, other: Member, query: str) -> bool:
+    """Whether the query has one's name only as the end of the other's, as "old/a.md" has "a.md"."""
+    short, long = one.edition.name.lower(), other.edition.name.lower()
+    return short != long and short in long and query.count(short) == query.count(long)
+
+
+def _dates_asked(query: str) -> Iterable[tuple[int, int, int]]:
+    """The last day of each time that the query asks about."""
+    if "last year" in query:
+        yield datetime.date.today().year - 1, 12, 31
+    for match in _DATE.finditer(query):
+        (year, month, day), before = _date(match), query[max(0, match.start() - 16) : match.start()]
+        if re.search(r"\b(?:before|until|prior to) (?:the )?$", before):
+            yield year, month, day - 1
+        elif not re.search(r"(?:\b(?:since|(?:joined|started|hired|born) in) |[$£€#]|[a-z]-)$", before):
+            yield year, month or 12, day or 31
+
+
+def _dates(text: str) -> list[tuple[int, int, int]]:
+    return [_date(match) for match in _DATE.finditer(text)]
+
+
+def _date(match: re.Match[str]) -> tuple[int, int, int]:
+    named = [month[:3].lower() for month in MONTHS].index(match["name"][:3]) + 1 if match["name"] else 0
+    month = int(match["month"] or match["second"] or named)
+    day = int(match["last"] or match["first"] or match["day"] or match["after"] or 0)
+    return (int(match["year"]), day, month) if month > 12 else (int(match["year"]), month, day)
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_/()-]+", " ", re.sub(r"(?<=[a-z])(?=[A-Z]|(?:19|20)\d\d)", " ", name)).lower()
+
+
+def _unmarked(words: str, *, keep_dates: bool) -> str:
+    words = _MARK.sub(" ", _VERSION.sub(" ", words))
+    return " ".join(re.findall(r"\w+", words if keep_dates else _DATE.sub(" ", words)))
