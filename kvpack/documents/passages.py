@@ -15,16 +15,17 @@ PASSAGE_BYTES = 600
 _LONGEST_ROW = 2000  # A passage ends in the middle of a table's row only at this many bytes.
 # Figures and bars take far more tokens than their bytes suggest, and the search models read only 256 tokens.
 _TABLE_TOKENS = 150
-MONTHS = "January February March April May June July August September October November December".split()
+MONTHS = "January February March April May June July August September October November December".split()  # noqa: SIM905
 
 _TOKEN = re.compile(r"\d{1,2}|[A-Za-z]{1,5}|\S")  # About what a tokenizer makes of a table.
 # Plain text has no outline. Its clauses start with a dotted number, and its headings are short lines with a number.
 _CLAUSE = re.compile(r"""\d{1,3}(?:\.\d{1,3})+\.?[ \t]+["'“(]?[A-Z]""")
 _PLAIN_HEADING = re.compile(
     r"(?:\d{1,3}\.?|(?i:chapter|section|article|clause|part|schedule|appendix|annex|§) (?:\d{1,3}|[A-Z]{1,5})\b[.:]?)"
-    r"(?:[ \t]+[^\sa-z\d|][^\n|]{0,70})?(?<![.,;:\d])(?=\n\n|\n\d+\.\d)"
+    r"(?:[ \t]+[^\sa-z\d|][^\n|]{0,70})?(?<![.,;:\d])(?=\n\n(?!\d+\. )|\n\d+\.\d|\n[A-Z])"
     r"|(?i:chapter|section|article|clause) \d{1,3}(?=\n)"
 )
+_STEP = re.compile(r"\d{1,3}\. ")
 _SENTENCE = re.compile(r"""(?s).{1,200}?(?:[.!?؟।]["'”’)]?\s+|[。！？]\s*|\n\s*|\Z)|.{1,200}\s+|.{1,200}""")
 _PARAGRAPH_END = re.compile(r"\n[^\S\n]*\n\s*\Z")
 
@@ -143,6 +144,8 @@ def _ends_clause(text: str, first: int, place: int) -> bool:
     if text[place - 1] != "\n" or not (_CLAUSE.match(text, place) or _PLAIN_HEADING.match(text, place)):
         return False
     before = text[first:place].strip()
+    if _STEP.match(text, place) and _STEP.match(before.rpartition("\n")[2]):  # A list stays whole.
+        return False
     return "\n" in before or not (before.startswith("#") or _PLAIN_HEADING.match(text, first))
 
 

@@ -52,10 +52,14 @@ def look_up(index: Index, query: str, count: int, scope: Scope, by_words: Sequen
         hints[names.OWN + term] = _OWN_BOOST
         rest = _without(rest, code.start, code.end)
 
+    has_siblings = any(index.count(code.family, scope) for code in unknown)
+
     def lacks(hit: Hit) -> bool:
         is_numbered = any(term.startswith(f"{names.OWN}§") for term in hit.terms)
-        return any(names.looks_alike(code, hit.text) for code in unknown) or (
-            is_numbered and any(number not in words_of(hit.text) for number in unknown_numbers)
+        return (
+            has_siblings
+            or any(names.looks_alike(code, hit.text) for code in unknown)
+            or (is_numbered and any(number not in words_of(hit.text) for number in unknown_numbers))
         )
 
     if not (groups := (groups + files)[:_MAX_NAMED]):

@@ -19,8 +19,16 @@ _MAX_PIECES = 5  # A code that is typed with spaces has up to this many.
 _TOKEN = re.compile(r"[A-Za-z0-9]+(?:[-_./][A-Za-z0-9]+)*")
 _RUN = re.compile(r"[a-z]+|[0-9]+")
 _DASHES = dict.fromkeys(range(0x2010, 0x2016), "-")
-_SPACED_CODE = re.compile(r"\b(?!EUR|GBP|USD|CHF)[A-Z]{1,6} [0-9]{2,}(?:[- ][0-9]+\b)*(?:[- ]?[A-Z]\b)?(?![\w.,]?\d)")
-_NO_CODE = re.compile(r"(?:v|rev)-[\d-]+|(?:fy|cy|eur|gbp|usd)-[\d-]+|[qh]-\d(?:-\d+)?|\d+(?:-\d+)?(?:-[a-z]+)+")
+_SPACED_CODE = re.compile(
+    r"\b(?!EUR|GBP|USD|CHF|[AI] )[A-Z]{1,6} [0-9]{2,}(?:[- ][0-9]+\b)*(?:[- ]?[A-Z]\b)?(?![\w.,]?\d)"
+)
+_NO_CODE = re.compile(
+    r"(?:v|rev)-\d\d?(?:-\d+)*|(?:fy|cy|eur|gbp|usd)-[\d-]+|[qh]-\d(?:-\d+)?|\d\d?(?:-\d+)?(?:-[a-z]+)+"
+)
+_AMOUNT = re.compile(
+    r"(?i)\d{3}[a-z]+|\d+(?:0[a-z]+|-[a-z]{3,}.*|[a-z]{2,})|\d+\.\d+[a-z]+"
+)  # As 125kg, but not 125-B.
+_NUMBERED = re.compile(r"(?i)\b(?:error|fault|code|alarm|room|bay|gate|form|model|type) \d\d?(?![.,-]?\w)")
 _YEAR = re.compile(r"(?:19|20)\d\d")
 _DATE = re.compile(r"(?:19|20)\d\d(?:-\d\d?){1,2}|(?:\d\d?-){1,2}(?:19|20)?\d\d|(?:19|20)\d\d-(?:19|20)\d\d")
 _ID_WORDS = "error|code|fault|invoice|order|ticket|case|account|id|no|nr|number|ref|reference|room|part|item|sku|po"
@@ -36,17 +44,19 @@ _KINDS = {kind: kind for kind in (*_CLAUSES, "chapter", *_ANNEXES)} | {
     **{"abschnitt": "section", "ziffer": "clause", "artikel": "article", "kapitel": "chapter", "chapitre": "chapter"},
 }
 _SPELLED = """one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen seventeen
-eighteen nineteen twenty""".split()
-_ORDINALS = "first second third fourth fifth sixth seventh eighth ninth tenth eleventh twelfth".split()
+eighteen nineteen twenty"""
+_ORDINALS = "first second third fourth fifth sixth seventh eighth ninth tenth eleventh twelfth"
 _ROMAN = [
     tens * "x" + ones for tens in range(4) for ones in ("", "i", "ii", "iii", "iv", "v", "vi", "vii", "viii", "ix")
 ]
 _HAN = [tens + ones for tens in ("", "十", "二十", "三十") for ones in ("", *"一二三四五六七八九")]
 _VALUES = {
-    word: str(value) for row in (_SPELLED, _ORDINALS, _ROMAN[1:], _HAN[1:]) for value, word in enumerate(row, start=1)
+    word: str(value)
+    for row in (_SPELLED.split(), _ORDINALS.split(), _ROMAN[1:], _HAN[1:])
+    for value, word in enumerate(row, start=1)
 }
 _DIGITS = r"\d{1,3}(?:\.\d{1,3}){0,4}"
-_NUMBER = rf"(?:{_DIGITS}[a-z]?|{'|'.join(_SPELLED)}|[ivx]{{1,7}}|[a-h])(?!\.?\w)"
+_NUMBER = rf"(?:{_DIGITS}[a-z]?|{'|'.join(_SPELLED.split())}|[ivx]{{1,7}}|[a-h])(?!\.?\w)"
 _KIND = rf"(?<!\w)({'|'.join(_KINDS)})s?(?:\.? ?(?=\d)|\.? (?:no\.? |number |#)?)"
 _LABEL = re.compile(
     rf"(?im)^[#*_ ]{{0,12}}(?:{_KIND}({_NUMBER})(?=[.:)*]| ?$| [-(]| +(?-i:[^a-z]))"
@@ -54,7 +64,7 @@ _LABEL = re.compile(
 )
 _ASKED_LABEL = re.compile(
     rf"(?i){_KIND}({_NUMBER}(?:(?:, ?| and | or | & ){_DIGITS}\b){{0,5}})"
-    rf"|\b({'|'.join(_ORDINALS)}|\d+(?=st|nd|rd|th))(?:st|nd|rd|th)? (clause|section|chapter|article)\b"
+    rf"|\b({'|'.join(_ORDINALS.split())}|\d+(?=st|nd|rd|th))(?:st|nd|rd|th)? (clause|section|chapter|article)\b"
     r"|\b(?:does|in|under|is|about|explain) (\d{1,2}(?:\.\d{1,2}){1,3})(?=[?.]?\s*$| (?:say|of|about|mean|cover))"
 )
 _HAN_LABEL = re.compile(r"(?m)(^[# ]*)?第 ?([一二三四五六七八九十]{1,3}|\d{1,3}) ?[章条节]")
@@ -74,6 +84,11 @@ class Code(NamedTuple):
     def terms(self) -> list[str]:
         """The terms that it may be indexed under, the most exact first."""
         return _code_terms(self.runs)
+
+    @property
+    def family(self) -> list[str]:
+        """The term that it shares with codes of the same letters, if it has enough digits to be taken for one."""
+        return _family(self.runs) if self.is_plain or len(self.runs[-1]) > 2 else []
 
 
 class Label(NamedTuple):
@@ -171,8 +186,10 @@ def _is_plain(typed: str, before: str) -> bool:
     runs = _runs(typed)
     if " " in typed:
         return bool(_SPACED_CODE.fullmatch(typed)) and not _YEAR.fullmatch(runs[1])
+    if _AMOUNT.fullmatch(typed):
+        return False
     if not "".join(runs).isdigit():
-        return sum(map(str.isdigit, typed)) > 1 or "-" in typed
+        return sum(map(str.isdigit, typed)) > 1 or "-" in typed or len(typed) == 2
     if before.endswith(tuple("$£€,")) or "." in typed or _DATE.fullmatch("-".join(runs)) or _YEAR.fullmatch(typed):
         return False
     if typed.endswith("00") and not re.search(r"(?i)error|code|#", before):
@@ -181,7 +198,12 @@ def _is_plain(typed: str, before: str) -> bool:
 
 
 def _shape(runs: tuple[str, ...]) -> list[int]:
-    return [len(run) if run.isdigit() else 0 for run in runs]
+    return [len(run) if run.isdigit() else -len(run) for run in runs]
+
+
+def _family(runs: tuple[str, ...]) -> list[str]:
+    is_lettered = len(runs) > 1 and runs[0].isalpha() and runs[1].isdigit() and _code_terms(runs)
+    return [f"{runs[0]}-*"] if is_lettered and not (len(runs) == 2 and _YEAR.fullmatch(runs[1])) else []
 
 
 def _runs(typed: str) -> tuple[str, ...]:
@@ -199,6 +221,7 @@ def _code_terms(runs: tuple[str, ...]) -> list[str]:
 
 def _codes_in(text: str) -> Iterator[str]:
     """A code's numbers, and the code without its last groups, are marked with ~: they name it only in part."""
+    yield from (term for typed in _NUMBERED.findall(text) for term in _code_terms(_runs(typed)))
     for typed in (*_TOKEN.findall(text), *_SPACED_CODE.findall(text)):
         if typed.isalpha():
             continue
@@ -206,7 +229,7 @@ def _codes_in(text: str) -> Iterator[str]:
         if re.fullmatch(r"\d+\.\d+", typed):  # 486.05 is not 48605.
             yield "-".join(runs)
             continue
-        yield from _code_terms(runs)
+        yield from _code_terms(runs) + _family(runs)
         if "/" in typed:
             yield from (term for piece in typed.split("/") for term in _code_terms(_runs(piece)))
         if len(runs) > 1:
@@ -217,10 +240,10 @@ def _codes_in(text: str) -> Iterator[str]:
 
 def _labels_in(text: str) -> Iterator[str]:
     for match in _LABEL.finditer(text):
-        kind, number = _KINDS.get((match[1] or "").lower()), _value(match[2] or match[3] or match[4])
+        kind, number = _KINDS.get((match[1] or "").casefold()), _value(match[2] or match[3] or match[4])
         if kind:
             yield f"§{kind}:{number}"
-        line = text[match.start() :].partition("\n")
+        line = text[match.start() : match.start() + 200].partition("\n")
         is_heading = line[0].startswith(("#", "*")) or line[0].isupper() or _is_title(line[0], line[2])
         if kind in _ANNEXES or kind == "step":
             yield f"{OWN}§{number}"
@@ -236,7 +259,11 @@ def _labels_in(text: str) -> Iterator[str]:
 
 
 def _is_title(line: str, rest: str) -> bool:
-    return len(line) < 80 and not line.rstrip().endswith(tuple(".,;:")) and bool(re.match(r"\s*\n|\d+\.\d", rest))
+    return (
+        len(line) < 80
+        and not line.rstrip().endswith(tuple(".,;:"))
+        and bool(re.match(r"\n(?!\d+\. )|\d+\.\d|[A-Z]", rest))
+    )
 
 
 def _value(number: str) -> str:

@@ -9,8 +9,8 @@ from kvpack.documents.passages import Passage, Source
 from kvpack.progress import Progress, silent
 from kvpack.retrieval import models
 from kvpack.retrieval.index import Hit, Index, Scope
-from kvpack.retrieval.lookup import Named, codes_of, look_up
-from kvpack.retrieval.versions import Member, Versions
+from kvpack.retrieval.lookup import RARE, Named, codes_of, look_up
+from kvpack.retrieval.versions import Chosen, Member, Versions
 
 PASSAGES_PER_PART = 3
 SECOND_PASSAGE = 0.2  # What a part's second-best passage adds to the score of its best.
@@ -18,9 +18,10 @@ SECOND_PASSAGE = 0.2  # What a part's second-best passage adds to the score of i
 # A passage needs no reranker if it is first in both rankings, and has this share of the query's words and this cosine.
 SURE_COVERAGE = 0.5
 SURE_COSINE = 0.4
-MAX_RERANKED = 6
+MAX_RERANKED = 3  # Reranking is most of a search's time, and more passages than this found no more answers.
 # The rest are the reranker's logits. Reranking ends at a passage that plainly answers.
 PLAIN_RELEVANCE = 4.0
+_SURE_RELEVANCE = 7.0  # The first passage needs this much for no second to be judged.
 LEAST_RELEVANCE = -4.0  # Below this, a passage does not answer the question.
 NAMED_RELEVANCE = 0.0  # The least for a passage that has a rare name or code of the query.
 _LOOK_ALIKE_RELEVANCE = LEAST_RELEVANCE - 5  # The most, where the query's code is in no passage.
@@ -55,9 +56,9 @@ def search(
     progress: Progress = silent,
     versions: Versions | None = None,
 ) -> list[Found]:
-    """The best parts, of all or of those under these keys. Of a document's versions, only those that the query means."""
-    choices = [_with_code(index, query, *each) for each in versions.choose(query, keys)] if versions else []
-    scope = Scope(keys, _keys(member for _, others in choices for member in others))
+    """The best parts, of all or of those under these keys. Versions that the query does not mean are left out."""
+    choices = _with_codes(index, query, keys, versions.choose(query, keys) if versions else [])
+    scope = Scope(keys, _passed_over(choices))
     hits = index.by_words(query, count, scope)
     named = look_up(index, query, count, scope, hits)
     if by_meaning:
@@ -67,7 +68,7 @@ def search(
     else:
         hits = _led_by(named.hits, hits, named.num_settled)
         relevances = [math.inf] * len(hits)
-    if hits and named.lacks(hits[0]):
+    if any(map(named.lacks, hits[:MAX_RERANKED])):
         relevances = [min(each, _LOOK_ALIKE_RELEVANCE) for each in relevances]
     passed = {key: tuple(each.edition.name for each in others) for meant, others in choices for key in _keys(meant)}
     return [
@@ -80,15 +81,23 @@ def _keys(members: Iterable[Member]) -> list[str]:
     return [key for member in members for key in member.keys]
 
 
-def _with_code(
-    index: Index, query: str, meant: list[Member], others: list[Member]
-) -> tuple[list[Member], list[Member]]:
-    """A code that only another version has names that version."""
-    if any(map(str.isdigit, query)) and not codes_of(index, query, Scope(left_out=_keys(others)))[0]:
-        for other in others:
-            if codes_of(index, query, Scope(other.keys))[0]:
-                return [other], [each for each in (*meant, *others) if each is not other]
-    return meant, others
+def _passed_over(choices: list[Chosen]) -> list[str]:
+    return _keys(member for _, others in choices for member in others)
+
+
+def _with_codes(index: Index, query: str, keys: Collection[str] | None, choices: list[Chosen]) -> list[Chosen]:
+    """A code that only other versions have names the newest of those."""
+    if not choices or not (terms := list(codes_of(index, query, Scope(passed := _passed_over(choices)))[0].values())):
+        return choices
+    if codes_of(index, query, Scope(keys, passed))[0]:
+        return choices
+    holders = {hit.key for hit in index.by_terms([terms], {}, "", RARE, Scope(passed))}
+
+    def corrected(meant: list[Member], others: list[Member]) -> Chosen:
+        own = [each for each in others if holders.intersection(each.keys)][:1]
+        return Chosen(own, [each for each in meant + others if each not in own]) if own else Chosen(meant, others)
+
+    return [corrected(*each) for each in choices]
 
 
 def _hybrid(
@@ -117,7 +126,7 @@ def _hybrid(
 
 
 def _led_by(leaders: list[Hit], hits: list[Hit], num_equal: int = 0) -> list[Hit]:
-    """The leaders, of which the first few count alike, and then the other hits at up to half of the last one's score."""
+    """The leaders, of which the first few count alike, and then the other hits at up to half the last score."""
     if not leaders:
         return hits
     top, own = leaders[0].score or 1, set(map(_identity, leaders))
@@ -143,12 +152,14 @@ def _fuse(rankings: Sequence[tuple[Sequence[Hit], float]]) -> list[Hit]:
 
 
 def _rerank(query: str, fused: list[Hit], firsts: list[Hit]) -> tuple[list[Hit], list[float]]:
-    """The hits in a new order, and the logits of those that now lead. firsts get a logit wherever they stand."""
-    logits = {_identity(hit): models.relevance(query, hit.text) for hit in (*firsts, fused[0])}
-    for hit in fused:
-        if len(logits) >= MAX_RERANKED or max(logits.values()) >= PLAIN_RELEVANCE:
-            break
+    """The hits in a new order, and the logits of those that now lead. firsts are judged right after the best."""
+    logits: dict[object, float] = {}
+    for hit in (fused[0], *firsts, *fused):
         logits[_identity(hit)] = models.relevance(query, hit.text)
+        if len(logits) >= MAX_RERANKED or max(logits.values()) >= (
+            PLAIN_RELEVANCE if len(logits) > 1 else _SURE_RELEVANCE
+        ):
+            break
     if max(logits.values()) < _TELLING_RELEVANCE:
         return fused, [logits.get(_identity(hit), -math.inf) for hit in fused]
     judged = sorted((hit for hit in fused if _identity(hit) in logits), key=lambda hit: -logits[_identity(hit)])

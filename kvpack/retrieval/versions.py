@@ -5,8 +5,9 @@ import heapq
 import re
 import zlib
 from collections.abc import Collection, Iterable, Sequence
+from itertools import pairwise
 from pathlib import PurePosixPath
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import msgspec
 
@@ -20,7 +21,7 @@ _OPENING = 800  # A document says in this many characters when it is valid.
 _MAX_TEXT = 50_000
 _MAX_COMPARED = 16
 
-_OLD = r"old|older|archived?|archives|superseded|obsolete|deprecated|previous|outdated|retired|expired|backup|bak|alt"
+_OLD = r"old|older|archived?|archives|superseded|obsolete|deprecated|previous|outdated|retired|expired|bak"
 _NEW = r"new|current|latest|final|updated|revised|neu"
 _MARK = re.compile(rf"\b(?:{_OLD}|{_NEW}|drafts?|copy|versions?|edition)\b")
 _VERSION = re.compile(r"\b(?:v|ver|version|rev|revision|edition)[ .:*]{0,4}(\d{1,3}(?:\.\d{1,3}){0,3})\b(?!-\d)")
@@ -41,17 +42,19 @@ _RETIRED = re.compile(
 )
 # Documents of the first kind record something that happened, so a later one does not replace an earlier one.
 _SERIES = re.compile(
-    r"\b(?:minute|meeting|agenda|note|invoice|receipt|bill|order|offer|quote|report|review|result|account|statement"
+    r"\b(?:minute|meeting|agenda|note|invoice|inv|receipt|bill|order|offer|quote|report|review|result|account|statement"
     r"|newsletter|letter|e?mail|log|incident|postmortem|audit|survey|budget|sale|payslip|timesheet|standup|retro"
     r"|summary|update|release|changelog|journal|diary|protokoll|rechnung|bericht)s?\b"
 )
 _STANDING = re.compile(
-    r"\b(?:polic(?:y|ies)|handbook|manual|guide(?:line)?|term|price|pricing|pricelist|rate|tariff|procedure|runbook"
+    r"\b(?:polic(?:y|ies)|handbook|manual|guide(?:line)?|terms|price|pricing|pricelist|rate|tariff|procedure|runbook"
     r"|rule|regulation|conduct|faq|instruction|specification|template|richtlinie)s?\b"
 )
-_EDITION_WORDS = "version edition revision policy rule rules rate rates terms one list price prices limit document"
+_EDITION_WORDS = (
+    "version edition revision policy rule rules rate rates terms handbook manual guide list price prices limit document"
+)
 _EARLIER = re.compile(rf"\b(?:(?<!how )(?<!years )(?:{_OLD}|earlier|former|prior|original))((?: \w+){{1,3}})")
-_PRESENT = re.compile(r"\b(?:now|today|current|currently|new|latest)\b")
+_PRESENT = re.compile(r"\b(?:now|today|current|currently|latest|this year|(?:and|to|than|with|vs) (?:the )?new)\b")
 
 
 class Edition(msgspec.Struct, array_like=True, frozen=True):
@@ -80,6 +83,12 @@ class Member(NamedTuple):
     """The keys that its passages have in the index."""
 
 
+class Chosen(NamedTuple):
+    meant: list[Member]
+    others: list[Member]
+    """The versions that are passed over, the newest first."""
+
+
 def edition_of(name: str | None, title: str | None, texts: Sequence[str]) -> Edition:
     path = PurePosixPath((name or "")[-400:])
     file = path.stem if path.suffix[1:2].isalpha() else path.name
@@ -93,13 +102,12 @@ def edition_of(name: str | None, title: str | None, texts: Sequence[str]) -> Edi
         standing = -2
     else:
         standing = -1 if re.search(r"\bdrafts?\b", label) else int(bool(re.search(rf"\b(?:{_NEW})\b", label)))
-    kind = f"{stem} {heading}"
-    is_series = not _STANDING.search(kind) and _SERIES.search(f"{folder} {kind}")
+    is_series = _kind(folder, stem, heading) == "series"
     words = re.findall(r"\w+", "".join(text[:_MAX_TEXT] for text in texts[:64])[:_MAX_TEXT].lower())
-    hashes = {zlib.crc32(" ".join(pair).encode(errors="replace")) for pair in zip(words, words[1:], strict=False)}
+    hashes = {zlib.crc32(" ".join(pair).encode(errors="replace")) for pair in pairwise(words)}
     return Edition(
         name or "",
-        *(_unmarked(each, keep_dates=bool(is_series)) for each in (folder, stem, heading)),
+        *(_unmarked(each, keep_dates=is_series) for each in (folder, stem, heading)),
         " ".join(marks),
         stated or next(iter(named), None),
         stated is not None and not is_series,
@@ -133,15 +141,15 @@ class Versions:
             family.append(member)
         self._families = [family for family in families if len(family) > 1]
 
-    def choose(self, query: str, keys: Collection[str] | None) -> list[tuple[list[Member], list[Member]]]:
-        """For each family, the versions that the query means, and the others from the newest on. keys are allowed."""
+    def choose(self, query: str, keys: Collection[str] | None) -> list[Chosen]:
+        """For each family, the versions that the query means. Only those under these keys take part."""
         allowed, choices = None if keys is None else set(keys), []
         query = query[-2000:].lower()
         for family in self._families:
             members = _newest_first([each for each in family if allowed is None or not allowed.isdisjoint(each.keys)])
             if len(members) > 1:
                 meant = _meant(query, members)
-                choices.append((meant, [each for each in members if each not in meant]))
+                choices.append(Chosen(meant, [each for each in members if each not in meant]))
         return choices
 
 
@@ -156,15 +164,31 @@ def _are_versions(one: Edition, other: Edition) -> bool:
     if one.stem != other.stem and words[0] != words[1]:  # Only their titles agree, as do those of two clients' terms.
         is_replaced = one.replaces != other.replaces or (one.standing == -2) != (other.standing == -2)
         return (is_restated or is_renumbered) and is_replaced and likeness >= NEAR_EQUAL / 2
-    kind = f"{one.folder} {one.stem} {one.title}"
-    is_standing = bool(_STANDING.search(kind))
-    if one.marks != other.marks or one.standing != other.standing or is_restated or is_renumbered:
-        return likeness >= ALIKE or (is_standing and one.stem == other.stem)
-    if one.date == other.date or (_SERIES.search(kind) and not is_standing):
+    kind = _kind(one.folder, one.stem, one.title)
+    is_alike = likeness >= ALIKE or (kind == "standing" and one.title == other.title)
+    if is_restated or is_renumbered:
+        return is_alike
+    are_days = one.date != other.date and all(each.date and each.date[2] for each in (one, other))
+    if are_days and kind != "standing":  # What is named after a day is mostly a record of that day.
         return False
-    if is_standing or one.replaces or other.replaces:
-        return likeness >= ALIKE or one.title == other.title != ""
-    return likeness >= NEAR_EQUAL and not any(each.date and each.date[2] for each in (one, other))
+    if one.marks != other.marks or one.standing != other.standing:
+        return is_alike
+    if one.date == other.date or kind == "series":
+        return False
+    return is_alike if kind == "standing" or one.replaces or other.replaces else likeness >= NEAR_EQUAL
+
+
+def _kind(folder: str, stem: str, title: str) -> Literal["series", "standing"] | None:
+    """The last such word of a name decides: a "report policy" stands, and a "pricing report" is one of a series."""
+    if re.search(r"\b(?:minutes|meetings|agenda)\b", f"{folder} {stem} {title}"):
+        return "series"
+    for words in (stem, title, folder):
+        for word in reversed(words.split()):
+            if _SERIES.fullmatch(word):
+                return "series"
+            if _STANDING.fullmatch(word):
+                return "standing"
+    return None
 
 
 def _likeness(one: Edition, other: Edition) -> float:
@@ -206,9 +230,12 @@ def _meant(query: str, members: list[Member]) -> list[Member]:
         latest = max(valid, key=lambda each: each.edition.date or (), default=None)
         if latest and (current.edition.date or date[0] == (latest.edition.date or (0,))[0]):
             meant.append(latest)
-    nouns = {*_EDITION_WORDS.split(), *current.edition.stem.split(), *current.edition.title.split()}
+    nouns = set(_EDITION_WORDS.split())
     is_earlier = any(nouns.intersection(words.split()) for words in _EARLIER.findall(query))
-    if not meant and (is_earlier or re.search(r"\b(?:previously|formerly|used to be|before the change)\b", query)):
+    if not meant and (
+        is_earlier
+        or re.search(r"\b(?:previously|formerly|old (?:and|vs) (?:the )?new|used to be|before the change)\b", query)
+    ):
         earlier = [each for each in members[1:] if each.edition.standing != -1]
         meant += [each for each in earlier if (each.edition.date or ()) <= (current.edition.date or (9999,))][:1]
     if re.search(r"\bdraft\b", query):
@@ -228,6 +255,8 @@ def _dates_asked(query: str) -> Iterable[tuple[int, int, int]]:
         yield datetime.date.today().year - 1, 12, 31
     for match in _DATE.finditer(query):
         (year, month, day), before = _date(match), query[max(0, match.start() - 16) : match.start()]
+        if re.match(r" ?(?:euro|pound|dollar|mile|km|kg|unit|word|hour|item|[$£€%])", query[match.end() :]):
+            continue
         if re.search(r"\b(?:before|until|prior to) (?:the )?$", before):
             yield year, month, day - 1
         elif not re.search(r"(?:\b(?:since|(?:joined|started|hired|born) in) |[$£€#]|[a-z]-)$", before):

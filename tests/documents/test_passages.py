@@ -45,3 +45,17 @@ def test_the_outline_has_the_nearest_heading_of_each_higher_level(levels):
     headings = [kvpack.Heading(at, level, "") for at, level in enumerate(levels)]
     expected = [each for each in headings if all(later.level > each.level for later in headings[each.start + 1 :])]
     assert Outline(headings).at(len(levels)) == expected
+
+
+def test_a_clause_of_plain_text_is_a_passage_under_its_heading_and_a_list_stays_whole():
+    text = "1. Rent\n\n1.1 Pay monthly.\n\n1.2 To pay:\n1. Log in\n2. Send it\n\n1.3 Keep the receipt."
+    assert [(passage.text, context) for passage, context in passages(kvpack.Document(text, "flats/lease.txt"))] == [
+        ("1. Rent\n\n1.1 Pay monthly.", "flats lease 1. Rent"),
+        ("1.2 To pay:\n1. Log in\n2. Send it", "flats lease 1. Rent"),
+        ("1.3 Keep the receipt.", "flats lease 1. Rent"),
+    ]
+
+
+def test_a_table_of_figures_has_shorter_passages():
+    text = "| A | B | C |\n|---|---|---|\n" + "| 1.5 | 2.5 | 3.5 |\n" * 100
+    assert max(len(passage.text) for passage, _ in passages(kvpack.Document(text))) < PASSAGE_BYTES / 2
