@@ -119,10 +119,10 @@ def _by_name(index: Index, query: str, hits: Sequence[Hit]) -> Named:
     if not hits:
         return Named([])
     best, patterns, least = hits[0], list[re.Pattern[str]](), math.inf
-    own = set(_WORD.findall(best.text.lower()))
+    own, texts = set(_WORD.findall(best.text.lower())), [hit.text.lower() for hit in hits]
     for word in [word for word in dict.fromkeys(_WORD.findall(query.lower())) if word in own and words_of(word)][:32]:
         pattern = re.compile(rf"(?i)(?<![^\W_]){re.escape(word)}(?![^\W_])")
-        holders = [hit for hit in hits if pattern.search(hit.text)]
+        holders = [hit for hit, text in zip(hits, texts, strict=True) if word in text and pattern.search(hit.text)]
         if (needed := _coverage_needed(word, query, holders)) < math.inf:
             patterns.append(pattern)
             least = min(least, needed)
@@ -142,7 +142,8 @@ def _coverage_needed(word: str, query: str, holders: Sequence[Hit]) -> float:
         return math.inf
     best, escaped = holders[0], re.escape(word)
     has_digit = not word.isalpha()
-    if not has_digit and any(re.search(rf"(?<!\S){escaped}(?![.@_/]?\w)", hit.passage.text) for hit in holders):
+    texts = (hit.passage.text for hit in holders if word in hit.passage.text)
+    if not has_digit and any(re.search(rf"(?<!\S){escaped}(?![.@_/]?\w)", text) for text in texts):  # It is no name.
         return math.inf
     capitalised = rf"[\w,] (?=[^\Wa-z])(?i:{escaped})\b"
     is_in_path = word in _WORD.findall((best.source.name or "").lower())

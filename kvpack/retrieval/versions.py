@@ -107,7 +107,9 @@ def edition_of(name: str | None, title: str | None, texts: Sequence[str]) -> Edi
     hashes = {zlib.crc32(" ".join(pair).encode(errors="replace")) for pair in pairwise(words)}
     return Edition(
         name or "",
-        *(_unmarked(each, keep_dates=is_series) for each in (folder, stem, heading)),
+        _unmarked(folder, keep_dates=is_series),
+        _unmarked(stem, keep_dates=is_series),
+        _unmarked(heading, keep_dates=is_series),
         " ".join(marks),
         stated or next(iter(named), None),
         stated is not None and not is_series,
