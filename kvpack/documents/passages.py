@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any, NamedTuple
 
-from kvpack.documents.tables import Tables
+from kvpack.documents.tables import Tables, without_rules
 from kvpack.format.document import LONGEST_HEADING, Outline, page_at
 from kvpack.format.header import Header, SourceInfo
 
@@ -14,7 +14,7 @@ from kvpack.format.header import Header, SourceInfo
 PASSAGE_BYTES = 600
 _LONGEST_ROW = 2000  # A passage ends in the middle of a table's row only at this many bytes.
 # Figures and bars take far more tokens than their bytes suggest, and the search models read only 256 tokens.
-_TABLE_TOKENS = 150
+_TABLE_TOKENS = 190
 MONTHS = "January February March April May June July August September October November December".split()  # noqa: SIM905
 
 _TOKEN = re.compile(r"\d{1,2}|[A-Za-z]{1,5}|\S")  # About what a tokenizer makes of a table.
@@ -119,7 +119,7 @@ def placed_passages(
         is_full = size >= (PASSAGE_BYTES / 2 if _PARAGRAPH_END.search(match[0]) else PASSAGE_BYTES)
         if match[0].endswith("\n") and tables.at(match.end()):
             rows = text[first : text.find("\n", match.end()) + 1 or None][: 2 * _LONGEST_ROW]  # With the next one.
-            is_full = is_full or len(_TOKEN.findall(rows)) > _TABLE_TOKENS
+            is_full = is_full or len(_TOKEN.findall(without_rules(rows))) > _TABLE_TOKENS
         is_border = outline.starts_at(place) or page_at(source.pages, place) != page_at(source.pages, place - 1)
         is_border = is_border or _ends_clause(text, first, match.end())
         if place == end or is_border or (is_full and (size >= _LONGEST_ROW or tables.is_clean_cut(match.end()))):

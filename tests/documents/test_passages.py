@@ -58,4 +58,4 @@ def test_a_clause_of_plain_text_is_a_passage_under_its_heading_and_a_list_stays_
 
 def test_a_table_of_figures_has_shorter_passages():
     text = "| A | B | C |\n|---|---|---|\n" + "| 1.5 | 2.5 | 3.5 |\n" * 100
-    assert max(len(passage.text) for passage, _ in passages(kvpack.Document(text))) < PASSAGE_BYTES / 2
+    assert max(len(passage.text) for passage, _ in passages(kvpack.Document(text))) < PASSAGE_BYTES * 2 / 3
