@@ -14,10 +14,10 @@ from kvpack.format.header import Header, SourceInfo
 PASSAGE_BYTES = 600
 _LONGEST_ROW = 2000  # A passage ends in the middle of a table's row only at this many bytes.
 # Figures and bars take far more tokens than their bytes suggest, and the search models read only 256 tokens.
-_TABLE_TOKENS = 190
+_TABLE_TOKENS = 215
 MONTHS = "January February March April May June July August September October November December".split()  # noqa: SIM905
 
-_TOKEN = re.compile(r"\d{1,2}|[A-Za-z]{1,5}|\S")  # About what a tokenizer makes of a table.
+_TOKEN = re.compile(r"\d{1,2}|[A-Za-z]{1,5}|\S")
 # Plain text has no outline. Its clauses start with a dotted number, and its headings are short lines with a number.
 _CLAUSE = re.compile(r"""\d{1,3}(?:\.\d{1,3})+\.?[ \t]+["'“(]?[A-Z]""")
 _PLAIN_HEADING = re.compile(
@@ -119,7 +119,7 @@ def placed_passages(
         is_full = size >= (PASSAGE_BYTES / 2 if _PARAGRAPH_END.search(match[0]) else PASSAGE_BYTES)
         if match[0].endswith("\n") and tables.at(match.end()):
             rows = text[first : text.find("\n", match.end()) + 1 or None][: 2 * _LONGEST_ROW]  # With the next one.
-            is_full = is_full or len(_TOKEN.findall(without_rules(rows))) > _TABLE_TOKENS
+            is_full = is_full or _estimate_tokens(without_rules(rows)) > _TABLE_TOKENS
         is_border = outline.starts_at(place) or page_at(source.pages, place) != page_at(source.pages, place - 1)
         is_border = is_border or _ends_clause(text, first, match.end())
         if place == end or is_border or (is_full and (size >= _LONGEST_ROW or tables.is_clean_cut(match.end()))):
@@ -137,6 +137,11 @@ def placed_passages(
                 passage = Passage(header + words, page_at(source.pages, first + shift), trail[-1] if trail else None)
                 yield Placed(passage, " ".join(dict.fromkeys([title, *trail, *numbered])), (*trail, *numbered))
             first, size = match.end(), 0
+
+
+def _estimate_tokens(rows: str) -> int:
+    """The multilingual models take two tokens for a bar."""
+    return len(_TOKEN.findall(rows)) + rows.count("|")
 
 
 def _ends_clause(text: str, first: int, place: int) -> bool:
