@@ -16,7 +16,7 @@ class Answer:
     finish_reason: FinishReason
     """"length" means that the answer was cut off, by max_new_tokens or at the model's last position.
 
-    "loop" comes only with stop_loops.
+    "loop" means that it kept repeating itself, and was stopped.
     """
     token_ids: tuple[int, ...]
     citations: tuple[Citation, ...] = field(default=(), compare=False)
@@ -26,9 +26,13 @@ class Answer:
     num_prompt_tokens: int = field(default=0, compare=False)
     """The positions before the answer: those of the longest part that was read, and of the conversation."""
     unsupported: tuple[str, ...] = field(default=(), compare=False)
-    """Its figures, codes and names that are neither in what was read nor in the question."""
+    """Its figures, codes and names that are not in what was read. Such an answer has no citations."""
     is_open: bool = field(default=False, compare=False)
     """Whether the passages that were found seem to leave the question open."""
+    nearest: tuple[Source, ...] = field(default=(), compare=False)
+    """For a question that was declined, the parts that came closest, with their passages."""
+    explanation: tuple[str, ...] = field(default=(), compare=False)
+    """What was searched, found, read and focused on, a sentence each."""
 
 
 NO_MATCH = Answer("Nothing in the documents matched the question.", (), "no_match", ())

@@ -119,7 +119,7 @@ class Chat:
         """The exchange becomes part of the conversation when the stream has been read to its end."""
         planner, request = self._request(question, options)
         if not request.choices:
-            return AnswerStream(self._engine, None)
+            return AnswerStream(self._engine, request.route.declined)
         documents, turn = self._open(planner, request)
         with self._engine.lock:
             writer = planner.writer(request, self._history.behind(documents), turn)

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Callable, Collection, Hashable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
 
+from kvpack.asking.answers import NO_MATCH, Answer
 from kvpack.asking.part_cache import PartCache
 from kvpack.documents.passages import Passage, Source
 from kvpack.format.header import ModelIdentity
@@ -46,6 +48,12 @@ class Route(NamedTuple):
     """Whether the turn is only a greeting, thanks or the like."""
     is_summary: bool = False
     """Whether the turn asks for a summary, of whole documents or of one subject in them."""
+    is_by_meaning: bool = False
+    """Whether the search models chose its passages."""
+
+    @property
+    def declined(self) -> Answer:
+        return replace(NO_MATCH, nearest=self.nearest, explanation=self.steps)
 
 
 class PartSource(Protocol):

@@ -1,8 +1,13 @@
-"""Find the passages that an answer rests on, by the words that they share with it and with its question."""
+"""Find the passages that an answer rests on, and mark an answer that rests on none."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
+from kvpack.asking.answers import Answer
+from kvpack.asking.choosing import Route
+from kvpack.asking.focusing import Aim
+from kvpack.asking.support import hard_terms, missing_from
 from kvpack.documents.passages import Citation, Passage, Source, locate, passages_of
 from kvpack.format.header import Header
 from kvpack.retrieval.sentences import rank_sentences, split_sentences
@@ -12,6 +17,10 @@ MAX_CITATIONS = 3
 _MAX_CLAIMS = 12  # Of an answer's sentences, this many are looked up.
 # A sentence of the answer rests on one of the document if that has this share of its words.
 _LEAST_SUPPORT = 0.5
+# A question is open where the reader's margin is below the first of these. The reader misses many answers that have
+# other words than their question, so where the search is in doubt too, it takes the second.
+OPEN_MARGIN, DOUBTFUL_OPEN_MARGIN = -3.0, -13.0
+_SURE_RELEVANCE = 0.0
 
 
 class ReadPart(NamedTuple):
@@ -29,12 +38,31 @@ class _Place(NamedTuple):
     end: int
 
 
+def ground(parts: Sequence[ReadPart], question: str, route: Route, aim: Aim, is_whole: bool, answer: Answer) -> Answer:
+    """The answer with its citations and marks. is_whole says whether parts has the text of all that was read."""
+    texts = [text for part in parts for text in (part.text, f"{part.source.name} {part.header.source.title}")]
+    texts += [part.header.settings.system or "" for part in parts[:1]]
+    unsupported = missing_from(texts, hard_terms(answer.text)) if parts and is_whole else []
+    least = OPEN_MARGIN if route.choices[0].relevance >= _SURE_RELEVANCE else DOUBTFUL_OPEN_MARGIN
+    return replace(
+        answer,
+        citations=() if unsupported else cite(parts, question, answer.text),
+        unsupported=tuple(unsupported),
+        is_open=aim.margin is not None and aim.margin < least,
+        explanation=(*route.steps, *aim.steps),
+    )
+
+
 def cite(parts: Sequence[ReadPart], question: str, answer: str) -> tuple[Citation, ...]:
-    """First the passage that fits the question and the whole answer best, then those for the answer's sentences."""
-    asked = set(words_of(question))
+    """First the passage that fits the question and the whole answer best, then those for the answer's sentences.
+
+    Where the answer adds figures, codes or names to the question's, each passage has one of those.
+    """
+    asked, new = set(words_of(question)), missing_from([question], hard_terms(answer))
     citations: dict[Passage, Citation] = {}
     for place in _places(parts, asked, answer):
-        if (citation := _citation(place)) is not None:
+        citation = _citation(place)
+        if citation is not None and not (new and missing_from([citation.passage.text], new) == new):
             citations.setdefault(citation.passage, citation)
         if len(citations) == MAX_CITATIONS:
             break

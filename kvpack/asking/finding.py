@@ -34,6 +34,7 @@ class Finder:
         self._source, self._options = source, options
         self._retriever = chosen_retriever(options.retriever)
         self._cosines: dict[tuple[str, str], float] = {}
+        self.has_gone_by_meaning = False
         self.allowed = {each.key for each in self.documents} if options.where else None
         """The keys of the documents that the filter lets through, if there is one."""
 
@@ -57,7 +58,7 @@ class Finder:
         within = self.allowed if within is None else within
         if isinstance(self._retriever, Retriever):
             return self._retrieved(self._retriever, query, count, within)
-        by_meaning = self._retriever != WORDS
+        self.has_gone_by_meaning = by_meaning = self._retriever != WORDS
         return self._source.search(query, count, by_meaning=by_meaning, within=within, progress=self._options.progress)
 
     def by_words(self, query: str, count: int, within: Collection[Hashable] | None) -> list[Choice]:

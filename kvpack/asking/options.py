@@ -71,7 +71,7 @@ class Options:
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
     json_schema: Mapping[str, Any] | None = None
-    stop_loops: bool = False
+    stop_loops: bool = True
     split_reasoning: bool = True
     progress: Progress = silent
 
@@ -96,6 +96,11 @@ class Options:
             raise OptionError(
                 "Quotes come from a search, and reading all parts makes none. Leave out one or the other."
             )
+
+    @property
+    def is_guided(self) -> bool:
+        """Otherwise the model gets the question as it is, and answers as it would from the whole text."""
+        return self.focus and not self.exact
 
     @property
     def stop_texts(self) -> Sequence[str]:

@@ -6,10 +6,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from kvpack.asking.choosing import Choice, PartSource, Route
-from kvpack.asking.citing import ReadPart, cite
+from kvpack.asking.citing import ReadPart, ground
 from kvpack.asking.combining import combine
-from kvpack.asking.focusing import focus_on
+from kvpack.asking.focusing import Aim, aim_at
 from kvpack.asking.given_parts import check_joinable
+from kvpack.asking.guiding import Guide
+from kvpack.asking.instruction import Form, form_of, instructed
 from kvpack.asking.messages import behind_document, checked
 from kvpack.asking.options import Messages, Options
 from kvpack.asking.parts import Part
@@ -24,6 +26,7 @@ from kvpack.engines.prompt import Prompt
 from kvpack.errors import OptionError
 from kvpack.format.header import require_document
 from kvpack.format.identity import check_identity
+from kvpack.retrieval import models
 
 MAX_CITED_PARTS = 32  # An answer from more parts than this has no citations.
 NUM_QUOTES = 2
@@ -36,6 +39,14 @@ class Request:
 
     conversation: Messages
     route: Route
+    question: str
+    """The last turn as the user wrote it."""
+    has_instructions: bool
+    """Whether a system message says how to answer."""
+
+    @property
+    def form(self) -> Form:
+        return "free" if self.route.is_summary or self.route.is_small_talk else form_of(self.question)
 
     @property
     def choices(self) -> list[Choice]:
@@ -50,8 +61,12 @@ class Request:
         """Whether each part is asked in turn, which runs the model while the plan is made."""
         return self.route.way == "in turn" and len(self.choices) > 1
 
+    @property
+    def key(self) -> Hashable:
+        return self.question, *((each.key, each.queries) for each in self.choices)
+
     def of_one(self, choice: Choice) -> "Request":
-        return replace(self, route=Route([choice]))
+        return replace(self, route=self.route._replace(choices=[choice], way="joined"))
 
 
 class Planner:
@@ -63,13 +78,16 @@ class Planner:
         self._opened: dict[Hashable, Part] = {}  # The latest. They stay the same, even if a file is replaced.
         self._texts: dict[Hashable, ReadPart] = {}
         self._prompts: dict[str, Prompt] = {}
+        self._aims: dict[Hashable, tuple[Aim, Prompt]] = {}
 
     def request(self, question: str | None) -> Request:
         conversation = checked(self.options.messages, question)
         route = self._router.route(conversation)
         if self._reads_one_part and route.way == "joined" and not all(map(_has_match, route.choices[1:])):
-            route = Route(route.choices, "in turn")
-        return Request(behind_document(conversation), route)
+            route = route._replace(way="in turn")
+        question = next(turn["content"] for turn in reversed(conversation) if turn["role"] == "user")
+        has_instructions = any(turn["role"] == "system" and turn["content"].strip() for turn in conversation)
+        return Request(behind_document(conversation), route, question, has_instructions)
 
     @property
     def _reads_one_part(self) -> bool:
@@ -89,8 +107,13 @@ class Planner:
         """What writes the answer to a request that has been planned, and then cites the parts that it read."""
         keys = [each.key for each in request.choices] if 0 < len(request.sources) <= MAX_CITED_PARTS else []
         parts = [self._texts[key] for key in keys if key in self._texts]
-        citing = functools.partial(cite, parts, request.conversation[-1]["content"])
-        return AnswerWriter(self.engine, context, turn, self.options, request.sources, citing)
+        aim, prompt = self._aims.get(request.key, (Aim([]), None))
+        # A thought or a schema comes before any wording that the evidence suggests.
+        is_led = prompt is not None and not prompt.thinks and self.options.json_schema is None
+        guide = Guide(aim, request.form, request.question, prompt, self.engine.stop_ids) if prompt and is_led else None
+        is_whole = len(parts) == len(request.sources) and not request.route.is_small_talk
+        grounding = functools.partial(ground, parts, request.question, request.route, aim, is_whole)
+        return AnswerWriter(self.engine, context, turn, self.options, request.sources, guide, grounding)
 
     def prompt(self, part: Part) -> Prompt:
         settings = part.pack.header.settings
@@ -131,15 +154,21 @@ class Planner:
         elif self.options.exact:
             plan = Plan(prefix_ids, (Segment(self._exact_tokens(parts, prompt)),))
         else:
-            plan = Plan(
-                prefix_ids, tuple(map(self._segment, parts[:1] if self._reads_one_part else parts, request.choices))
-            )
+            read = parts[:1] if self._reads_one_part else parts
+            weights, focus = (each.weight for each in request.choices), self._aim(request, read, prompt).focus
+            plan = Plan(prefix_ids, tuple(map(Segment, read, weights, map(tuple, focus))))
         room = min(self.engine.room(plan), most_room or self.engine.room(plan)) - ANSWER_POSITIONS
         return replace(plan, turn=tuple(self._turn(request, prompt, room)))
 
-    def _segment(self, part: Part, choice: Choice) -> Segment:
-        can_focus = self.options.focus and part.pack.header.source.has_text
-        return Segment(part, choice.weight, focus_on(part.text, choice) if can_focus else ())
+    def _aim(self, request: Request, parts: Sequence[Part], prompt: Prompt) -> Aim:
+        if not self.options.is_guided:
+            return Aim([[] for _ in parts])
+        if by_meaning := request.route.is_by_meaning:
+            models.load_reader(self.options.progress)
+        texts = [part.text if part.pack.header.source.has_text else "" for part in parts]
+        aim = aim_at(texts, request.choices[: len(parts)], request.form, by_meaning=by_meaning)
+        self._aims[request.key] = aim, prompt
+        return aim
 
     def _exact_tokens(self, parts: list[Part], prompt: Prompt) -> tuple[int, ...]:
         """The best part stands last, next to the question."""
@@ -156,6 +185,9 @@ class Planner:
 
     def _turn(self, request: Request, prompt: Prompt, room: int) -> list[int]:
         *earlier, last = request.conversation
+        has_own = request.has_instructions or prompt.system is not None or self.options.json_schema is not None
+        if self.options.is_guided and not has_own and request.form != "free":
+            last = {**last, "content": instructed(last["content"])}
         quotes = _best_passages(request) if self.options.quote else []
         if self._reads_one_part:
             others = [each.text for choice in request.choices[1:] for each in choice.source.passages[:NUM_QUOTES]]

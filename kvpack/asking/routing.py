@@ -11,6 +11,7 @@ from kvpack.asking.choosing import Choice, PartSource, Route
 from kvpack.asking.finding import Finder
 from kvpack.asking.options import Messages, Options
 from kvpack.errors import OptionError
+from kvpack.retrieval.retriever import HYBRID, chosen_retriever
 from kvpack.retrieval.search import LEAST_RELEVANCE, PLAIN_RELEVANCE
 from kvpack.retrieval.words import words_of
 
@@ -78,9 +79,14 @@ class Router:
         turns, trail = _turns(messages), _Trail()
         route, question = self._chosen(turns, trail), turns[-1].text
         named = intent.summary_subject(question)
+        # Named packs and several searches can bring two versions together, which the model would blend.
+        if route.way == "joined" and self._options.parts is None and len(intent.questions_in(question)) == 1:
+            passed = route.choices[0].source.other_versions if route.choices else ()
+            route = route._replace(choices=[each for each in route.choices if each.source.name not in passed])
         return route._replace(
             nearest=() if route.choices else tuple(each.source for each in trail.nearest[:USUAL_PARTS]),
             steps=(*trail.steps, _outcome(route)),
+            is_by_meaning=self._finder.has_gone_by_meaning,
             is_small_talk=intent.is_small_talk(question),
             is_summary=named is not None and bool(not named or intent.says_summarise(question) or self._called(named)),
         )
@@ -259,13 +265,14 @@ class Router:
         while earlier and intent.is_vague(questions[len(earlier)]):
             text = f"{earlier.pop()}\n{text}"
         queries = intent.questions_in(text) if text == questions[-1] else [text]
-        if len(given) == 1 and not (self._options.quote or given[0].source.pages):
+        # Within one part, words find the place well enough. The search models are loaded only if they were asked for.
+        by_words = len(given) == 1 and chosen_retriever(self._options.retriever) != HYBRID
+        if by_words and not (self._options.quote or given[0].source.pages):
             return [given[0]._replace(queries=tuple(queries))]
         keys, count = {each.key for each in given}, self._source.num_parts
         found = []
         for query in queries:
-            # Within one part, words find the place well enough, and need no other model.
-            ranked = self._finder.find(query, count) if len(given) > 1 else self._finder.by_words(query, count, None)
+            ranked = self._finder.by_words(query, count, None) if by_words else self._finder.find(query, count)
             found.append(_for(query, [each for each in ranked if each.key in keys]))
             trail.searched(query, found[-1][:USUAL_PARTS])
         chosen = _merged(found)

@@ -5,7 +5,7 @@ import os
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Unpack
 
-from kvpack.asking.answers import NO_MATCH, Answer
+from kvpack.asking.answers import Answer
 from kvpack.asking.chat import Chat
 from kvpack.asking.choosing import Documents
 from kvpack.asking.finding import search_parts
@@ -87,7 +87,7 @@ class Session:
         """Answer several questions. Up to 64 are decoded side by side, even if they read different parts."""
         planner = self._planner(options)
         requests = _requests(planner, questions)
-        answers = [NO_MATCH] * len(requests)
+        answers = [request.route.declined for request in requests]
         for batch in self._batches(planner, requests):
             writers = self._writers(planner, [requests[row] for row in batch], list(batch.values()))
             for _ in write(self.engine, writers):
@@ -101,8 +101,9 @@ class Session:
         """Answer one question, yielding the text as it is written."""
         planner = self._planner(options)
         request = planner.request(question)
-        writers = self._writers(planner, [request], planner.plans([request])) if request.choices else [None]
-        return AnswerStream(self.engine, writers[0])
+        if not request.choices:
+            return AnswerStream(self.engine, request.route.declined)
+        return AnswerStream(self.engine, self._writers(planner, [request], planner.plans([request]))[0])
 
     def prepare(self, question: str | Sequence[str] | None = None, **options: Unpack[Reading]) -> dict[str, Any]:
         """Keyword arguments for model.generate or model(...), with a fresh cache. A list of questions is a batch.

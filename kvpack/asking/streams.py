@@ -6,10 +6,11 @@ from typing import Any
 
 from tokenizers.decoders import DecodeStream
 
-from kvpack.asking.answers import NO_MATCH, Answer, FinishReason
+from kvpack.asking.answers import Answer, FinishReason
+from kvpack.asking.guiding import Guide
 from kvpack.asking.options import Options
 from kvpack.asking.reasoning import Piece, Splitter
-from kvpack.documents.passages import Citation, Source
+from kvpack.documents.passages import Source
 from kvpack.engines.engine import Engine
 from kvpack.engines.grammar import Grammar
 from kvpack.engines.turns import Sampling, Turn, run
@@ -33,8 +34,10 @@ class AnswerWriter:
         turn: Sequence[int],
         options: Options,
         sources: tuple[Source, ...],
-        cite: Callable[[str], tuple[Citation, ...]],
+        guide: Guide | None,
+        ground: Callable[[Answer], Answer],
     ) -> None:
+        """ground adds to the finished answer what it rests on."""
         # Each has a generator of its own, so that its answer does not depend on the others in the batch.
         generator = None if options.seed is None else engine.generator(options.seed)
         schema = options.json_schema
@@ -48,13 +51,14 @@ class AnswerWriter:
             options.frequency_penalty,
             options.presence_penalty,
             grammar,
+            guide.lean if guide else None,
         )
-        self.turn, self.sources, self._cite = Turn(context, turn, sampling), sources, cite
+        self.turn, self.sources, self._guide, self._ground = Turn(context, turn, sampling), sources, guide, ground
         self.answer: Answer | None = None
         self._tokenizer, self._stop_texts = engine.tokenizer, options.stop_texts
         self._decoder = DecodeStream(skip_special_tokens=True)  # It holds back the first bytes of a character.
         self._splitter = Splitter(engine.tokenizer, turn) if options.split_reasoning and grammar is None else None
-        self._stops_loops, self._has_hidden_mark = options.stop_loops, False
+        self._stops_loops, self._has_hidden_mark = options.stop_loops and grammar is None, False
         self._written, self._num_shown, self._num_reasoned = "", 0, 0
 
     def advance(self) -> Piece:
@@ -66,6 +70,9 @@ class AnswerWriter:
         text, reasoning = (
             self._splitter.split(self._written, is_whole=turn.is_done) if self._splitter else Piece(self._written)
         )
+        if self._guide is not None:
+            self._guide.follow(text)
+            turn.is_focused = self._guide.is_focused
         unshown = text[self._num_shown :]
         stops = [unshown.index(own) for own in self._stop_texts if own in unshown]
         if stops or turn.is_done:
@@ -73,15 +80,8 @@ class AnswerWriter:
             text, grammar = text[: self._num_shown + end], turn.sampling.grammar
             has_stopped = stops or turn.answer[-1] in turn.sampling.stop or (grammar and grammar.is_complete)
             reason: FinishReason = "stop" if has_stopped else "loop" if is_looping else "length"
-            self.answer = Answer(
-                text,
-                self.sources,
-                reason,
-                tuple(turn.answer),
-                self._cite(text),
-                reasoning,
-                turn.context.num_tokens + len(turn.token_ids),
-            )
+            num_read = turn.context.num_tokens + len(turn.token_ids)
+            self.answer = self._ground(Answer(text, self.sources, reason, tuple(turn.answer), (), reasoning, num_read))
         else:
             ends = range(len(unshown))
             end = next((at for at in ends if any(t.startswith(unshown[at:]) for t in self._stop_texts)), len(unshown))
@@ -130,14 +130,14 @@ class AnswerStream(Iterator[str]):
     """Yields an answer's text piece by piece. The model runs only as far as it is read."""
 
     def __init__(
-        self, engine: Engine, writer: AnswerWriter | None, on_end: Callable[[Answer], None] = lambda answer: None
+        self, engine: Engine, writer: AnswerWriter | Answer, on_end: Callable[[Answer], None] = lambda answer: None
     ) -> None:
-        """writer is None where no part matched the question."""
-        self.sources = () if writer is None else writer.sources
-        self.answer: Answer | None = NO_MATCH if writer is None else None
+        """Where the question was declined, there is no writer, but the answer that says so."""
+        self.sources, self._on_end = writer.sources, on_end
+        self.answer = writer if isinstance(writer, Answer) else None
         """The whole answer, once the stream has ended. Where nothing matched, it is there at once."""
-        self._writer, self._on_end = writer, on_end
-        self._pieces = iter([Piece(NO_MATCH.text)]) if writer is None else write(engine, [writer])
+        self._writer = None if isinstance(writer, Answer) else writer
+        self._pieces = iter([Piece(writer.text)]) if isinstance(writer, Answer) else write(engine, [writer])
 
     def __next__(self) -> str:
         return next(piece.text for piece in self.pieces() if piece.text)

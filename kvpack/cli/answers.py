@@ -1,12 +1,15 @@
 """Show answers, with their sources."""
 
 import sys
+from collections.abc import Sequence
+from textwrap import shorten
 
 import kvpack
 from kvpack.cli import sources, summary
 from kvpack.cli.terminal import printable, tell
+from kvpack.errors import some_of
 
-_SOURCES_SHOWN = 5
+_SOURCES_SHOWN, _NEAREST_CHARACTERS = 5, 200
 
 
 def print_stream(stream: "kvpack.AnswerStream") -> "kvpack.Answer":
@@ -51,6 +54,30 @@ def citation_lines(answer: "kvpack.Answer") -> list[str]:
         place = ", ".join(filter(None, [citation.name, f"page {page}" if page else None, heading]))
         lines.append(f'[{number}] {place or "unnamed"}: "{" ".join(citation.quote.split())}"')
     return lines
+
+
+def doubt_lines(answer: "kvpack.Answer") -> list[str]:
+    """What a reader must know before trusting the answer."""
+    lines = ["The documents seem to leave this question open, so the answer may be made up."] * answer.is_open
+    if answer.unsupported:
+        lines.append(f"Unsupported: what was read does not have {some_of(answer.unsupported)}.")
+    return lines
+
+
+def nearest_lines(nearest: "Sequence[kvpack.Source]") -> list[str]:
+    passages = [(each, " ".join(each.passages[0].text.split())) for each in nearest if each.passages]
+    lines = [
+        f"  {sources.describe(each)}: {shorten(text, _NEAREST_CHARACTERS, placeholder=' ...')}"
+        for each, text in passages
+    ]
+    return ["The nearest passages:", *lines] if lines else []
+
+
+def tell_grounds(answer: "kvpack.Answer") -> None:
+    for line in citation_lines(answer) + nearest_lines(answer.nearest):
+        tell(line, "dim")
+    for line in doubt_lines(answer):
+        tell(line, "yellow")
 
 
 def note_cuts(answers: "list[kvpack.Answer]", max_new_tokens: int) -> None:

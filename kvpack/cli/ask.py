@@ -11,7 +11,15 @@ from kvpack.asking.llama_state import STATE_SUFFIX
 from kvpack.asking.options import DEFAULT_MAX_NEW_TOKENS, Options
 from kvpack.checks import check_question
 from kvpack.cli import options, sources, summary
-from kvpack.cli.answers import citation_lines, note_cuts, print_stream, source_lines
+from kvpack.cli.answers import (
+    citation_lines,
+    doubt_lines,
+    nearest_lines,
+    note_cuts,
+    print_stream,
+    source_lines,
+    tell_grounds,
+)
 from kvpack.cli.terminal import out, print_json, printable, progress_bars, tell
 from kvpack.engines.models import Loading
 
@@ -37,6 +45,7 @@ def ask(
     seed: options.SamplingSeed = None,
     stop_loops: options.StopLoops = True,
     split_reasoning: options.SplitReasoning = True,
+    explain: Annotated[bool, Option("--explain", help="Show what was searched, found, read and focused on.")] = False,
     server: Annotated[
         str | None, Option(metavar="URL", help=f"For an exported {STATE_SUFFIX} file. Default: port 8080 or 9931 here.")
     ] = None,
@@ -72,7 +81,7 @@ def ask(
 
     if server is not None or paths[0].endswith(STATE_SUFFIX):
         loading = Loading(model, revision, adapter, device, dtype, quantize)
-        has_more = any([paths[1:], *reading.values(), model, engine != "auto", loading.chosen])
+        has_more = any([paths[1:], *reading.values(), explain, model, engine != "auto", loading.chosen])
         if has_more or not paths[0].endswith(STATE_SUFFIX):
             raise kvpack.OptionError(f"llama-server answers from one {STATE_SUFFIX} file as it is. Leave out the rest.")
         state = kvpack.LlamaState(paths[0], server)
@@ -83,7 +92,9 @@ def ask(
 
     with progress_bars() as progress:
         reader = sources.open_reader(paths, progress)
-        if is_streamed and reader.declines(questions[0], progress=progress, **reading):
+        if is_streamed and (declined := reader.declined(questions[0], progress=progress, **reading)):
+            _explain([declined] * explain)
+            tell_grounds(declined)
             _no_match(1, 1)  # Say so without loading the model.
         session = kvpack.Session(
             reader,
@@ -102,18 +113,25 @@ def ask(
             answers = session.ask_many(questions, progress=progress, **asking)
     if is_streamed:
         answers = [print_stream(stream)] if stream.answer is None else _no_match(1, 1)
-        for line in source_lines(answers[0], reader.num_parts, quote) + citation_lines(answers[0]):
+        for line in source_lines(answers[0], reader.num_parts, quote):
             tell(line, "dim")
+        tell_grounds(answers[0])
     else:
         _print_answers(
             questions, answers, reader.num_parts, is_list=questions_file is not None, as_json=as_json, quote=quote
         )
+    _explain(answers * explain)
     if not exact:
         for path in dict.fromkeys(source.path for answer in answers for source in answer.sources if source.path):
             summary.warn_if_low(kvpack.read_header(path), None if [path] == [*map(Path, paths)] else path)
     note_cuts(answers, max_new_tokens)
     if unmatched := sum(answer.finish_reason == "no_match" for answer in answers):
         _no_match(unmatched, len(answers))
+
+
+def _explain(answers: "list[kvpack.Answer]") -> None:
+    for answer in answers:
+        tell("\n  ".join(["How it was answered:", *answer.explanation]), "dim")
 
 
 def _print_answers(
@@ -129,12 +147,14 @@ def _print_answers(
         lines = [answer.text.strip(), *source_lines(answer, num_parts, quote)]
         if len(lines) > 1:  # The answers from one plain pack stay as they are, for scripts.
             lines += citation_lines(answer)
+        lines += nearest_lines(answer.nearest) + doubt_lines(answer)
         print(printable("\n".join(lines)), end="\n\n" if is_list else "\n")
 
 
 def _record(question: str, answer: "kvpack.Answer", num_parts: int) -> dict[str, Any]:
     found = [sources.as_json(source) for source in answer.sources]
     grounds = {"sources": found, "citations": [sources.as_json(citation) for citation in answer.citations]}
+    grounds["nearest"] = [sources.as_json(source) for source in answer.nearest]
     return {"question": question, **dataclasses.asdict(answer), **grounds, "num_parts": num_parts}
 
 

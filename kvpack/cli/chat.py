@@ -15,7 +15,7 @@ from kvpack.asking.options import DEFAULT_MAX_NEW_TOKENS, Options
 from kvpack.building.settings import make_settings
 from kvpack.checks import check_count, given
 from kvpack.cli import options, sources, summary
-from kvpack.cli.answers import citation_lines, source_lines
+from kvpack.cli.answers import source_lines, tell_grounds
 from kvpack.cli.terminal import complain, printable, progress_bars, tell
 from kvpack.documents.reading import is_pack
 from kvpack.engines.models import Loading
@@ -213,8 +213,7 @@ class _Screen:
             self._sources = lines
             for line in lines:
                 tell(line, "dim")
-        for line in citation_lines(stream.answer):
-            tell(line, "dim")
+        tell_grounds(stream.answer)
         for path in {source.path for source in stream.sources if source.path} - self._paths:
             self._paths.add(path)
             summary.warn_if_low(kvpack.read_header(path), path)

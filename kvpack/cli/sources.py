@@ -8,6 +8,7 @@ from typing import Any
 
 import kvpack
 from kvpack.cli.terminal import tell, warn
+from kvpack.errors import some_of
 from kvpack.format.container import list_tensor_files, may_be_pack
 from kvpack.format.header import require_document
 from kvpack.format.identity import describe_mix
@@ -70,6 +71,8 @@ def describe(source: "kvpack.Source") -> str:
         words.append(f"page {pages[0]}" if len(pages) == 1 else f"pages {pages[0]}-{pages[-1]}")
     if source.is_pending:
         words.append("not built yet, so read from its text")
+    if source.other_versions:
+        words.append(f"in place of {some_of(source.other_versions)}")
     best = source.passages[0] if source.passages else None
     place = [f"page {best.page}"] if best and len(pages) > 1 else []
     if best and best.heading:

@@ -21,17 +21,17 @@ class Table(NamedTuple):
 
 class Tables:
     def __init__(self, text: str) -> None:
-        self._text, self._tables = text, list[Table]()
+        self._text, self.all = text, list[Table]()
         place = 0
         while (rule := _RULE.search(text, place)) and (rows := _ROWS.match(text, place := rule.end())):
             start = text.rfind("\n", 0, max(0, rule.start() - 1)) + 1
             if "|" in text[start : rule.start()]:
-                self._tables.append(Table(start, rule.end(), place := rows.end()))
+                self.all.append(Table(start, rule.end(), place := rows.end()))
 
     def at(self, place: int) -> Table | None:
         """The table that a cut here would go through."""
-        index = bisect_right(self._tables, place - 1, key=lambda table: table.start) - 1
-        return self._tables[index] if index >= 0 and place < self._tables[index].end else None
+        index = bisect_right(self.all, place - 1, key=lambda table: table.start) - 1
+        return self.all[index] if index >= 0 and place < self.all[index].end else None
 
     def is_clean_cut(self, place: int) -> bool:
         """Whether a cut here leaves every row whole, and a header with its first row."""
@@ -44,4 +44,4 @@ class Tables:
 
     def without_header(self) -> str:
         """The text after the header that it starts with."""
-        return self._text[self._tables[0].first_row :] if self._tables and self._tables[0].start == 0 else self._text
+        return self._text[self.all[0].first_row :] if self.all and self.all[0].start == 0 else self._text

@@ -39,7 +39,7 @@ class Prompt:
         self.system = system
         given = template_args or {}
         self.template_args = {"enable_thinking": False, **given}
-        self._thinks = next((bool(given[name]) for name in _THINKING_ARGS if name in given), False)
+        self.thinks = next((bool(given[name]) for name in _THINKING_ARGS if name in given), False)
         template = str(tokenizer.chat_template or "")
         added = [token for token in tokenizer.added_tokens_decoder.values() if len(token.content.strip()) > 1]
         self._special = _starts_of([token.content for token in added if token.special])
@@ -75,7 +75,7 @@ class Prompt:
         The model gets to think only if thinking is on and its answer has not been started for it.
         """
         text = self._render(messages)[1]
-        if answer or not self._thinks:
+        if answer or not self.thinks:
             text += self._skip_to_answer(text)
         return self._encode(text)[0] + self.text(answer)
 

@@ -8,7 +8,7 @@ from kvpack.asking.answers import Answer
 from kvpack.checks import given
 from kvpack.extras import require_extra
 from kvpack.integrations.keywords import KnownKeywords
-from kvpack.integrations.passages import cited, found
+from kvpack.integrations.passages import cited, found, marks
 
 require_extra("langchain", "LangChain")
 
@@ -69,7 +69,7 @@ class ChatKvpack(KnownKeywords, BaseChatModel):  # type: ignore[misc]
 
     def _closing(self, answer: Answer) -> AIMessageChunk:
         read, written = answer.num_prompt_tokens, len(answer.token_ids)
-        labels = {"model_name": self.session.engine.identity.label, "finish_reason": answer.finish_reason}
+        labels = {"model_name": self.session.engine.identity.label, **marks(answer)}
         return AIMessageChunk(
             "",
             response_metadata=labels | {"citations": [{"text": text, **own} for text, own in cited(answer)]},

@@ -5,7 +5,7 @@ from typing import Any
 
 from kvpack.extras import require_extra
 from kvpack.integrations.keywords import KnownKeywords
-from kvpack.integrations.passages import cited
+from kvpack.integrations.passages import cited, marks
 
 require_extra("llama-index", "LlamaIndex")
 
@@ -25,7 +25,7 @@ class KvpackQueryEngine(KnownKeywords, CustomQueryEngine):  # type: ignore[misc]
         nodes = [
             NodeWithScore(node=TextNode(text=text, metadata=own), score=own.get("score")) for text, own in cited(answer)
         ]
-        return Response(answer.text, nodes, {"finish_reason": answer.finish_reason})
+        return Response(answer.text, nodes, marks(answer))
 
     async def acustom_query(self, query_str: str) -> Response:
         return await asyncio.to_thread(self.custom_query, query_str)

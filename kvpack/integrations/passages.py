@@ -16,6 +16,10 @@ def found(source: Source) -> Labelled:
     return _labelled(source, source.passages[0] if source.passages else Passage("", None, None))
 
 
+def marks(answer: Answer) -> dict[str, Any]:
+    return {"finish_reason": answer.finish_reason, "unsupported": list(answer.unsupported), "is_open": answer.is_open}
+
+
 def cited(answer: Answer) -> list[Labelled]:
     sources = {(each.name, each.path, each.part): each for each in answer.sources}
     return [

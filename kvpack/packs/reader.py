@@ -55,9 +55,13 @@ class Reader:
 
     def declines(self, question: str | None = None, **options: Unpack[Reading]) -> bool:
         """Whether asking would end in "no_match". This needs no language model."""
+        return self.declined(question, **options) is not None
+
+    def declined(self, question: str | None = None, **options: Unpack[Reading]) -> "Answer | None":
+        """The answer that asking would give in that case, with the nearest passages and the reason."""
         checked_options = Options(**options)
-        messages = checked(checked_options.messages, question)
-        return not Router(self.part_source, checked_options).route(messages).choices
+        route = Router(self.part_source, checked_options).route(checked(checked_options.messages, question))
+        return None if route.choices else route.declined
 
     def ask(self, model: Any, tokenizer: Any, question: str | None = None, **options: Unpack[Answering]) -> "Answer":
         """See Session.ask."""

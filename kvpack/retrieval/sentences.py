@@ -58,6 +58,10 @@ def _rarity(count: int, num_sentences: int) -> float:
     return math.log1p((num_sentences - count + 0.5) / (count + 0.5))
 
 
+def sentence_at(text: str, place: int) -> tuple[int, int]:
+    return next(span for span in _analyse(text).spans if place < span[1])
+
+
 def split_sentences(text: str) -> list[str]:
     return _SENTENCE.findall(text)
 

@@ -21,6 +21,20 @@ ANALYZER = (
 )
 
 
+# Short words that are common in other languages of the Latin script, and are no English words.
+_FOREIGN = """der das und ist wie wer wann welche nicht ein eine den dem von mit für le les des est une du qui que
+quel quelle combien el los las del cuál qué quién cuántos una por che di il della het een van wat hoe não qual uma och
+är się jest"""
+
+
+def is_english(text: str) -> bool:
+    """A rough test, which takes a few bare words of the Latin script for English."""
+    words = re.findall(r"[^\W\d_]+", text[:2000].lower())
+    foreign, english = set(_FOREIGN.split()), set(filter(str.isascii, _FILLERS.split()))
+    weight = sum(1 if word in foreign else len(word) if max(word) > "\u024f" else 0 for word in words)
+    return weight <= 0.05 * len(words) or weight < sum(word in english for word in words) / 2
+
+
 def words_of(text: str) -> list[str]:
     return ANALYZER.analyze(spaced(text))
 

@@ -59,11 +59,11 @@ class Reply:
         return event({**self._labels, "object": kind, "choices": choices, **usage, **extras})
 
     def _annotations(self, answer: Answer) -> Json:
-        """The sources in the protocol's own form: the cited ones with their pages, or else all that were read."""
+        """The sources in the protocol's own form: the cited ones, or else all that a supported answer read."""
         sources = {(each.path, each.part): each for each in answer.sources}
         places = [(sources[each.path, each.part], each.passage.page) for each in answer.citations]
         links = {}
-        for source, page in places or [(each, None) for each in answer.sources]:
+        for source, page in places or [(each, None) for each in answer.sources if not answer.unsupported]:
             name, given = self._names.name_of(source.path) if source.path else "", source.fields.get("url")
             is_link = isinstance(given, str) and given.startswith(("https://", "http://"))
             url = (given if is_link else f"kvpack:///{quote(name)}"), f"#page={page}" if page and not is_link else ""
@@ -75,7 +75,9 @@ class Reply:
     def _grounds(self, answer: Answer) -> Json:
         """The protocol's finish_reason cannot be "no_match": typed clients refuse a value that they don't know."""
         citations = [labelled(citation, self._names) for citation in answer.citations]
-        return {"citations": citations, "no_match": answer.finish_reason == "no_match"}
+        marks = {"unsupported": answer.unsupported, "is_open": answer.is_open}
+        nearest = [labelled(source, self._names) for source in answer.nearest]
+        return {"citations": citations, "no_match": answer.finish_reason == "no_match", "nearest": nearest, **marks}
 
     def usage(self, answer: Answer) -> Json:
         prompt, written = self._start.num_cached + self._start.num_read, len(answer.token_ids)
@@ -93,7 +95,7 @@ def labelled(found: Source | Citation, names: Names) -> Json:
 
 
 def _finish_reason(answer: Answer) -> str:
-    return "length" if answer.finish_reason == "length" else "stop"
+    return "length" if answer.finish_reason in ("length", "loop") else "stop"
 
 
 def event(value: Json) -> bytes:

@@ -109,6 +109,7 @@ class _Body(Struct, kw_only=True):
     exact: bool = False
     all_parts: bool = False
     focus: bool = True
+    stop_loops: bool = True
     split_reasoning: bool = True
     where: dict[str, Any] | None = None
     retriever: Literal["hybrid", "words"] | None = None
@@ -150,6 +151,7 @@ def read_request(data: bytes, limits: Limits, *, is_chat: bool = True) -> Comple
         messages=checked(messages, None),
         **{name: getattr(body, name) for name in ("top_k", "parts", "quote", "exact", "all_parts", "focus", "where")},
         retriever=body.retriever,
+        stop_loops=body.stop_loops,
         split_reasoning=body.split_reasoning,
         max_new_tokens=length,
         frequency_penalty=body.frequency_penalty,

@@ -19,7 +19,7 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from kvpack.asking.answers import NO_MATCH, Answer
+from kvpack.asking.answers import Answer
 from kvpack.asking.part_cache import PartCache
 from kvpack.asking.planning import Planner, Request
 from kvpack.asking.reasoning import Piece
@@ -175,9 +175,9 @@ class Scheduler:
         planner.check_schema()
         request = planner.request(None)
         if not request.choices:
-            for event in (Start(), Piece(NO_MATCH.text)):
+            for event in (Start(), Piece(request.route.declined.text)):
                 job.post(event)
-            self._end(job, NO_MATCH)
+            self._end(job, request.route.declined)
             return None
         plan = planner.plan(request.of_one(request.choices[0]) if request.combines else request)
         room, most = self.engine.room(plan), self.limits.max_prompt_tokens
