@@ -17,10 +17,6 @@ MAX_CITATIONS = 3
 _MAX_CLAIMS = 12  # Of an answer's sentences, this many are looked up.
 # A sentence of the answer rests on one of the document if that has this share of its words.
 _LEAST_SUPPORT = 0.5
-# A question is open where the reader's margin is below the first of these. The reader misses many answers that have
-# other words than their question, so where the search is in doubt too, it takes the second.
-OPEN_MARGIN, DOUBTFUL_OPEN_MARGIN = -3.0, -13.0
-_SURE_RELEVANCE = 0.0
 
 
 class ReadPart(NamedTuple):
@@ -43,12 +39,11 @@ def ground(parts: Sequence[ReadPart], question: str, route: Route, aim: Aim, is_
     texts = [text for part in parts for text in (part.text, f"{part.source.name} {part.header.source.title}")]
     texts += [part.header.settings.system or "" for part in parts[:1]]
     unsupported = missing_from(texts, hard_terms(answer.text)) if parts and is_whole else []
-    least = OPEN_MARGIN if route.choices[0].relevance >= _SURE_RELEVANCE else DOUBTFUL_OPEN_MARGIN
     return replace(
         answer,
         citations=() if unsupported else cite(parts, question, answer.text),
         unsupported=tuple(unsupported),
-        is_open=aim.margin is not None and aim.margin < least,
+        is_open=aim.is_open,
         explanation=(*route.steps, *aim.steps),
     )
 

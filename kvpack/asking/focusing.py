@@ -13,7 +13,7 @@ from kvpack.engines.plan import Focus
 from kvpack.retrieval import models
 from kvpack.retrieval.cells import find_cell
 from kvpack.retrieval.search import LEAST_RELEVANCE
-from kvpack.retrieval.sentences import highest_score, rank_sentences, sentence_at
+from kvpack.retrieval.sentences import highest_score, rank_sentences, sentence_at, split_sentences
 from kvpack.retrieval.words import is_english, words_of
 
 NUM_SENTENCES = 3
@@ -33,6 +33,9 @@ _LEAST_WEIGHT, _MOST_PASSAGES = 0.3, 2  # The reader gets the best passage of th
 _LEAST_SHARE = 0.05  # Of the reader's belief, for a sentence to get any gain.
 # These are the reader's margins: its logit for the best span, less that for "no answer".
 _SURE_MARGIN = 5.0  # With this, its span counts for more than a list or a table's cell.
+OPEN_MARGIN = -13.0  # Below this, the question is open. Right answers in other words than the question's reach -10.
+_OPEN_YES_OR_NO_MARGIN = -5.0  # The same for a yes-or-no question, of whose words the evidence has less than half.
+_PARAGRAPH_END = re.compile(r"\n[^\S\n]*\n|\Z")
 _LIST = re.compile(r"(?m)(?:^[ \t]*(?:\d{1,2}[.)]|[-*•]) .*(?:\n[ \t]+\S.*)*\n{0,2}){2,}")
 
 Span = tuple[int, int]
@@ -51,18 +54,26 @@ class Aim:
     sureness: float = 0.0
     """From 0 to 1, that those words are the best ones."""
     is_list: bool = False
+    """Whether the evidence has several steps or items."""
     margin: float | None = None
     """The reader's margin for there being an answer at all. None where it has not read."""
+    is_open: bool = False
+    """Whether the reader finds that the passages leave the question open."""
     steps: list[str] = field(default_factory=list)
 
 
-def aim_at(texts: Sequence[str], choices: Sequence[Choice], form: Form, *, by_meaning: bool) -> Aim:
-    """texts are those of the chosen parts. With by_meaning, a model reads the passages that the search found."""
+def aim_at(texts: Sequence[str], choices: Sequence[Choice], form: Form, said: str, *, by_meaning: bool) -> Aim:
+    """texts are those of the chosen parts, and said is the answer before this one.
+
+    With by_meaning, a model reads the passages that the search found.
+    """
     aim, queries = Aim([[] for _ in choices]), dict.fromkeys(query for each in choices for query in each.queries)
     for query in queries:
         own = [at for at, each in enumerate(choices) if query in each.queries and texts[at]]
         can_read = by_meaning and form != "free" and is_english(query)
         read = _by_reader(aim, query, texts, {at: choices[at] for at in own}) if can_read else []
+        if "\n" in query and aim.answer and aim.answer in said:  # It has answered the earlier question once more.
+            aim, read = Aim([[] for _ in choices]), []
         for at in (at for at in own if at not in read):
             aim.focus[at] += (spans := _by_words(texts[at], query, choices[at]))
             if spans and not aim.evidence:
@@ -72,8 +83,12 @@ def aim_at(texts: Sequence[str], choices: Sequence[Choice], form: Form, *, by_me
     elif choices and choices[0].queries and (aim.margin or 0) < _SURE_MARGIN and form == "fact":
         _at_cell(aim, texts[0], choices[0])
     if form == "steps" and len(queries) == 1:
-        _at_list(aim, texts[0], choices[0])
-    if form != "fact":
+        _at_steps(aim, texts[0], choices[0])
+    if aim.margin is not None:
+        asked = set(words_of(" ".join(queries))) - _LIGHT_VERBS
+        is_beside = form == "yes or no" and 2 * len(asked.intersection(words_of(aim.evidence))) < len(asked)
+        aim.is_open = aim.margin < (_OPEN_YES_OR_NO_MARGIN if is_beside else OPEN_MARGIN)
+    if form != "fact" or aim.is_open:
         aim.answer = ""
     for text, spans in zip(texts, aim.focus, strict=True):
         aim.steps += [f'The focus adds {gain:.1f} to "{_shown(text[start:end])}".' for start, end, gain in spans]
@@ -116,7 +131,10 @@ def _by_reader(aim: Aim, query: str, texts: Sequence[str], choices: dict[int, Ch
     if best := sentence_of(reading.span[0]):
         aim.evidence, words = texts[best[0]][slice(*best[1])], joined[slice(*reading.span)].strip()
         if words in aim.evidence and "|" not in aim.evidence:  # It was not trained on tables, and mistakes the column.
-            aim.answer, aim.sureness = words, math.sqrt(reading.share)
+            aim.answer, aim.sureness = (
+                words,
+                math.sqrt(reading.share) * (1 if reading.margin >= _SURE_MARGIN else 2 / 3),
+            )
     return [at for at, _, _ in pieces if aim.focus[at]]
 
 
@@ -141,7 +159,7 @@ def _at_cell(aim: Aim, text: str, choice: Choice) -> None:
         aim.evidence, aim.answer, aim.sureness, aim.margin = text[slice(*cell.row)], text[slice(*cell.span)], 1.0, None
 
 
-def _at_list(aim: Aim, text: str, choice: Choice) -> None:
+def _at_steps(aim: Aim, text: str, choice: Choice) -> None:
     """A procedure gets an even focus, since one that favours a step makes the model skip the others."""
     passage = locate(choice.passages[0][1], text) if choice.passages else None
     places = [span[:2] for span in aim.focus[0][:1]]
@@ -153,6 +171,15 @@ def _at_list(aim: Aim, text: str, choice: Choice) -> None:
             aim.focus[0], aim.evidence = [Focus(*found.span(), _PASSAGE_GAIN)], found[0]
             aim.is_list, aim.margin = True, None
             return
+    for start, end in places[:1]:  # Steps in prose go on to the end of their paragraph.
+        last = _PARAGRAPH_END.search(text, len(text[:end].rstrip()))
+        assert last is not None
+        aim.focus[0], aim.evidence = [Focus(start, last.start(), _PASSAGE_GAIN)], text[start : last.start()]
+        aim.is_list = len(split_sentences(aim.evidence)) > 2
+
+
+def has_list(text: str) -> bool:
+    return _LIST.search(text) is not None
 
 
 def _shown(text: str) -> str:

@@ -9,7 +9,7 @@ from kvpack.engines.prompt import Prompt
 from kvpack.retrieval.sentences import split_sentences
 
 # What is added to a token's logit.
-ANSWER_LEAN = 4.0  # For the next token of the words that seem to be the answer.
+ANSWER_LEAN = 6.0  # For the next token of the words that seem to be the answer.
 DENIAL_LEAN = 4.0  # For "No", where the evidence is negative. A small model says yes to nearly everything.
 END_LEAN = 5.0  # For a stop token, once the answer has repeated the evidence to its end.
 _ENDING_WORDS = 3
@@ -39,7 +39,7 @@ class Guide:
 
     def follow(self, text: str) -> None:
         self._text = text
-        if self._aim.is_list:
+        if self._form == "steps" and self._ending:
             self._has_answered |= self._is_at_ending()
         elif _SENTENCE_END.search(text):
             # "Yes." is not all of an answer yet.

@@ -27,7 +27,8 @@ _STEPS = re.compile(
 _FREE = re.compile(
     r"""(?ix) ^\W*(?:(?:please|can\ you|could\ you)\W+)*
       (?: explain | describe | compare | write | draft | translate | rewrite | quote | repeat
-      | tell\ me\ (?:more|about) )\b | \bin\ (?:more\ )?detail\b | \b(?:sentences|paragraphs?|bullet\ points|\d+\ words)\W*$"""
+      | tell\ me\ (?:more|about) )\b | \bin\ (?:more\ )?detail\b
+      | \b(?:sentences|paragraphs?|bullet\ points|\d+\ words)\W*$"""
 )
 _YES_OR_NO = re.compile(
     r"""(?ix) (?:^\W*(?:(?:and|but|so)\ )?|,\ )
@@ -52,8 +53,10 @@ def form_of(question: str) -> Form:
     return "yes or no" if _YES_OR_NO.search(question) and not _ASKS_WHICH.search(question) else "fact"
 
 
-def instructed(question: str) -> str:
+def instructed(question: str, *, has_list: bool) -> str:
+    """has_list says whether the text that seems to answer it has several steps."""
     if (form := form_of(question)) == "free":
         return question
+    form = "fact" if form == "steps" and not has_list else form  # The model would make up a list.
     language = "" if is_english(question) else ", in the language of the question"
     return f"Question: {question}\n{_INSTRUCTIONS[form]}{language}."

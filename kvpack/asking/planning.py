@@ -166,7 +166,8 @@ class Planner:
         if by_meaning := request.route.is_by_meaning:
             models.load_reader(self.options.progress)
         texts = [part.text if part.pack.header.source.has_text else "" for part in parts]
-        aim = aim_at(texts, request.choices[: len(parts)], request.form, by_meaning=by_meaning)
+        said = "".join(turn["content"] for turn in request.conversation[-2:-1] if turn["role"] == "assistant")
+        aim = aim_at(texts, request.choices[: len(parts)], request.form, said, by_meaning=by_meaning)
         self._aims[request.key] = aim, prompt
         return aim
 
@@ -187,7 +188,8 @@ class Planner:
         *earlier, last = request.conversation
         has_own = request.has_instructions or prompt.system is not None or self.options.json_schema is not None
         if self.options.is_guided and not has_own and request.form != "free":
-            last = {**last, "content": instructed(last["content"])}
+            has_list = request.key in self._aims and self._aims[request.key][0].is_list
+            last = {**last, "content": instructed(last["content"], has_list=has_list)}
         quotes = _best_passages(request) if self.options.quote else []
         if self._reads_one_part:
             others = [each.text for choice in request.choices[1:] for each in choice.source.passages[:NUM_QUOTES]]

@@ -9,6 +9,7 @@ import torch
 
 from kvpack.asking.choosing import Choice, PartSource
 from kvpack.asking.finding import Finder
+from kvpack.asking.focusing import has_list
 from kvpack.asking.instruction import instructed
 from kvpack.asking.messages import behind_document, checked
 from kvpack.asking.options import Options
@@ -72,7 +73,7 @@ def answer_from_texts(
     prompts = [
         prompt.prefix_ids()
         + prompt.document(text)[0]
-        + prompt.turn(behind_document(checked(each.messages, instructed(each.question))))
+        + prompt.turn(behind_document(checked(each.messages, instructed(each.question, has_list=has_list(text)))))
         for each, text in zip(questions, texts, strict=True)
     ]
     return [

@@ -1,6 +1,8 @@
 """Find passages by their words, with BM25 from tantivy, and by their meaning, with embeddings."""
 
+import difflib
 import math
+import re
 import uuid
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -25,6 +27,7 @@ from kvpack.retrieval.words import ANALYZER, spaced, words_of
 
 MAX_QUERY_WORDS = 4096  # Of those that the index has. Beyond that the commonest, which count least, are left out.
 _GROUP_SCORE = 1000.0  # It is more than any words score, so that a passage with more of the names comes first.
+_LEAST_LIKENESS, _MAX_SPELLINGS = 0.8, 2000  # One letter in five may be wrong, but not one of the first two.
 _SEAL = "seal.json"  # tantivy does not check its files as it opens them, and panics on a broken one.
 
 _SCHEMA = (
@@ -266,6 +269,20 @@ class Index:
         searcher = self._index.searcher()
         digests: Any = searcher.fast_field_values("digest", _addresses(searcher))
         self._vectors.keep_only(set(digests))
+
+    def respelt(self, word: str, scope: Scope) -> str:
+        """The documents' own word for one that they lack and that is nearly the same, or that it is the start of."""
+        searcher, stems = self._index.searcher(), words_of(word)
+        if len(stems) != 1 or searcher.doc_freq("words", stems[0]):
+            return word
+        known = [term for term, _ in searcher.terms_with_prefix("words", stems[0][:2], limit=_MAX_SPELLINGS)]
+        longer = [term for term in known if term.startswith(stems[0])]
+        for term in difflib.get_close_matches(stems[0], known, 1, _LEAST_LIKENESS) or longer[:1]:
+            wanted = _within(tantivy.Query.term_query(_SCHEMA, "words", term, "freq"), scope)
+            for _, address in searcher.search(wanted, 1, False).hits:
+                written = re.findall(r"\w+", _hit(searcher, address, 0).text.lower())
+                return next((each for each in written if words_of(each) == [term]), word)
+        return word
 
     def coverage(self, query: str, text: str) -> float:
         """The share of the query's words that the text has. Rare words count for more, and unknown ones most."""

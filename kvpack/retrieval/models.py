@@ -68,6 +68,12 @@ def relevance(query: str, passage: str) -> float:
     return _relevance(_ends_of(query), passage)
 
 
+def is_common(word: str) -> bool:
+    """Whether it is among the 20,000 or so English words that the English embedder has a token for."""
+    with _lock:
+        return len(_model(ENGLISH).tokenizer.tokenize(word)) == 1
+
+
 def forget_queries() -> None:
     """Make the next search do all its work again, as a timing needs."""
     _embed_query.cache_clear()

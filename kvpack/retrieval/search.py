@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ from kvpack.retrieval import models
 from kvpack.retrieval.index import Hit, Index, Scope
 from kvpack.retrieval.lookup import RARE, Named, codes_of, look_up
 from kvpack.retrieval.versions import Chosen, Member, Versions
+from kvpack.retrieval.words import is_english
 
 PASSAGES_PER_PART = 3
 SECOND_PASSAGE = 0.2  # What a part's second-best passage adds to the score of its best.
@@ -30,6 +32,7 @@ _TELLING_RELEVANCE = -3.0  # Where no passage reaches this, the reranker's order
 _LOGITS_PER_SCORE = 6
 _USUAL_COSINE = 0.35  # With a best match this close, the multilingual ranking counts as much as the English one.
 _RANK_OFFSET = 2
+_LONGEST_RESPELT = 300
 
 
 class Found(NamedTuple):
@@ -59,10 +62,12 @@ def search(
     """The best parts, of all or of those under these keys. Versions that the query does not mean are left out."""
     choices = _with_codes(index, query, keys, versions.choose(query, keys) if versions else [])
     scope = Scope(keys, _passed_over(choices))
+    if by_meaning:
+        models.load_models(progress)
+        query = _respelt(index, query, scope)
     hits = index.by_words(query, count, scope)
     named = look_up(index, query, count, scope, hits)
     if by_meaning:
-        models.load_models(progress)
         index.embed_passages(progress)
         hits, relevances = _hybrid(index, query, count, scope, hits, named)
     else:
@@ -75,6 +80,16 @@ def search(
         found._replace(source=dataclasses.replace(found.source, other_versions=passed.get(found.key, ())))
         for found in _parts(hits, relevances)[:count]
     ]
+
+
+def _respelt(index: Index, query: str, scope: Scope) -> str:
+    """Mend the typing mistakes of a short English query. A word with a capital may be a name, and stays."""
+
+    def mended(match: re.Match[str]) -> str:
+        own = index.respelt(match[0], scope)
+        return match[0] if own == match[0] or models.is_common(match[0]) else own
+
+    return re.sub(r"\b[a-z]{5,20}\b", mended, query) if len(query) <= _LONGEST_RESPELT and is_english(query) else query
 
 
 def _keys(members: Iterable[Member]) -> list[str]:

@@ -22,7 +22,8 @@ from kvpack.format.header import ModelIdentity
 from kvpack.format.identity import check_identity, difference
 from kvpack.packs.library import Library
 from kvpack.progress import Progress, silent
-from kvpack.retrieval.retriever import Retriever, chosen_retriever
+from kvpack.retrieval import models
+from kvpack.retrieval.retriever import HYBRID, Retriever, chosen_retriever
 from kvpack.serving.access import Caller, Keys, KeysFile
 from kvpack.serving.limits import DEFAULT_HOST, DEFAULT_PORT, Limits
 
@@ -107,6 +108,8 @@ def serve(
             scoped = [door.names_of(caller, known).library for caller in known.callers] if known else []
             for each in dict.fromkeys([library, *scoped]):
                 each.search("A first search loads the search models and embeds the passages.", retriever=retriever)
+        if chosen_retriever(retriever) in (None, HYBRID):
+            models.load_reader(progress)
         cache, free = library.part_source.cache, running.free_bytes()
         cache.max_bytes = max_memory or free // 2
         conversations = Conversations(free // 8 if conversation_memory is None else conversation_memory)
