@@ -32,7 +32,7 @@ def is_english(text: str) -> bool:
     words = re.findall(r"[^\W\d_]+", text[:2000].lower())
     foreign, english = set(_FOREIGN.split()), set(filter(str.isascii, _FILLERS.split()))
     weight = sum(1 if word in foreign else len(word) if max(word) > "\u024f" else 0 for word in words)
-    return weight <= 0.05 * len(words) or weight < sum(word in english for word in words) / 2
+    return weight <= 0.05 * len(words) or weight <= sum(word in english for word in words) / 2
 
 
 def words_of(text: str) -> list[str]:

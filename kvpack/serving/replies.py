@@ -59,17 +59,19 @@ class Reply:
         return event({**self._labels, "object": kind, "choices": choices, **usage, **extras})
 
     def _annotations(self, answer: Answer) -> Json:
-        """The sources in the protocol's own form: the cited ones, or else all that a supported answer read."""
+        """The sources in the protocol's own form: the cited ones with their pages, or else all that were read."""
         sources = {(each.path, each.part): each for each in answer.sources}
         places = [(sources[each.path, each.part], each.passage.page) for each in answer.citations]
         links = {}
-        for source, page in places or [(each, None) for each in answer.sources if not answer.unsupported]:
+        for source, page in places or [(each, None) for each in answer.sources]:
             name, given = self._names.name_of(source.path) if source.path else "", source.fields.get("url")
             is_link = isinstance(given, str) and given.startswith(("https://", "http://"))
             url = (given if is_link else f"kvpack:///{quote(name)}"), f"#page={page}" if page and not is_link else ""
             links["".join(map(str, url))] = (source.name or name) + (f", page {page}" if page else "")
         span = {"start_index": 0, "end_index": len(answer.text)}
-        cited = [{"url": url, "title": title, **span} for url, title in links.items()]
+        # Chat front ends show a title, and drop the fields that they do not know.
+        doubt = "Does not support the answer: " if answer.unsupported else "May not answer this: " * answer.is_open
+        cited = [{"url": url, "title": doubt + title, **span} for url, title in links.items()]
         return {"annotations": [{"type": "url_citation", "url_citation": each} for each in cited]} if cited else {}
 
     def _grounds(self, answer: Answer) -> Json:

@@ -76,7 +76,7 @@ def test_ordinary_rag_is_the_stock_model_on_the_best_passages_with_the_best_last
     assert (no_model.answers, no_model.accuracy) == ((texts[0], texts[2]), 0.5)
     cases = [(one, 0, texts[0]), (two, 0, f"{texts[1]}\n\n{texts[0]}"), (two, 1, texts[2])]
     for way, row, context in cases:
-        turn = [{"role": "user", "content": f"{context}\n\n{instructed(questions[row].question)}"}]
+        turn = [{"role": "user", "content": f"{context}\n\n{instructed(questions[row].question, has_list=False)}"}]
         inputs = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt")
         written = stock.generate(**inputs, max_new_tokens=32)[0, inputs["input_ids"].shape[1] :]
         assert way.answers[row] == tokenizer.decode(written, skip_special_tokens=True)

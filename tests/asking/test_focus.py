@@ -6,7 +6,8 @@ import torch
 import kvpack
 from kvpack.asking.choosing import Choice
 from kvpack.asking.citing import ReadPart, cite
-from kvpack.asking.focusing import GAIN, focus_on
+from kvpack.asking.focusing import GAIN, aim_at
+from kvpack.asking.instruction import instructed
 from kvpack.retrieval.sentences import split_sentences
 from tests.tiny import QUESTIONS, TEXT, tiny_model, whole_prompt
 
@@ -14,7 +15,8 @@ CAPTAIN = "Captain Idra Vell has sailed it for nineteen years.\n\n"
 
 
 def gains(text, *queries):
-    return {text[start:end]: gain for start, end, gain in focus_on(text, Choice(0, 0, None, queries=queries))}
+    aim = aim_at([text], [Choice(0, 0, None, queries=queries)], "fact", "", by_meaning=False)
+    return {text[start:end]: gain for start, end, gain in aim.focus[0]}
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
@@ -62,8 +64,11 @@ def test_a_question_on_the_whole_document_is_answered_as_without_focus(pack, mod
 
 def test_a_pack_without_text_answers_without_focus_or_citations(model, tokenizer):
     pack = kvpack.build(model, tokenizer, TEXT, effort="fast", keep_text=False)
-    answer = pack.ask(model, tokenizer, QUESTIONS[0], max_new_tokens=8)
-    assert answer == pack.ask(model, tokenizer, QUESTIONS[0], max_new_tokens=8, focus=False) and not answer.citations
+    answer, worded = (
+        pack.ask(model, tokenizer, QUESTIONS[0], max_new_tokens=8),
+        instructed(QUESTIONS[0], has_list=False),
+    )
+    assert answer == pack.ask(model, tokenizer, worded, max_new_tokens=8, focus=False) and not answer.citations
 
 
 def test_sentences_end_neither_at_an_initial_nor_at_a_wrapped_line():

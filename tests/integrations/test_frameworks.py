@@ -79,6 +79,7 @@ def test_a_count_of_zero_is_not_taken_for_the_default():
 def test_the_samples_run(name, run, monkeypatch, capsys):
     run("build", "doc.txt", "--ratio", 1)
     monkeypatch.setattr("kvpack.asking.citing.words_of", lambda text: ["captain"])
+    monkeypatch.setattr("kvpack.asking.citing.hard_terms", lambda answer: [])
     monkeypatch.setattr(sys, "argv", [name, ".", "Who is the captain?"])
     runpy.run_path(SAMPLES / name)
     assert "doc.txt: Captain Idra" in capsys.readouterr().out

@@ -41,7 +41,8 @@ def test_open_webuis_request(server):
 
 def test_annotations_are_in_the_protocols_form(server):
     (annotation,) = (reply := server.ask("library", "Who drives the tram?")).choices[0].message.annotations
-    assert (annotation.url_citation.title, annotation.url_citation.end_index) == ("city/tram.txt", len(text_of(reply)))
+    title = "Does not support the answer: " * bool(reply.unsupported) + "city/tram.txt"
+    assert (annotation.url_citation.title, annotation.url_citation.end_index) == (title, len(text_of(reply)))
 
 
 def test_langchain_with_tools_and_a_schema(server):
@@ -70,7 +71,7 @@ def test_llama_index_by_its_default_route(server):
 
 def test_a_turn_without_content_and_a_tools_result(server):
     call = {"role": "assistant", "content": None, "tool_calls": [{"id": "1", "type": "function"}]}
-    plain = text_of(server.ask(messages=[{"role": "user", "content": "It is noon.\n\nWhy?"}]))
+    plain = text_of(server.ask(messages=[{"role": "system", "content": "It is noon."}, USER]))
     assert text_of(server.ask(messages=[USER, call, {"role": "tool", "content": "It is noon."}])) == plain
     assert text_of(server.ask(messages=[USER, call, USER])) == text_of(server.ask(messages=[USER, USER]))
 

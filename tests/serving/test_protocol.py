@@ -51,7 +51,7 @@ def test_turns_parts_and_a_system_message(server, ferry, endless):
     parts = [{"type": "text", "text": "Who"}, {"type": "text", "text": "sails?"}]
     earlier = server.ask().choices[0].message
     messages = [{"role": "system", "content": "Be brief."}, USER, earlier, {"role": "user", "content": parts}]
-    plain = [{"role": "user", "content": "Be brief.\n\nWhy?"}, {"role": "assistant", "content": earlier.content}]
+    plain = [*messages[:2], {"role": "assistant", "content": earlier.content}]
     expected = ferry.ask(*endless, "Who\nsails?", messages=plain, max_new_tokens=5)
     assert text_of(server.ask(messages=messages, max_completion_tokens=5)) == expected.text
     assert server.ask(messages=[{"role": "assistant", "content": "Hello!"}, USER]).usage.completion_tokens == 12
