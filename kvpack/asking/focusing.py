@@ -30,6 +30,7 @@ _PASSAGE_GAIN = 1.5  # For a whole list, or a passage that was found by its mean
 _LIGHT_VERBS = frozenset(words_of("get gets got go know may might must need please shall want"))
 
 _LEAST_WEIGHT, _MOST_PASSAGES = 0.3, 2  # The reader gets the best passage of this many parts that weigh as much.
+_READ_COVERAGE = 0.45
 _LEAST_SHARE = 0.05  # Of the reader's belief, for a sentence to get any gain.
 # These are the reader's margins: its logit for the best span, less that for "no answer".
 _SURE_MARGIN = 5.0  # With this, its span counts for more than a list or a table's cell.
@@ -100,16 +101,14 @@ def aim_at(texts: Sequence[str], choices: Sequence[Choice], form: Form, said: st
 def _by_reader(aim: Aim, query: str, texts: Sequence[str], choices: dict[int, Choice]) -> list[int]:
     """Focus on the sentences in which the reader finds the answer. Returns the numbers of the parts that it read."""
     joined, pieces = "", list[tuple[int, Span, int]]()  # Each with its part, its place there, and its end in joined.
-    for at, choice in choices.items():
-        passage = choice.passages[0][1] if choice.passages and choice.weight >= _LEAST_WEIGHT else None
-        if (
-            passage
-            and len(pieces) < _MOST_PASSAGES
-            and is_english(passage.text)
-            and (place := locate(passage, texts[at]))
-        ):
-            joined += f"\n\n{passage.text}"
-            pieces.append((at, place, len(joined)))
+    best = {at: each.passages[0][1] for at, each in choices.items() if each.passages and each.weight >= _LEAST_WEIGHT}
+    for at, passage in list(best.items())[:_MOST_PASSAGES]:
+        if is_english(passage.text) and (place := locate(passage, texts[at])):
+            matching = _matching(passage.text, query) if len(best) == 1 else []
+            for start, end in matching or [(0, len(passage.text))]:
+                joined += f"\n\n{passage.text[start:end].rstrip()}"
+                last = place[1] - len(passage.text) + start + len(passage.text[start:end].rstrip())
+                pieces.append((at, (max(place[0], last - (end - start)), last), len(joined)))
     if not pieces:
         return []
     reading, shares = models.read(query, joined), Counter[tuple[int, Span]]()
@@ -128,14 +127,21 @@ def _by_reader(aim: Aim, query: str, texts: Sequence[str], choices: dict[int, Ch
     for (at, span), share in shares.most_common(NUM_SENTENCES):
         if share >= _LEAST_SHARE:
             aim.focus[at].append(Focus(*span, GAIN * math.sqrt(share / max(shares.values()))))
-    if best := sentence_of(reading.span[0]):
-        aim.evidence, words = texts[best[0]][slice(*best[1])], joined[slice(*reading.span)].strip()
+    if own := sentence_of(reading.span[0]):
+        aim.evidence, words = texts[own[0]][slice(*own[1])], joined[slice(*reading.span)].strip()
         if words in aim.evidence and "|" not in aim.evidence:  # It was not trained on tables, and mistakes the column.
             aim.answer, aim.sureness = (
                 words,
                 math.sqrt(reading.share) * (1 if reading.margin >= _SURE_MARGIN else 2 / 3),
             )
     return [at for at, _, _ in pieces if aim.focus[at]]
+
+
+def _matching(passage: str, query: str) -> list[Span]:
+    """The two sentences that have most of the query's words, if they have enough. Those are quicker to read."""
+    ranked = rank_sentences(passage, words := set(words_of(query)) - _LIGHT_VERBS)
+    is_sure = ranked and "|" not in passage and ranked[0].score >= _READ_COVERAGE * highest_score(passage, words)
+    return sorted(each[:2] for each in ranked[:2]) if is_sure else []
 
 
 def _by_words(text: str, query: str, choice: Choice) -> list[Focus]:
