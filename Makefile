@@ -9,7 +9,7 @@ export CMAKE_ARGS += -DLLAVA_BUILD=OFF -DCMAKE_PROJECT_INCLUDE=$(CURDIR)/.ci/lla
 
 demo: .venv/bin/kvpack
 	$(BIN)/kvpack build samples/handbook.txt
-	$(BIN)/kvpack ask samples/handbook.txt.safetensors "Who founded the company?"
+	$(BIN)/kvpack ask samples/handbook.txt.safetensors "How long are new hires on probation?"
 
 # The tests of export need llama-server, from the PATH or from make llama. Without one they are skipped.
 # Tiny models gain nothing from a second thread, so two processes take one each.
