@@ -41,8 +41,10 @@ _ASKS_WHICH = re.compile(r"(?i)^\W*(?:and )?(?:what|which|who|whom|whose|when|wh
 
 def form_of(question: str) -> Form:
     """What kind of answer the wording asks for. The cues are English, and any other question counts as a fact."""
+    if len(question) > _LONGEST_QUESTION:
+        return "free"
     is_general = intent.is_small_talk(question) or intent.says_summarise(question) or not intent.own_words(question)
-    if len(question) > _LONGEST_QUESTION or is_general or intent.summary_subject(question) == "":
+    if is_general or intent.summary_subject(question) == "":
         return "free"
     if _STEPS.search(question):
         return "steps"
