@@ -11,7 +11,7 @@ from kvpack.asking.choosing import Choice, PartSource, Route
 from kvpack.asking.finding import Finder
 from kvpack.asking.options import Messages, Options
 from kvpack.errors import OptionError
-from kvpack.retrieval.retriever import HYBRID, chosen_retriever
+from kvpack.retrieval.retriever import HYBRID
 from kvpack.retrieval.search import LEAST_RELEVANCE, PLAIN_RELEVANCE
 from kvpack.retrieval.words import words_of
 
@@ -266,7 +266,7 @@ class Router:
             text = f"{earlier.pop()}\n{text}"
         queries = intent.questions_in(text) if text == questions[-1] else [text]
         # Within one part, words find the place well enough. The search models are loaded only if they were asked for.
-        by_words = len(given) == 1 and chosen_retriever(self._options.retriever) != HYBRID
+        by_words = len(given) == 1 and self._options.retriever != HYBRID
         if by_words and not (self._options.quote or given[0].source.pages):
             return [given[0]._replace(queries=tuple(queries))]
         keys, count = {each.key for each in given}, self._source.num_parts

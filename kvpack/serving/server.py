@@ -108,7 +108,7 @@ def serve(
             scoped = [door.names_of(caller, known).library for caller in known.callers] if known else []
             for each in dict.fromkeys([library, *scoped]):
                 each.search("A first search loads the search models and embeds the passages.", retriever=retriever)
-        if chosen_retriever(retriever) in (None, HYBRID):
+        if retriever == HYBRID:
             models.load_reader(progress)
         cache, free = library.part_source.cache, running.free_bytes()
         cache.max_bytes = max_memory or free // 2

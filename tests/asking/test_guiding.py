@@ -225,3 +225,15 @@ def test_two_versions_that_are_both_named_as_packs_are_not_blended(tokenizer):
     ]
     (source,) = kvpack.compose(packs).ask(tiny_model(), tokenizer, "Hotel cost?", max_new_tokens=1).sources
     assert (source.name, source.other_versions) == ("travel-policy-2024.md", ("travel-policy-2023.md",))
+
+
+def test_a_pack_of_one_part_needs_no_search_model_unless_that_is_asked_for(pack, model, tokenizer, monkeypatch):
+    def fetch(name, progress):
+        raise OSError
+
+    monkeypatch.delenv("KVPACK_RETRIEVER")
+    monkeypatch.setattr(models, "_loaded", {})
+    monkeypatch.setattr(models, "_fetch", fetch)
+    assert pack.ask(model, tokenizer, "Who is the captain?", max_new_tokens=1).sources
+    with pytest.raises(kvpack.ModelError, match="Cannot get"):
+        pack.ask(model, tokenizer, "Who is the captain?", retriever="hybrid")
