@@ -60,7 +60,7 @@ def test_a_question_in_other_words_gets_a_short_right_answer_and_an_open_one_is_
     model, tokenizer = kvpack.load_model(SMALL, dtype="float32")
     kvpack.build(model, tokenizer, NOTICE, name="ferry.txt", ratio=1).save(tmp_path / "ferry.safetensors")
     session = kvpack.Session(kvpack.Library(tmp_path), model, tokenizer)
-    questions = ["how long do you hold on to things people forget on board", "Who built the Orrin ferry?"]
+    questions = ["how long do you hold on to lost stuff", "Who built the Orrin ferry?"]
     kept, built = session.ask_many(questions, retriever="hybrid")
     assert "45 days" in kept.text and kept.finish_reason == "stop" and len(kept.token_ids) < 40
     assert "45 days" in kept.citations[0].quote and not kept.unsupported and built.is_open

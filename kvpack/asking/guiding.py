@@ -56,7 +56,8 @@ class Guide:
         leans = {}
         for number, own in enumerate(self._wordings):
             done = max(count for count in range(len(own)) if not count or list(token_ids[-count:]) == own[:count])
-            if done or not (number and token_ids):  # Without a space before them, the words can only open the answer.
+            # Without a space before them, the words can only open the answer. Elsewhere 45 would turn 7:40 into 7:45.
+            if not number or done == len(token_ids):
                 leans[own[done]] = ANSWER_LEAN * self._aim.sureness
         return leans
 

@@ -41,7 +41,7 @@ _NUMBER_WORDS = {
         range(30, 110, 10), ["thirty", "forty", "fifty", "sixty", "seventy", "eighty", "ninety", "hundred"], strict=True
     )
 }
-_FIGURE = re.compile(r"\d+(?:,\d{3})*(?:\.\d+)*")
+_FIGURE = re.compile(r"\d+(?:,\d{3})*(?:\.\d+|:\d\d)*")
 _CODE = re.compile(r"(?<![A-Za-z0-9])[A-Za-z]+[-_/]?\d[A-Za-z0-9]*(?:[-_/][A-Z0-9]+\b)*")
 _WORD = re.compile(r"[^\W\d_]+")
 _LIST_MARKER = re.compile(r"(?m)^[ \t]*(?:Step )?\d{1,2}[.):] ")
@@ -96,6 +96,6 @@ def _terms_of(text: str) -> _Terms:
 
 
 def _plain(figure: str) -> str:
-    """1,200.50 and 01200.5 are one figure."""
-    digits = figure.replace(",", "").lstrip("0")
+    """1,200.50 and 01200.5 are one figure, and so are 7:40 and 07.40."""
+    digits = figure.replace(",", "").replace(":", ".").lstrip("0")
     return (digits.rstrip("0").rstrip(".") if digits.count(".") == 1 else digits) or "0"

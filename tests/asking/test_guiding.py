@@ -106,7 +106,7 @@ def test_a_procedure_gets_an_even_focus_on_all_its_steps(aim):
 
 
 def test_a_question_that_the_passage_leaves_open_is_marked_and_leans_nowhere(aim):
-    found = aim(TEXT, "Who built the ferry?", "Idra Vell", margin=-20)
+    found = aim(TEXT, "Who built it?", "Idra Vell", margin=-20)
     assert found.is_open and not found.answer
     assert aim(RUNBOOK, "Can I take a sabbatical?", "Laptops", margin=-7).is_open
     assert not aim(RUNBOOK, "Are dogs allowed?", "Dogs", margin=-7).is_open
@@ -126,6 +126,7 @@ def test_an_answer_leans_to_its_words_until_it_has_them_and_loses_its_focus_with
     guide, lean_after = guide_for(tokenizer, Aim([], "A ticket costs 14 crowns a day.", "14", 1.0), "Ticket price?")
     leans = [lean_after(text) for text in ("", "It is", "It is ", "It is 1", "It is 14")]
     assert leans == [{" ", "1"}, {" "}, {"1"}, {"4"}, set()] and guide.is_focused
+    assert lean_after("At 7:1") == {" "}  # It does not go on from the middle of another figure.
     assert lean_after("It is 14 crowns a day.") == {"stop"} and not guide.is_focused
 
 
@@ -165,6 +166,7 @@ def test_a_turn_that_drops_its_focus_leaves_the_others_theirs(pack, model, token
         ("1. Order KTR6305.\n2. Wait four days.", []),
         ("The part is KTR-6350, and costs 120 euros.", ["KTR-6350", "120"]),
         ("Ask Captain Nemo. He takes five days.", ["Nemo", "five"]),
+        ("It comes at 4:04.", ["4:04"]),
         ("Error KTR-630 is the same.", ["KTR-630"]),
     ],
 )

@@ -199,7 +199,7 @@ def test_the_server_answers_and_keeps_earlier_turns(saved, engine, tmp_path):
         try:
             url = next(line for line in server.stderr if "Serving" in line).split()[-1]
             messages, cached = [], []
-            for question in QUESTIONS[:2]:
+            for question in (*QUESTIONS[:2], QUESTIONS[0]):
                 messages.append({"role": "user", "content": question})
                 body = {"model": "ferry", "messages": messages, "max_tokens": 4, "temperature": 0}
                 reply = httpx.post(f"{url}/chat/completions", json=body, trust_env=False, timeout=60).json()
@@ -208,7 +208,8 @@ def test_the_server_answers_and_keeps_earlier_turns(saved, engine, tmp_path):
         finally:
             server.terminate()
     expected = saved.session(engine, kvpack.load(tmp_path / "ferry.safetensors")).ask(QUESTIONS[0], max_new_tokens=4)
-    assert messages[1]["content"] == expected.text and cached[1] > cached[0] + len(QUESTIONS[0])
+    # The last exchange is read again, since only the latest question has the instruction.
+    assert messages[1]["content"] == expected.text and cached[2] > cached[0] + len(QUESTIONS[0])
 
 
 @pytest.mark.parametrize("engine", GUESTS[:1])  # mlx-lm itself imports torch, where that is installed.
