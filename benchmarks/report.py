@@ -82,7 +82,7 @@ def print_details(rows: list[Row]) -> None:
         ]
 
     header = ["Task (documents, questions)", "Method", "Ratio", "Bits", "KL", "Fidelity", "Worst document"]
-    header += ["Own estimate", "Accuracy", "With focus", "Smaller by", "Build, in prefills"]
+    header += ["Own estimate", "Has gold", "With focus", "Smaller by", "Build, in prefills"]
     print_table(header, (line(group) for _, group in sorted(grouped(rows).items(), key=lambda item: item[0][0])))
 
 
