@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from kvpack.asking.choosing import Choice
 from kvpack.asking.instruction import Form
 from kvpack.documents.passages import locate
+from kvpack.documents.splitting import Span
 from kvpack.engines.plan import Focus
 from kvpack.retrieval import models
 from kvpack.retrieval.cells import find_cell
@@ -38,8 +39,6 @@ OPEN_MARGIN = -13.0  # Below this, the question is open. Right answers in other 
 _OPEN_YES_OR_NO_MARGIN = -5.0  # The same for a yes-or-no question, of whose words the evidence has less than half.
 _PARAGRAPH_END = re.compile(r"\n[^\S\n]*\n|\Z")
 _LIST = re.compile(r"(?m)(?:^[ \t]*(?:\d{1,2}[.)]|[-*•]) .*(?:\n[ \t]+\S.*)*\n{0,2}){2,}")
-
-Span = tuple[int, int]
 
 
 @dataclass
@@ -160,7 +159,8 @@ def _by_words(text: str, query: str, choice: Choice) -> list[Focus]:
 def _at_cell(aim: Aim, text: str, choice: Choice) -> None:
     """In a follow-up, the last turn has the first say."""
     query = choice.queries[0]
-    if cell := find_cell(text, query.rpartition("\n")[2]) or find_cell(text, query):
+    cells = (find_cell(text, each) for each in dict.fromkeys([query.rpartition("\n")[2], query]))
+    if cell := next(filter(None, cells), None):
         aim.focus[0] = [Focus(*cell.row, GAIN / 2), Focus(*cell.span, GAIN / 2)]
         aim.evidence, aim.answer, aim.sureness, aim.margin = text[slice(*cell.row)], text[slice(*cell.span)], 1.0, None
 

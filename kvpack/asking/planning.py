@@ -44,7 +44,7 @@ class Request:
     has_instructions: bool
     """Whether a system message says how to answer."""
 
-    @property
+    @functools.cached_property
     def form(self) -> Form:
         return "free" if self.route.is_summary or self.route.is_small_talk else form_of(self.question)
 

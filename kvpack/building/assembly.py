@@ -16,6 +16,7 @@ from kvpack.format.document import Document
 from kvpack.format.file import Contents
 from kvpack.format.header import (
     FORMAT_VERSION,
+    UNMEASURED,
     ConversationInfo,
     Estimate,
     Header,
@@ -121,7 +122,7 @@ def finish_part(
 
 def pending_part(layout: Layout, ratio: float) -> FittedPart:
     """A part that has its text, and waits for its slots."""
-    return finish_part(PartTensors(), layout, Estimate(fidelity=None, kl=0, kl_without_document=0, probes=0), ratio)
+    return finish_part(PartTensors(), layout, UNMEASURED, ratio)
 
 
 def stored_prefix(study: Study, settings: Settings) -> PrefixTensors:

@@ -65,10 +65,10 @@ def doubt_lines(answer: "kvpack.Answer") -> list[str]:
 
 
 def nearest_lines(nearest: "Sequence[kvpack.Source]") -> list[str]:
-    passages = [(each, " ".join(each.passages[0].text.split())) for each in nearest if each.passages]
     lines = [
-        f"  {sources.describe(each)}: {shorten(text, _NEAREST_CHARACTERS, placeholder=' ...')}"
-        for each, text in passages
+        f"  {sources.describe(each)}: {shorten(each.passages[0].text, _NEAREST_CHARACTERS, placeholder=' ...')}"
+        for each in nearest
+        if each.passages
     ]
     return ["The nearest passages:", *lines] if lines else []
 

@@ -18,7 +18,7 @@ from kvpack.documents.splitting import split_roughly
 from kvpack.errors import DocumentError, KvpackError
 from kvpack.format.container import Stamp, settled_stamp
 from kvpack.format.document import Document, joined
-from kvpack.format.header import FORMAT_VERSION, Estimate, Header, PartInfo
+from kvpack.format.header import FORMAT_VERSION, UNMEASURED, Header, PartInfo
 from kvpack.format.provenance import decode_path, is_gone, real, unescape
 from kvpack.format.text import digest, document_of, source_of
 
@@ -182,13 +182,12 @@ def with_present_text(header: Header, texts: list[str], document: Document) -> t
     size = min(_MOST_BYTES_PER_TOKEN, max(1, sum(len(text.encode()) for text in texts) // header.num_tokens))
     usual = max(part.tokens for part in header.parts) if header.parts[1:] else _PART_TOKENS
     pieces = split_roughly(document, header.settings.part_tokens or max(usual, 64), size)
-    nothing = Estimate(fidelity=None, kl=0, kl_without_document=0, probes=0)
     parts = tuple(
         PartInfo(
             kind="document",
             tokens=len(text.encode()) // size + 1,
             slots=0,
-            estimate=nothing,
+            estimate=UNMEASURED,
             checksum="",
             span=span if pieces[1:] else None,
             storage="text",

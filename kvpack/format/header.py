@@ -156,6 +156,9 @@ class Estimate(Struct, frozen=True, kw_only=True):
     probes: Count
 
 
+UNMEASURED = Estimate(fidelity=None, kl=0, kl_without_document=0, probes=0)  # For a part without slots.
+
+
 class PartInfo(Struct, frozen=True, kw_only=True):
     kind: Literal["document", "conversation"]
     tokens: Size
