@@ -22,15 +22,15 @@ from library import build, build_from
 from report import print_table
 
 import kvpack
-from kvpack.asking.messages import checked
-from kvpack.asking.options import Options
-from kvpack.asking.routing import Router
+from kvpack.ask.messages import checked
+from kvpack.ask.options import Options
+from kvpack.ask.routing import Router
 from kvpack.cli.report import exam_rows
 from kvpack.documents.questions import Question, check_gold, figures_in
 from kvpack.evaluation.accuracy import examine, summarise
 from kvpack.evaluation.exam import Reply
 from kvpack.evaluation.rag import answer_from_texts, prompt_of
-from kvpack.jobs.updating import Update
+from kvpack.sync.updating import Update
 
 FIGURE_CELL = re.compile(r"[^\w|]*\d[\d,.]*[^\w|]*(?:million|billion|thousand|bn|[mkp])?\W*")
 YEAR = re.compile(r"(?:19|20)\d\d")

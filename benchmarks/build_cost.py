@@ -17,7 +17,7 @@ from documents import make_parser, print_conditions, read_documents
 from fidelity import head_shares, layout_of
 
 import kvpack
-from kvpack.building.effort import EFFORTS
+from kvpack.compact.effort import EFFORTS
 from kvpack.engines.transformers.prefill import prefill
 from kvpack.matching.budget import slots_per_head
 

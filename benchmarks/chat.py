@@ -59,9 +59,12 @@ def main() -> None:
         told, filler = facts(rng), readings(document.text)
         exchanges = [(statement, statement.replace("My", "Noted: your")) for statement, _ in told]
         chats = {
-            way: pack.chat(model, tokenizer, focus=False, max_live_tokens=UNLIMITED) for way in ("full", "dropped")
+            way: kvpack.Session(pack, model, tokenizer).chat(focus=False, max_live_tokens=UNLIMITED)
+            for way in ("full", "dropped")
         }
-        chats["compacted"] = pack.chat(model, tokenizer, focus=False, max_live_tokens=arguments.max_live_tokens)
+        chats["compacted"] = kvpack.Session(pack, model, tokenizer).chat(
+            focus=False, max_live_tokens=arguments.max_live_tokens
+        )
         lengths, most_live = [0], 0
         while lengths[-1] < arguments.tokens:
             if len(lengths) > len(exchanges):

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from kvpack.documents.questions import Question
-from kvpack.documents.reading import read_text
+from kvpack.readers.reading import read_text
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 

@@ -7,7 +7,7 @@ from documents import make_parser, print_conditions, read_documents
 from report import print_table
 
 import kvpack
-from kvpack.building.fidelity import write_answers
+from kvpack.compact.fidelity import write_answers
 from kvpack.engines.prompt import Prompt
 from kvpack.engines.transformers.cache import CACHE_ARGUMENT
 from kvpack.engines.transformers.inputs import stop_ids
@@ -27,7 +27,8 @@ def main() -> None:
         pack = kvpack.build(model, tokenizer, document.text, ratio=arguments.ratio)
         turns = [prompt.question(entry.question) for entry in document.questions]
         contexts = (
-            pack.prepare(model, tokenizer, "?", exact=exact)[CACHE_ARGUMENT].contexts[0] for exact in (False, True)
+            kvpack.Session(pack, model, tokenizer).prepare("?", exact=exact)[CACHE_ARGUMENT].contexts[0]
+            for exact in (False, True)
         )
         answers = (write_answers(model, context, turns, stop) for context in contexts)
         for entry, own, full in zip(document.questions, *answers, strict=True):

@@ -19,12 +19,12 @@ from documents import SAMPLES, Document, make_parser, print_conditions, read_doc
 from report import Row, print_details
 
 import kvpack
-from kvpack.building.assembly import assemble_one
-from kvpack.building.compaction import choose_tokens, kept_slots
-from kvpack.building.effort import EFFORTS
-from kvpack.building.layout import Layout
-from kvpack.building.settings import make_settings
-from kvpack.building.study import study_for_each, study_part
+from kvpack.compact.assembly import assemble_one
+from kvpack.compact.compaction import choose_tokens, kept_slots
+from kvpack.compact.effort import EFFORTS
+from kvpack.compact.layout import Layout
+from kvpack.compact.settings import make_settings
+from kvpack.compact.study import study_for_each, study_part
 from kvpack.engines.transformers.cache import CACHE_ARGUMENT
 from kvpack.engines.transformers.context import Context
 from kvpack.engines.transformers.identity import identify
@@ -94,7 +94,7 @@ def packs(subject: peers.Subject, effort: str, mixes: list[Mix], portable: bool,
             ratio, bits = settings.ratio, settings.bits
             kvpack.Pack(contents).save(path := Path(folder, "pack.safetensors"))
             pack = kvpack.load(path)
-            context = pack.prepare(model, tokenizer, "?")[CACHE_ARGUMENT].contexts[0]
+            context = kvpack.Session(pack, model, tokenizer).prepare("?")[CACHE_ARGUMENT].contexts[0]
             fields = {"method": effort, "bits": bits, "estimate": pack.fidelity, "pack": pack}
             yield Contender("pack", ratio, context, path.stat().st_size, study_seconds + seconds), fields
             if evicts:
@@ -165,7 +165,9 @@ def measure(
         for score, (_, fields) in zip(scores, entries, strict=True):
             pack, fields = fields.get("pack"), {name: value for name, value in fields.items() if name != "pack"}
             if arguments.focus and has_gold and pack is not None:
-                answers = pack.ask_many(model, tokenizer, [each.question for each in questions], max_new_tokens=32)
+                answers = kvpack.Session(pack, model, tokenizer).ask_many(
+                    [each.question for each in questions], max_new_tokens=32
+                )
                 marks = [bool(gold.is_answered_by(own.text)) for gold, own in zip(questions, answers, strict=True)]
                 fields["focused_accuracy"] = sum(marks) / len(marks)
             yield Row(

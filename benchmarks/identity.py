@@ -8,7 +8,7 @@ import torch
 from documents import make_parser, print_conditions, read_documents
 
 import kvpack
-from kvpack.building.fidelity import ANSWER_TOKENS, divergence
+from kvpack.compact.fidelity import ANSWER_TOKENS, divergence
 
 
 @torch.no_grad()
@@ -27,7 +27,7 @@ def main() -> None:
             pack = kvpack.load(Path(folder, "pack"))
         kls = []
         for entry in document.questions[: arguments.questions]:
-            inputs = pack.prepare(model, tokenizer, entry.question)
+            inputs = kvpack.Session(pack, model, tokenizer).prepare(entry.question)
             ids = [pack.prefix_ids + pack.parts[0].token_ids + inputs["input_ids"][0].tolist()]
             prompt = torch.tensor(ids, device=stock.device)
             result = stock.generate(

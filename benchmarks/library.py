@@ -15,7 +15,7 @@ from documents import Document, make_parser, print_conditions, read_documents
 from report import print_table
 
 import kvpack
-from kvpack.building.fidelity import ANSWER_TOKENS
+from kvpack.compact.fidelity import ANSWER_TOKENS
 from kvpack.engines.prompt import Prompt
 from kvpack.engines.transformers.decoding import decode
 from kvpack.engines.transformers.inputs import stop_ids
@@ -55,7 +55,9 @@ def build_from(source: Path, folder: Path, arguments: argparse.Namespace, **sett
 
 def asking(reader: Any, model: Any, tokenizer: Any) -> Answerer:
     def answer(questions: Sequence[str], longest: int) -> list[str]:
-        answers = reader.ask_many(model, tokenizer, questions, max_new_tokens=longest, focus=False, retriever="words")
+        answers = kvpack.Session(reader, model, tokenizer).ask_many(
+            questions, max_new_tokens=longest, focus=False, retriever="words"
+        )
         return [each.text if each.sources else "" for each in answers]
 
     return answer

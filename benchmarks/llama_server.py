@@ -52,7 +52,10 @@ def compare(engine: Engine, document: Document, count: int) -> tuple[list[float 
         top = next((entry["top_logprobs"] for token, entry in pairs if token != entry["id"]), None)
         gaps.append(top and top[0]["logprob"] - top[1]["logprob"])
 
-        answer, inputs = from_pack(state, turn)["tokens"], pack.prepare(engine.model, engine.tokenizer, question)
+        answer, inputs = (
+            from_pack(state, turn)["tokens"],
+            kvpack.Session(pack, engine.model, engine.tokenizer).prepare(question),
+        )
         inputs["input_ids"] = torch.cat([inputs["input_ids"], inputs["input_ids"].new_tensor([answer[:-1]])], dim=1)
         logits = engine.model(**inputs | {"attention_mask": None}).logits[0, -len(answer) :]
         agreements += [ours == theirs for ours, theirs in zip(logits.argmax(dim=1).tolist(), answer, strict=True)]

@@ -13,11 +13,11 @@ from fidelity import layout_of, timed
 from report import print_table
 
 import kvpack
-from kvpack.building.assembly import assemble_one
-from kvpack.building.fidelity import Exchange, mean_kl, write_answers
-from kvpack.building.settings import make_settings
-from kvpack.building.study import study_part
 from kvpack.cli.report import exam_rows
+from kvpack.compact.assembly import assemble_one
+from kvpack.compact.fidelity import Exchange, mean_kl, write_answers
+from kvpack.compact.settings import make_settings
+from kvpack.compact.study import study_part
 from kvpack.engines.transformers.inputs import stop_ids
 from kvpack.engines.transformers.prefill import prefill
 

@@ -17,12 +17,12 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from kvpack.building.layout import Layout
+from kvpack.attention.attention import Partial
+from kvpack.attention.slots import Slots, concatenate, stack_heads
+from kvpack.compact.layout import Layout
 from kvpack.engines.transformers.context import Context, Queries, Recording
 from kvpack.engines.transformers.inputs import inputs_for
 from kvpack.engines.transformers.prefill import FullCache, prefill
-from kvpack.kernels.attention import Partial
-from kvpack.kernels.slots import Slots, concatenate, stack_heads
 from kvpack.matching.budget import keep_best
 
 # Each peer's settings are the best of those that docs/benchmarks.md lists.

@@ -14,7 +14,7 @@ from pathlib import Path
 import kvpack
 
 sys.path.append(str(Path(__file__).parents[1]))
-from tests.documents import files
+from tests.readers import files
 
 LINE = "The ferry leaves pier two at seven, and turns for home before the tide. "
 PAGE = "".join(files.lines_at(50, 700, [LINE] * 45))

@@ -18,13 +18,13 @@ from documents import Document, make_parser, read_documents, read_pairs
 from msgspec.structs import replace
 
 import kvpack
-from kvpack.asking.options import Options
-from kvpack.asking.routing import Router
-from kvpack.documents.reading import read_document
+from kvpack.ask.options import Options
+from kvpack.ask.routing import Router
 from kvpack.format.file import Contents
 from kvpack.format.text import source_of
 from kvpack.format.writing import write_contents
-from kvpack.retrieval.models import forget_queries
+from kvpack.readers.reading import read_document
+from kvpack.search.models import forget_queries
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.tiny import tiny_model, tiny_tokenizer

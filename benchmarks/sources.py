@@ -14,7 +14,7 @@ from statistics import median
 from documents import make_parser, read_documents
 
 import kvpack
-from kvpack.retrieval import watch
+from kvpack.search import watch
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.tiny import tiny_model, tiny_tokenizer

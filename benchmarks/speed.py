@@ -18,9 +18,9 @@ from fidelity import layout_of
 from transformers import DynamicCache
 
 import kvpack
-from kvpack.building.assembly import assemble_one
-from kvpack.building.settings import make_settings
-from kvpack.building.study import study_part
+from kvpack.compact.assembly import assemble_one
+from kvpack.compact.settings import make_settings
+from kvpack.compact.study import study_part
 from kvpack.engines.prompt import Prompt
 from kvpack.engines.transformers.cache import CACHE_ARGUMENT
 
@@ -85,7 +85,7 @@ def print_memory(path: Path, model: Any, tokenizer: Any, questions: list[str]) -
     before, held = tensor_bytes(), []
     pack = kvpack.load(path)
     for batch in (questions[:1], questions):
-        inputs = pack.prepare(model, tokenizer, batch)
+        inputs = kvpack.Session(pack, model, tokenizer).prepare(batch)
         model.generate(**inputs, max_new_tokens=2, do_sample=False)
         live = sum(layer.keys.nbytes + layer.values.nbytes for layer in inputs[CACHE_ARGUMENT].layers)
         held.append(tensor_bytes() - before - live)
@@ -131,7 +131,7 @@ def main() -> None:
         del cache, states
 
         def from_pack(path: Path, batch: list[str]) -> dict[str, Any]:
-            return kvpack.load(path).prepare(model, tokenizer, batch)
+            return kvpack.Session(kvpack.load(path), model, tokenizer).prepare(batch)
 
         ways = {
             "Stock, full cache saved and reloaded": Way(stock, partial(stock_inputs, stock, prompt, whole, saved)),

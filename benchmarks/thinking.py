@@ -5,7 +5,7 @@ from documents import make_parser, print_conditions, read_documents
 from report import print_table
 
 import kvpack
-from kvpack.building.fidelity import divergence, follow, write_answers
+from kvpack.compact.fidelity import divergence, follow, write_answers
 from kvpack.engines.prompt import Prompt
 from kvpack.engines.transformers.inputs import stop_ids
 from kvpack.engines.transformers.prefill import prefill

@@ -37,7 +37,7 @@ def test_no_imports_run_in_a_circle_not_even_late_ones():
         ".".join(path.relative_to(ROOT).with_suffix("").parts): re.findall(r"from (kvpack\.[\w.]+) ", path.read_text())
         for path in (ROOT / "kvpack").rglob("*.py")
     }
-    assert "kvpack.asking.session" in TopologicalSorter(imports).static_order()
+    assert "kvpack.ask.session" in TopologicalSorter(imports).static_order()
 
 
 @pytest.mark.parametrize("verb", VERBS)

@@ -36,8 +36,8 @@ def test_an_exact_pack_answers_as_the_stock_model_does(name, tmp_path):
     kvpack.build(model, tokenizer, NOTICE, ratio=1, bits=32, effort="fast").save(tmp_path / "pack")
     pack = kvpack.load(tmp_path / "pack")
     question = "Who is the captain?"
-    prompt = whole_prompt(pack, pack.prepare(model, tokenizer, question)).to(model.device)
-    answer = pack.ask(model, tokenizer, question, max_new_tokens=16, focus=False)
+    prompt = whole_prompt(pack, kvpack.Session(pack, model, tokenizer).prepare(question)).to(model.device)
+    answer = kvpack.Session(pack, model, tokenizer).ask(question, max_new_tokens=16, focus=False)
 
     stock, _ = pack.load_model(dtype="float32")
     assert list(answer.token_ids) == stock.generate(prompt, max_new_tokens=16)[0, prompt.shape[1] :].tolist()
@@ -51,8 +51,10 @@ def test_the_base_model_is_refused_for_the_instruct_one_and_a_cast_one_is_not():
     model, tokenizer = kvpack.load_model(SMALL, dtype="float32")
     pack = kvpack.build(model, tokenizer, NOTICE, ratio=1, effort="fast")
     with pytest.raises(kvpack.ModelMismatchError, match=r"135M-Instruct \(\w+\), and HuggingFaceTB/SmolLM2-135M \("):
-        pack.prepare(*kvpack.load_model("HuggingFaceTB/SmolLM2-135M"), "Who?")
-    answer = pack.ask(model.bfloat16(), tokenizer, "Who is the captain?", max_new_tokens=16, focus=False)
+        kvpack.Session(pack, *kvpack.load_model("HuggingFaceTB/SmolLM2-135M")).prepare("Who?")
+    answer = kvpack.Session(pack, model.bfloat16(), tokenizer).ask(
+        "Who is the captain?", max_new_tokens=16, focus=False
+    )
     assert "Idra Vell" in answer.text
 
 

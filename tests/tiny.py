@@ -4,6 +4,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+import kvpack
 from kvpack.engines.transformers.cache import CACHE_ARGUMENT
 from kvpack.engines.transformers.placement import as_slots
 
@@ -81,7 +82,7 @@ def whole_prompt(pack, inputs, row=0):
 
 @torch.no_grad()
 def next_logits(pack, model, tokenizer, question=QUESTIONS[0]):
-    return model(**pack.prepare(model, tokenizer, question)).logits[0, -1].float()
+    return model(**kvpack.Session(pack, model, tokenizer).prepare(question)).logits[0, -1].float()
 
 
 def cache_of(inputs):

@@ -7,8 +7,8 @@ from typing import Annotated, Any, NoReturn
 from typer import Argument, Exit, Option
 
 import kvpack
-from kvpack.asking.llama_state import STATE_SUFFIX
-from kvpack.asking.options import DEFAULT_MAX_NEW_TOKENS, Options
+from kvpack.ask.llama_state import STATE_SUFFIX
+from kvpack.ask.options import DEFAULT_MAX_NEW_TOKENS, Options
 from kvpack.checks import check_question
 from kvpack.cli import options, sources, summary
 from kvpack.cli.answers import (
@@ -21,7 +21,7 @@ from kvpack.cli.answers import (
     tell_grounds,
 )
 from kvpack.cli.terminal import out, print_json, printable, progress_bars, tell
-from kvpack.engines.models import Loading
+from kvpack.engines.models import ModelSpec
 
 
 def ask(
@@ -80,7 +80,7 @@ def ask(
     is_streamed = questions_file is None and not as_json
 
     if server is not None or paths[0].endswith(STATE_SUFFIX):
-        loading = Loading(model, revision, adapter, device, dtype, quantize)
+        loading = ModelSpec(model, revision, adapter, device, dtype, quantize)
         has_more = any([paths[1:], *reading.values(), explain, model, engine != "auto", loading.chosen])
         if has_more or not paths[0].endswith(STATE_SUFFIX):
             raise kvpack.OptionError(f"llama-server answers from one {STATE_SUFFIX} file as it is. Leave out the rest.")

@@ -11,7 +11,7 @@ import kvpack
 from kvpack.checks import given
 from kvpack.cli import folders, options, summary
 from kvpack.cli.terminal import ask_yes, progress_bars, tell, warn
-from kvpack.documents.reading import is_pack
+from kvpack.readers.reading import is_pack
 
 Patterns = list[str] | None
 

@@ -11,17 +11,17 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 import kvpack
-from kvpack.asking.options import DEFAULT_MAX_NEW_TOKENS, Options
-from kvpack.building.settings import make_settings
+from kvpack.ask.options import DEFAULT_MAX_NEW_TOKENS, Options
 from kvpack.checks import check_count, given
 from kvpack.cli import options, sources, summary
 from kvpack.cli.answers import source_lines, tell_grounds
 from kvpack.cli.terminal import complain, printable, progress_bars, tell
-from kvpack.documents.reading import is_pack
-from kvpack.engines.models import Loading
+from kvpack.compact.settings import make_settings
+from kvpack.engines.models import ModelSpec
 from kvpack.format.container import stamp_of
 from kvpack.format.destination import check_destination
 from kvpack.format.guard import ConflictError
+from kvpack.readers.reading import is_pack
 
 _FEW_POSITIONS = 256
 
@@ -79,7 +79,7 @@ def chat(
     make_settings(**fitting)
     Options(**asking)
     check_count(max_live_tokens or 0, "max_live_tokens", "tokens", 0)
-    chosen = chosen_engine(engine, Loading(model, revision, adapter, device, dtype, quantize))
+    chosen = chosen_engine(engine, ModelSpec(model, revision, adapter, device, dtype, quantize))
     check_compacting(chosen, max_live_tokens=max_live_tokens, **fitting)
     if force and save is None:
         raise kvpack.OptionError("--force is for the file of --save. Name one, or leave --force out.")

@@ -8,15 +8,15 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import kvpack
-from kvpack.asking.messages import checked
-from kvpack.building.settings import make_sweep_settings, questions_digest
+from kvpack.ask.messages import checked
 from kvpack.checks import given
 from kvpack.cli import options, sources
 from kvpack.cli.terminal import print_json, progress_bars, tell, warn
+from kvpack.compact.settings import make_sweep_settings, questions_digest
 from kvpack.documents.questions import Question, check_gold
-from kvpack.documents.reading import is_pack
-from kvpack.engines.models import default_model
+from kvpack.engines.models import ModelSpec, default_model
 from kvpack.format.container import SUFFIX
+from kvpack.readers.reading import is_pack
 
 DEFAULT_RATIOS = "0.2,0.1,0.05"
 
@@ -112,7 +112,7 @@ def evaluate(
 
             config, tokenizer = load_tokenizer(name := model or default_model(), revision)
             only_part(config, tokenizer, document, smallest)  # A long one is refused before the weights are loaded.
-            loaded = load_weights(name, config, progress=progress, **loading), tokenizer
+            loaded = load_weights(ModelSpec(name, **loading), config, progress), tokenizer
             evaluation = kvpack.sweep(*loaded, document, shares, questions, progress=progress, **settings)
     if as_json:
         print_json(dataclasses.asdict(evaluation))

@@ -9,7 +9,7 @@ from typer import Argument
 import kvpack
 from kvpack.cli import options
 from kvpack.cli.terminal import print_json, printable, warn
-from kvpack.documents.reading import is_pack
+from kvpack.readers.reading import is_pack
 
 
 def extract(

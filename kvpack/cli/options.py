@@ -8,9 +8,9 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from kvpack.documents.reading import is_pack
 from kvpack.errors import OptionError
 from kvpack.format.container import SUFFIX
+from kvpack.readers.reading import is_pack
 
 Model = Annotated[
     str | None,

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option
 
 import kvpack
-from kvpack.asking.options import Options
+from kvpack.ask.options import Options
 from kvpack.checks import check_question
 from kvpack.cli import options, sources
 from kvpack.cli.terminal import out, print_json, printable, progress_bars, tell

@@ -8,7 +8,7 @@ from typer import Argument, Exit, Option
 import kvpack
 from kvpack.cli import options, sources, summary
 from kvpack.cli.terminal import out, print_json, printable, progress_bars
-from kvpack.engines.models import Loading
+from kvpack.engines.models import ModelSpec
 from kvpack.format.container import SUFFIX, is_foreign, may_be_pack
 
 _SOURCE_FAULTS = {
@@ -39,7 +39,7 @@ def verify(
     \b
     kvpack verify packs/
     """
-    if model is None and (chosen := Loading(model, revision, adapter, device, dtype, quantize).chosen):
+    if model is None and (chosen := ModelSpec(model, revision, adapter, device, dtype, quantize).chosen):
         raise kvpack.OptionError(f"--{chosen[0]} belongs to a model. Name that too, with -m.")
     # Damage to a pack's first bytes makes it look like any other file.
     found, unreadable = sources.packs_in(paths, is_wanted=lambda path: may_be_pack(path) or not is_foreign(path))

@@ -13,7 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kvpack.asking.session import Session
+from kvpack.ask.session import Session
+from kvpack.attention.device import takes_cpu_path
+from kvpack.attention.native import is_available
 from kvpack.doctor.kernel_check import kernel_error
 from kvpack.doctor.shapes import random_model
 from kvpack.engines.models import Quantize
@@ -23,8 +25,6 @@ from kvpack.engines.transformers.evaluating import evaluating
 from kvpack.engines.transformers.inputs import input_device
 from kvpack.engines.transformers.loading import load_model
 from kvpack.errors import OptionError
-from kvpack.kernels.device import takes_cpu_path
-from kvpack.kernels.native import is_available
 from kvpack.packs.pack import build
 from kvpack.progress import Progress, silent
 

@@ -4,13 +4,13 @@ import math
 
 import torch
 
+from kvpack.attention import reference
+from kvpack.attention.attention import Partial, attend, merge
+from kvpack.attention.native import NativeAttention, is_available
+from kvpack.attention.paged import PagedAttention, Read
+from kvpack.attention.pages import PAGE_SLOTS, paginate
+from kvpack.attention.slots import Slots
 from kvpack.engines.architecture import Architecture
-from kvpack.kernels import reference
-from kvpack.kernels.attention import Partial, attend, merge
-from kvpack.kernels.native import NativeAttention, is_available
-from kvpack.kernels.paged import PagedAttention, Read
-from kvpack.kernels.pages import PAGE_SLOTS, paginate
-from kvpack.kernels.slots import Slots
 
 # For each row of the batch: the packs that it joins, with their weights.
 _ROWS = ({0: 1.0}, {1: 1.0}, {0: 0.7, 1: 0.2, 2: 0.1})

@@ -12,7 +12,6 @@ import msgspec
 
 from kvpack.documents.ignoring import LEADS_OUT, Rules, SecretError, check_not_secret
 from kvpack.documents.ledger import LEDGER_FILE, Entry, Key, Root, read_ledger, readable_entries
-from kvpack.documents.reading import read_document
 from kvpack.documents.sources import record_jobs
 from kvpack.documents.splitting import split_roughly
 from kvpack.errors import DocumentError, KvpackError
@@ -21,6 +20,7 @@ from kvpack.format.document import Document, joined
 from kvpack.format.header import FORMAT_VERSION, UNMEASURED, Header, PartInfo
 from kvpack.format.provenance import decode_path, is_gone, real, unescape
 from kvpack.format.text import digest, document_of, source_of
+from kvpack.readers.reading import read_document
 
 Freshness = Literal["current", "changed", "gone", "excluded", "unchecked", "unknown"]
 

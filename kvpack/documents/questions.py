@@ -8,9 +8,9 @@ from typing import Literal
 
 import msgspec
 
-from kvpack.documents.reading import display_name, read_text
 from kvpack.errors import DocumentError, OptionError
 from kvpack.format.container import StrPath
+from kvpack.readers.reading import display_name, read_text
 
 Kind = Literal["fact", "table", "yes-no", "list", "steps", "summary", "open"]
 

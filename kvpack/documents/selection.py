@@ -6,7 +6,7 @@ from pathlib import PurePath, PurePosixPath
 
 import msgspec
 
-from kvpack.documents.formats.choosing import SUFFIXES
+from kvpack.readers.choosing import SUFFIXES
 
 MEMORY_FILE = ".kvpack.json"  # In a folder of packs. It holds the selection of each source.
 

@@ -13,13 +13,13 @@ import msgspec
 
 from kvpack.documents.ignoring import LEADS_OUT, NEVER_READ, Rules
 from kvpack.documents.ledger import Key, readable_entries
-from kvpack.documents.reading import STDIN, check_contents, display_name, is_pack, read_document, read_text, storable
 from kvpack.documents.selection import NOT_MATCHED, OTHER_TYPE, Selection
 from kvpack.errors import DocumentError
 from kvpack.format.container import SUFFIX, Stamp, StrPath, settled_stamp
 from kvpack.format.document import Document
 from kvpack.format.header import SourceFile, SourceInfo
 from kvpack.format.provenance import encode_path, located, real
+from kvpack.readers.reading import STDIN, check_contents, display_name, is_pack, read_document, read_text, storable
 
 
 class Origin(NamedTuple):

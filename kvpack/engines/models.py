@@ -1,8 +1,9 @@
 """Which model to load. This needs no torch."""
 
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypedDict
 
 from kvpack.errors import ModelError, OptionError
 from kvpack.format.header import ModelIdentity
@@ -14,15 +15,25 @@ GGUF_SUFFIX = ".gguf"
 Quantize = int | str | None  # 8, 4 or "none".
 
 
-@dataclass(frozen=True)
-class Loading:
-    """The arguments of load_model."""
+class Loading(TypedDict, total=False):
+    """The keywords that public functions take beside a model's name. ModelSpec has their defaults."""
 
-    name: str | None
     revision: str | None
     adapter: str | None
     device: str
     dtype: str
+    quantize: Quantize
+
+
+@dataclass(frozen=True)
+class ModelSpec:
+    """Which model to load, and how. Without a name it is the packs' own model, or else the default one."""
+
+    name: str | None = None
+    revision: str | None = None
+    adapter: str | None = None
+    device: str = "auto"
+    dtype: str = "auto"
     quantize: Quantize = None
 
     def __post_init__(self) -> None:
@@ -35,8 +46,12 @@ class Loading:
     @property
     def chosen(self) -> list[str]:
         """The names of the options, beside the model, that are not at their default."""
-        defaults = {"revision": None, "adapter": None, "device": "auto", "dtype": "auto", "quantize": None}
-        return [name for name, default in defaults.items() if getattr(self, name) != default]
+        return [name for name in Loading.__annotations__ if getattr(self, name) != getattr(ModelSpec, name)]
+
+    def for_pack(self, own: ModelIdentity) -> "ModelSpec":
+        """The model to load for a pack: the one that it was built with, except where this names another."""
+        name, revision, adapter = locate_model(own, self.name, self.revision, self.adapter)
+        return replace(self, name=name, revision=revision, adapter=adapter, quantize=quantize_for(own, self.quantize))
 
 
 def default_model() -> str:

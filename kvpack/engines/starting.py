@@ -1,11 +1,12 @@
 """Choose an engine and start it. Only the chosen one's libraries are imported."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from kvpack.checks import given
 from kvpack.engines.engine import Engine
-from kvpack.engines.models import GGUF_SUFFIX, Loading, locate_model, quantize_for
+from kvpack.engines.models import GGUF_SUFFIX, ModelSpec, locate_model
 from kvpack.errors import OptionError
 from kvpack.extras import require_extra
 from kvpack.format.header import ModelIdentity
@@ -14,7 +15,7 @@ from kvpack.progress import Progress
 TRANSFORMERS, LLAMA_CPP, MLX = "transformers", "llama.cpp", "mlx"
 
 
-def chosen_engine(engine: str, loading: Loading) -> str:
+def chosen_engine(engine: str, loading: ModelSpec) -> str:
     if engine not in ("auto", TRANSFORMERS, LLAMA_CPP, MLX):
         raise OptionError(f"engine is {TRANSFORMERS}, {LLAMA_CPP} or {MLX}; got {engine!r}.")
     is_gguf = (loading.name or "").lower().endswith(GGUF_SUFFIX)
@@ -40,7 +41,7 @@ def check_compacting(engine: str, **options: Any) -> None:
         raise OptionError(f"{engine} keeps all turns exact. Leave out {', '.join(names)}, or chat with transformers.")
 
 
-def start_engine(engine: str, own: ModelIdentity | None, loading: Loading, progress: Progress) -> Engine:
+def start_engine(engine: str, own: ModelIdentity | None, loading: ModelSpec, progress: Progress) -> Engine:
     """own is the model of the packs that it will read. transformers can do without, if the loading names a model."""
     if (engine := chosen_engine(engine, loading)) == TRANSFORMERS:
         return transformers_engine(*load_transformers(own, loading, progress))
@@ -64,17 +65,14 @@ def start_engine(engine: str, own: ModelIdentity | None, loading: Loading, progr
     return GuestEngine(engine, mlx, own_tokenizer(own, mlx.path), own)
 
 
-def load_transformers(own: ModelIdentity | None, loading: Loading, progress: Progress) -> tuple[Any, Any]:
+def load_transformers(own: ModelIdentity | None, loading: ModelSpec, progress: Progress) -> tuple[Any, Any]:
     """The packs' own model and tokenizer, at its revision, unless the loading names others."""
-    name, revision, adapter, quantize = loading.name, loading.revision, loading.adapter, loading.quantize
-    if own is not None:
-        (name, revision, adapter), quantize = locate_model(own, name, revision, adapter), quantize_for(own, quantize)
+    spec = loading.for_pack(own) if own else loading
     from kvpack.engines.transformers.devices import choose_device, lock_of
     from kvpack.engines.transformers.loading import load_model
 
-    options: dict[str, Any] = {"device": loading.device, "dtype": loading.dtype, "quantize": quantize}
-    with lock_of(choose_device("auto" if loading.device == "spread" else loading.device)):
-        return load_model(name, revision=revision, adapter=adapter, **options, progress=progress)
+    with lock_of(choose_device("auto" if spec.device == "spread" else spec.device)):
+        return load_model(**asdict(spec), progress=progress)
 
 
 def transformers_engine(model: Any, tokenizer: Any) -> Engine:

@@ -9,16 +9,16 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from kvpack.asking.answers import Answer
-from kvpack.asking.messages import checked
-from kvpack.asking.options import Options
-from kvpack.asking.session import MAX_BATCH, Session
+from kvpack.ask.answers import Answer
+from kvpack.ask.messages import checked
+from kvpack.ask.options import Options
+from kvpack.ask.session import MAX_BATCH, Session
 from kvpack.checks import check_count
 from kvpack.documents.questions import Question, check_gold
 from kvpack.evaluation.exam import Marks, Reply, mark, room_for
 from kvpack.evaluation.rag import answer_from_texts, best_sentence, find_passages, prompt_of
 from kvpack.progress import Progress, silent
-from kvpack.retrieval import models
+from kvpack.search import models
 
 RAG_PASSAGES = (1, 3, 5)
 SENTENCE_PASSAGES = 3  # With no model, the sentence is chosen from this many passages.

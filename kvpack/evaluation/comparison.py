@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 import torch
 
-from kvpack.asking.streams import text_of
-from kvpack.building.fidelity import Exchange, divergence, fidelity_of, follow, write_answers
+from kvpack.ask.streams import text_of
+from kvpack.compact.fidelity import Exchange, divergence, fidelity_of, follow, write_answers
 from kvpack.documents.questions import Question
 from kvpack.engines.prompt import Prompt
 from kvpack.engines.transformers.context import Context

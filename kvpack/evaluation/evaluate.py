@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from kvpack.building.assembly import assemble_one
-from kvpack.building.layout import Layout, lay_out
-from kvpack.building.probe_texts import held_back_questions
-from kvpack.building.settings import as_document, check_questions, make_sweep_settings
-from kvpack.building.study import study_for_each
+from kvpack.compact.assembly import assemble_one
+from kvpack.compact.layout import Layout, lay_out
+from kvpack.compact.probe_texts import held_back_questions
+from kvpack.compact.settings import as_document, check_questions, make_sweep_settings
+from kvpack.compact.study import study_for_each
 from kvpack.documents.questions import Question
 from kvpack.engines.prompt import Prompt
 from kvpack.engines.transformers.architecture import unwrap
@@ -24,7 +24,7 @@ from kvpack.format.identity import check_identity
 from kvpack.matching.budget import slots_per_head
 from kvpack.packs.pack import Pack
 from kvpack.progress import Progress, silent
-from kvpack.retrieval.retriever import WORDS
+from kvpack.search.retriever import WORDS
 
 
 @dataclass(frozen=True)

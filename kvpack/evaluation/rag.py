@@ -7,14 +7,14 @@ from typing import Any
 
 import torch
 
-from kvpack.asking.choosing import Choice, PartSource
-from kvpack.asking.finding import Finder
-from kvpack.asking.focusing import has_list
-from kvpack.asking.instruction import instructed
-from kvpack.asking.messages import behind_document, checked
-from kvpack.asking.options import Options
-from kvpack.asking.routing import Router
-from kvpack.asking.streams import answer_text
+from kvpack.ask.choosing import Choice, PartSource
+from kvpack.ask.finding import Finder
+from kvpack.ask.focusing import has_list
+from kvpack.ask.instruction import instructed
+from kvpack.ask.messages import behind_document, checked
+from kvpack.ask.options import Options
+from kvpack.ask.routing import Router
+from kvpack.ask.streams import answer_text
 from kvpack.documents.questions import Question
 from kvpack.engines.engine import Engine
 from kvpack.engines.prompt import Prompt
@@ -22,8 +22,8 @@ from kvpack.engines.transformers.evaluating import evaluating
 from kvpack.engines.transformers.inputs import padded
 from kvpack.engines.transformers.prefill import first_pass_tokens
 from kvpack.evaluation.exam import Reply
-from kvpack.retrieval.sentences import rank_sentences, split_sentences
-from kvpack.retrieval.words import words_of
+from kvpack.search.sentences import rank_sentences, split_sentences
+from kvpack.search.words import words_of
 
 _BATCH_TOKENS = 8192
 

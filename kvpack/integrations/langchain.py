@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Iterator
 from typing import Any
 
-from kvpack.asking.answers import Answer
+from kvpack.ask.answers import Answer
 from kvpack.checks import given
 from kvpack.extras import require_extra
 from kvpack.integrations.keywords import KnownKeywords

@@ -2,7 +2,7 @@
 
 from typing import Any, NamedTuple
 
-from kvpack.asking.answers import Answer
+from kvpack.ask.answers import Answer
 from kvpack.documents.passages import Passage, Source
 
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from kvpack.kernels.attention import NEVER, logits_of
-from kvpack.kernels.device import tile_rows
+from kvpack.attention.attention import NEVER, logits_of
+from kvpack.attention.device import tile_rows
 from kvpack.matching.heads import Heads
 from kvpack.matching.references import References
 from kvpack.matching.score import LOWEST_LOGIT

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from kvpack.kernels.attention import NEVER, logits_of
+from kvpack.attention.attention import NEVER, logits_of
 from kvpack.matching.heads import Heads, solve
 from kvpack.matching.references import References
 from kvpack.matching.score import LOWEST_LOGIT

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvpack.kernels.device import takes_cpu_path, tile_elements
-from kvpack.kernels.slots import Slots
+from kvpack.attention.device import takes_cpu_path, tile_elements
+from kvpack.attention.slots import Slots
 
 # Up to this many slots, the size of a head hardly changes what it costs to fit.
 _FEW_SLOTS = 32

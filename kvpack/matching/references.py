@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvpack.kernels.attention import Partial, merge
+from kvpack.attention.attention import Partial, merge
 
 
 class References(NamedTuple):

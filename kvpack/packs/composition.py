@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from kvpack.asking.given_parts import GivenParts, check_joinable
-from kvpack.asking.parts import Part
+from kvpack.ask.given_parts import GivenParts, check_joinable
+from kvpack.ask.parts import Part
 from kvpack.errors import OptionError
 from kvpack.packs.reader import Reader
 

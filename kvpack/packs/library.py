@@ -4,7 +4,7 @@ import copy
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from kvpack.asking.folder_parts import FolderParts
+from kvpack.ask.folder_parts import FolderParts
 from kvpack.checks import check_count
 from kvpack.errors import OptionError, PackError
 from kvpack.format.container import StrPath, read_header, stamp_of

@@ -6,11 +6,11 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
-from kvpack.asking.given_parts import GivenParts
-from kvpack.asking.part_cache import PartCache
-from kvpack.asking.parts import OpenPack
-from kvpack.asking.present import as_it_is_now
-from kvpack.building.settings import BuildOptions, as_document, make_recipe
+from kvpack.ask.given_parts import GivenParts
+from kvpack.ask.part_cache import PartCache
+from kvpack.ask.parts import OpenPack
+from kvpack.ask.present import as_it_is_now
+from kvpack.compact.settings import BuildOptions, as_document, make_recipe
 from kvpack.documents.following import Follower
 from kvpack.errors import OptionError, PackError
 from kvpack.format.container import StrPath, read_header
@@ -61,7 +61,7 @@ class Pack(Composition):
         """A new pack, with this text added. Only the new text is read. The settings are this pack's."""
         require_document(self.header, self._open.path or "This pack")
         self._open.require_text()
-        from kvpack.building.appending import append_document
+        from kvpack.compact.appending import append_document
 
         contents = append_document(self._contents, model, tokenizer, text, progress=progress)
         return Pack(GivenParts([OpenPack(contents, began=self._open.began).parts()]))
@@ -150,8 +150,8 @@ def build(
     system replaces the template's own system prompt, and template_args are variables for the template. name is the
     source's name, and fields are any JSON values of your own; both are stored in the header.
     """
-    from kvpack.building.document import build_document
-    from kvpack.building.layout import lay_out
+    from kvpack.compact.document import build_document
+    from kvpack.compact.layout import lay_out
     from kvpack.engines.transformers.architecture import unwrap
 
     recipe, document, model = make_recipe(**options), as_document(text, name, fields), unwrap(model)

@@ -1,24 +1,20 @@
-"""What a pack, a composition and a library have in common. Each way of asking is a Session that lasts for one call."""
+"""What a pack, a composition and a library have in common."""
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
-from kvpack.asking.choosing import PartSource
-from kvpack.asking.finding import search_parts
-from kvpack.asking.messages import checked
-from kvpack.asking.options import Answering, Options, Reading
-from kvpack.asking.routing import Router
+from kvpack.ask.choosing import PartSource
+from kvpack.ask.finding import search_parts
+from kvpack.ask.messages import checked
+from kvpack.ask.options import Options, Reading
+from kvpack.ask.routing import Router
 from kvpack.documents.passages import Source
-from kvpack.engines.models import Loading, Quantize
+from kvpack.engines.models import ModelSpec, Quantize
 from kvpack.progress import Progress, silent
-from kvpack.retrieval.filters import Where
-from kvpack.retrieval.retriever import Retriever
+from kvpack.search.filters import Where
+from kvpack.search.retriever import Retriever
 
 if TYPE_CHECKING:
-    from kvpack.asking.answers import Answer
-    from kvpack.asking.chat import Chat
-    from kvpack.asking.session import Session
-    from kvpack.asking.streams import AnswerStream
+    from kvpack.ask.answers import Answer
 
 
 class Reader:
@@ -44,7 +40,7 @@ class Reader:
         """The first pack's own model and tokenizer, at its revision. Give name or adapter if they have moved."""
         from kvpack.engines.starting import load_transformers
 
-        loading = Loading(name, revision, adapter, device, dtype, quantize)
+        loading = ModelSpec(name, revision, adapter, device, dtype, quantize)
         return load_transformers(self.part_source.model(), loading, progress)
 
     def search(
@@ -62,35 +58,3 @@ class Reader:
         checked_options = Options(**options)
         route = Router(self.part_source, checked_options).route(checked(checked_options.messages, question))
         return None if route.choices else route.declined
-
-    def ask(self, model: Any, tokenizer: Any, question: str | None = None, **options: Unpack[Answering]) -> "Answer":
-        """See Session.ask."""
-        return self._session(model, tokenizer).ask(question, **options)
-
-    def ask_many(
-        self, model: Any, tokenizer: Any, questions: Sequence[str | None], **options: Unpack[Answering]
-    ) -> "list[Answer]":
-        """See Session.ask_many."""
-        return self._session(model, tokenizer).ask_many(questions, **options)
-
-    def stream(
-        self, model: Any, tokenizer: Any, question: str | None = None, **options: Unpack[Answering]
-    ) -> "AnswerStream":
-        """See Session.stream."""
-        return self._session(model, tokenizer).stream(question, **options)
-
-    def prepare(
-        self, model: Any, tokenizer: Any, question: str | Sequence[str] | None = None, **options: Unpack[Reading]
-    ) -> dict[str, Any]:
-        """See Session.prepare."""
-        return self._session(model, tokenizer).prepare(question, **options)
-
-    def chat(self, model: Any, tokenizer: Any, **options: Any) -> "Chat":
-        """See Session.chat."""
-        return self._session(model, tokenizer).chat(**options)
-
-    def _session(self, model: Any, tokenizer: Any) -> "Session":
-        from kvpack.asking.session import Session
-        from kvpack.engines.transformers.architecture import unwrap
-
-        return Session(self, unwrap(model), tokenizer)

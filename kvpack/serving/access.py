@@ -9,9 +9,9 @@ from pathlib import Path, PurePosixPath
 
 import msgspec
 
-from kvpack.documents.reading import read_text
 from kvpack.errors import KvpackError, OptionError, some_of
 from kvpack.format.container import StrPath
+from kvpack.readers.reading import read_text
 
 _SHORTEST_KEY = 16
 _FORM = '[NAME], then key = "..." and folders = ["hr", "public"]'

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from kvpack.asking.options import Messages
+from kvpack.ask.options import Messages
 
 
 class Earlier(NamedTuple):

@@ -11,8 +11,8 @@ from fastapi import Request, Response
 from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 
-from kvpack.asking.answers import Answer
-from kvpack.asking.reasoning import Piece
+from kvpack.ask.answers import Answer
+from kvpack.ask.reasoning import Piece
 from kvpack.serving.limits import BODY_SECONDS, MAX_BODY_BYTES
 from kvpack.serving.replies import Reply, error_object, event, refusal_for
 from kvpack.serving.requests import Completion, RefusalError, check_length, read_request

@@ -5,11 +5,11 @@ import os
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
-from kvpack.documents.reading import storable
 from kvpack.format.container import SUFFIX
 from kvpack.packs.composition import compose
 from kvpack.packs.library import Library
 from kvpack.packs.reader import Reader
+from kvpack.readers.reading import storable
 from kvpack.serving.requests import RefusalError
 
 LIBRARY = "library"

@@ -9,8 +9,8 @@ from urllib.parse import quote
 
 import msgspec
 
-from kvpack.asking.answers import Answer
-from kvpack.asking.reasoning import Piece
+from kvpack.ask.answers import Answer
+from kvpack.ask.reasoning import Piece
 from kvpack.checks import TooLongError
 from kvpack.documents.passages import Citation, Source
 from kvpack.errors import GenerationError, KvpackError, ModelError, OptionError

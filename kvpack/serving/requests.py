@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from kvpack.asking.messages import checked
-from kvpack.asking.options import Messages, Options
+from kvpack.ask.messages import checked
+from kvpack.ask.options import Messages, Options
 from kvpack.checks import check_question
 from kvpack.serving.limits import (
     MAX_PARTS,

@@ -19,17 +19,17 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from kvpack.asking.answers import Answer
-from kvpack.asking.part_cache import PartCache
-from kvpack.asking.planning import Planner, Request
-from kvpack.asking.reasoning import Piece
-from kvpack.asking.streams import AnswerWriter
+from kvpack.ask.answers import Answer
+from kvpack.ask.part_cache import PartCache
+from kvpack.ask.planning import Planner, Request
+from kvpack.ask.reasoning import Piece
+from kvpack.ask.streams import AnswerWriter
 from kvpack.documents.passages import Source
 from kvpack.engines.engine import Engine
 from kvpack.engines.plan import Plan
 from kvpack.engines.turns import Turn
 from kvpack.errors import KvpackError
-from kvpack.retrieval.retriever import HYBRID, Retriever, chosen_retriever
+from kvpack.search.retriever import HYBRID, Retriever, chosen_retriever
 from kvpack.serving.conversations import Conversations, Earlier, key_of
 from kvpack.serving.limits import Limits
 from kvpack.serving.metrics import Metrics

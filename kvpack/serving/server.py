@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from kvpack.checks import check_count
-from kvpack.engines.models import Loading, Quantize
+from kvpack.engines.models import ModelSpec, Quantize
 from kvpack.errors import KvpackError, OptionError, some_of
 from kvpack.extras import require_extra
 from kvpack.format.container import StrPath, read_header
@@ -22,8 +22,8 @@ from kvpack.format.header import ModelIdentity
 from kvpack.format.identity import check_identity, difference
 from kvpack.packs.library import Library
 from kvpack.progress import Progress, silent
-from kvpack.retrieval import models
-from kvpack.retrieval.retriever import HYBRID, Retriever, chosen_retriever
+from kvpack.search import models
+from kvpack.search.retriever import HYBRID, Retriever, chosen_retriever
 from kvpack.serving.access import Caller, Keys, KeysFile
 from kvpack.serving.limits import DEFAULT_HOST, DEFAULT_PORT, Limits
 
@@ -89,7 +89,7 @@ def serve(
             read_header(packs)
         library = Library(packs, max_memory=max_memory, progress=progress)
 
-        loading = Loading(model, revision, adapter, device, dtype, quantize)
+        loading = ModelSpec(model, revision, adapter, device, dtype, quantize)
         running = _start(engine, library, loading, progress)
 
         from kvpack.serving.app import make_app
@@ -119,7 +119,7 @@ def serve(
         _run(app, scheduler, listener, lambda: on_ready(url))
 
 
-def _start(engine: str, library: Library, loading: Loading, progress: Progress) -> "Engine":
+def _start(engine: str, library: Library, loading: ModelSpec, progress: Progress) -> "Engine":
     from kvpack.engines.starting import TRANSFORMERS, chosen_engine, start_engine
 
     if chosen_engine(engine, loading) != TRANSFORMERS:

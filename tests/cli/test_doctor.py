@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from kvpack.attention import paged
 from kvpack.doctor import shapes
-from kvpack.kernels import paged
 
 
 @pytest.fixture

@@ -80,7 +80,7 @@ def test_the_summary_gives_the_real_share_when_layers_slide(run, tokenizer):
 def test_ask_streams_batches_and_prints_json_alike(run):
     run("build", "doc.txt")
     pack = kvpack.load(PACK)
-    expected = pack.ask_many(*pack.load_model(), QUESTIONS, max_new_tokens=6)
+    expected = kvpack.Session(pack, *pack.load_model()).ask_many(QUESTIONS, max_new_tokens=6)
     Path("questions.txt").write_text("\n".join(QUESTIONS))
     one = json.loads(run("ask", PACK, QUESTIONS[0], "--max-new-tokens", 6, "--json").out)
     many = json.loads(run("ask", PACK, "--questions", "questions.txt", "--max-new-tokens", 6, "--json").out)

@@ -2,10 +2,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kvpack
-from kvpack.building.assembly import source_of
-from kvpack.documents.formats.markdown import read_markdown
 from kvpack.documents.passages import PASSAGE_BYTES, locate, passages_of
 from kvpack.format.document import Outline
+from kvpack.format.text import source_of
+from kvpack.readers.markdown import read_markdown
 
 
 def passages(document):

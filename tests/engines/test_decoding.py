@@ -63,15 +63,17 @@ def test_top_p_keeps_the_fewest_tokens_that_reach_it():
 
 def test_a_seeded_answer_is_the_same_in_a_batch(pack, model, tokenizer):
     options = {"temperature": 1, "seed": 3, "max_new_tokens": 8}
-    alone = [pack.ask(model, tokenizer, question, **options) for question in QUESTIONS]
-    assert pack.ask_many(model, tokenizer, QUESTIONS, **options) == alone
+    alone = [kvpack.Session(pack, model, tokenizer).ask(question, **options) for question in QUESTIONS]
+    assert kvpack.Session(pack, model, tokenizer).ask_many(QUESTIONS, **options) == alone
 
 
 def test_a_stop_text_ends_the_answer_and_is_never_shown(pack, model, tokenizer):
-    whole = pack.ask(model, tokenizer, "Why?", max_new_tokens=30).text
+    whole = kvpack.Session(pack, model, tokenizer).ask("Why?", max_new_tokens=30).text
     for start in range(0, len(whole) - 3, 3):
         stop = whole[start : start + 3]
-        stream = pack.stream(model, tokenizer, "Why?", max_new_tokens=30, stop=[stop, whole[0] + "\0\0"])
+        stream = kvpack.Session(pack, model, tokenizer).stream(
+            "Why?", max_new_tokens=30, stop=[stop, whole[0] + "\0\0"]
+        )
         assert "".join(stream) == stream.answer.text == whole[: whole.index(stop)]
         assert stream.answer.finish_reason == "stop"
 

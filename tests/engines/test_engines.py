@@ -13,11 +13,11 @@ import pytest
 import torch
 
 import kvpack
-from kvpack.asking.options import Options
-from kvpack.asking.planning import Planner
-from kvpack.building.document import unfinished_pack
-from kvpack.building.layout import lay_out
-from kvpack.building.settings import make_settings
+from kvpack.ask.options import Options
+from kvpack.ask.planning import Planner
+from kvpack.compact.document import unfinished_pack
+from kvpack.compact.layout import lay_out
+from kvpack.compact.settings import make_settings
 from kvpack.engines.turns import Sampling, Turn, run
 from kvpack.format.text import source_of
 from tests.engines.llama_server import write_gguf

@@ -66,7 +66,7 @@ def test_the_engine_reads_only_the_question_and_gets_kvpacks_probabilities(kind,
         state = kvpack.LlamaState(result.path, server.url, slot=2)
         for question in (QUESTIONS[0], "Is <|end|> text?"):
             turn = state._turn(question)
-            assert turn == pack.prepare(model, tokenizer, question)["input_ids"][0].tolist()
+            assert turn == kvpack.Session(pack, model, tokenizer).prepare(question)["input_ids"][0].tolist()
             reply = state._complete(turn, n_predict=1, n_probs=8, temperature=0, logit_bias=[[70, 1000]])
             assert reply["timings"]["prompt_n"] == len(turn)
             expected = next_logits(pack, model, tokenizer, question).log_softmax(dim=0)
@@ -128,7 +128,10 @@ def test_the_real_model_in_the_real_engine(tmp_path):
             pack.save(tmp_path / "doc.safetensors")
             path = export(tmp_path, server=server.url).path
             answer = kvpack.LlamaState(path, server.url).ask(question, max_new_tokens=16)
-            assert answer.token_ids == pack.ask(model, tokenizer, question, max_new_tokens=16, focus=False).token_ids
+            assert (
+                answer.token_ids
+                == kvpack.Session(pack, model, tokenizer).ask(question, max_new_tokens=16, focus=False).token_ids
+            )
             if ratio == 1:
                 messages = [{"role": "user", "content": f"{TEXT}\n\n{question}"}]
                 whole = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]

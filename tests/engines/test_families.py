@@ -6,10 +6,10 @@ import torch
 from transformers import AutoConfig
 
 import kvpack
+from kvpack.attention import paged
 from kvpack.engines.transformers import prefill, selfcheck
 from kvpack.engines.transformers.architecture import TESTED_FAMILIES, architecture_of
 from kvpack.format.tensors import stored_integers
-from kvpack.kernels import paged
 from tests.tiny import FAMILIES, QUESTIONS, TEXT, from_config, next_logits, tiny_config, tiny_model, whole_prompt
 
 
@@ -72,7 +72,7 @@ def test_an_exact_pack_gives_the_stock_logits_and_needs_its_bias(family, tokeniz
     model, stock = make(family), make(family)
     kvpack.build(model, tokenizer, TEXT, ratio=1, bits=32).save(tmp_path / "pack")
     pack = kvpack.load(tmp_path / "pack")
-    inputs = pack.prepare(model, tokenizer, QUESTIONS[2])
+    inputs = kvpack.Session(pack, model, tokenizer).prepare(QUESTIONS[2])
     prompt, length = whole_prompt(pack, inputs), inputs["input_ids"].shape[1]
     expected = stock(prompt).logits[0, -length:]
     torch.testing.assert_close(model(**inputs).logits[0], expected, atol=2e-4, rtol=0)
@@ -84,7 +84,7 @@ def test_an_exact_pack_gives_the_stock_logits_and_needs_its_bias(family, tokeniz
     assert (next_logits(dropped, model, tokenizer, QUESTIONS[2]) - expected[-1]).abs().max() > 4e-3
 
     greedy = {"max_new_tokens": 8, "do_sample": False, "eos_token_id": None}
-    inputs = pack.prepare(model, tokenizer, QUESTIONS)
+    inputs = kvpack.Session(pack, model, tokenizer).prepare(QUESTIONS)
     for row, tokens in enumerate(model.generate(**inputs, **greedy)):
         assert tokens[-8:].tolist() == stock.generate(whole_prompt(pack, inputs, row), **greedy)[0, -8:].tolist()
     assert torch.equal(model(prompt).logits, stock(prompt).logits)
@@ -100,7 +100,7 @@ def test_a_compacted_pack_keeps_its_budget_and_beats_no_document(family, tokeniz
     assert all(count == window - 1 for window, counts in by_window if window for count in counts)
     estimate = pack.header.parts[0].estimate
     assert estimate.kl < 0.5 * estimate.kl_without_document
-    assert pack.ask(model, tokenizer, "Who?", max_new_tokens=3).token_ids
+    assert kvpack.Session(pack, model, tokenizer).ask("Who?", max_new_tokens=3).token_ids
 
 
 def test_gemma_3_as_it_is_published_loads_and_generates(tokenizer, tmp_path):
@@ -110,7 +110,7 @@ def test_gemma_3_as_it_is_published_loads_and_generates(tokenizer, tmp_path):
     tokenizer.save_pretrained(tmp_path)
     loaded, tokenizer = kvpack.load_model(tmp_path, dtype="float32")
     pack = kvpack.build(loaded, tokenizer, TEXT, ratio=1, bits=32)
-    inputs = pack.prepare(loaded, tokenizer, "Why?")
+    inputs = kvpack.Session(pack, loaded, tokenizer).prepare("Why?")
     expected = model.generate(whole_prompt(pack, inputs), max_new_tokens=5)[0, -5:]
     assert torch.equal(loaded.generate(**inputs, max_new_tokens=5)[0, -5:], expected)
 
@@ -120,7 +120,7 @@ def test_gemma_3_as_it_is_published_loads_and_generates(tokenizer, tmp_path):
 def test_a_window_that_still_holds_part_of_the_prefix(text, tokenizer):
     model = tiny_model("gemma3_text")
     pack = kvpack.build(model, tokenizer, text, ratio=1, bits=32)
-    inputs = pack.prepare(model, tokenizer, "Why?")
+    inputs = kvpack.Session(pack, model, tokenizer).prepare("Why?")
     logits = model(**inputs).logits
     expected = tiny_model("gemma3_text")(whole_prompt(pack, inputs)).logits[:, -logits.shape[1] :]
     torch.testing.assert_close(logits, expected, atol=2e-4, rtol=0)
@@ -193,7 +193,9 @@ def longrope_model():
 def test_longrope_is_exact_on_either_side_of_its_switch(repeats, tokenizer):
     model = longrope_model()
     pack = kvpack.build(model, tokenizer, TEXT * repeats, ratio=1, bits=32)
-    expected = longrope_model()(whole_prompt(pack, pack.prepare(model, tokenizer, QUESTIONS[0]))).logits[0, -1]
+    expected = longrope_model()(
+        whole_prompt(pack, kvpack.Session(pack, model, tokenizer).prepare(QUESTIONS[0]))
+    ).logits[0, -1]
     torch.testing.assert_close(next_logits(pack, model, tokenizer), expected, atol=2e-4, rtol=0)
 
 
@@ -202,4 +204,6 @@ def test_longrope_never_crosses_its_switch(tokenizer):
     assert max(part.num_tokens for part in kvpack.build(model, tokenizer, TEXT * 2, ratio=1).parts) < 600 - 384
     pack = kvpack.build(model, tokenizer, TEXT, ratio=1)
     with pytest.raises(kvpack.GenerationError, match="allows 600 positions"):
-        model.generate(**pack.prepare(model, tokenizer, "Why? " * 75), max_new_tokens=50, min_new_tokens=50)
+        model.generate(
+            **kvpack.Session(pack, model, tokenizer).prepare("Why? " * 75), max_new_tokens=50, min_new_tokens=50
+        )

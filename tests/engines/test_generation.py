@@ -25,7 +25,7 @@ LENGTH = {"max_new_tokens": 10, "min_new_tokens": 10}
     ids=["greedy", "sampling", "num_return_sequences", "beams"],
 )
 def test_generate(exact, model, stock, tokenizer, options, kernels):
-    inputs = exact.prepare(model, tokenizer, QUESTIONS[0])
+    inputs = kvpack.Session(exact, model, tokenizer).prepare(QUESTIONS[0])
     torch.manual_seed(1)
     expected = stock.generate(whole_prompt(exact, inputs), **LENGTH, **options)
     torch.manual_seed(1)
@@ -34,20 +34,20 @@ def test_generate(exact, model, stock, tokenizer, options, kernels):
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 2}])
 def test_a_batch_of_unequal_questions(exact, model, stock, tokenizer, options):
-    inputs = exact.prepare(model, tokenizer, QUESTIONS)
+    inputs = kvpack.Session(exact, model, tokenizer).prepare(QUESTIONS)
     for row, tokens in enumerate(model.generate(**inputs, **LENGTH, **options)):
         assert torch.equal(tokens[-10:], stock.generate(whole_prompt(exact, inputs, row), **LENGTH, **options)[0, -10:])
 
 
 def test_prompt_lookup_crops_the_cache(exact, model, stock, tokenizer):
-    inputs = exact.prepare(model, tokenizer, "".join(map(chr, range(33, 127))))
+    inputs = kvpack.Session(exact, model, tokenizer).prepare("".join(map(chr, range(33, 127))))
     expected = stock.generate(whole_prompt(exact, inputs), **LENGTH)
     assert torch.equal(model.generate(**inputs, **LENGTH, prompt_lookup_num_tokens=3)[:, -10:], expected[:, -10:])
 
 
 def test_a_plain_forward_pass_on_a_padded_batch_with_gradients(exact, model, stock, tokenizer, kernels):
     with torch.inference_mode():
-        inputs = kvpack.Pack(exact._contents).prepare(model, tokenizer, QUESTIONS)
+        inputs = kvpack.Session(kvpack.Pack(exact._contents), model, tokenizer).prepare(QUESTIONS)
     inputs |= {name: inputs[name].clone() for name in ("input_ids", "attention_mask")}
     logits = model(**inputs).logits
     for row in range(len(QUESTIONS)):
@@ -59,7 +59,7 @@ def test_a_plain_forward_pass_on_a_padded_batch_with_gradients(exact, model, sto
 
 
 def test_a_streamer(exact, model, stock, tokenizer):
-    inputs = exact.prepare(model, tokenizer, QUESTIONS[0])
+    inputs = kvpack.Session(exact, model, tokenizer).prepare(QUESTIONS[0])
     ours, theirs = (TextIteratorStreamer(tokenizer, skip_prompt=True) for _ in range(2))
     stock.generate(whole_prompt(exact, inputs), streamer=theirs, **LENGTH)
     model.generate(**inputs, streamer=ours, **LENGTH)
@@ -68,7 +68,7 @@ def test_a_streamer(exact, model, stock, tokenizer):
 
 def test_several_turns_as_messages(exact, model, stock, tokenizer):
     history = [{"role": "user", "content": "Who?"}, {"role": "assistant", "content": "Idra."}]
-    inputs = exact.prepare(model, tokenizer, "Since when?", messages=history)
+    inputs = kvpack.Session(exact, model, tokenizer).prepare("Since when?", messages=history)
     chat = [{"role": "user", "content": f"{TEXT}\n\nWho?"}, history[1], {"role": "user", "content": "Since when?"}]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")["input_ids"]
     assert torch.equal(whole_prompt(exact, inputs), prompt)
@@ -77,7 +77,7 @@ def test_several_turns_as_messages(exact, model, stock, tokenizer):
 
 @pytest.mark.parametrize("branch", [lambda cache: cache, copy.deepcopy])
 def test_several_turns_on_one_cache(exact, model, stock, tokenizer, branch):
-    inputs = exact.prepare(model, tokenizer, QUESTIONS[0])
+    inputs = kvpack.Session(exact, model, tokenizer).prepare(QUESTIONS[0])
     ids = torch.cat([model.generate(**inputs, **LENGTH), torch.tensor([[3, 50, 60, 70]])], dim=1)
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), CACHE_ARGUMENT: branch(cache_of(inputs))}
     prompt = whole_prompt(exact, inputs)
@@ -86,7 +86,7 @@ def test_several_turns_on_one_cache(exact, model, stock, tokenizer, branch):
 
 
 def test_a_cache_that_was_reset_starts_over(exact, model, tokenizer):
-    inputs = exact.prepare(model, tokenizer, QUESTIONS[0])
+    inputs = kvpack.Session(exact, model, tokenizer).prepare(QUESTIONS[0])
     first = model.generate(**inputs, **LENGTH)
     cache_of(inputs).reset()
     assert torch.equal(model.generate(**inputs, **LENGTH), first)
@@ -98,7 +98,7 @@ def test_one_pack_serves_several_threads_beside_calls_without_it(pack_path, mode
     def work(question):
         if question is None:
             return model.generate(plain, **LENGTH).tolist()
-        return model.generate(**pack.prepare(model, tokenizer, question), **LENGTH).tolist()
+        return model.generate(**kvpack.Session(pack, model, tokenizer).prepare(question), **LENGTH).tolist()
 
     jobs = [*QUESTIONS, None] * 4
     with ThreadPoolExecutor(8) as pool:
@@ -110,7 +110,10 @@ def test_one_pack_serves_several_threads_beside_calls_without_it(pack_path, mode
 def test_questions_neither_change_nor_copy_the_pack(pack_path, model, tokenizer):
     pack = kvpack.load(pack_path)
     before = next_logits(pack, model, tokenizer)
-    one, many = pack.prepare(model, tokenizer, "Why?"), pack.prepare(model, tokenizer, QUESTIONS * 4)
+    one, many = (
+        kvpack.Session(pack, model, tokenizer).prepare("Why?"),
+        kvpack.Session(pack, model, tokenizer).prepare(QUESTIONS * 4),
+    )
     model.generate(**many, **LENGTH, num_beams=2)
     (context,) = {*cache_of(one).contexts, *cache_of(many).contexts}
     assert cache_of(many).get_seq_length() == many["input_ids"].shape[1] + 9
@@ -155,10 +158,10 @@ def test_the_model_is_its_old_self_without_a_pack_and_after_detach(pack, tokeniz
 
 
 def test_a_copy_of_an_attached_model_stands_alone(pack, model, tokenizer):
-    expected = model.generate(**pack.prepare(model, tokenizer, "Why?"), **LENGTH)
+    expected = model.generate(**kvpack.Session(pack, model, tokenizer).prepare("Why?"), **LENGTH)
     twin = copy.deepcopy(model)
     kvpack.detach(model)
-    assert torch.equal(twin.generate(**pack.prepare(twin, tokenizer, "Why?"), **LENGTH), expected)
+    assert torch.equal(twin.generate(**kvpack.Session(pack, twin, tokenizer).prepare("Why?"), **LENGTH), expected)
     kvpack.detach(twin)
     assert not twin.model._forward_pre_hooks
 

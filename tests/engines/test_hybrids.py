@@ -74,17 +74,17 @@ def test_an_exact_pack_gives_the_stock_logits(family, tokenizer, tmp_path):
     kvpack.build(model, tokenizer, TEXT, ratio=1, bits=32).save(tmp_path / "pack")
     pack = kvpack.load(tmp_path / "pack")
     assert pack.header.format == 3 and bool(pack.header.model.state_size) == bool(family in HYBRIDS)
-    inputs = pack.prepare(model, tokenizer, QUESTIONS)  # They differ in length, so two are padded.
+    inputs = kvpack.Session(pack, model, tokenizer).prepare(QUESTIONS)  # They differ in length, so two are padded.
     for row, logits in enumerate(model(**inputs).logits[:, -3:]):
         torch.testing.assert_close(logits, stock(whole_prompt(pack, inputs, row)).logits[0, -3:], atol=1e-3, rtol=0)
 
     for beams in (2, 1):
         options = {"max_new_tokens": 6, "do_sample": False, "eos_token_id": None, "num_beams": beams}
-        inputs = pack.prepare(model, tokenizer, QUESTIONS)
+        inputs = kvpack.Session(pack, model, tokenizer).prepare(QUESTIONS)
         expected = [stock.generate(whole_prompt(pack, inputs, row), **options)[0, -6:].tolist() for row in range(3)]
         assert model.generate(**inputs, **options)[:, -6:].tolist() == expected
     for answer, own in zip(
-        pack.ask_many(model, tokenizer, QUESTIONS, max_new_tokens=6, focus=False), expected, strict=True
+        kvpack.Session(pack, model, tokenizer).ask_many(QUESTIONS, max_new_tokens=6, focus=False), expected, strict=True
     ):
         assert list(answer.token_ids) == own[: len(answer.token_ids)]
     kvpack.detach(model)
@@ -102,7 +102,10 @@ def test_a_compacted_pack_beats_no_document_and_joins_another(family, tokenizer)
     assert kvpack.evaluate(model, tokenizer, pack, QUESTIONS).packs[0].fidelity > 0.3
     assert pack.header.num_slots < pack.header.full_slots
     other = kvpack.build(model, tokenizer, "The bakery's captain is Olo.", ratio=1, effort="fast")
-    assert len(kvpack.compose([pack, other]).ask(model, tokenizer, "Captain?", max_new_tokens=2).sources) == 2
+    assert (
+        len(kvpack.Session(kvpack.compose([pack, other]), model, tokenizer).ask("Captain?", max_new_tokens=2).sources)
+        == 2
+    )
 
 
 @pytest.fixture(scope="module")
@@ -117,19 +120,19 @@ def two(hybrid, tokenizer):
 
 
 def test_the_best_part_is_read_and_the_others_passages_follow_as_text(hybrid, two, tokenizer):
-    inputs = kvpack.compose(two).prepare(hybrid, tokenizer, "Who is captain of the Orrin ferry?")
+    inputs = kvpack.Session(kvpack.compose(two), hybrid, tokenizer).prepare("Who is captain of the Orrin ferry?")
     assert "Its captain is Olo." in tokenizer.decode(inputs["input_ids"][0])
     assert cache_of(inputs).contexts[0].state.equal(two[0].parts[0].context(hybrid).state)
 
 
 def test_a_chat_reads_its_history_again_behind_another_document(hybrid, two, tokenizer, tmp_path):
     both, options = kvpack.compose(two), {"max_new_tokens": 5, "top_k": 1}
-    talk = both.chat(hybrid, tokenizer, **options)
+    talk = kvpack.Session(both, hybrid, tokenizer).chat(**options)
     for question in ("When is the ferry?", "When does the bakery open?", "What about bicycles on the ferry?"):
-        expected = both.ask(hybrid, tokenizer, question, messages=talk.messages, **options)
+        expected = kvpack.Session(both, hybrid, tokenizer).ask(question, messages=talk.messages, **options)
         assert talk.ask(question).token_ids == expected.token_ids
         talk.save(tmp_path / "talk")
-    resumed = kvpack.load(tmp_path / "talk").chat(hybrid, tokenizer, **options)
+    resumed = kvpack.Session(kvpack.load(tmp_path / "talk"), hybrid, tokenizer).chat(**options)
     assert resumed.ask("And the ferry in fog?").token_ids == talk.ask("And the ferry in fog?").token_ids
 
 
@@ -143,7 +146,7 @@ def test_appended_text_carries_the_state_on(hybrid, two, tokenizer):
 
 @torch.no_grad()
 def test_a_copy_of_a_cache_has_a_state_of_its_own_and_none_can_be_cropped(hybrid, two, tokenizer):
-    hybrid(**(inputs := two[0].prepare(hybrid, tokenizer, "Why?")))
+    hybrid(**(inputs := kvpack.Session(two[0], hybrid, tokenizer).prepare("Why?")))
     twin, token = copy.deepcopy(cache := cache_of(inputs)), torch.tensor([[50]])
     assert torch.equal(hybrid(input_ids=token, cache=cache).logits, hybrid(input_ids=token, cache=twin).logits)
     with pytest.raises(kvpack.GenerationError, match="cropped"):

@@ -21,30 +21,30 @@ def test_other_weights_are_refused_with_both_names(tokenizer):
     instruct, base = tiny_model(name_or_path="org/instruct"), tiny_model(seed=1, name_or_path="org/base")
     pack = kvpack.build(instruct, tokenizer, TEXT, ratio=1)
     with pytest.raises(kvpack.ModelMismatchError, match=r"org/instruct, and org/base has other weights"):
-        pack.prepare(base, tokenizer, "Why?")
+        kvpack.Session(pack, base, tokenizer).prepare("Why?")
 
 
 def test_one_tensor_changed_in_place_is_noticed(pack, model, tokenizer):
-    pack.prepare(model, tokenizer, "Why?")
+    kvpack.Session(pack, model, tokenizer).prepare("Why?")
     model.model.layers[1].mlp.down_proj.weight.data += 0.002
     with pytest.raises(kvpack.ModelMismatchError):
-        pack.prepare(model, tokenizer, "Why?")
+        kvpack.Session(pack, model, tokenizer).prepare("Why?")
 
 
 @pytest.mark.parametrize("rope", [{"rope_type": "default", "rope_theta": 5e4}, {"rope_type": "linear", "factor": 2.0}])
 def test_other_positions_are_refused(pack, tokenizer, rope):
     with pytest.raises(kvpack.ModelMismatchError, match="position settings"):
-        pack.prepare(tiny_model(rope_parameters={"rope_theta": 1e4, **rope}), tokenizer, "Why?")
+        kvpack.Session(pack, tiny_model(rope_parameters={"rope_theta": 1e4, **rope}), tokenizer).prepare("Why?")
 
 
 def test_another_template_or_vocabulary_is_refused(pack, model):
     with pytest.raises(kvpack.ModelMismatchError, match="tokenizer"):
-        pack.prepare(model, tiny_tokenizer(CHATML.replace("\n", " ")), "Why?")
+        kvpack.Session(pack, model, tiny_tokenizer(CHATML.replace("\n", " "))).prepare("Why?")
     grown = tiny_tokenizer()
-    pack.prepare(model, grown, "Why?")
+    kvpack.Session(pack, model, grown).prepare("Why?")
     grown.add_tokens(["ferry"])
     with pytest.raises(kvpack.ModelMismatchError, match="tokenizer"):
-        pack.prepare(model, grown, "Why?")
+        kvpack.Session(pack, model, grown).prepare("Why?")
 
 
 def test_the_same_weights_in_another_folder_and_dtype_are_accepted(model_folder, tmp_path):
@@ -59,7 +59,7 @@ def test_the_same_weights_in_another_folder_and_dtype_are_accepted(model_folder,
 def test_a_lora_pack_equals_the_adapted_model(tokenizer):
     model = with_lora()
     pack = kvpack.build(model, tokenizer, TEXT, ratio=1, bits=32)
-    inputs = pack.prepare(model, tokenizer, QUESTIONS[0])
+    inputs = kvpack.Session(pack, model, tokenizer).prepare(QUESTIONS[0])
     expected = with_lora().generate(whole_prompt(pack, inputs), max_new_tokens=8)
     assert torch.equal(model.generate(**inputs, max_new_tokens=8)[:, -8:], expected[:, -8:])
     with pytest.raises(kvpack.GenerationError):
@@ -75,7 +75,7 @@ def test_adapters_are_told_apart(pack, tokenizer):
         (adapted, with_lora(alpha=4)),
     ]:
         with pytest.raises(kvpack.ModelMismatchError, match="adapter"):
-            which.prepare(model, tokenizer, "Why?")
+            kvpack.Session(which, model, tokenizer).prepare("Why?")
 
 
 def test_a_disabled_adapter_is_the_base_model(pack, model, tokenizer):

@@ -72,7 +72,7 @@ def test_a_quantised_checkpoint_is_a_model_of_its_own(kind, folder, tokenizer, t
     pack = kvpack.build(kvpack.load_model(tmp_path, dtype="float32")[0], tokenizer, TEXT, ratio=1, bits=32)
     assert pack.header.model.quantization == kind.split()[0]
     model = pack.load_model(dtype="float32")[0]
-    expected = model(whole_prompt(pack, pack.prepare(model, tokenizer, "Why?"))).logits[0, -1].float()
+    expected = model(whole_prompt(pack, kvpack.Session(pack, model, tokenizer).prepare("Why?"))).logits[0, -1].float()
     assert (next_logits(pack, model, tokenizer, "Why?") - expected).norm() < 0.05 * expected.norm()
     with pytest.raises(kvpack.ModelMismatchError, match="quantised otherwise"):
         pack.verify(*kvpack.load_model(folder))
@@ -87,8 +87,8 @@ def test_a_model_that_is_quantised_on_loading_is_still_its_checkpoint(bits, fold
     size = pytest.importorskip("torchao.utils").get_model_size_in_bytes
     assert size(small[0]) < 0.8 * size(plain[0])
     pack = kvpack.build(*small, TEXT, ratio=0.3)
-    assert pack.fidelity > 0.5 and pack.ask(*plain, "Why?", max_new_tokens=1).token_ids
-    assert kvpack.build(*plain, TEXT, ratio=1).ask(*small, "Why?", max_new_tokens=1).token_ids
+    assert pack.fidelity > 0.5 and kvpack.Session(pack, *plain).ask("Why?", max_new_tokens=1).token_ids
+    assert kvpack.Session(kvpack.build(*plain, TEXT, ratio=1), *small).ask("Why?", max_new_tokens=1).token_ids
     assert kvpack.Session(pack).model.is_quantized
     assert not getattr(kvpack.Session(pack, quantize="none").model, "is_quantized", False)
 
@@ -139,7 +139,11 @@ def test_a_tokenizer_from_mistral_common_words_a_prompt_as_it_would_itself(tmp_p
     expected = own.apply_chat_template([{"role": "user", "content": "A ferry\n\nWhy?"}])["input_ids"]
     assert prompt.prefix_ids() + prompt.document("A ferry")[0] + prompt.question("Why?") == expected
     model = tiny_model("mistral", vocab_size=1600)
-    assert kvpack.build(model, own, TEXT, effort="fast").ask(model, own, "Why?", max_new_tokens=2).token_ids
+    assert (
+        kvpack.Session(kvpack.build(model, own, TEXT, effort="fast"), model, own)
+        .ask("Why?", max_new_tokens=2)
+        .token_ids
+    )
 
 
 def test_a_dry_run_and_a_report_need_no_weights(run, model_folder, tmp_path):
@@ -239,7 +243,11 @@ def test_mxfp4_weights_are_unpacked_and_counted_so(fetched, dtype, monkeypatch, 
     saved_with(tmp_path, stock, tokenizer, {"quantization_config": {"quant_method": "mxfp4"}}, weights)
     model, _ = kvpack.load_model(tmp_path, dtype=dtype)
     assert (model.model.layers[0].mlp.experts.down_proj == 1).all() and not fetched
-    assert kvpack.build(model, tokenizer, TEXT, effort="fast").ask(model, tokenizer, "Who?", max_new_tokens=2).token_ids
+    assert (
+        kvpack.Session(kvpack.build(model, tokenizer, TEXT, effort="fast"), model, tokenizer)
+        .ask("Who?", max_new_tokens=2)
+        .token_ids
+    )
     assert kvpack.check_model(tmp_path).weight_bytes == 2 * stock.num_parameters()
 
 

@@ -63,8 +63,8 @@ def test_a_long_question_takes_linear_memory(family, tokenizer, monkeypatch):
     monkeypatch.setattr(step, "TILE_ELEMENTS", 1 << 18)
     model = tiny_model(family, **LONG, attn_implementation="eager")
     pack = kvpack.build(model, tokenizer, TEXT, ratio=1)
-    assert growth(lambda ids: model(**pack.prepare(model, tokenizer, "x" * len(ids)))) < 2.2
-    assert growth(lambda ids: pack.ask(model, tokenizer, "x" * len(ids), max_new_tokens=1)) < 2.4
+    assert growth(lambda ids: model(**kvpack.Session(pack, model, tokenizer).prepare("x" * len(ids)))) < 2.2
+    assert growth(lambda ids: kvpack.Session(pack, model, tokenizer).ask("x" * len(ids), max_new_tokens=1)) < 2.4
 
 
 def test_ordinary_rag_takes_linear_memory(tokenizer):

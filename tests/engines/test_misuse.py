@@ -10,7 +10,7 @@ from tests.tiny import QUESTIONS, cache_of, tiny_model
 
 @pytest.fixture
 def inputs(pack, model, tokenizer):
-    return pack.prepare(model, tokenizer, QUESTIONS[0])
+    return kvpack.Session(pack, model, tokenizer).prepare(QUESTIONS[0])
 
 
 @pytest.mark.parametrize(
@@ -18,7 +18,7 @@ def inputs(pack, model, tokenizer):
 )
 def test_a_used_cache_with_a_new_question(pack, model, tokenizer, inputs, question):
     model.generate(**inputs, max_new_tokens=3)
-    again = {**pack.prepare(model, tokenizer, question), CACHE_ARGUMENT: cache_of(inputs)}
+    again = {**kvpack.Session(pack, model, tokenizer).prepare(question), CACHE_ARGUMENT: cache_of(inputs)}
     with pytest.raises(kvpack.GenerationError, match="already been used"):
         model.generate(**again, max_new_tokens=3)
     with pytest.raises(kvpack.GenerationError, match="already read"):
@@ -29,7 +29,7 @@ def test_attention_switched_behind_our_back(pack, model, tokenizer, inputs):
     model.set_attn_implementation("eager")
     with pytest.raises(kvpack.GenerationError, match="switched"):
         model(**inputs)
-    assert model(**pack.prepare(model, tokenizer, "Why?")).logits.isfinite().all()
+    assert model(**kvpack.Session(pack, model, tokenizer).prepare("Why?")).logits.isfinite().all()
 
 
 def test_one_layer_with_other_attention(model, inputs):
@@ -54,7 +54,7 @@ def test_a_cache_given_to_another_model(pack, tokenizer, inputs):
     other = tiny_model()
     with pytest.raises(kvpack.GenerationError, match="another model"):
         other(**inputs)
-    pack.prepare(other, tokenizer, "Why?")
+    kvpack.Session(pack, other, tokenizer).prepare("Why?")
     with pytest.raises(kvpack.GenerationError, match="another model"):
         other(**inputs)
 
@@ -84,18 +84,18 @@ def test_generating_without_a_cache(model, inputs):
 
 
 def test_the_last_position_can_be_used_and_the_next_cannot(pack, model, tokenizer):
-    around = pack.prepare(model, tokenizer, "?")["input_ids"].shape[1] - 1
+    around = kvpack.Session(pack, model, tokenizer).prepare("?")["input_ids"].shape[1] - 1
     room = 1024 - len(pack.prefix_ids) - pack.parts[0].num_tokens - around
-    assert model(**pack.prepare(model, tokenizer, "?" * room)).logits.isfinite().all()
+    assert model(**kvpack.Session(pack, model, tokenizer).prepare("?" * room)).logits.isfinite().all()
     with pytest.raises(kvpack.GenerationError, match="allows 1,024 positions"):
-        model(**pack.prepare(model, tokenizer, "?" * (room + 1)))
+        model(**kvpack.Session(pack, model, tokenizer).prepare("?" * (room + 1)))
     with pytest.raises(kvpack.GenerationError, match="allows 1,024 positions"):
-        model.generate(**pack.prepare(model, tokenizer, "?" * room), min_new_tokens=2, max_new_tokens=2)
-    answer = pack.ask(model, tokenizer, "?" * (room - 2))
+        model.generate(**kvpack.Session(pack, model, tokenizer).prepare("?" * room), min_new_tokens=2, max_new_tokens=2)
+    answer = kvpack.Session(pack, model, tokenizer).ask("?" * (room - 2))
     assert (answer.finish_reason, len(answer.token_ids)) == ("length", 3)
 
 
 def test_attention_that_kvpack_cannot_stand_beside(pack, model, tokenizer):
     model.config._attn_implementation = "paged|eager"
     with pytest.raises(kvpack.ModelError, match="attn_implementation='sdpa'"):
-        pack.prepare(model, tokenizer, "Why?")
+        kvpack.Session(pack, model, tokenizer).prepare("Why?")

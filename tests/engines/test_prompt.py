@@ -84,7 +84,7 @@ def test_a_template_that_prints_the_time_keeps_the_packs_own_prefix(model):
     tokenizer = tiny_tokenizer(DATED)
     pack = kvpack.build(model, tokenizer, TEXT, ratio=1)
     assert tokenizer.decode(pack.prefix_ids).startswith("Today is ")
-    turn = pack.prepare(model, tokenizer, "Who?")["input_ids"][0]
+    turn = kvpack.Session(pack, model, tokenizer).prepare("Who?")["input_ids"][0]
     assert tokenizer.decode(turn) == "\n\nWho?<|end|>\n<|start|>assistant\n"
 
 
@@ -92,7 +92,7 @@ def test_thinking_is_off_unless_asked_and_the_pack_remembers(model):
     tokenizer = tiny_tokenizer(THINKS)
     for arguments, ending in [(None, "assistant\n<think></think>"), ({"enable_thinking": True}, "assistant\n")]:
         pack = kvpack.build(model, tokenizer, TEXT, ratio=1, template_args=arguments)
-        assert tokenizer.decode(pack.prepare(model, tokenizer, "Who?")["input_ids"][0]).endswith(ending)
+        assert tokenizer.decode(kvpack.Session(pack, model, tokenizer).prepare("Who?")["input_ids"][0]).endswith(ending)
 
 
 def test_a_template_may_rewrite_earlier_turns():

@@ -122,7 +122,10 @@ def test_only_the_question_is_read_and_the_logits_are_those_of_transformers(buil
     pack, server = build("ferry", ratio=ratio), Server(tmp_path, tokenizer)
     request, plain = server.add({"kvpack": "ferry"}), server.add(None)
     read, _ = server.step()
-    assert read == {"0": pack.prepare(model, tokenizer, QUESTION)["input_ids"].shape[1], "1": plain.num_prompt_tokens}
+    assert read == {
+        "0": kvpack.Session(pack, model, tokenizer).prepare(QUESTION)["input_ids"].shape[1],
+        "1": plain.num_prompt_tokens,
+    }
     torch.testing.assert_close(server.logits(request, pack), next_logits(pack, model, tokenizer), atol=1e-3, rtol=0)
 
 

@@ -58,7 +58,7 @@ def test_a_file_overwritten_in_place_is_noticed(pack_path, model, tokenizer):
     pack_path.write_bytes(b"gone")
     assert torch.equal(next_logits(loaded, model, tokenizer), before)
     with pytest.raises(kvpack.PackError, match="damaged"):
-        loaded.prepare(model.bfloat16(), tokenizer, "Why?")  # Another dtype reads the file again.
+        kvpack.Session(loaded, model.bfloat16(), tokenizer).prepare("Why?")  # Another dtype reads the file again.
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import json
 import resource
-import runpy
 import shutil
 import subprocess
 import sys
@@ -14,7 +13,7 @@ import torch
 from transformers import Cache
 
 import kvpack
-from tests.asking.test_chat import logits_of as chat_logits
+from tests.ask.test_chat import logits_of as chat_logits
 from tests.tiny import TEXT, next_logits
 
 FROZEN = Path(__file__).parents[1] / "frozen"
@@ -22,7 +21,9 @@ FROZEN = Path(__file__).parents[1] / "frozen"
 
 def logits_of(pack, model, tokenizer):
     is_chat = pack.header.conversation is not None
-    return (chat_logits(pack.chat(model, tokenizer)) if is_chat else next_logits(pack, model, tokenizer))[:16]
+    return (
+        chat_logits(kvpack.Session(pack, model, tokenizer).chat()) if is_chat else next_logits(pack, model, tokenizer)
+    )[:16]
 
 
 @pytest.mark.parametrize("path", sorted(FROZEN.glob("*.safetensors")), ids=lambda path: path.stem)
@@ -46,13 +47,11 @@ def test_their_texts_and_labels_are_still_there():
     assert len(kvpack.read_header(FROZEN / "format-1-conversation.safetensors").conversation.messages) == 6
 
 
-def test_a_program_written_against_the_first_release_runs_and_its_stored_pack_prints_what_it_did(
-    tmp_path, monkeypatch, capsys
-):
-    monkeypatch.chdir(tmp_path)
-    runpy.run_path(FROZEN / "program.py")
-    lines = capsys.readouterr().out.splitlines()  # The others come from packs that it fits anew.
-    assert len(lines) == 5 and lines[3] == "219 184 25 25"
+def test_a_stored_pack_of_parts_gives_the_tokens_that_it_gave_in_the_first_release():
+    session = kvpack.Session(kvpack.load(FROZEN / "format-1-parts.safetensors"), FROZEN / "model", dtype="float32")
+    inputs = session.prepare(["Does Osk sail the ferry?"])
+    output = session.model.generate(**inputs, max_new_tokens=4)
+    assert output[0, inputs["input_ids"].shape[1] :].tolist() == [219, 184, 25, 25]
 
 
 @pytest.mark.parametrize(

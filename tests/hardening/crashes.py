@@ -19,7 +19,7 @@ import torch
 
 import kvpack
 from kvpack.format.guard import Guard
-from kvpack.jobs import worker
+from kvpack.sync import worker
 from tests.tiny import TEXT, tiny_model, tiny_tokenizer
 
 NEW = "Wombats dig under the pier."

@@ -35,7 +35,7 @@ def kinds(tokenizer, tmp_path_factory):
         pack = kvpack.build(model, tokenizer, paged, effort="fast", **settings)
         pack.save(path)
         made.append((path.read_bytes(), model))
-    chat = pack.chat(sliding, tokenizer, max_live_tokens=60, effort="fast")
+    chat = kvpack.Session(pack, sliding, tokenizer).chat(max_live_tokens=60, effort="fast")
     for _ in range(3):
         chat.add("Who sails?", "Idra.")
     chat.save(path)
@@ -51,8 +51,12 @@ def use(path, model, tokenizer):
         lambda: inspect([str(path)], heads=True, text=False, as_json=False),
         lambda: inspect([str(path)], heads=False, text=True, as_json=True),
         lambda: kvpack.Library(path).search("ferry"),
-        lambda: pack.ask(model, tokenizer, "The ferry fares?", max_new_tokens=1, quote=True, exact=True),
-        lambda: pack.chat(model, tokenizer, max_live_tokens=999).ask("The ferry fares?", max_new_tokens=1),
+        lambda: kvpack.Session(pack, model, tokenizer).ask(
+            "The ferry fares?", max_new_tokens=1, quote=True, exact=True
+        ),
+        lambda: (
+            kvpack.Session(pack, model, tokenizer).chat(max_live_tokens=999).ask("The ferry fares?", max_new_tokens=1)
+        ),
     ):
         with contextlib.suppress(kvpack.KvpackError):
             action()

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from kvpack.kernels.attention import Partial, attend, merge
+from kvpack.attention.attention import Partial, attend, merge
 from kvpack.matching import fit, refine
 from kvpack.matching.cluster import cluster_heads
 from kvpack.matching.heads import Heads, group_by_size

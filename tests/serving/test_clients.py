@@ -89,7 +89,7 @@ def test_penalties_are_openais(server, endless):
         counts = ids[0, start:].bincount(minlength=logits.shape[1])
         return logits - 1.5 * counts - 2 * (counts > 0)
 
-    start = (inputs := pack.prepare(*endless, "Why?"))["input_ids"].shape[1]
+    start = (inputs := kvpack.Session(pack, *endless).prepare("Why?"))["input_ids"].shape[1]
     expected = endless[1].decode(
         model.generate(**inputs, max_new_tokens=60, logits_processor=[penalise])[0, start:], skip_special_tokens=True
     )
@@ -126,14 +126,17 @@ def test_earlier_turns_are_not_read_again(server, endless):
     for number in range(5):
         messages.append({"role": "user", "content": f"And {number}?"})
         reply = server.ask("zebra.txt", messages=messages, max_tokens=1 + number, extra_body={"focus": False})
-        assert text_of(reply) == pack.ask(*endless, messages=messages, max_new_tokens=1 + number, focus=False).text
+        assert (
+            text_of(reply)
+            == kvpack.Session(pack, *endless).ask(messages=messages, max_new_tokens=1 + number, focus=False).text
+        )
         messages.append({"role": "assistant", "content": text_of(reply) if number % 2 else "Edited."})
         unread.append(reply.usage.prompt_tokens - reply.usage.prompt_tokens_details.cached_tokens)
     assert max(unread) < 45 and reply.usage.prompt_tokens > 250
 
 
 def test_a_conversation_keeps_its_cache_from_one_document_to_the_next(server, endless):
-    talk, messages = kvpack.Library(server.folder).chat(*endless, max_new_tokens=1, focus=False), []
+    talk, messages = kvpack.Session(kvpack.Library(server.folder), *endless).chat(max_new_tokens=1, focus=False), []
     for question in ("Where do zebras graze?", "Who is the captain of the ferry?", "Who drives the tram?"):
         messages.append({"role": "user", "content": question})
         reply = server.ask("library", messages=messages, max_tokens=1, extra_body={"focus": False})

@@ -11,9 +11,9 @@ import httpx
 import pytest
 
 import kvpack
-from kvpack.asking.part_cache import PartCache
+from kvpack.ask.part_cache import PartCache
 from kvpack.engines.transformers.decoding import Batch
-from kvpack.retrieval.catalogue import Catalogue
+from kvpack.search.catalogue import Catalogue
 
 SITE = "https://chat.example.org"
 SEARCH = {"query": "plan"}
@@ -174,7 +174,7 @@ def test_only_a_key_for_everything_reads_the_metrics(serve, keys):
 
 def test_what_would_hold_up_other_keys_is_refused(serve, monkeypatch):
     server = serve()
-    monkeypatch.setattr("kvpack.retrieval.models.load_models", lambda *_: pytest.fail("Loaded the search models"))
+    monkeypatch.setattr("kvpack.search.models.load_models", lambda *_: pytest.fail("Loaded the search models"))
     for path, body in (("/v1/search", SEARCH), ("/v1/completions", ASK)):
         assert server.code(path, body | {"where": {"path": "*a" * 1000}}) == (400, "invalid_value")
         assert server.code(path, body | {"retriever": "hybrid"}) == (400, "unsupported_value")

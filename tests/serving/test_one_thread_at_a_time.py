@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import kvpack
-from kvpack.asking.options import Options
+from kvpack.ask.options import Options
 from kvpack.engines.transformers import devices
 from kvpack.serving.conversations import Conversations
 from kvpack.serving.limits import Limits
@@ -37,7 +37,7 @@ def library(pack, exact, tmp_path, monkeypatch):
     pack.save(tmp_path / "a.safetensors")
     exact.save(tmp_path / "b.safetensors")
     monkeypatch.setenv("KVPACK_KERNELS", "gpu")
-    monkeypatch.setattr("kvpack.asking.combining.NOTE_TOKENS", 2)
+    monkeypatch.setattr("kvpack.ask.combining.NOTE_TOKENS", 2)
     monkeypatch.setattr("kvpack.engines.transformers.engine.input_device", lambda model: torch.device("mps"))
     return kvpack.Library(tmp_path)
 

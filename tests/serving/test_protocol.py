@@ -31,10 +31,13 @@ def test_models_are_the_packs_and_the_library(server):
 
 
 def test_a_reply_is_the_librarys_answer_whole_or_streamed(server, ferry, endless):
-    expected, reply = ferry.ask(*endless, "Why?", max_new_tokens=12), server.ask()
+    expected, reply = kvpack.Session(ferry, *endless).ask("Why?", max_new_tokens=12), server.ask()
     openai.types.chat.ChatCompletion.model_validate(reply.to_dict(), strict=True)
     assert (text_of(reply), reply.choices[0].finish_reason) == (expected.text, "length")
-    cached, read = len(ferry.prefix_ids) + ferry.header.num_tokens, ferry.prepare(*endless, "Why?")["input_ids"].numel()
+    cached, read = (
+        len(ferry.prefix_ids) + ferry.header.num_tokens,
+        kvpack.Session(ferry, *endless).prepare("Why?")["input_ids"].numel(),
+    )
     assert reply.usage.to_dict() == {
         **{"prompt_tokens": cached + read, "completion_tokens": 12, "total_tokens": cached + read + 12},
         "prompt_tokens_details": {"cached_tokens": cached},
@@ -52,14 +55,14 @@ def test_turns_parts_and_a_system_message(server, ferry, endless):
     earlier = server.ask().choices[0].message
     messages = [{"role": "system", "content": "Be brief."}, USER, earlier, {"role": "user", "content": parts}]
     plain = [*messages[:2], {"role": "assistant", "content": earlier.content}]
-    expected = ferry.ask(*endless, "Who\nsails?", messages=plain, max_new_tokens=5)
+    expected = kvpack.Session(ferry, *endless).ask("Who\nsails?", messages=plain, max_new_tokens=5)
     assert text_of(server.ask(messages=messages, max_completion_tokens=5)) == expected.text
     assert server.ask(messages=[{"role": "assistant", "content": "Hello!"}, USER]).usage.completion_tokens == 12
 
 
 def test_sampling_and_stop(server, ferry, endless):
     options = {"temperature": 1.5, "top_p": 0.9, "seed": 7}
-    expected = ferry.ask(*endless, "Why?", max_new_tokens=12, **options).text
+    expected = kvpack.Session(ferry, *endless).ask("Why?", max_new_tokens=12, **options).text
     assert text_of(server.ask(**options)) == expected != text_of(server.ask(**options | {"seed": -1}))
     stopped = server.ask(stop=expected[4:6], **options)
     assert (text_of(stopped), stopped.choices[0].finish_reason) == (expected.split(expected[4:6])[0], "stop")
@@ -150,7 +153,7 @@ def test_other_routes_and_other_host_names(server):
 )
 def test_kvpacks_own_options_answer_as_in_python(server, endless, options):
     question = "Does the tram or the ferry have a captain?"
-    expected = kvpack.Library(server.folder).ask(*endless, question, max_new_tokens=12, **options)
+    expected = kvpack.Session(kvpack.Library(server.folder), *endless).ask(question, max_new_tokens=12, **options)
     reply = server.ask("library", question, extra_body=options)
     assert reply.choices[0].message.content == expected.text
     assert [source["name"] for source in reply.sources] == [source.name for source in expected.sources]

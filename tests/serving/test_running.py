@@ -64,7 +64,10 @@ def test_packs_that_come_change_and_break(server, endless):
     for text in ("Wombats dig.", "Otters swim all day."):
         pack = kvpack.build(*endless, text, keep_text=False)
         pack.save(path)
-        assert server.ask("new").choices[0].message.content == pack.ask(*endless, "Why?", max_new_tokens=12).text
+        assert (
+            server.ask("new").choices[0].message.content
+            == kvpack.Session(pack, *endless).ask("Why?", max_new_tokens=12).text
+        )
     whole = path.read_bytes()
     breakages = [
         ("pack_unusable", lambda: path.write_bytes(whole[:-9])),

@@ -4,7 +4,7 @@ import threading
 import pytest
 
 import kvpack
-from kvpack.asking.options import Options
+from kvpack.ask.options import Options
 from kvpack.engines.transformers.engine import TransformersEngine
 from kvpack.engines.transformers.placement import ModelPlacer
 from kvpack.serving.conversations import Conversations

@@ -7,13 +7,13 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from kvpack.attention.attention import Partial
+from kvpack.attention.pages import Pages, in_8_bits, page_size, paginate
+from kvpack.attention.rotation import Rotation
+from kvpack.attention.slots import Slots
 from kvpack.engines.architecture import Architecture
 from kvpack.engines.plan import Focus, gains_of
 from kvpack.format.slots import Integers
-from kvpack.kernels.attention import Partial
-from kvpack.kernels.pages import Pages, in_8_bits, page_size, paginate
-from kvpack.kernels.rotation import Rotation
-from kvpack.kernels.slots import Slots
 
 
 class Queries(NamedTuple):

@@ -4,7 +4,8 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from dataclasses import astuple
+from typing import Any, Unpack
 
 import torch
 from huggingface_hub import try_to_load_from_cache
@@ -19,7 +20,7 @@ from transformers import (
 )
 
 from kvpack.engines.mistral import fast_tokenizer
-from kvpack.engines.models import GGUF_SUFFIX, Quantize, check_quantize, check_revision, default_model
+from kvpack.engines.models import GGUF_SUFFIX, Loading, ModelSpec, check_quantize, check_revision, default_model
 from kvpack.engines.transformers.architecture import architecture_of, unsupported, unwrap
 from kvpack.engines.transformers.devices import check_dtype, choose_device, choose_dtype, require_memory
 from kvpack.engines.transformers.hub_kernels import refuse_hub_kernels, without_hub_kernels
@@ -40,22 +41,11 @@ _WEIGHT_FILES = ("model.safetensors", _INDEX, "pytorch_model.bin", "pytorch_mode
 _TEMPLATE_FILES = ("tokenizer_config.json", "chat_template.jinja")
 
 
-def load_model(
-    name: str | None = None,
-    *,
-    revision: str | None = None,
-    adapter: str | None = None,
-    device: str = "auto",
-    dtype: str = "auto",
-    quantize: Quantize = None,
-    progress: Progress = silent,
-) -> tuple[Any, Any]:
+def load_model(name: str | None = None, *, progress: Progress = silent, **loading: Unpack[Loading]) -> tuple[Any, Any]:
     """A stock transformers model and its tokenizer, from the hub or a folder. It never runs code from the hub."""
-    name = str(name or default_model())
-    check_quantize(quantize)
-    config, tokenizer = load_tokenizer(name, revision)
-    options: dict[str, Any] = {"revision": revision, "adapter": adapter, "device": device, "dtype": dtype}
-    return load_weights(name, config, **options, quantize=quantize, progress=progress), tokenizer
+    spec = ModelSpec(name := str(name or default_model()), **loading)
+    config, tokenizer = load_tokenizer(name, spec.revision)
+    return load_weights(spec, config, progress), tokenizer
 
 
 def load_config(name: str, revision: str | None) -> PreTrainedConfig:
@@ -106,17 +96,8 @@ def _knows_files(name: str, revision: str | None) -> bool:
     return all(try_to_load_from_cache(name, file, revision=revision) is not None for file in _TEMPLATE_FILES)
 
 
-def load_weights(
-    name: str,
-    config: PreTrainedConfig,
-    *,
-    revision: str | None,
-    adapter: str | None,
-    device: str,
-    dtype: str,
-    quantize: Quantize = None,
-    progress: Progress = silent,
-) -> Any:
+def load_weights(spec: ModelSpec, config: PreTrainedConfig, progress: Progress = silent) -> Any:
+    name, revision, adapter, device, dtype, quantize = astuple(spec)
     check_dtype(dtype)
     is_spread = device == "spread"
     target = choose_device("auto" if is_spread else device)

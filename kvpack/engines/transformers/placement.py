@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from kvpack.attention.pages import page_size
+from kvpack.attention.slots import Slots, concatenate
 from kvpack.engines.transformers.architecture import architecture_of
 from kvpack.engines.transformers.context import Context, Run
 from kvpack.engines.transformers.frequencies import frequencies_of
@@ -19,8 +21,6 @@ from kvpack.format.file import Contents
 from kvpack.format.header import Header, ModelIdentity, PartInfo
 from kvpack.format.slots import Floats, SlotArrays
 from kvpack.format.tensors import PartTensors
-from kvpack.kernels.pages import page_size
-from kvpack.kernels.slots import Slots, concatenate
 
 Prefix = tuple[Tensor, Tensor]
 """Keys and values [L, H, P, D]."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from kvpack.attention.slots import Slots, concatenate, stack_heads
 from kvpack.engines.architecture import Architecture
 from kvpack.engines.transformers.architecture import architecture_of, unsupported
 from kvpack.engines.transformers.cache import CACHE_ARGUMENT, LayerCache
@@ -17,7 +18,6 @@ from kvpack.engines.transformers.hooks import attach
 from kvpack.engines.transformers.inputs import input_device, inputs_for
 from kvpack.engines.transformers.recurrence import Recurrence, mixers_of, resumes_token_by_token
 from kvpack.errors import ModelError, PackError
-from kvpack.kernels.slots import Slots, concatenate, stack_heads
 
 # The tokens in one pass. That bounds its activations, and keeps attention's logits and mask linear in the prompt.
 _READ_TOKENS = 512

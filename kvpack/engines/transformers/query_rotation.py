@@ -7,12 +7,12 @@ from collections.abc import Hashable
 import torch
 from transformers import PreTrainedModel
 
+from kvpack.attention.rotation import Rotation
 from kvpack.engines.transformers.cache import CACHE_ARGUMENT
 from kvpack.engines.transformers.context import Context
 from kvpack.engines.transformers.frequencies import rotary_modules
 from kvpack.engines.transformers.inputs import inputs_for
 from kvpack.errors import ModelError
-from kvpack.kernels.rotation import Rotation
 
 _STEP = 37  # Positions between the two runs of one token.
 _TOLERANCE = 0.03  # Of a key's length. bfloat16 alone takes a fifth of that.

@@ -7,6 +7,7 @@ import weakref
 import torch
 from transformers import PreTrainedModel
 
+from kvpack.attention.slots import Slots, concatenate
 from kvpack.engines.architecture import Architecture
 from kvpack.engines.transformers.architecture import TESTED_FAMILIES, unsupported
 from kvpack.engines.transformers.hooks import attach, detach
@@ -14,7 +15,6 @@ from kvpack.engines.transformers.inputs import input_device, inputs_for
 from kvpack.engines.transformers.prefill import prefill
 from kvpack.engines.transformers.quantised import method_of
 from kvpack.errors import ModelError
-from kvpack.kernels.slots import Slots, concatenate
 
 _TURN_TOKENS = 6
 

@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from kvpack.attention.attention import NEVER, Partial, attend, merge
+from kvpack.attention.native import NativeAttention, is_available
+from kvpack.attention.paged import PagedAttention, Read
+from kvpack.attention.rotation import turn
 from kvpack.engines.transformers.context import Context, Queries
-from kvpack.kernels.attention import NEVER, Partial, attend, merge
-from kvpack.kernels.native import NativeAttention, is_available
-from kvpack.kernels.paged import PagedAttention, Read
-from kvpack.kernels.rotation import turn
 
 T = TypeVar("T")
 

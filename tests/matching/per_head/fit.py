@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvpack.kernels.attention import logits_of
+from kvpack.attention.attention import logits_of
 from kvpack.matching.references import References
 from kvpack.matching.score import LOWEST_LOGIT
 

@@ -1,0 +1,130 @@
+"""What the wording of a turn says that no search can: small talk, summaries, and words that point back."""
+
+import re
+from itertools import pairwise
+
+from kvpack.search.words import words_of
+
+MAX_QUESTIONS = 4  # The most questions of one turn that get a search of their own.
+_MAX_CHARACTERS = 1000  # A longer turn, such as a pasted letter, is taken as one question.
+INDEPENDENT_WORDS = 3  # With this many words of its own, a question that has a pronoun may still name its subject.
+
+_SMALL_TALK = re.compile(
+    r"""(?ix) (?: \W* (?:
+        (?:many\ )?thanks? | thank\ you | thx | cheers | much\ appreciated | hi(?:ya)? | hello | hey | how\ are\ you
+      | (?:good\ )?(?:morning|afternoon|evening) | good\ night | (?:good)?bye | see\ you
+      | have\ a\ (?:good|nice|great)\ \w+ | sorry | never\ mind
+      | ok(?:ay)? | great | good | nice | cool | perfect | awesome | excellent | wonderful | fine | alright
+      | got\ it | i\ see | understood | noted | (?:that\ )?makes\ sense
+      | (?:that|this) (?:['’]s|\ is|\ was)? (?:\ very|\ really)? \ (?:all|clear|great|helpful|useful|helps|helped)
+      | danke(?:\ schön)? | vielen\ dank | hallo | merci(?:\ beaucoup)? | bonjour | (?:muchas\ )?gracias | hola
+      | grazie | ciao | obrigad[oa] | спасибо | привет | 谢谢你? | 你好 | ありがとう\w* | こんにちは
+    ) (?: \W+ (?: a\ lot | (?:so|very)\ much | again | there | all | team | today
+                 | for\ (?:your|the|all\ the)\ \w+ | for\ now ) )*
+    \b )++ \W*"""
+)
+_SUMMARISE = re.compile(
+    r"""(?ix) \b(?:
+        summari[sz]\w+ | sum\b.{0,20}\bup | (?:summary|overview|synopsis)\ of | recap | gist | tl;?dr | retell
+      | zusammenfass\w+ | fass\w*\b.{0,30}\bzusammen | résum\w+ | resum(?:e|en|ir)\b(?=\ (?:est|el|la|de))
+    )\b | 总结 | 概括 | 摘要 | 要約"""
+)
+# These ask for a summary only where they are said of a whole document.
+_ABOUT = re.compile(
+    r"""(?ix) \b(?:
+        summary | overview | synopsis | outline | plot | what\ happens\ in
+      | (?:main|key|important|major)\ (?:points?|ideas?|themes?|topics?|findings?|takeaways?|events?|messages?)
+      | what(?:['’]?s|\ is|\ are|\ does)\b(?=.{0,60}\b(?:about|cover)\W*$) | cover(?=\W*$)
+    )\b"""
+)
+_THROUGHOUT = re.compile(
+    r"(?i)\b(?:throughout (?:the|this)|(?:the|this) (?:whole|entire)) (?:story|book|text|document)\b"
+)
+_LENGTH = re.compile(r"(?i)\b\d+ (?:words|sentences|lines|bullets?|points|paragraphs)\b")
+_QUESTION_WORD = "who|whom|whose|what|when|where|which|why|how|is|are|do|does|did|can"
+_BETWEEN_QUESTIONS = re.compile(
+    rf"(?i)(?<=[?？])\s*|\n+|;\s*|(?:(?<=\w\w\w\.)\s|,?\s(?:and|also)\s+)(?=(?:{_QUESTION_WORD})\b)"
+)
+
+_PRONOUNS = "it its they them their he him his she her this that these those too else instead same das ça cela eso это"
+_OPENERS = "and but or so also about if i my we no yes und et y а"
+# These words ask for more, or say how to answer. They name no subject.
+_ASKING_WORDS = frozenset(
+    words_of(
+        """again anything apply ask bit brief briefly bullet case change come detail elaborate else ever exactly
+        example exception explain few first five four further give go happen happened important just know last later
+        long matter mean more need next no not now often okay ok one other paragraph please point really reason repeat
+        right same say sentence short simple simply something still sure terms thanks three time too true two way word
+        work write year yes"""
+    )
+)
+_DOCUMENT_WORDS = frozenset(
+    words_of(
+        """article book chapter content contract doc document entire everything file folder list manual page paper
+        pdf provide quick report story text thing whole das den dies dieses dokument ce cet cette le el la de este esto
+        documento texto texte 一下 这篇 文章 文档 内容 请"""
+    )
+)
+
+
+def is_small_talk(text: str) -> bool:
+    """Whether the text is only thanks, a greeting or the like."""
+    return len(text) < 200 and _SMALL_TALK.fullmatch(text) is not None
+
+
+def own_words(text: str) -> set[str]:
+    """The words that could name a subject."""
+    return set(words_of(text)) - _ASKING_WORDS
+
+
+def summary_subject(text: str) -> str | None:
+    """What a text that may ask for a summary wants summarised, which is empty for "this". None for any other text."""
+    if len(text) > _MAX_CHARACTERS or not any(each.search(text) for each in (_SUMMARISE, _ABOUT, _THROUGHOUT)):
+        return None
+    if _THROUGHOUT.search(text):
+        return ""
+    words = _LENGTH.sub(" ", _ABOUT.sub(" ", _SUMMARISE.sub(" ", text))).split()
+    # The word before a number says what it numbers, as in "chapter 3".
+    pairs = pairwise([*words, ""])
+    return " ".join(word for word, after in pairs if own_words(word) - _DOCUMENT_WORDS or after[:1].isdigit())
+
+
+def says_summarise(text: str) -> bool:
+    """Whether the text asks for a summary outright, whatever its subject."""
+    return len(text) <= _MAX_CHARACTERS and _SUMMARISE.search(text) is not None
+
+
+def is_vague(text: str) -> bool:
+    """Whether a turn needs the one before it to say what it is about."""
+    num_own = len(own_words(text))
+    return not num_own or (num_own < INDEPENDENT_WORDS and _has_any(_spelt(text), _PRONOUNS))
+
+
+def may_go_on(text: str) -> bool:
+    """Whether a turn could go on from the one before, as "And on Sundays?" and "I work in Leeds" do."""
+    words = _spelt(text)
+    return len(own_words(text)) <= 1 or _has_any(words, _PRONOUNS) or _has_any(words[:2], _OPENERS)
+
+
+def _has_any(words: list[str], cues: str) -> bool:
+    return not set(cues.split()).isdisjoint(words)
+
+
+def _spelt(text: str) -> list[str]:
+    """The words in lower case. A word in capitals is a name, such as "IT"."""
+    return [word if word.isupper() and len(word) > 1 else word.lower() for word in re.findall(r"\w+", text)]
+
+
+def questions_in(text: str) -> list[str]:
+    """The separate questions of one turn, or the turn alone. One that leans on the one before stays with that one."""
+    if len(text) > _MAX_CHARACTERS:
+        return [text]
+    questions: list[str] = []
+    for piece in filter(str.strip, _BETWEEN_QUESTIONS.split(text)):
+        if questions and (is_vague(piece) or not own_words(questions[-1])):
+            questions[-1] += f" {piece}"
+        else:
+            questions.append(piece)
+        if len(questions) > MAX_QUESTIONS:
+            return [text]
+    return questions if len(questions) > 1 else [text]

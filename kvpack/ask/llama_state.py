@@ -1,0 +1,125 @@
+"""Ask an exported pack through llama-server. This needs neither torch nor the model."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Unpack
+
+import msgspec
+
+from kvpack.ask.answers import Answer
+from kvpack.ask.options import Options, Writing, check_names
+from kvpack.checks import check_question
+from kvpack.documents.passages import Source
+from kvpack.engines.llama_cpp.client import LlamaServer, default_server
+from kvpack.errors import ExportError, GenerationError, ModelMismatchError, OptionError
+from kvpack.format.container import StrPath
+
+STATE_SUFFIX = ".llama"
+# Whenever a request starts, the server may clear its idle slots, such as one that has just been restored.
+_TRIES = 4
+_ANCHOR = "0"  # As in engines/prompt.py: behind it, a tokenizer adds no space of its own.
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    """All that a client needs. It stands beside the state, as JSON."""
+
+    kvpack_export: int = 1
+    source: str | None
+    part: int
+    num_parts: int
+    model: str
+    gguf: str | None
+    """The name of the file that was checked."""
+    width: int
+    stand_ins: list[int]
+    before: str
+    after: str
+    """The plain text on either side of a question."""
+    closing: list[int]
+    """The template's tokens between that text and the answer."""
+    room: int
+    """The positions left for a question and its answer."""
+
+
+def manifest_path(state: Path) -> Path:
+    return state.with_name(f"{state.name}.json")
+
+
+class LlamaState:
+    """An exported pack in a llama-server's folder of slots. Each question restores it into the slot given."""
+
+    def __init__(self, path: StrPath, server: str | None = None, *, slot: int = 0) -> None:
+        self._path, self._named, self._slot = Path(path), None if server is None else LlamaServer(server), int(slot)
+        try:
+            self._manifest = msgspec.json.decode(manifest_path(self._path).read_bytes(), type=Manifest)
+        except (OSError, ValueError) as error:
+            raise ExportError(f"{manifest_path(self._path)} is missing or damaged. Export the pack again.") from error
+        if self._manifest.kvpack_export > 1:
+            raise ExportError(f"{path} comes from a newer kvpack. Upgrade kvpack.")
+
+    @cached_property
+    def _server(self) -> LlamaServer:
+        return self._named or default_server()
+
+    def ask(self, question: str, **options: Unpack[Writing]) -> Answer:
+        check_names(options, Writing, "ask")
+        writing, own = Options(**options), self._manifest
+        if others := options.keys() - {"max_new_tokens", "temperature", "top_p", "stop", "seed"}:
+            raise OptionError(f"llama-server is asked without {min(others)}. Leave it out, or ask the pack itself.")
+        check_question(question)
+        self._check_model()
+        turn = self._turn(question)
+        if len(turn) > own.room:
+            raise GenerationError(
+                f"The question has {len(turn):,} tokens, and the model has room for {own.room:,}. Shorten it."
+            )
+        reply = self._complete(
+            turn,
+            n_predict=min(writing.max_new_tokens, own.room - len(turn) + 1),
+            temperature=writing.temperature,
+            top_p=writing.top_p,
+            stop=list(writing.stop_texts),
+            seed=-1 if writing.seed is None else writing.seed % (2**32 - 1),
+        )
+        source = Source(own.source, own.part, own.num_parts, path=self._path)
+        return Answer(
+            reply["content"], (source,), "length" if reply["stop_type"] == "limit" else "stop", tuple(reply["tokens"])
+        )
+
+    def _check_model(self) -> None:
+        own, name = self._manifest, Path(self._server.model_path()).name
+        width = self._server.get("/v1/models")["data"][0]["meta"]["n_embd"]
+        if (name, width) != (own.gguf or name, own.width):
+            raise ModelMismatchError(
+                f"{self._path} was exported for {own.gguf or own.model}, and the server runs {name}. Export it again "
+                "with --server, which checks that one."
+            )
+
+    def _turn(self, question: str) -> list[int]:
+        own = self._manifest
+        anchor, tokens = (
+            self._server.post("/tokenize", content=_ANCHOR + text, parse_special=False)["tokens"]
+            for text in ("", own.before + question.strip() + own.after)
+        )
+        return tokens[len(anchor) :] + own.closing
+
+    def _complete(self, turn: list[int], **sampling: Any) -> Any:
+        stand_ins = self._manifest.stand_ins
+        for _ in range(_TRIES):
+            self._server.post(f"/slots/{self._slot}?action=restore", filename=self._path.name)
+            reply = self._server.post(
+                "/completion",
+                prompt=stand_ins + turn,
+                id_slot=self._slot,
+                cache_prompt=True,
+                return_tokens=True,
+                samplers=["temperature", "top_p"],  # A penalty would count the stand-ins as text.
+                **sampling,
+            )
+            # With fewer it has read stand-ins as text. With more, the slot holds another request's work.
+            if reply["timings"]["cache_n"] == len(stand_ins):
+                return reply
+        raise ExportError(
+            "The server did not answer from the pack: other clients took or cleared the slot, or the file is not the "
+            "one that was exported. Start it with --no-cache-idle-slots and ask on a slot of your own, or export again."
+        )

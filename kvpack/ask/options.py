@@ -1,0 +1,128 @@
+"""The options of a question. Checking them needs no torch, so a mistake is reported at once."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypedDict
+
+from kvpack.checks import check_seed
+from kvpack.errors import OptionError
+from kvpack.progress import Progress, silent
+from kvpack.search.filters import Where, check_where
+from kvpack.search.retriever import Retriever, chosen_retriever
+
+DEFAULT_MAX_NEW_TOKENS = 256
+DEFAULT_MAX_LIVE_TOKENS = 2048
+MAX_TOP_K = 1000
+
+Messages = Sequence[Mapping[str, str]]
+
+
+class Reading(TypedDict, total=False):
+    """The options that say what the model reads."""
+
+    messages: Messages | None
+    parts: Sequence[int] | None
+    top_k: int | None
+    quote: bool
+    exact: bool
+    all_parts: bool
+    focus: bool
+    where: Where | None
+    retriever: str | Retriever | None
+    progress: Progress
+
+
+class Writing(TypedDict, total=False):
+    """The options that say how the model writes."""
+
+    max_new_tokens: int
+    temperature: float
+    top_p: float
+    stop: str | Sequence[str]
+    seed: int | None
+    frequency_penalty: float
+    presence_penalty: float
+    json_schema: Mapping[str, Any] | None
+    stop_loops: bool
+    split_reasoning: bool
+
+
+class Answering(Reading, Writing, total=False):
+    pass
+
+
+@dataclass(frozen=True)
+class Options:
+    messages: Messages | None = None
+    parts: Sequence[int] | None = None
+    top_k: int | None = None
+    quote: bool = False
+    exact: bool = False
+    all_parts: bool = False
+    focus: bool = True
+    where: Where | None = None
+    retriever: str | Retriever | None = None
+    max_new_tokens: int = DEFAULT_MAX_NEW_TOKENS
+    temperature: float = 0.0
+    top_p: float = 1.0
+    stop: str | Sequence[str] = ()
+    seed: int | None = None
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    json_schema: Mapping[str, Any] | None = None
+    stop_loops: bool = True
+    split_reasoning: bool = True
+    progress: Progress = silent
+
+    def __post_init__(self) -> None:
+        check_sampling(self.max_new_tokens, self.temperature, self.top_p, self.seed)
+        if not all(isinstance(text, str) and text for text in self.stop_texts):
+            raise OptionError(f"stop is a text, or a list of texts, and none may be empty; got {self.stop!r}.")
+        if not all(-2 <= penalty <= 2 for penalty in (self.frequency_penalty, self.presence_penalty)):
+            raise OptionError("frequency_penalty and presence_penalty go from -2 to 2.")
+        if not isinstance(self.json_schema, Mapping | None):
+            raise OptionError(f'json_schema is a dict, such as {{"type": "object"}}; got {self.json_schema!r:.80}.')
+        if self.top_k is not None:
+            check_top_k(self.top_k)
+        if self.top_k is not None and (self.all_parts or self.parts is not None):
+            raise OptionError("top_k lets a search choose the parts. Leave it out to read all parts, or your own.")
+        chosen_retriever(self.retriever)
+        if self.where is not None:
+            check_where(self.where)
+        if self.where and self.parts is not None:
+            raise OptionError("where chooses among the documents, and parts names them itself. Give only one.")
+        if self.all_parts and self.quote:
+            raise OptionError(
+                "Quotes come from a search, and reading all parts makes none. Leave out one or the other."
+            )
+
+    @property
+    def is_guided(self) -> bool:
+        """Otherwise the model gets the question as it is, and answers as it would from the whole text."""
+        return self.focus and not self.exact
+
+    @property
+    def stop_texts(self) -> Sequence[str]:
+        return [self.stop] if isinstance(self.stop, str) else self.stop
+
+
+def check_top_k(top_k: object) -> None:
+    if isinstance(top_k, bool) or not isinstance(top_k, int) or not 1 <= top_k <= MAX_TOP_K:
+        raise OptionError(f"top_k is a number of parts, from 1 to {MAX_TOP_K:,}; got {top_k!r}.")
+
+
+def check_sampling(max_new_tokens: int, temperature: float, top_p: float, seed: int | None) -> None:
+    if not isinstance(max_new_tokens, int) or max_new_tokens < 1:
+        raise OptionError(f"max_new_tokens must be at least 1; got {max_new_tokens!r}.")
+    if not 0 <= temperature < math.inf:
+        raise OptionError(f"temperature must be 0 (the likeliest token) or more; got {temperature!r}.")
+    if not 0 <= top_p <= 1:
+        raise OptionError(f"top_p is the share of probability to draw from, 0 to 1; got {top_p!r}.")
+    if seed is not None:
+        check_seed(seed)
+
+
+def check_names(options: Mapping[str, object], allowed: type, caller: str) -> None:
+    if others := options.keys() - allowed.__annotations__.keys():
+        raise TypeError(f"{caller}() got an unexpected keyword argument {min(others)!r}")

@@ -1,0 +1,77 @@
+"""Attention over one set of keys at a time, in a form that can be merged with attention over another."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvpack.attention.device import takes_cpu_path, tile_rows
+
+# Stands for the log of zero. Unlike -inf it survives subtraction, so a query that sees no key yields no NaN.
+NEVER = -1e30
+
+
+class Partial(NamedTuple):
+    """Attention over some of the keys: output [..., Q, D] and the log-sum-exp of the logits [..., Q], in float32."""
+
+    output: Tensor
+    lse: Tensor
+
+
+def logits_of(q: Tensor, k: Tensor, softcap: float | None = None) -> Tensor:
+    """q [..., Q, D], k [..., S, D] -> [..., Q, S].
+
+    The product is taken in float32. bfloat16 would round a logit of 50 by up to 0.125, and so its weight by 13%.
+    """
+    logits = q.float() @ k.float().mT
+    return logits if softcap is None else (logits / softcap).tanh() * softcap
+
+
+def attend(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None, softcap: float | None = None, scale: float = 1.0
+) -> Partial:
+    """q [n, Q, D], k and v [n, S, D] with S above 0, bias [n, 1, S] or [n, Q, S].
+
+    A bias of log(m) lets one slot carry the mass of m similar tokens.
+    """
+    if is_fused(q, k, v, bias, softcap):
+        return _attend_fused(q, k, v, bias, scale)
+    if bias is not None and softcap is None:
+        logits = torch.baddbmm(bias, q.float(), k.float().mT, alpha=scale)
+    else:
+        logits = logits_of(q if scale == 1 else q.float() * scale, k, softcap)
+        logits = logits if bias is None else logits + bias
+    return Partial(torch.bmm(logits.softmax(dim=-1), v.float()), logits.logsumexp(dim=-1))
+
+
+def attend_in_tiles(q: Tensor, k: Tensor, v: Tensor, softcap: float | None = None) -> Partial:
+    """As attend does, without ever holding the logits of all the queries."""
+    rows = tile_rows(k.shape[:2].numel(), q.device)
+    if rows >= q.shape[1] or is_fused(q, k, v, None, softcap):
+        return attend(q, k, v, softcap=softcap)
+    tiles = [attend(tile, k, v, softcap=softcap) for tile in q.split(rows, dim=1)]
+    return Partial(*(torch.cat(each, dim=1) for each in zip(*tiles, strict=True)))
+
+
+def is_fused(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, softcap: float | None) -> bool:
+    if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (q, k, v, bias)):
+        return False
+    return softcap is None and q.dtype == k.dtype == v.dtype != torch.float64 and takes_cpu_path(q.device)
+
+
+def _attend_fused(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, scale: float) -> Partial:
+    """torch's private CPU kernel, the only one that returns the log-sum-exp. Its logits are float32 in any dtype.
+
+    It gives no gradient for the log-sum-exp, and checks little: zero keys kill the process, strided rows are misread,
+    and so is a float32 bias beside float64 keys.
+    """
+    q, k, v = (each.unsqueeze(1) if each.stride(2) == 1 else each.contiguous().unsqueeze(1) for each in (q, k, v))
+    mask = None if bias is None else bias.unsqueeze(1)
+    output, lse = torch._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=mask, scale=scale)
+    return Partial(output.squeeze(1).float(), lse.squeeze(1))
+
+
+def merge(a: Partial, b: Partial) -> Partial:
+    """Attention over the keys of both."""
+    share_of_b = (b.lse - a.lse).sigmoid()
+    return Partial(torch.lerp(a.output, b.output, share_of_b[..., None]), torch.logaddexp(a.lse, b.lse))

@@ -1,0 +1,111 @@
+"""Decode on a CPU with one call of decode.c for each layer.
+
+For one new token, torch's small operations take longer than the attention itself. The C file is compiled on first
+use, once in each process, and checked against torch. Without a compiler, or if it differs, torch does the work.
+"""
+
+import ctypes
+import functools
+import os
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvpack.attention.attention import attend
+from kvpack.attention.device import takes_native_path
+from kvpack.attention.paged import SHARPNESS, PagedAttention, Read
+from kvpack.attention.pages import in_8_bits, paginate
+from kvpack.attention.slots import Slots
+
+_HEAD_SIZE_STEP = 32  # The kernel takes two vectors of up to 16 numbers at a time.
+_FLAGS = ("-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
+_POINTER, _INT, _FLOAT = ctypes.c_void_p, ctypes.c_int64, ctypes.c_float
+
+
+def is_available(device: torch.device, dtype: torch.dtype, head_size: int) -> bool:
+    is_supported = dtype in (torch.float32, torch.bfloat16) and head_size % _HEAD_SIZE_STEP == 0
+    return is_supported and takes_native_path(device) and _checked_function() is not None
+
+
+class NativeAttention:
+    """Does what the paged attention does, together with the live tokens. It has no window, cap or gradient."""
+
+    def __init__(self, paged: PagedAttention, group: int, head_size: int, dtype: torch.dtype) -> None:
+        self._paged, self._function = paged, _compiled_function()  # The C structs point into the tensors of paged.
+        rows, num_results = [np.zeros((0, 9), np.int64)], 0
+        for product in paged.products:
+            (pages,) = product.members
+            if pages.dtype != dtype or pages.keys.shape[2] != head_size:
+                raise ValueError("The pages do not suit the model.")
+            numbers, readers = np.arange(len(pages.keys)), product.queries.view(len(pages.keys), -1)
+            addresses = [
+                0 if each is None else each.data_ptr() + numbers * each.stride(0) * each.itemsize
+                for each in (pages.keys, pages.values, pages.ranges, product.bias, readers)
+            ]
+            first_results = num_results + numbers * readers.shape[1]
+            counts = pages.keys.shape[1], readers.shape[1], product.bias.shape[1], first_results
+            rows.append(np.stack(np.broadcast_arrays(*addresses, *counts), axis=1))
+            num_results += readers.numel()
+        self._pages, self._table, weights = np.concatenate(rows), paged.table.contiguous(), paged.log_weights
+        pointers = self._pages.ctypes.data, self._table.data_ptr(), 0 if weights is None else weights.ctypes.data
+        sizes = len(self._pages), num_results, self._table.shape[1], 1 if weights is None else weights.shape[1]
+        shape = len(self._table) // paged.num_heads, paged.num_heads, group, head_size, dtype == torch.bfloat16
+        self._layer = (_INT * 12)(*pointers, *sizes, *shape)
+
+    def attend(
+        self, query: Tensor, turned: Tensor | None, keys: Tensor, values: Tensor, mask: Tensor, scale: float
+    ) -> Tensor:
+        """query [B, H × G, 1, D], live keys and values [B, H, T, D] and their mask [B × H, 1, T] -> [B, 1, H × G, D].
+
+        turned has the rows' own queries for each of their reads, if they bring such.
+        """
+        batch_size, num_heads, num_live, head_size = keys.shape
+        stride = keys.stride(1)
+        if not keys.stride() == values.stride() == (num_heads * stride, stride, head_size, 1):
+            keys, values, stride = keys.contiguous(), values.contiguous(), num_live * head_size
+        q = query.float().contiguous()
+        own = q if turned is None else turned.float().contiguous()
+        output = q.new_empty((batch_size, 1, q.shape[1], head_size))
+        live = keys.data_ptr(), values.data_ptr(), stride * keys.itemsize, mask.data_ptr(), num_live
+        threads = torch.get_num_threads()
+        if not self._function(
+            self._layer, q.data_ptr(), own.data_ptr(), *live, scale, SHARPNESS, output.data_ptr(), threads
+        ):
+            raise MemoryError
+        return output.to(query.dtype)
+
+
+@functools.cache
+def _compiled_function() -> Any:
+    """Nothing is kept on disk, where a machine with another CPU could find it."""
+    try:
+        with tempfile.TemporaryDirectory() as folder:
+            source, library = Path(__file__).with_name("decode.c"), Path(folder, "decode.so")
+            command = [os.environ.get("CC") or "cc", *_FLAGS, str(source), "-o", str(library), "-lm"]
+            subprocess.run(command, check=True, capture_output=True, stdin=subprocess.DEVNULL, timeout=60)
+            function = ctypes.CDLL(str(library)).attend
+    except (OSError, subprocess.SubprocessError):
+        return None
+    function.argtypes = [*[_POINTER] * 5, _INT, _POINTER, _INT, _FLOAT, _FLOAT, _POINTER, ctypes.c_int]
+    return function
+
+
+@functools.cache
+def _checked_function() -> Any:
+    if _compiled_function() is None:
+        return None
+    generator, size, cpu = torch.Generator().manual_seed(0), _HEAD_SIZE_STEP, torch.device("cpu")
+    keys, values = torch.randn(2, 3, 2, 37, size, generator=generator, dtype=torch.float32)
+    query = torch.randn(1, 6, 1, size, generator=generator, dtype=torch.float32)
+    plain, other = (paginate(Slots.exact(keys[each], values[each]), 16, query.dtype) for each in (1, 2))
+    reads = [Read(plain, -1), Read(in_8_bits(other, query.dtype), -2)]
+    paged, q = PagedAttention([reads], 2, cpu, has_own_queries=False), query.view(2, 3, size)
+    expected = paged.attend(q, attend(q, keys[0], values[0]))[0]
+    mask = q.new_zeros(2, 1, 37)
+    actual = NativeAttention(paged, 3, size, q.dtype).attend(query, None, keys[:1], values[:1], mask, 1.0)
+    return _compiled_function() if torch.allclose(actual.view_as(expected), expected, atol=1e-4) else None

@@ -1,0 +1,85 @@
+import pytest
+import torch
+
+import kvpack
+from kvpack.compact import compaction, distillation
+from kvpack.compact.fidelity import LESSON_TOKENS, Exchange, Lesson, divergence, mean_kl
+from tests.tiny import QUESTIONS, TEXT, slots_of, tiny_model
+
+
+def kl_of(pack, model, tokenizer):
+    return kvpack.evaluate(model, tokenizer, pack, QUESTIONS).packs[0].kl
+
+
+def test_the_best_effort_loses_least(pack, model, tokenizer, kernels):
+    fast, best = (kvpack.build(model, tokenizer, TEXT, effort=effort) for effort in ("fast", "best"))
+    assert kl_of(best, model, tokenizer) < 0.9 * min(kl_of(each, model, tokenizer) for each in (pack, fast))
+    assert fast.header.num_slots == best.header.num_slots == pack.header.num_slots
+    assert best.header.settings.effort == "best"
+
+
+@pytest.mark.parametrize(("family", "bits"), [("gemma2", 16), ("gpt_oss", 4)])
+def test_distilling_lowers_the_kl_even_in_inference_mode_and_leaves_no_gradient(tokenizer, family, bits, monkeypatch):
+    monkeypatch.setattr(distillation, "ENOUGH", 1)
+    model, distil, kls = tiny_model(family), compaction.distil, []
+
+    def judged(study, slots, *arguments):
+        moved = distil(study, slots, *arguments)
+        kls.extend(mean_kl(model, study.context_with(each), study.answers.held_back) for each in (slots, moved))
+        return moved
+
+    monkeypatch.setattr(compaction, "distil", judged)
+    with torch.inference_mode():
+        kvpack.build(model, tokenizer, TEXT, ratio=0.05, effort="best", bits=bits)
+    before, after = kls
+    assert after < before
+    assert all(weight.grad is None for weight in model.parameters())
+
+
+def test_weights_made_in_inference_mode_are_refused_before_the_work(tokenizer):
+    with torch.inference_mode():
+        model = tiny_model()
+    with pytest.raises(kvpack.ModelError, match="inference_mode"):
+        kvpack.build(model, tokenizer, TEXT, effort="best")
+
+
+def test_a_lesson_keeps_the_kl_of_a_peaked_distribution():
+    logits, noise = torch.randn(2, 5, 4 * LESSON_TOKENS, generator=torch.Generator().manual_seed(0))
+    full, other = (6 * logits).log_softmax(-1), (6 * logits + noise).log_softmax(-1)
+    kl = Lesson.of(Exchange([1], [1] * 5, full)).divergence(other)
+    torch.testing.assert_close(kl, divergence(full, other), atol=1e-3, rtol=0)
+
+
+def test_expected_questions_are_answered_more_faithfully(pack, model, tokenizer):
+    told = kvpack.build(model, tokenizer, TEXT, questions=QUESTIONS)
+    assert kl_of(told, model, tokenizer) < 0.95 * kl_of(pack, model, tokenizer)
+
+
+def test_gold_answers_and_the_order_of_expected_questions_leave_no_trace(model, tokenizer):
+    with_gold = [kvpack.Question(question, ("Idra",)) for question in reversed(QUESTIONS)]
+    first, second = (kvpack.build(model, tokenizer, TEXT, questions=each) for each in (QUESTIONS, with_gold))
+    assert first.header == second.header
+
+
+@pytest.mark.parametrize("recent", [1, 20, 39])
+def test_recent_tokens_stay_exact_within_the_budget(pack, exact, model, tokenizer, recent):
+    kept = kvpack.build(model, tokenizer, TEXT, keep_recent=recent, bits=32)
+    assert kept.header.num_slots == pack.header.num_slots
+    ours, full = (each.where(each.origins >= len(TEXT) - recent) for each in map(slots_of, (kept, exact)))
+    torch.testing.assert_close(vars(ours), vars(full), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"keep_recent": 40}, "ratio of at least 0.21"),
+        ({"keep_recent": -1}, "0 or more"),
+        ({"effort": "most"}, "fast, standard or best"),
+        ({"questions": "Why?"}, "must be a list"),
+        ({"questions": ["Why? " * 100]}, "Shorten it"),
+        ({"questions": [f"{n}?" for n in range(1001)]}, "up to 1,000"),
+    ],
+)
+def test_bad_options_name_the_remedy(model, tokenizer, options, message):
+    with pytest.raises(kvpack.OptionError, match=message):
+        kvpack.build(model, tokenizer, TEXT, **options)

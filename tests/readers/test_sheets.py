@@ -1,0 +1,117 @@
+import datetime
+import io
+
+import openpyxl
+import pytest
+import xlwt
+
+import kvpack
+from kvpack.readers.cell_formats import shown_number
+from tests.readers.files import open_of, read, xlsx_of
+
+TABLE = "# Q1\n\nCosts\n\n| Team | Share | Due |\n| --- | --- | --- |\n| Ops | 15% | 2024-03-04 |\n| Ops | 5% |  |\n"
+ROWS = [["Costs"], [], ["Team", "Share", "Due"], ["Ops", 0.15, datetime.date(2024, 3, 4)], [None, 0.05], ["Secret"]]
+
+
+def xlsx():
+    book = openpyxl.Workbook()
+    (sheet := book.active).title = "Q1"
+    for row in ROWS:
+        sheet.append(row)
+    sheet["B4"].number_format = sheet["B5"].number_format = "0%"
+    sheet.merge_cells("A4:A5")
+    sheet.row_dimensions[6].hidden = True
+    book.create_sheet("Old").sheet_state = "hidden"
+    book.save(file := io.BytesIO())
+    return file.getvalue()
+
+
+def xls():
+    sheet = (book := xlwt.Workbook()).add_sheet("Q1")
+    for row, values in enumerate(ROWS):
+        for column, value in enumerate(values):
+            sheet.write(row, column, value, xlwt.easyxf(num_format_str=["@", "0%", "d/m/yy"][column]))
+    sheet.merged_ranges.append((3, 4, 0, 0))
+    sheet.row(5).hidden = True
+    book.add_sheet("Old").visibility = 1
+    book.save(file := io.BytesIO())
+    return file.getvalue()
+
+
+def ods():
+    def cell(text, settings=""):
+        return f"<table:table-cell {settings}><text:p>{text}</text:p></table:table-cell>"
+
+    rows = [
+        ("", cell("Costs") + '<table:table-cell table:number-columns-repeated="16000"/>'),
+        ('table:number-rows-repeated="1000000"', "<table:table-cell/>"),
+        ("", cell("Team") + cell("Share") + cell("Due")),
+        (
+            "",
+            cell("Ops", 'table:number-rows-spanned="2"') + cell("15%") + cell("4/3", 'office:date-value="2024-03-04"'),
+        ),
+        ("", "<table:covered-table-cell/>" + cell("5%")),
+        ('table:visibility="collapse"', cell("Secret")),
+    ]
+    lines = "".join(f"<table:table-row {settings}>{cells}</table:table-row>" for settings, cells in rows)
+    old = '<table:table table:name="Old" table:style-name="no"><table:table-row/></table:table>'
+    style = '<style:style style:name="no" style:family="table">'
+    style += '<style:table-properties table:display="false"/></style:style>'
+    return open_of("spreadsheet", f'<table:table table:name="Q1">{lines}</table:table>{old}', style)
+
+
+@pytest.mark.parametrize("make", [xlsx, xls, ods])
+def test_a_sheet_reads_as_it_shows(tmp_path, make):
+    document = read(tmp_path, f"a.{make.__name__}", make())
+    assert document.text == TABLE
+    assert document.notes[0].endswith("hidden rows or columns in sheets (Q1); hidden sheets (Old).")
+
+
+def test_far_cells_cost_nothing_and_a_formula_without_a_value_is_named(tmp_path):
+    rows = '<row r="1"><c r="A1"><v>1</v></c><c r="XFD1"><v>2</v></c></row><row r="999999"><c><f>A1</f></c></row>'
+    document = read(tmp_path, "a.xlsx", xlsx_of(rows))
+    assert document.text == "# Sheet\n\n| 1 | 2 |\n| --- | --- |\n" and "formulas" in document.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("number", "code", "expected"),
+    [
+        (0.1 + 0.2, "General", "0.3"),
+        (1e20, "General", "1E+20"),
+        (1234.565, "[$€-407] #,##0.00", "€ 1,234.57"),
+        (-30, "#,##0;(#,##0)", "(30)"),
+        (-30, "0;[Red]0", "-30"),
+        (-2.5, '0.0# "kg"', "-2.5 kg"),
+        (2_500_000, '0.0,,"M"', "2.5M"),
+        (0, '0;-0;"-"', "-"),
+        (42, "00000", "00042"),
+        (0.75, "# ?/?", "0.75"),
+        (45355.4375, "m/d/yy h:mm", "2024-03-04 10:30"),
+        (1, "yyyy-mm-dd", "1900-01-01"),
+        (0.5, "h:mm AM/PM", "12:00"),
+        (1.5, "[h]:mm", "36:00"),
+        (1e300, "yyyy", "1e+300"),
+    ],
+)
+def test_a_number_as_its_cell_shows_it(number, code, expected):
+    assert shown_number(number, code) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("a.csv", b'Caf\xc3\xa9,Fare\r\n"a, b","1,5"\r\n\r\nc,\r\n'),
+        ("a.csv", "Café;Fare\na, b;1,5\nc;\n".encode("utf-8-sig")),
+        ("a.csv", 'sep=|\nCafé|Fare\n"a,\nb"|1,5\nc\n'.encode()),
+        ("a.csv", "Café\tFare\na, b\t1,5\nc\t\n".encode("utf-16")),
+        ("a.tsv", "Café\tFare\na, b\t1,5\nc\n".encode()),
+    ],
+)
+def test_csv_however_it_is_saved(tmp_path, name, data):
+    assert read(tmp_path, name, data).text == "| Café | Fare |\n| --- | --- |\n| a, b | 1,5 |\n| c |  |\n"
+
+
+def test_a_quote_that_is_never_closed_swallows_no_rows(tmp_path):
+    with pytest.raises(kvpack.DocumentError, match="never closed"):
+        read(tmp_path, "a.csv", 'Pipe,Price\n"Long,1\nShort,2\n')
+    assert '| 5" | 1 |' in read(tmp_path, "a.csv", 'Pipe,Price\n5",1').text

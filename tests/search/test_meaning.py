@@ -1,0 +1,153 @@
+"""The search by meaning, on stand-ins for its models that know a few words."""
+
+import numpy as np
+import pytest
+from transformers import BertConfig, BertForSequenceClassification, BertModel, PreTrainedModel
+
+import kvpack
+from kvpack.ask import given_parts
+from kvpack.progress import silent
+from kvpack.readers.markdown import front_matter
+from kvpack.search import models
+from tests.tiny import tiny_model
+
+CONCEPTS = [("holiday", "leave"), ("oven", "stove"), ("dog",)]
+TEXTS = {"leave": "Staff get paid leave.", "oven": "The oven is allowed to cool."}
+
+
+def concepts(text):
+    return np.array([any(word in text.lower() for word in words) for words in CONCEPTS], dtype=np.float32)
+
+
+class Models:
+    def __init__(self):
+        self.embedded, self.reranked = [], []
+
+    def encode(self, texts, **options):
+        self.embedded += texts if options["prompt"] == "passage: " else []
+        return np.stack([concepts(text) for text in texts])
+
+    def predict(self, pairs, **options):
+        self.reranked += pairs
+        return [5.0 if concepts(query) @ concepts(passage) else -9.0 for query, passage in pairs]
+
+
+@pytest.fixture
+def stand_ins(monkeypatch):
+    monkeypatch.delenv("KVPACK_RETRIEVER")
+    monkeypatch.setattr(models, "_loaded", dict.fromkeys([*models.EMBEDDERS, models.RERANKER], both := Models()))
+    models.forget_queries()
+    yield both
+    models.forget_queries()
+
+
+@pytest.fixture(scope="module")
+def packs(tokenizer):
+    return {name: kvpack.build(tiny_model(), tokenizer, text, name=name, ratio=1) for name, text in TEXTS.items()}
+
+
+@pytest.fixture
+def folder(packs, tmp_path):
+    for name, pack in packs.items():
+        pack.save(tmp_path / f"{name}.safetensors")
+    return tmp_path
+
+
+def names(documents, query, **options):
+    return [source.name for source in documents.search(query, **{"top_k": 1} | options)]
+
+
+def test_the_reranker_runs_only_where_words_and_meaning_leave_a_doubt(folder, stand_ins):
+    library = kvpack.Library(folder)
+    assert names(library, "paid leave") == ["leave"] and not stand_ins.reranked
+    assert names(library, "Is a holiday allowed?") == ["leave"] and stand_ins.reranked
+    assert names(library, "Is a holiday allowed?", retriever="words") == ["oven"]
+
+
+def test_a_stray_word_is_declined_unless_the_user_insists(folder, stand_ins, model, tokenizer):
+    library, question = kvpack.Library(folder), "Are dogs allowed?"
+    assert kvpack.Session(library, model, tokenizer).ask(question).finish_reason == "no_match" and library.declines(
+        question
+    )
+    assert not library.declines(question, top_k=1) and not library.declines(question, retriever="words")
+    assert not kvpack.compose([library.load(path) for path in library.paths]).declines(question)
+
+
+def test_each_passage_is_embedded_once_and_forgotten_with_its_pack(folder, packs, stand_ins):
+    vectors = folder / ".kvpack" / "vectors"
+    assert names(kvpack.Library(folder), "stove") == names(library := kvpack.Library(folder), "stove") == ["oven"]
+    size = vectors.stat().st_size
+    (folder / "oven.safetensors").unlink()
+    packs["leave"].save(folder / "copy.safetensors")
+    assert names(library, "stove", top_k=5) == ["leave", "leave"]
+    assert len(stand_ins.embedded) == 2 and vectors.stat().st_size < size
+
+
+@pytest.mark.parametrize(
+    "damage", [lambda data: b"broken", lambda data: data[:-40] + bytes(40), lambda data: data[:-1]]
+)
+def test_damaged_vectors_are_made_anew(folder, stand_ins, damage):
+    names(kvpack.Library(folder), "stove")
+    (vectors := folder / ".kvpack" / "vectors").write_bytes(damage(vectors.read_bytes()))
+    assert names(kvpack.Library(folder), "stove") == ["oven"] and len(stand_ins.embedded) == 4
+
+
+@pytest.mark.parametrize(("most_tokens", "num_embedded"), [(10, 1), (1000, 2)])
+def test_only_a_long_pack_keeps_its_vectors_beside_it(folder, stand_ins, monkeypatch, most_tokens, num_embedded):
+    monkeypatch.setattr(given_parts, "_MAX_UNSAVED_TOKENS", most_tokens)
+    for _ in range(2):
+        assert names(kvpack.load(folder / "oven.safetensors"), "stove") == ["oven"]
+    assert len(stand_ins.embedded) == num_embedded
+
+
+@pytest.fixture
+def offline(stand_ins, monkeypatch):
+    def fetch(name, progress):
+        raise OSError("No network.")
+
+    monkeypatch.setattr(models, "_loaded", {})
+    monkeypatch.setattr(models, "_fetch", fetch)
+
+
+def test_without_its_models_a_search_fails_unless_words_were_asked_for(folder, packs, offline, stand_ins, monkeypatch):
+    for documents in (kvpack.Library(folder), kvpack.compose([*packs.values()])):
+        with pytest.raises(kvpack.ModelError, match="--retriever words"):
+            documents.search("oven")
+        assert names(documents, "oven", retriever="words") == ["oven"]
+    monkeypatch.setattr(models, "_fetch", lambda *_: stand_ins)  # The network is back.
+    assert names(kvpack.Library(folder), "stove") == ["oven"]
+
+
+@pytest.mark.parametrize("command", ["ask . oven?", "search . oven", "chat .", "serve . --port 0"])
+def test_no_verb_goes_by_words_unasked(folder, offline, run, model_folder, monkeypatch, command):
+    monkeypatch.setattr("kvpack.serving.server._run", lambda *_: None)
+    result = run(*command.split(), *([] if command.startswith("search") else ["-m", model_folder]))
+    assert (result.status, result.out) == (1, "") and "--retriever words" in result.err
+
+
+def test_the_models_run_on_the_cpu_and_without_kernels_from_the_hub(tmp_path, tokenizer, monkeypatch):
+    config = BertConfig(vocab_size=len(tokenizer), hidden_size=12, intermediate_size=12, num_hidden_layers=1)
+    config.num_labels = 1
+    for name, kind in (("embedder", BertModel), ("reranker", BertForSequenceClassification)):
+        kind(config).save_pretrained(tmp_path / name)
+        tokenizer.save_pretrained(tmp_path / name)
+    asked = []
+    monkeypatch.setattr(models, "RERANKER", str(tmp_path / "reranker"))
+    monkeypatch.setattr(PreTrainedModel, "set_use_kernels", lambda self, use, *_, **__: asked.append(use))
+    monkeypatch.setattr("sentence_transformers.base.model.get_device_name", lambda: "meta")  # In place of a GPU.
+    loaded = [models._fetch(str(tmp_path / name), silent) for name in ("embedder", "reranker")]
+    assert [each.device.type for each in loaded] == ["cpu", "cpu"] and asked == [False, False]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("---\nv: 1.10\nday: 2024-01-02\ntags:\n  - a\n---\nText", {"v": "1.10", "day": "2024-01-02", "tags": ["a"]}),
+        ("---\na: &a [x]\nb: [*a, *a]\nc: {d: e}\n---\n", {"a": ["x"], "b": []}),
+        ("---\nA rule, and then another.\n---\n", {}),
+        ("---\na: [\n---\n", {}),
+        ("a: b\n", {}),
+    ],
+)
+def test_front_matter_is_flat_text(text, expected):
+    assert front_matter(text) == expected
