@@ -1,8 +1,10 @@
 """The memory and the cores that this process may use. In a container they are fewer than the machine's."""
 
+import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -23,6 +25,20 @@ def num_cores() -> int:
     import joblib
 
     return joblib.cpu_count()  # It honours a container's quota, and the cores that the process is pinned to.
+
+
+def num_threads() -> int:
+    """The threads for a library that does not read OMP_NUM_THREADS itself."""
+    wanted = os.environ.get("OMP_NUM_THREADS", "")
+    return int(wanted) if wanted.isdecimal() else num_cores()
+
+
+def import_onnxruntime() -> Any:
+    """ONNX Runtime reports to Microsoft from the moment that it is imported, unless this variable forbids it."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    import onnxruntime
+
+    return onnxruntime
 
 
 def _left_in_groups() -> Iterator[int]:

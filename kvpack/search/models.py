@@ -4,13 +4,14 @@ import functools
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from kvpack.errors import ModelError, is_out_of_memory
+from kvpack.errors import ModelError
 from kvpack.progress import Progress, silent
+from kvpack.search.encoder import Encoder
 
 # The thresholds in search.py are set for these models.
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
@@ -23,9 +24,8 @@ _MAX_TOKENS = 256  # A whole passage, with its headings or a question.
 _READER_TOKENS, _LONGEST_SPAN = 512, 30
 _QUERY_END = 250  # Of a long query, this many characters at each end are read. A question mostly stands at one.
 
-# A fast tokenizer cannot serve two threads at once.
-_lock = threading.RLock()
-_loaded: dict[str, Any] = {}
+_loading = threading.Lock()
+_loaded: dict[str, Encoder] = {}
 
 
 class Reading(NamedTuple):
@@ -41,7 +41,7 @@ class Reading(NamedTuple):
 
 
 def load_models(progress: Progress = silent) -> None:
-    """Load those that a search needs now, and not in the middle of it."""
+    """Load the models of a search now, so that the first question does not wait for them."""
     for name in (*EMBEDDERS, RERANKER):
         _model(name, progress)
 
@@ -56,7 +56,7 @@ def read(query: str, text: str) -> Reading:
 
 def embed_passages(texts: Sequence[str]) -> NDArray[np.float32]:
     """A vector of length 1 for each text, from each embedder [texts, embedders, D]."""
-    return np.stack([_embed(name, texts, "passage") for name in EMBEDDERS], axis=1)
+    return np.array([[_embed(name, text, "passage") for name in EMBEDDERS] for text in texts])
 
 
 def embed_query(embedder: str, query: str) -> NDArray[np.float32]:
@@ -70,8 +70,7 @@ def relevance(query: str, passage: str) -> float:
 
 def is_common(word: str) -> bool:
     """Whether it is among the 20,000 or so English words that the English embedder has a token for."""
-    with _lock:
-        return len(_model(ENGLISH).tokenizer.tokenize(word)) == 1
+    return len(_model(ENGLISH).tokenizer.encode(word, add_special_tokens=False)) == 1
 
 
 def forget_queries() -> None:
@@ -87,36 +86,28 @@ def _ends_of(query: str) -> str:
 
 @functools.lru_cache(2048)  # A conversation's earlier questions are searched again with each new one.
 def _embed_query(name: str, query: str) -> NDArray[np.float32]:
-    return _embed(name, [query], "query")[0]
+    return _embed(name, query, "query")
 
 
-def _embed(name: str, texts: Sequence[str], kind: str) -> NDArray[np.float32]:
-    with _lock:
-        prompt = _PROMPTS.get((name, kind))
-        return _model(name).encode(list(texts), prompt=prompt, normalize_embeddings=True, show_progress_bar=False)
+def _embed(name: str, text: str, kind: str) -> NDArray[np.float32]:
+    states, _ = _model(name)(_PROMPTS.get((name, kind), "") + text.strip())
+    return (mean := states.mean(axis=0)) / np.linalg.norm(mean)
 
 
 @functools.lru_cache(4096)
 def _relevance(query: str, passage: str) -> float:
-    """Pairs run one at a time, so that a score never depends on the padding that other passages would bring."""
-    from torch.nn import Identity
-
-    with _lock:
-        return float(_model(RERANKER).predict([(query, passage)], activation_fn=Identity(), show_progress_bar=False)[0])
+    model = _model(RERANKER)
+    states, _ = model(query, passage)
+    return model.head("classifier.out_proj", np.tanh(model.head("classifier.dense", states[0]))).item()
 
 
 @functools.lru_cache(256)
 def _read(query: str, text: str) -> Reading:
-    import torch
-
-    with _lock, torch.no_grad():
-        model, tokenizer = _model(READER)
-        options = {"truncation": True, "max_length": _READER_TOKENS, "split_special_tokens": True}
-        inputs = tokenizer(query, text, return_offsets_mapping=True, return_tensors="pt", **options)
-        offsets, output = inputs.pop("offset_mapping")[0].tolist(), model(**inputs)
-    starts, ends = output.start_logits[0].numpy(), output.end_logits[0].numpy()
+    model = _model(READER)
+    states, tokens = model(query, text)
+    (starts, ends), offsets = model.head("qa_outputs", states).T, tokens.offsets
     is_word = np.array(
-        [own == 1 and bool(text[slice(*at)].strip()) for own, at in zip(inputs.sequence_ids(), offsets, strict=True)]
+        [own == 1 and bool(text[slice(*at)].strip()) for own, at in zip(tokens.sequence_ids, offsets, strict=True)]
     )
     is_span = np.tril(np.triu(np.outer(is_word, is_word)), _LONGEST_SPAN)
     logits = np.where(is_span, np.add.outer(starts, ends), -1e4)
@@ -128,14 +119,14 @@ def _read(query: str, text: str) -> Reading:
     return Reading((offsets[first][0], offsets[last][1]), float(shares.max()), margin, places)
 
 
-def _model(name: str, progress: Progress = silent) -> Any:
-    with _lock:
+def _model(name: str, progress: Progress = silent) -> Encoder:
+    with _loading:
         if name not in _loaded:
+            progress("Loading the search models", 0, 0)
             try:
-                _loaded[name] = _fetch(name, progress)
-            except (OSError, ValueError, RuntimeError) as error:
-                if is_out_of_memory(error):
-                    raise
+                max_tokens = _READER_TOKENS if name == READER else _MAX_TOKENS
+                _loaded[name] = Encoder(functools.partial(_fetch, name, progress), max_tokens)
+            except OSError as error:
                 raise ModelError(
                     f"Cannot get {name}, which the search by meaning needs. Check your connection, or search by words "
                     'alone: --retriever words, or retriever="words" in Python.'
@@ -143,24 +134,10 @@ def _model(name: str, progress: Progress = silent) -> Any:
         return _loaded[name]
 
 
-def _fetch(name: str, progress: Progress) -> Any:
-    from sentence_transformers import CrossEncoder, SentenceTransformer
-    from transformers import AutoModelForQuestionAnswering, AutoTokenizer
+def _fetch(name: str, progress: Progress, file: str) -> str:
+    from huggingface_hub import hf_hub_download
 
-    def load(*, is_local: bool) -> Any:
-        if name == READER:
-            reader = AutoModelForQuestionAnswering.from_pretrained(name, local_files_only=is_local, use_kernels=False)
-            return reader.float().eval(), AutoTokenizer.from_pretrained(name, local_files_only=is_local)
-        # Any thread may search, which MPS does not allow, and a GPU's memory is left to the language model.
-        # transformers 5.27 runs kernels from the hub unless it is told not to, and sentence-transformers 6.3 does not
-        # pass its own use_kernels=False on.
-        options = {"device": "cpu", "local_files_only": is_local, "model_kwargs": {"use_kernels": False}}
-        model = (CrossEncoder if name == RERANKER else SentenceTransformer)(name, **options)
-        model.max_seq_length = _MAX_TOKENS
-        return model
-
-    progress("Loading the search models", 0, 0)
-    with suppress(OSError, ValueError):  # A model that has been downloaded is used without asking the hub.
-        return load(is_local=True)
+    with suppress(OSError):  # A file that has been downloaded is used without asking the hub.
+        return hf_hub_download(name, file, local_files_only=True)
     progress(f"Downloading {name} (up to 0.5 GB) from Hugging Face, once", 0, 0)
-    return load(is_local=False)
+    return hf_hub_download(name, file)

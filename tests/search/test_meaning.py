@@ -1,12 +1,12 @@
 """The search by meaning, on stand-ins for its models that know a few words."""
 
+import functools
+
 import numpy as np
 import pytest
-from transformers import BertConfig, BertForSequenceClassification, BertModel, PreTrainedModel
 
 import kvpack
 from kvpack.ask import given_parts
-from kvpack.progress import silent
 from kvpack.readers.markdown import front_matter
 from kvpack.search import models
 from tests.tiny import tiny_model
@@ -23,19 +23,21 @@ class Models:
     def __init__(self):
         self.embedded, self.reranked = [], []
 
-    def encode(self, texts, **options):
-        self.embedded += texts if options["prompt"] == "passage: " else []
-        return np.stack([concepts(text) for text in texts])
+    def embed(self, name, text, kind):
+        self.embedded += [text] if (name, kind) == (models.ENGLISH, "passage") else []
+        return concepts(text)
 
-    def predict(self, pairs, **options):
-        self.reranked += pairs
-        return [5.0 if concepts(query) @ concepts(passage) else -9.0 for query, passage in pairs]
+    def relevance(self, query, passage):
+        self.reranked.append((query, passage))
+        return 5.0 if concepts(query) @ concepts(passage) else -9.0
 
 
 @pytest.fixture
 def stand_ins(monkeypatch):
     monkeypatch.delenv("KVPACK_RETRIEVER")
-    monkeypatch.setattr(models, "_loaded", dict.fromkeys([*models.EMBEDDERS, models.RERANKER], both := Models()))
+    monkeypatch.setattr(models, "_loaded", dict.fromkeys([*models.EMBEDDERS, models.RERANKER]))
+    monkeypatch.setattr(models, "_embed", (both := Models()).embed)
+    monkeypatch.setattr(models, "_relevance", functools.cache(both.relevance))
     models.forget_queries()
     yield both
     models.forget_queries()
@@ -102,7 +104,7 @@ def test_only_a_long_pack_keeps_its_vectors_beside_it(folder, stand_ins, monkeyp
 
 @pytest.fixture
 def offline(stand_ins, monkeypatch):
-    def fetch(name, progress):
+    def fetch(name, progress, file):
         raise OSError("No network.")
 
     monkeypatch.setattr(models, "_loaded", {})
@@ -123,20 +125,6 @@ def test_no_verb_goes_by_words_unasked(folder, offline, run, model_folder, monke
     monkeypatch.setattr("kvpack.serving.server._run", lambda *_: None)
     result = run(*command.split(), *([] if command.startswith("search") else ["-m", model_folder]))
     assert (result.status, result.out) == (1, "") and "--retriever words" in result.err
-
-
-def test_the_models_run_on_the_cpu_and_without_kernels_from_the_hub(tmp_path, tokenizer, monkeypatch):
-    config = BertConfig(vocab_size=len(tokenizer), hidden_size=12, intermediate_size=12, num_hidden_layers=1)
-    config.num_labels = 1
-    for name, kind in (("embedder", BertModel), ("reranker", BertForSequenceClassification)):
-        kind(config).save_pretrained(tmp_path / name)
-        tokenizer.save_pretrained(tmp_path / name)
-    asked = []
-    monkeypatch.setattr(models, "RERANKER", str(tmp_path / "reranker"))
-    monkeypatch.setattr(PreTrainedModel, "set_use_kernels", lambda self, use, *_, **__: asked.append(use))
-    monkeypatch.setattr("sentence_transformers.base.model.get_device_name", lambda: "meta")  # In place of a GPU.
-    loaded = [models._fetch(str(tmp_path / name), silent) for name in ("embedder", "reranker")]
-    assert [each.device.type for each in loaded] == ["cpu", "cpu"] and asked == [False, False]
 
 
 @pytest.mark.parametrize(
