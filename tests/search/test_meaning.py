@@ -116,7 +116,7 @@ def test_without_its_models_a_search_fails_unless_words_were_asked_for(folder, p
         with pytest.raises(kvpack.ModelError, match="--retriever words"):
             documents.search("oven")
         assert names(documents, "oven", retriever="words") == ["oven"]
-    monkeypatch.setattr(models, "_fetch", lambda *_: stand_ins)  # The network is back.
+    monkeypatch.setattr(models, "Encoder", lambda *_: stand_ins)  # The network is back.
     assert names(kvpack.Library(folder), "stove") == ["oven"]
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from kvpack.machine import import_onnxruntime
 from kvpack.readers.pdf.pages import Page
 from kvpack.readers.pdf.words import Word
 
@@ -17,6 +18,7 @@ _SURE_SCORE = 0.9
 
 @functools.cache
 def _engine() -> Any:
+    import_onnxruntime()
     from rapidocr import RapidOCR
 
     # The classifier that turns single lines over errs on short ones. The whole page is turned instead.
