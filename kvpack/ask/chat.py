@@ -1,20 +1,20 @@
 """A conversation over packs, which compacts itself as it grows."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Unpack
+from typing import Any, Unpack
 
 import msgspec
 
+from kvpack.ask.answering import AnswerStream, AnswerWriter
 from kvpack.ask.answers import Answer
-from kvpack.ask.choosing import Documents, PartSource
-from kvpack.ask.given_parts import GivenParts, check_joinable
-from kvpack.ask.messages import checked
-from kvpack.ask.options import DEFAULT_MAX_LIVE_TOKENS, Answering, Options
-from kvpack.ask.parts import OpenPack, Part
-from kvpack.ask.planning import Planner, Request
-from kvpack.ask.streams import AnswerStream
+from kvpack.ask.options import DEFAULT_MAX_LIVE_TOKENS, Answering, Options, checked
+from kvpack.ask.pack import Composition, Pack
+from kvpack.ask.parts import Part, check_joinable
+from kvpack.ask.planning import AnswerPlan, Planner
+from kvpack.ask.routing import Documents, Route, Router
 from kvpack.checks import check_count
 from kvpack.compact.exchanges import Exchanges, GuestHistory
 from kvpack.compact.settings import make_settings
@@ -38,7 +38,7 @@ class Chat:
 
     def __init__(
         self,
-        source: PartSource,
+        documents: Documents,
         engine: Engine,
         max_live_tokens: int | None,
         ratio: float | None,
@@ -47,41 +47,38 @@ class Chat:
         progress: Progress,
         options: dict[str, Any],
     ) -> None:
-        own = _saved_in(source)
-        saved = own if resume is None else _saved_in(getattr(resume, "part_source", None))
+        own = _saved_conversation(documents)
+        saved = own if resume is None else _saved_conversation(resume)
         if resume is not None and saved is None:
             raise OptionError("resume takes a conversation that was saved, as kvpack.load gives it.")
         if saved is not None:
-            max_live_tokens = saved.info.max_live_tokens if max_live_tokens is None else max_live_tokens
-            ratio = saved.part.pack.header.settings.ratio if ratio is None else ratio
-            effort = effort or saved.part.pack.header.settings.effort
+            max_live_tokens = _info(saved).max_live_tokens if max_live_tokens is None else max_live_tokens
+            ratio = saved._header.settings.ratio if ratio is None else ratio
+            effort = effort or saved._header.settings.effort
         self._max_live_tokens = DEFAULT_MAX_LIVE_TOKENS if max_live_tokens is None else max_live_tokens
         check_count(self._max_live_tokens, "max_live_tokens", "tokens", 0)
         Options(**options)  # A mistake in them is reported now, and not with the first question.
-        self._source = source = source if own is None else own.documents()
+        self._documents = documents = documents if own is None else _documents_in(own)
         self._settings, self._options = make_settings(ratio=ratio, effort=effort), options
         self._engine, self._progress = engine, progress
 
         self._messages: list[dict[str, str]] = []
         self._history = _history_of(engine)
         self._first: Part | None = None  # The first part that was read. Later ones must be joinable with it.
-        self._start: Any = None  # Where the conversation stands, without slots.
-        self._room: int | None = None
-        self._read_behind: Any = None  # The recurrent state of the documents that the history follows.
-        # The packs that a saved conversation takes along.
-        self._packs = _packs_of(source.parts) if isinstance(source, GivenParts) else {}
-        self._is_searched = not isinstance(source, GivenParts) or len(source.groups) == 1
+        self._start: Any = None  # A context without slots, which has the position at which the conversation starts.
+        self._room: int | None = None  # The positions behind the documents.
+        self._recurrent_state: Any = None  # The documents' state from which the history was read.
+        self._packs = _by_pack(documents.parts if isinstance(documents, Composition) else ())  # Those that save stores.
         if saved is not None:
             self._resume(saved)
 
-    def _resume(self, saved: "_Saved") -> None:
-        pack = saved.part.pack
-        check_identity(pack.header.model, self._engine.identity)
-        self._messages, self._first = list(saved.info.messages), saved.part
-        self._history = _history_of(self._engine, pack.contents)
-        self._start = self._engine.place_at(saved.info.start, pack.header.model.frequencies)
+    def _resume(self, saved: Part) -> None:
+        check_identity(saved._header.model, self._engine.identity)
+        self._messages, self._first = list(_info(saved).messages), saved
+        self._history = _history_of(self._engine, saved._contents)
+        self._start = self._engine.place_at(_info(saved).start, saved._header.model.frequencies)
         self._room = self._start.room
-        self._packs = self._packs or _packs_of(saved.documents().parts)
+        self._packs = self._packs or _by_pack(_documents_in(saved).parts)
 
     @property
     def messages(self) -> list[dict[str, str]]:
@@ -104,7 +101,7 @@ class Chat:
 
     @property
     def positions_left(self) -> int | None:
-        """Compacting frees none. None until the first question has chosen its parts."""
+        """The positions that the model has left. Compacting frees none. None until the first question."""
         return None if self._room is None else max(0, self._room - self.num_tokens)
 
     def ask(self, question: str, **options: Unpack[Answering]) -> Answer:
@@ -117,23 +114,21 @@ class Chat:
 
     def stream(self, question: str, **options: Unpack[Answering]) -> AnswerStream:
         """The exchange becomes part of the conversation when the stream has been read to its end."""
-        planner, request = self._request(question, options)
-        if not request.choices:
-            return AnswerStream(self._engine, request.route.declined)
-        documents, turn = self._open(planner, request)
+        planner, route = self._route(question, options)
+        if not route.hits:
+            return AnswerStream(self._engine, route.declined)
+        plan, context = self._load(planner, route)
         with self._engine.lock:
-            writer = planner.writer(request, self._history.behind(documents), turn)
-        return AnswerStream(
-            self._engine, writer, lambda answer: self._remember(planner, request, documents, answer.text)
-        )
+            writer = AnswerWriter(self._engine, plan, self._history.behind(context))
+        return AnswerStream(self._engine, writer, lambda answer: self._remember(planner, plan, context, answer.text))
 
     def add(self, question: str, answer: str) -> None:
         """Take in an exchange whose answer is given, such as one from an earlier transcript."""
         checked([{"role": "assistant", "content": answer}], question)
-        planner, request = self._request(question, {})
-        if not request.choices:
+        planner, route = self._route(question, {})
+        if not route.hits:
             raise NoMatchError(f"No part matches {question[:60]!r}. Start with a question on the documents.")
-        self._remember(planner, request, self._open(planner, request)[0], answer)
+        self._remember(planner, *self._load(planner, route), answer)
 
     def save(self, path: StrPath, *, force: bool = False) -> None:
         """Save the conversation as a pack, with the packs that it was held over: of a library, those that were read.
@@ -148,21 +143,21 @@ class Chat:
             raise ConflictError(
                 f"{path} holds turns or text that this chat lacks. Choose another name, or use --force."
             )
-        # The format needs one document, also after nothing but small talk.
-        prompt = self._engine.prompt(self._first.pack.header.settings)
-        documents = [pack.for_prompt(prompt).contents for pack in self._packs.values()] or [self._first.pack.contents]
+        first = self._first._contents
+        prompt, named_packs = self._engine.prompt(first.header.settings), self._documents._named_packs
+        # The format needs one document, even if the conversation was only small talk.
+        documents = [part._with_tokens(prompt)._contents for part in self._packs.values()] or [first]
         info = ConversationInfo(
             messages=tuple(self._messages),
             start=self._start.num_tokens,
             ends=self._history.ends,
             compacted=self._history.num_compacted_exchanges,
             max_live_tokens=self._max_live_tokens,
-            is_searched=self._is_searched,
+            is_searched=named_packs is None or len(named_packs) == 1,
             documents=tuple(document.header for document in documents),
         )
         from kvpack.compact.conversation import stored
 
-        first = self._first.pack.contents
         model = msgspec.structs.replace(first.header.model, frequencies=self._start.frequencies)
         contents = stored(self._history, info, documents, first, model, self._settings, self._engine.tokenizer)
         guard.write(partial(write_contents, contents), OWNER, lambda: self._continues(guard.path))
@@ -171,74 +166,87 @@ class Chat:
         header = read_header(path)
         if header.conversation is not None:
             return not self._continues(path)
-        return header.source.is_appended or all(pack.header.source != header.source for pack in self._packs.values())
+        return header.source.is_appended or all(part._header.source != header.source for part in self._packs.values())
 
     def _continues(self, path: Path) -> bool:
-        """Whether this conversation starts with all the turns of the one that is saved there."""
+        """Whether this conversation starts with all the turns of the one that is saved at this path."""
         saved = read_header(path).conversation if path.exists() else None
         return saved is not None and list(saved.messages) == self._messages[: len(saved.messages)]
 
-    def _request(self, question: str, options: Any) -> tuple[Planner, Request]:
-        planner = Planner(self._source, self._engine, Options(messages=self._messages, **self._options | options))
-        return planner, planner.request(question)
+    def _route(self, question: str, options: Any) -> tuple[Planner, Route]:
+        asking = Options(messages=self._messages, **self._options | options)
+        route = Router(self._documents, asking).route(checked(self._messages, question))
+        return Planner(self._documents, self._engine, asking), route
 
-    def _open(self, planner: Planner, request: Request) -> tuple[Any, list[int]]:
-        """The documents that this question reads, and its tokens that are not in the history."""
+    def _load(self, planner: Planner, route: Route) -> tuple[AnswerPlan, Any]:
+        """The route's plan, with only those tokens of its turn that the history lacks, and its documents' context."""
         if self._first is not None:
-            check_joinable([self._first, *planner.open(request.choices[:1])])
-        (plan,) = planner.plans([request]) if request.combines else [planner.plan(request, self._room)]
-        (documents,), turn = self._engine.contexts([plan], like=self._start), plan.turn
-        if len(turn) > documents.room:
+            check_joinable([self._first, *planner.open(route.hits[:1])])
+        (plan,) = planner.plans([route], self._room)
+        (context,) = self._engine.contexts([plan], like=self._start)
+        if len(plan.turn) > context.room:
             raise GenerationError(
-                f"This conversation has reached the model's last position: with this question it has {len(turn):,} "
-                f"tokens, and there is room for {documents.room:,} behind the document. Compacting frees memory, not "
-                "positions. Start a new conversation."
+                f"This conversation has reached the model's last position: with this question it has "
+                f"{len(plan.turn):,} tokens, and there is room for {context.room:,} behind the document. Compacting "
+                "frees memory, not positions. Start a new conversation."
             )
-        if documents.state is not None and self._messages and not _is_same(documents.state, self._read_behind):
-            self._read_again(planner.prompt(planner.open(request.choices[:1])[0]), documents)
-        return documents, self._history.unread(turn)
+        if context.state is not None and self._messages and not _is_same(context.state, self._recurrent_state):
+            self._read_again(plan.prompt, context)
+        return replace(plan, turn=tuple(self._history.unread(plan.turn))), context
 
-    def _read_again(self, prompt: Prompt, documents: Any) -> None:
-        """A recurrent state runs through the document into the conversation, so other documents need it anew."""
+    def _read_again(self, prompt: Prompt, context: Any) -> None:
+        """A recurrent state runs from the document into the conversation, so other documents need a new history."""
         history, model = _history_of(self._engine), self._engine.model
         for end in range(2, len(self._messages) + 1, 2):
             with self._engine.lock:
-                history = history.read(model, documents, history.unread(prompt.settled(self._messages[:end])))
-        self._history, self._read_behind = history, documents.state
+                history = history.read(model, context, history.unread(prompt.settled(self._messages[:end])))
+        self._history, self._recurrent_state = history, context.state
 
-    def _remember(self, planner: Planner, request: Request, documents: Any, answer: str) -> None:
-        """The exchange is read again as the template writes it before a next turn, which can differ from the answer."""
-        parts, model = planner.open(request.choices), self._engine.model
-        prompt = planner.prompt(parts[0])
-        messages = [*self._messages, dict(request.conversation[-1]), {"role": "assistant", "content": answer}]
+    def _remember(self, planner: Planner, plan: AnswerPlan, context: Any, answer: str) -> None:
+        """Add the exchange to the history. It is read again, since a template may rewrite an earlier turn."""
+        route, prompt, model = plan.route, plan.prompt, self._engine.model
+        parts = planner.open(route.hits)
+        messages = [*self._messages, dict(route.conversation[-1]), {"role": "assistant", "content": answer}]
         # An answer that ran into the last position leaves no room for its end, nor for any next question.
-        unread = self._history.unread(prompt.settled(messages)[: documents.room])
+        unread = self._history.unread(prompt.settled(messages)[: context.room])
         with self._engine.lock:
-            history = self._history.read(model, documents, unread)
-        self._messages, self._history, self._room = messages, history, documents.room
-        self._first, self._start = self._first or parts[0], self._start or documents.without_slots()
-        self._read_behind = documents.state
-        if request.sources:
-            self._packs |= _packs_of(parts)
+            history = self._history.read(model, context, unread)
+        self._messages, self._history, self._room = messages, history, context.room
+        self._first, self._start = self._first or parts[0], self._start or context.without_slots()
+        self._recurrent_state = context.state
+        if route.sources:
+            self._packs |= _by_pack(parts)
         with self._engine.lock:
             self._history = history.held_to(
-                self._max_live_tokens, model, documents, prompt, messages, self._settings, self._progress
+                self._max_live_tokens, model, context, prompt, messages, self._settings, self._progress
             )
 
 
-class _Saved(NamedTuple):
-    """A conversation that was loaded from its pack."""
+def _saved_conversation(documents: object) -> Part | None:
+    """The one part of a saved conversation's pack. None for any other documents."""
+    if isinstance(documents, Composition) and len(documents.parts) == 1 and documents.parts[0]._header.conversation:
+        return documents.parts[0]
+    return None
 
-    part: Part
-    info: ConversationInfo
 
-    def documents(self) -> GivenParts:
-        groups = [OpenPack(contents, self.part.pack.path).parts() for contents in self.part.pack.contents.documents]
-        return GivenParts([[part for group in groups for part in group]] if self.info.is_searched else groups)
+def _info(saved: Part) -> ConversationInfo:
+    assert saved._header.conversation is not None
+    return saved._header.conversation
+
+
+def _documents_in(saved: Part) -> Composition:
+    """The packs that a saved conversation was held over. Those of a library become one, in which the search chooses."""
+    packs = [Pack(contents, saved._path).parts for contents in saved._contents.documents]
+    return Composition([[part for pack in packs for part in pack]] if _info(saved).is_searched else packs)
+
+
+def _by_pack(parts: Iterable[Part]) -> dict[object, Part]:
+    """One part of each pack."""
+    return {(part._header.source.name, part._header.source.sha256): part for part in parts}
 
 
 def _history_of(engine: Engine, saved: Contents | None = None) -> Exchanges:
-    """That of a saved conversation, or an empty one."""
+    """The history of a saved conversation, or an empty one."""
     part, exchanges = None, {}
     if saved is not None:
         part, info = saved.parts[0](), saved.header.conversation
@@ -255,13 +263,3 @@ def _history_of(engine: Engine, saved: Contents | None = None) -> Exchanges:
 
 def _is_same(state: Any, other: Any) -> bool:
     return other is not None and (state is other or state.equal(other))
-
-
-def _saved_in(source: PartSource | None) -> _Saved | None:
-    if isinstance(source, GivenParts) and len(source.parts) == 1 and (info := source.parts[0].pack.header.conversation):
-        return _Saved(source.parts[0], info)
-    return None
-
-
-def _packs_of(parts: Iterable[Part]) -> dict[object, OpenPack]:
-    return {(part.pack.header.source.name, part.pack.header.source.sha256): part.pack for part in parts}

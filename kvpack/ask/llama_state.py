@@ -11,17 +11,18 @@ from kvpack.ask.options import Options, Writing, check_names
 from kvpack.checks import check_question
 from kvpack.documents.passages import Source
 from kvpack.engines.llama_cpp.client import LlamaServer, default_server
+from kvpack.engines.plan import Plan, Segment
 from kvpack.errors import ExportError, GenerationError, ModelMismatchError, OptionError
+from kvpack.extras import require_extra
 from kvpack.format.container import StrPath
 
-STATE_SUFFIX = ".llama"
 # Whenever a request starts, the server may clear its idle slots, such as one that has just been restored.
 _TRIES = 4
-_ANCHOR = "0"  # As in engines/prompt.py: behind it, a tokenizer adds no space of its own.
+_ANCHOR = "0"  # A tokenizer may add a space at the start of a text. Behind a digit it adds none.
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
-    """All that a client needs. It stands beside the state, as JSON."""
+    """All that a client needs to ask an exported state. It is stored beside the state, as JSON."""
 
     kvpack_export: int = 1
     source: str | None
@@ -32,6 +33,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     """The name of the file that was checked."""
     width: int
     stand_ins: list[int]
+    """Made-up tokens, one for each cell, by which the server recognises the state as a cached prompt."""
     before: str
     after: str
     """The plain text on either side of a question."""
@@ -49,6 +51,7 @@ class LlamaState:
     """An exported pack in a llama-server's folder of slots. Each question restores it into the slot given."""
 
     def __init__(self, path: StrPath, server: str | None = None, *, slot: int = 0) -> None:
+        require_extra("export", "Asking through llama-server")
         self._path, self._named, self._slot = Path(path), None if server is None else LlamaServer(server), int(slot)
         try:
             self._manifest = msgspec.json.decode(manifest_path(self._path).read_bytes(), type=Manifest)
@@ -68,14 +71,14 @@ class LlamaState:
             raise OptionError(f"llama-server is asked without {min(others)}. Leave it out, or ask the pack itself.")
         check_question(question)
         self._check_model()
-        turn = self._turn(question)
-        if len(turn) > own.room:
+        plan = self._plan(question)
+        if len(plan.turn) > own.room:
             raise GenerationError(
-                f"The question has {len(turn):,} tokens, and the model has room for {own.room:,}. Shorten it."
+                f"The question has {len(plan.turn):,} tokens, and the model has room for {own.room:,}. Shorten it."
             )
         reply = self._complete(
-            turn,
-            n_predict=min(writing.max_new_tokens, own.room - len(turn) + 1),
+            plan,
+            n_predict=min(writing.max_new_tokens, own.room - len(plan.turn) + 1),
             temperature=writing.temperature,
             top_p=writing.top_p,
             stop=list(writing.stop_texts),
@@ -95,29 +98,32 @@ class LlamaState:
                 "with --server, which checks that one."
             )
 
-    def _turn(self, question: str) -> list[int]:
+    def _plan(self, question: str) -> Plan:
+        """The plan of focus=False. The stand-ins take the place of both the prefix and the slots."""
         own = self._manifest
         anchor, tokens = (
             self._server.post("/tokenize", content=_ANCHOR + text, parse_special=False)["tokens"]
             for text in ("", own.before + question.strip() + own.after)
         )
-        return tokens[len(anchor) :] + own.closing
+        return Plan((), (Segment(tuple(own.stand_ins)),), (*tokens[len(anchor) :], *own.closing))
 
-    def _complete(self, turn: list[int], **sampling: Any) -> Any:
-        stand_ins = self._manifest.stand_ins
+    def _complete(self, plan: Plan, **sampling: Any) -> Any:
+        """Run the plan on the server, and return its reply."""
+        (stand_ins,) = plan.segments
+        assert isinstance(stand_ins.content, tuple)
         for _ in range(_TRIES):
             self._server.post(f"/slots/{self._slot}?action=restore", filename=self._path.name)
             reply = self._server.post(
                 "/completion",
-                prompt=stand_ins + turn,
+                prompt=[*stand_ins.content, *plan.turn],
                 id_slot=self._slot,
                 cache_prompt=True,
                 return_tokens=True,
                 samplers=["temperature", "top_p"],  # A penalty would count the stand-ins as text.
                 **sampling,
             )
-            # With fewer it has read stand-ins as text. With more, the slot holds another request's work.
-            if reply["timings"]["cache_n"] == len(stand_ins):
+            # With fewer cached tokens, stand-ins were read as text. With more, the slot holds another request's work.
+            if reply["timings"]["cache_n"] == stand_ins.num_tokens:
                 return reply
         raise ExportError(
             "The server did not answer from the pack: other clients took or cleared the slot, or the file is not the "

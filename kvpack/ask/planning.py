@@ -1,182 +1,150 @@
-"""Planning, the second step of asking: from the chosen parts and the options to what the engine reads."""
+"""The second step of asking: from a question's parts to the plan of what the engine reads."""
 
-import functools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
-from kvpack.ask.choosing import Choice, PartSource, Route
-from kvpack.ask.citing import ReadPart, ground
-from kvpack.ask.combining import combine
-from kvpack.ask.focusing import Aim, aim_at
-from kvpack.ask.given_parts import check_joinable
-from kvpack.ask.guiding import Guide
-from kvpack.ask.instruction import Form, form_of, instructed
-from kvpack.ask.messages import behind_document, checked
-from kvpack.ask.options import Messages, Options
-from kvpack.ask.parts import Part
-from kvpack.ask.routing import Router
-from kvpack.ask.streams import AnswerWriter
+from kvpack.ask.answers import ReadText
+from kvpack.ask.focusing import Evidence, find_evidence
+from kvpack.ask.hits import Hit
+from kvpack.ask.options import Options
+from kvpack.ask.parts import CachedSlots, Part, check_joinable
+from kvpack.ask.reasoning import answer_text
+from kvpack.ask.routing import Documents, Route
+from kvpack.ask.wording import instructed
 from kvpack.compact.limits import room_for
-from kvpack.documents.passages import Source
 from kvpack.engines.engine import Engine
 from kvpack.engines.grammar import Grammar
 from kvpack.engines.plan import Plan, Segment
 from kvpack.engines.prompt import Prompt
+from kvpack.engines.turns import Sampling, answers_of, turns_behind
 from kvpack.errors import OptionError
 from kvpack.format.header import require_document
 from kvpack.format.identity import check_identity
 from kvpack.search import models
 
-MAX_CITED_PARTS = 32  # An answer from more parts than this has no citations.
 NUM_QUOTES = 2
 ANSWER_POSITIONS = 96  # A quote is left out if it would leave the answer fewer positions than this.
 
+# Parts that are asked in turn each give a note of up to this many tokens, and the answer is written from the notes.
+NOTE_TOKENS = 128
+# Notes that are longer than this in all are first combined in groups. Small models lose track of a longer list.
+GROUP_TOKENS = 2048
+_NOTES_OPENING = "Notes on each part of the document, in order:"
 
-@dataclass(frozen=True)
-class Request:
-    """A question, with the parts that were chosen for it."""
 
-    conversation: Messages
+@dataclass(frozen=True, eq=False, kw_only=True)
+class AnswerPlan(Plan):
+    """The engine's plan for one question, with what is needed to guide and to cite its answer."""
+
     route: Route
-    question: str
-    """The last turn as the user wrote it."""
-    has_instructions: bool
-    """Whether a system message says how to answer."""
-
-    @functools.cached_property
-    def form(self) -> Form:
-        return "free" if self.route.is_summary or self.route.is_small_talk else form_of(self.question)
-
-    @property
-    def choices(self) -> list[Choice]:
-        return self.route.choices
-
-    @property
-    def sources(self) -> tuple[Source, ...]:
-        return () if self.route.way == "unread" else tuple(choice.source for choice in self.choices)
-
-    @property
-    def combines(self) -> bool:
-        """Whether each part is asked in turn, which runs the model while the plan is made."""
-        return self.route.way == "in turn" and len(self.choices) > 1
-
-    @property
-    def key(self) -> Hashable:
-        return self.question, *((each.key, each.queries) for each in self.choices)
-
-    def of_one(self, choice: Choice) -> "Request":
-        return replace(self, route=self.route._replace(choices=[choice], way="joined"))
+    options: Options
+    prompt: Prompt
+    texts: tuple[ReadText, ...]
+    """The texts of the route's parts, except those that hold none."""
+    evidence: Evidence | None = None
+    """None if the answer is not guided."""
 
 
 class Planner:
-    """Chooses parts and makes plans for the questions of one call, which share their options."""
+    """Makes the plans for the questions of one call, which share their options."""
 
-    def __init__(self, source: PartSource, engine: Engine, options: Options) -> None:
-        self.source, self.engine, self.options = source, engine, options
-        self._router = Router(source, options)
-        self._opened: dict[Hashable, Part] = {}  # The latest. They stay the same, even if a file is replaced.
-        self._texts: dict[Hashable, ReadPart] = {}
+    def __init__(self, documents: Documents, engine: Engine, options: Options) -> None:
+        self._documents, self._engine, self._options = documents, engine, options
+        # Recurrent states cannot be joined. Such a model reads the best part, and the others' passages as text.
+        self._reads_one_part = bool(engine.architecture.recurrent_layers) and not options.exact
+        self._opened: dict[Hashable, Part] = {}
         self._prompts: dict[str, Prompt] = {}
-        self._aims: dict[Hashable, tuple[Aim, Prompt]] = {}
 
-    def request(self, question: str | None) -> Request:
-        conversation = checked(self.options.messages, question)
-        route = self._router.route(conversation)
-        if self._reads_one_part and route.way == "joined" and not all(map(_has_match, route.choices[1:])):
-            route = route._replace(way="in turn")
-        question = next(turn["content"] for turn in reversed(conversation) if turn["role"] == "user")
-        has_instructions = any(turn["role"] == "system" and turn["content"].strip() for turn in conversation)
-        return Request(behind_document(conversation), route, question, has_instructions)
+    def plans(self, routes: Sequence[Route], most_room: int | None = None) -> list[AnswerPlan]:
+        """A plan for each route. most_room limits the positions behind the documents, as an ongoing chat does."""
+        plans: dict[int, AnswerPlan] = {}
+        in_turn: dict[tuple[Hashable, ...], list[int]] = {}  # Questions that ask the same parts in turn share a batch.
+        for row, route in enumerate(routes):
+            if self.asks_in_turn(route):
+                in_turn.setdefault(tuple(hit.key for hit in route.hits), []).append(row)
+            else:
+                plans[row] = self._plan(route, most_room)
+        for rows in in_turn.values():
+            plans.update(zip(rows, self._from_notes([routes[row] for row in rows]), strict=True))
+        return [plans[row] for row in range(len(routes))]
 
-    @property
-    def _reads_one_part(self) -> bool:
-        """A recurrent state cannot be joined. So the best part is read, and the others' passages follow it as text."""
-        return bool(self.engine.architecture.recurrent_layers) and not self.options.exact
+    def asks_in_turn(self, route: Route) -> bool:
+        """Whether the route's parts are asked one at a time. Making its plan then runs the model."""
+        if self._reads_one_part and route.way == "joined":
+            return not all(hit.queries and hit.source.passages for hit in route.hits[1:])
+        return route.way == "in turn" and len(route.hits) > 1
 
-    def open(self, choices: Sequence[Choice]) -> list[Part]:
-        self._opened = {each.key: self._opened.get(each.key) or self.source.open(each) for each in choices}
-        parts = list(self._opened.values())
-        for part in parts:
-            require_document(part.pack.header, part.pack.path or "This pack")
-            check_identity(part.pack.header.model, self.engine.identity, part.pack.path)
-        check_joinable(parts)
-        return [Part(part.pack.for_prompt(self.prompt(part)), part.index) for part in parts]
-
-    def writer(self, request: Request, context: Any, turn: Sequence[int]) -> AnswerWriter:
-        """What writes the answer to a request that has been planned, and then cites the parts that it read."""
-        keys = [each.key for each in request.choices] if 0 < len(request.sources) <= MAX_CITED_PARTS else []
-        parts = [self._texts[key] for key in keys if key in self._texts]
-        aim, prompt = self._aims.get(request.key, (Aim([]), None))
-        # A thought or a schema comes before any wording that the evidence suggests.
-        is_led = prompt is not None and not prompt.thinks and self.options.json_schema is None
-        guide = Guide(aim, request.form, request.question, prompt, self.engine.stop_ids) if prompt and is_led else None
-        is_whole = len(parts) == len(request.sources) and not request.route.is_small_talk
-        grounding = functools.partial(ground, parts, request.question, request.route, aim, is_whole)
-        return AnswerWriter(self.engine, context, turn, self.options, request.sources, guide, grounding)
-
-    def prompt(self, part: Part) -> Prompt:
-        settings = part.pack.header.settings
-        if (key := repr((settings.system, settings.template_args))) not in self._prompts:
-            self._prompts[key] = self.engine.prompt(settings)
-        return self._prompts[key]
-
-    def plans(self, requests: Sequence[Request]) -> list[Plan]:
-        plans = {row: self.plan(request) for row, request in enumerate(requests) if not request.combines}
-        # Questions that ask the same parts in turn do so side by side.
-        alike: dict[tuple[Hashable, ...], list[int]] = {}
-        for row, request in enumerate(requests):
-            if request.combines:
-                alike.setdefault(tuple(choice.key for choice in request.choices), []).append(row)
-        for rows in alike.values():
-            plans.update(zip(rows, self._combined([requests[row] for row in rows]), strict=True))
-        return [plans[row] for row in range(len(requests))]
-
-    def _combined(self, requests: Sequence[Request]) -> list[Plan]:
-        def plans_for(choice: Choice) -> list[Plan]:
-            return [self.plan(request.of_one(choice)) for request in requests]
-
-        prompt = self.prompt(self.open(requests[0].choices[:1])[0])
-        return combine(self.engine, prompt, requests[0].choices, plans_for, self.options.progress)
+    def first_plan(self, route: Route) -> AnswerPlan:
+        """The first plan that the engine will run for the route. Making it does not run the model."""
+        return self._plan_of_hit(route, 0) if self.asks_in_turn(route) else self._plan(route)
 
     def check_schema(self) -> None:
-        if self.options.json_schema is not None:
-            Grammar(self.options.json_schema, self.engine.tokenizer, self.engine.stop_ids)
+        """Raise if the JSON schema of the options cannot be used."""
+        if self._options.json_schema is not None:
+            Grammar(self._options.json_schema, self._engine.tokenizer, self._engine.stop_ids)
 
-    def plan(self, request: Request, most_room: int | None = None) -> Plan:
-        parts = self.open(request.choices)
-        prompt, prefix_ids = self.prompt(parts[0]), tuple(parts[0].pack.prefix_ids)
-        for part, choice in zip(parts, request.choices, strict=True):
-            if part.pack.header.source.has_text:
-                self._texts[choice.key] = ReadPart(choice.source, part.pack.header, part.text)
-        if request.route.way == "unread":
-            plan = Plan(prefix_ids, (Segment(()),))
-        elif self.options.exact:
-            plan = Plan(prefix_ids, (Segment(self._exact_tokens(parts, prompt)),))
+    def open(self, hits: Sequence[Hit]) -> list[Part]:
+        """The hits' parts, checked against the model. Those of the last call are reused, even if a file has changed."""
+        self._opened = {hit.key: self._opened.get(hit.key) or self._documents._open(hit) for hit in hits}
+        parts = list(self._opened.values())
+        for part in parts:
+            require_document(part._header, part._path or "This pack")
+            check_identity(part._header.model, self._engine.identity, part._path)
+        check_joinable(parts)
+        return [part._with_tokens(self._prompt(part)) for part in parts]
+
+    def _prompt(self, part: Part) -> Prompt:
+        settings = part._header.settings
+        if (key := repr((settings.system, settings.template_args))) not in self._prompts:
+            self._prompts[key] = self._engine.prompt(settings)
+        return self._prompts[key]
+
+    def _plan(self, route: Route, most_room: int | None = None) -> AnswerPlan:
+        """The plan that reads the route's parts together."""
+        parts = self.open(route.hits)
+        prompt, prefix_ids = self._prompt(parts[0]), tuple(parts[0]._contents.prefix.token_ids.tolist())
+        texts = tuple(
+            ReadText(hit.source, part._header, part.text)
+            for hit, part in zip(route.hits, parts, strict=True)
+            if part._header.source.has_text
+        )
+        evidence = None
+        if route.way == "unread":
+            segments = [Segment(())]
+        elif self._options.exact:
+            segments = [Segment(self._exact_tokens(parts, prompt, len(prefix_ids)))]
         else:
             read = parts[:1] if self._reads_one_part else parts
-            weights, focus = (each.weight for each in request.choices), self._aim(request, read, prompt).focus
-            plan = Plan(prefix_ids, tuple(map(Segment, read, weights, map(tuple, focus))))
-        room = min(self.engine.room(plan), most_room or self.engine.room(plan)) - ANSWER_POSITIONS
-        return replace(plan, turn=tuple(self._turn(request, prompt, room)))
+            evidence = self._evidence(route, read) if self._options.is_guided else None
+            segments = [
+                Segment(CachedSlots(part), route.hits[row].weight, tuple(evidence.focus[row]) if evidence else ())
+                for row, part in enumerate(read)
+            ]
+        plan = AnswerPlan(
+            prefix_ids,
+            tuple(segments),
+            route=route,
+            options=self._options,
+            prompt=prompt,
+            texts=texts,
+            evidence=evidence,
+        )
+        room = self._engine.room(plan)
+        return replace(plan, turn=self._turn(plan, min(room, most_room or room) - ANSWER_POSITIONS))
 
-    def _aim(self, request: Request, parts: Sequence[Part], prompt: Prompt) -> Aim:
-        if not self.options.is_guided:
-            return Aim([[] for _ in parts])
-        if by_meaning := request.route.is_by_meaning:
-            models.load_reader(self.options.progress)
-        texts = [part.text if part.pack.header.source.has_text else "" for part in parts]
-        said = "".join(turn["content"] for turn in request.conversation[-2:-1] if turn["role"] == "assistant")
-        aim = aim_at(texts, request.choices[: len(parts)], request.form, said, by_meaning=by_meaning)
-        self._aims[request.key] = aim, prompt
-        return aim
+    def _evidence(self, route: Route, parts: Sequence[Part]) -> Evidence:
+        if route.is_by_meaning:
+            models.load_reader(self._options.progress)
+        texts = [part.text if part._header.source.has_text else "" for part in parts]
+        last_answer = "".join(turn["content"] for turn in route.conversation[-2:-1] if turn["role"] == "assistant")
+        return find_evidence(texts, route.hits[: len(parts)], route.form, last_answer, by_meaning=route.is_by_meaning)
 
-    def _exact_tokens(self, parts: list[Part], prompt: Prompt) -> tuple[int, ...]:
-        """The best part stands last, next to the question."""
+    def _exact_tokens(self, parts: list[Part], prompt: Prompt, num_prefix: int) -> tuple[int, ...]:
+        """The parts as one text. The best part comes last, next to the question."""
         token_ids = parts[0].token_ids
         for part in parts[1:]:
             token_ids = part.token_ids + prompt.text("\n\n") + token_ids
-        room = room_for(self.engine.architecture, len(parts[0].pack.prefix_ids), len(token_ids))
+        room = room_for(self._engine.architecture, num_prefix, len(token_ids))
         if len(token_ids) > room:
             raise OptionError(
                 f"These {len(parts)} parts have {len(token_ids):,} tokens as text, and the model has room for "
@@ -184,30 +152,66 @@ class Planner:
             )
         return tuple(token_ids)
 
-    def _turn(self, request: Request, prompt: Prompt, room: int) -> list[int]:
-        *earlier, last = request.conversation
-        has_own = request.has_instructions or prompt.system is not None or self.options.json_schema is not None
-        if self.options.is_guided and not has_own and request.form != "free":
-            has_list = request.key in self._aims and self._aims[request.key][0].is_list
-            last = {**last, "content": instructed(last["content"], has_list=has_list)}
-        quotes = _best_passages(request) if self.options.quote else []
+    def _turn(self, plan: AnswerPlan, room: int) -> tuple[int, ...]:
+        """The conversation's tokens. The question gets an instruction on how to answer, and the quotes that fit."""
+        route, prompt, options = plan.route, plan.prompt, self._options
+        *earlier, last = route.conversation
+        has_system_message = any(each["role"] == "system" and each["content"].strip() for each in route.messages)
+        question = last["content"]
+        if options.is_guided and not has_system_message and prompt.system is None and options.json_schema is None:
+            question = instructed(question, route.form, has_list=plan.evidence is not None and plan.evidence.is_list)
+        quotes = _best_passages(route) if options.quote else []
         if self._reads_one_part:
-            others = [each.text for choice in request.choices[1:] for each in choice.source.passages[:NUM_QUOTES]]
+            others = [each.text for hit in route.hits[1:] for each in hit.source.passages[:NUM_QUOTES]]
             quotes = [*dict.fromkeys(quotes + others)]
         while True:
-            turn = prompt.turn([*earlier, {**last, "content": "\n\n".join([*reversed(quotes), last["content"]])}])
+            turn = prompt.turn([*earlier, {**last, "content": "\n\n".join([*reversed(quotes), question])}])
             if len(turn) <= room or not quotes:
-                return turn
+                return tuple(turn)
             if len(quotes) == 1:
                 raise OptionError("The model has no positions left for a quote. Rebuild with a smaller --part-tokens.")
             quotes.pop()
 
+    # Asking the parts one at a time.
 
-def _has_match(choice: Choice) -> bool:
-    return bool(choice.queries and choice.source.passages)
+    def _plan_of_hit(self, route: Route, index: int) -> AnswerPlan:
+        return self._plan(replace(route, hits=[route.hits[index]], way="joined"))
+
+    def _from_notes(self, routes: Sequence[Route]) -> list[AnswerPlan]:
+        """For routes with the same parts: ask each part for a note, and return the plans that read those notes."""
+        firsts, num_parts = [self._plan_of_hit(route, 0) for route in routes], len(routes[0].hits)
+        opening = firsts[0].prompt.document(_NOTES_OPENING)[0]
+        room = min(GROUP_TOKENS, room_for(self._engine.architecture, len(firsts[0].prefix_ids), 0)) - len(opening)
+        longest = max(2, min(NOTE_TOKENS, room // 4))
+
+        def reading(plan: AnswerPlan, notes: Sequence[list[int]]) -> AnswerPlan:
+            return replace(plan, segments=(Segment((*opening, *(token for note in notes for token in note))),))
+
+        notes_by_part, texts = [], list[ReadText]()
+        for index in range(num_parts):
+            self._options.progress("Asking each part", index, num_parts)
+            plans = [self._plan_of_hit(route, index) for route in routes] if index else firsts
+            notes_by_part.append(self._write_notes(plans, longest))
+            texts += plans[0].texts
+        self._options.progress("Asking each part", num_parts, num_parts)
+        plans, size = [], max(2, room // longest)
+        for route, first, notes in zip(routes, firsts, map(list, zip(*notes_by_part, strict=True)), strict=True):
+            while len(notes) > 1 and sum(map(len, notes)) > room:
+                groups = (notes[start : start + size] for start in range(0, len(notes), size))
+                notes = [self._write_notes([reading(first, group)], longest)[0] for group in groups]
+            plans.append(replace(reading(first, notes), route=route, texts=tuple(texts), evidence=None))
+        return plans
+
+    def _write_notes(self, plans: Sequence[AnswerPlan], longest: int) -> list[list[int]]:
+        """Each plan's greedy answer, as the tokens of a paragraph."""
+        engine, turns = self._engine, [plan.turn for plan in plans]
+        sampling = Sampling(engine.stop_ids, longest)
+        answers = answers_of(engine.batch(), turns_behind(engine.contexts(plans), turns, sampling))
+        texts = (answer_text(engine, turn, token_ids).strip() for turn, token_ids in zip(turns, answers, strict=True))
+        return [plans[0].prompt.text(f"\n\n{text}")[:longest] for text in texts]
 
 
-def _best_passages(request: Request) -> list[str]:
+def _best_passages(route: Route) -> list[str]:
     """Each part's best passage, and then each one's second."""
-    passages = [source.passages[rank].text for rank in range(2) for source in request.sources if source.passages[rank:]]
+    passages = [source.passages[rank].text for rank in range(2) for source in route.sources if source.passages[rank:]]
     return [*dict.fromkeys(passages)][:NUM_QUOTES]

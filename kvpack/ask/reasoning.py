@@ -1,9 +1,11 @@
-"""Tell a thinking model's reasoning from its answer."""
+"""Turn an answer's tokens into text, and split off the reasoning that a thinking model writes first."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
+from kvpack.engines.engine import Engine
 from kvpack.engines.prompt import FINAL_CHANNEL, THOUGHT_MARKS
 
 _CHANNEL_MARKS = ("<|channel|>", "<|message|>", "<|start|>")
@@ -21,6 +23,8 @@ class Piece(NamedTuple):
 
 
 class Splitter:
+    """Splits what a model writes into its reasoning and its answer."""
+
     def __init__(self, tokenizer: Any, turn: Sequence[int]) -> None:
         """turn is what the model read last. It may end by opening a thought, or the channel of the answer."""
         backend = tokenizer.backend_tokenizer
@@ -36,7 +40,7 @@ class Splitter:
         self._opened = next((mark for mark in (*THOUGHT_MARKS, FINAL_CHANNEL) if end.endswith(mark)), "")
 
     def split(self, written: str, *, is_whole: bool) -> Piece:
-        """Until it is whole, an end that may become a mark is held back. So each result starts with the last one."""
+        """Until the text is whole, an ending that may become a mark is held back. So later results only add text."""
         start = self._opened + written.lstrip()
         if self._has_channels and start.startswith("<|channel|>"):
             messages = _MESSAGE.findall(start)
@@ -54,3 +58,17 @@ class Splitter:
             if opening.startswith(start) and not is_whole:
                 return Piece("")
         return Piece(written)
+
+
+def text_of(tokenizer: Any, token_ids: list[int], stop: Collection[int]) -> str:
+    """All that the model wrote, without its stop token."""
+    written = token_ids[:-1] if token_ids[-1] in stop else token_ids
+    return tokenizer.backend_tokenizer.decode(written, skip_special_tokens=True)
+
+
+def answer_text(engine: Engine, turn: Sequence[int], token_ids: list[int]) -> str:
+    """A finished answer without its reasoning."""
+    splitter, backend, written = Splitter(engine.tokenizer, turn), engine.tokenizer.backend_tokenizer, ""
+    for mark, group in groupby(token_ids, splitter.hidden_marks.get):
+        written += mark or backend.decode([token for token in group if token not in engine.stop_ids])
+    return splitter.split(written, is_whole=True).text

@@ -1,21 +1,18 @@
-"""The one way to ask: retrieve the parts, make a plan, and hand it to the engine."""
+"""The one way to ask: route the question, make a plan, and have the engine write the answer."""
 
 import copy
 import os
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, Unpack
 
+from kvpack.ask.answering import AnswerStream, AnswerWriter, write
 from kvpack.ask.answers import Answer
 from kvpack.ask.chat import Chat
-from kvpack.ask.choosing import Documents
-from kvpack.ask.finding import search_parts
-from kvpack.ask.messages import checked
-from kvpack.ask.options import Answering, Options, Reading, check_names
-from kvpack.ask.planning import Planner, Request
-from kvpack.ask.streams import AnswerStream, AnswerWriter, write
+from kvpack.ask.options import Answering, Options, Reading, check_names, checked
+from kvpack.ask.planning import AnswerPlan, Planner
+from kvpack.ask.routing import Documents, Route, Router
 from kvpack.documents.passages import Source
-from kvpack.engines.models import ModelSpec, Quantize
-from kvpack.engines.plan import Plan
+from kvpack.engines.models import Loading, ModelSpec
 from kvpack.engines.starting import TRANSFORMERS, check_compacting, start_engine, transformers_engine
 from kvpack.errors import NoMatchError, OptionError
 from kvpack.progress import Progress, silent
@@ -42,25 +39,21 @@ class Session:
         tokenizer: Any = None,
         *,
         engine: str = "auto",
-        revision: str | None = None,
-        adapter: str | None = None,
-        device: str = "auto",
-        dtype: str = "auto",
-        quantize: Quantize = None,
         progress: Progress = silent,
+        **loading: Unpack[Loading],
     ) -> None:
         self.documents = _checked(documents)
         is_named = model is None or isinstance(model, str | os.PathLike)
         if is_named != (tokenizer is None):
             raise OptionError("Give a loaded model with its tokenizer, or a model's name alone, or neither.")
-        loading = ModelSpec(str(model) if is_named and model else None, revision, adapter, device, dtype, quantize)
+        spec = ModelSpec(str(model) if is_named and model else None, **loading)
         if is_named:
-            self.engine = start_engine(engine, documents.part_source.model(), loading, progress)
+            self.engine = start_engine(engine, documents._model_identity(), spec, progress)
         elif engine not in ("auto", TRANSFORMERS):
             raise OptionError(f"A loaded model is run by transformers; got engine={engine!r}. Give the model's name.")
-        elif loading.chosen:
+        elif spec.chosen:
             raise OptionError(
-                f"A loaded model is used as it is. Leave out {', '.join(loading.chosen)}, or give the model's name."
+                f"A loaded model is used as it is. Leave out {', '.join(spec.chosen)}, or give the model's name."
             )
         else:
             self.engine = transformers_engine(model, tokenizer)
@@ -77,19 +70,19 @@ class Session:
         self, query: str, *, top_k: int = 5, where: Where | None = None, retriever: str | Retriever | None = None
     ) -> list[Source]:
         """The parts that match the query best, the best first."""
-        return search_parts(self.documents.part_source, query, Options(top_k=top_k, where=where, retriever=retriever))
+        return self.documents.search(query, top_k=top_k, where=where, retriever=retriever)
 
     def ask(self, question: str | None = None, **options: Unpack[Answering]) -> Answer:
-        """messages are the earlier turns, which the question follows. Without one they must end with the user's."""
+        """Answer a question. messages are the earlier turns. Without a question, they must end with the user's."""
         return self.ask_many([question], **options)[0]
 
     def ask_many(self, questions: Sequence[str | None], **options: Unpack[Answering]) -> list[Answer]:
         """Answer several questions. Up to 64 are decoded side by side, even if they read different parts."""
-        planner = self._planner(options)
-        requests = _requests(planner, questions)
-        answers = [request.route.declined for request in requests]
-        for batch in self._batches(planner, requests):
-            writers = self._writers(planner, [requests[row] for row in batch], list(batch.values()))
+        asking = Options(**options)
+        routes = self._routes(questions, asking)
+        answers = [route.declined for route in routes]
+        for batch in self._batches(routes, asking):
+            writers = self._writers(list(batch.values()))
             for _ in write(self.engine, writers):
                 pass
             for row, writer in zip(batch, writers, strict=True):
@@ -99,11 +92,8 @@ class Session:
 
     def stream(self, question: str | None = None, **options: Unpack[Answering]) -> AnswerStream:
         """Answer one question, yielding the text as it is written."""
-        planner = self._planner(options)
-        request = planner.request(question)
-        if not request.choices:
-            return AnswerStream(self.engine, request.route.declined)
-        return AnswerStream(self.engine, self._writers(planner, [request], planner.plans([request]))[0])
+        asking = Options(**options)
+        return self._stream(self._routes([question], asking)[0], asking)
 
     def prepare(self, question: str | Sequence[str] | None = None, **options: Unpack[Reading]) -> dict[str, Any]:
         """Keyword arguments for model.generate or model(...), with a fresh cache. A list of questions is a batch.
@@ -111,13 +101,13 @@ class Session:
         input_ids holds only what comes after the document. Unless focus=True is given, this imitates the plain prompt.
         """
         check_names(options, Reading, "prepare")
-        planner = self._planner({"focus": False, **options})
-        requests = _requests(planner, [question] if question is None or isinstance(question, str) else question)
-        for request in requests:
-            if not request.choices:
-                asked = request.conversation[-1]["content"]
-                raise NoMatchError(f"No part matches {asked[:60]!r}. Use other words, or choose the parts.")
-        return self.engine.inputs(planner.plans(requests))
+        options.setdefault("focus", False)
+        reading = Options(**options)
+        routes = self._routes([question] if question is None or isinstance(question, str) else question, reading)
+        for route in routes:
+            if not route.hits:
+                raise NoMatchError(f"No part matches {route.question[:60]!r}. Use other words, or choose the parts.")
+        return self.engine.inputs(Planner(self.documents, self.engine, reading).plans(routes))
 
     def chat(
         self,
@@ -135,27 +125,40 @@ class Session:
         The other options are those of ask, and hold for every question.
         """
         check_compacting(self.engine.name, max_live_tokens=max_live_tokens, ratio=ratio, effort=effort)
-        source = self.documents.part_source
-        return Chat(source, self.engine, max_live_tokens, ratio, effort, resume, progress, options)
+        return Chat(self.documents, self.engine, max_live_tokens, ratio, effort, resume, progress, options)
 
-    def _planner(self, options: Any) -> Planner:
-        return Planner(self.documents.part_source, self.engine, Options(**options))
+    def _routes(self, questions: Sequence[str | None], options: Options) -> list[Route]:
+        if isinstance(questions, str) or not isinstance(questions, Sequence) or not questions:
+            raise OptionError(f"Expected a list of one or more questions; got {questions!r}.")
+        # A mistake in the last question is reported before the first is searched.
+        conversations = [checked(options.messages, question) for question in questions]
+        return list(map(Router(self.documents, options).route, conversations))
 
-    def _writers(self, planner: Planner, requests: Sequence[Request], plans: Sequence[Plan]) -> list[AnswerWriter]:
-        rows = zip(self.engine.contexts(plans), plans, requests, strict=True)
-        return [planner.writer(request, context, plan.turn) for context, plan, request in rows]
+    def _stream(self, route: Route, options: Options) -> AnswerStream:
+        """Answer a question that has been routed. The command line routes it before it loads the model."""
+        if not route.hits:
+            return AnswerStream(self.engine, route.declined)
+        (writer,) = self._writers(Planner(self.documents, self.engine, options).plans([route]))
+        return AnswerStream(self.engine, writer)
 
-    def _batches(self, planner: Planner, requests: list[Request]) -> Iterator[dict[int, Plan]]:
-        """Plans by their question's number, in batches whose segments fit in memory together."""
-        # Questions that read the same parts stand together, so that each part is loaded once.
-        rows = [row for row, request in enumerate(requests) if request.choices]
-        rows.sort(key=lambda row: [str(choice.key) for choice in requests[row].choices])
-        limit = planner.source.cache.max_bytes or self.engine.free_bytes() // 4
+    def _writers(self, plans: Sequence[AnswerPlan]) -> list[AnswerWriter]:
+        contexts = self.engine.contexts(plans)
+        return [AnswerWriter(self.engine, plan, context) for plan, context in zip(plans, contexts, strict=True)]
+
+    def _batches(self, routes: Sequence[Route], options: Options) -> Iterator[dict[int, AnswerPlan]]:
+        """The plans by their route's number, in batches whose segments fit in memory together."""
+        planner, rows = (
+            Planner(self.documents, self.engine, options),
+            [row for row, each in enumerate(routes) if each.hits],
+        )
+        # Questions that read the same parts are put together, so that each part is loaded once.
+        rows.sort(key=lambda row: [str(hit.key) for hit in routes[row].hits])
+        limit = self.documents._cache.max_bytes or self.engine.free_bytes() // 4
         for start in range(0, len(rows), MAX_BATCH):
             some = rows[start : start + MAX_BATCH]
-            batch: dict[int, Plan] = {}
+            batch: dict[int, AnswerPlan] = {}
             sizes: dict[Hashable, int] = {}
-            for row, plan in zip(some, planner.plans([requests[row] for row in some]), strict=True):
+            for row, plan in zip(some, planner.plans([routes[row] for row in some]), strict=True):
                 own = self.engine.memory(plan)
                 if batch and not own.keys() <= sizes.keys() and sum((sizes | own).values()) > limit:
                     yield batch
@@ -165,14 +168,6 @@ class Session:
 
 
 def _checked(documents: Documents) -> Documents:
-    if not hasattr(documents, "part_source"):
+    if not isinstance(documents, Documents):
         raise OptionError(f"A session is over kvpack.load(PACK) or kvpack.Library(FOLDER); got {documents!r}.")
     return documents
-
-
-def _requests(planner: Planner, questions: Sequence[str | None]) -> list[Request]:
-    if isinstance(questions, str) or not isinstance(questions, Sequence) or not questions:
-        raise OptionError(f"Expected a list of one or more questions; got {questions!r}.")
-    for question in questions:  # A mistake in the last is reported before the first is searched.
-        checked(planner.options.messages, question)
-    return [planner.request(question) for question in questions]

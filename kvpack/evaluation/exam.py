@@ -1,9 +1,13 @@
 """The exam: whether a person can use an answer that is read to its end. docs/cli.md has the rules."""
 
 import re
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
+from kvpack.ask.session import MAX_BATCH
 from kvpack.documents.questions import Question, contains, figures_in, yes_or_no
+from kvpack.progress import Progress, silent
 
 SHORT_TOKENS, LONG_TOKENS = 96, 192
 REPEATED_WORDS = 8
@@ -47,6 +51,88 @@ class Marks:
     """Whether it was cut off, or repeats itself."""
     is_usable: bool
     f1: float
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """One way of answering the questions. The shares and means are of the questions that have an answer."""
+
+    label: str
+    passages: int | None
+    """How many passages ordinary RAG was given. None for the packs, and 0 for the best sentence with no model."""
+    accuracy: float
+    """The share of answers that are usable: right, ended by themselves, and without a repeat."""
+    right: float
+    run_on: float
+    """The share that were cut off or repeat themselves."""
+    declined: float
+    declined_or_marked: float
+    open_passed: float | None
+    """The share of the open questions that were declined or marked, if there are any. Only the packs do either."""
+    f1: float
+    answer_tokens: float
+    """The mean length of the answers that were given."""
+    first_token_seconds: float | None
+    """The median over a few of the questions, each asked alone, with the search. None if it was not timed."""
+    answers: tuple[str, ...]
+    """They are empty where a question was declined. Only the packs are asked the open questions."""
+    are_right: tuple[bool, ...]
+    cited: tuple[str, ...]
+    """The first passage that each answer cites. It is empty where there is none, and for RAG."""
+    marks: tuple[Marks, ...]
+
+    def wins_over(self, other: "Accuracy") -> list[int]:
+        """The numbers of the questions for which this way's answer is usable and the other's is not."""
+        return [row for row, own in enumerate(self.marks) if own.is_usable and not other.marks[row].is_usable]
+
+
+Answerer = Callable[[Sequence[Question], int], list[Reply]]
+"""One way of answering. It takes the questions, and the most tokens of an answer."""
+
+_UNASKED = Reply("", 0, has_ended=True)
+
+
+def examine(
+    stage: str,
+    answer: Answerer,
+    questions: Sequence[Question],
+    max_new_tokens: int | None = None,
+    progress: Progress = silent,
+    *,
+    asks_open: bool = False,
+) -> list[Marks]:
+    """Ask the questions in batches that have the same room, and mark the replies."""
+    asked = [row for row, each in enumerate(questions) if asks_open or each.kind != "open"]
+    rooms, replies = [max_new_tokens or room_for(questions[row]) for row in asked], dict[int, Reply]()
+    for group in equal_groups(rooms):
+        for start in range(0, len(group), MAX_BATCH):
+            progress(stage, len(replies), len(asked))
+            rows = [asked[at] for at in group[start : start + MAX_BATCH]]
+            replies.update(zip(rows, answer([questions[row] for row in rows], rooms[group[0]]), strict=True))
+            progress(stage, len(replies), len(asked))
+    return [mark(each, replies.get(row, _UNASKED)) for row, each in enumerate(questions)]
+
+
+def summarise(label: str, passages: int | None, marks: Sequence[Marks], seconds: float | None = None) -> Accuracy:
+    answerable = [each for each in marks if not each.is_open]
+    replies, to_open = [each.reply for each in answerable], [each.reply for each in marks if each.is_open]
+    return Accuracy(
+        label=label,
+        passages=passages,
+        accuracy=_mean(each.is_usable for each in answerable),
+        right=_mean(each.is_right for each in answerable),
+        run_on=_mean(each.runs_on for each in answerable),
+        declined=_mean(each.is_declined for each in replies),
+        declined_or_marked=_mean(each.is_declined or each.is_marked for each in replies),
+        open_passed=_mean(each.is_declined or each.is_marked for each in to_open) if to_open else None,
+        f1=_mean(each.f1 for each in answerable),
+        answer_tokens=_mean(each.num_tokens for each in replies if not each.is_declined),
+        first_token_seconds=seconds,
+        answers=tuple(each.reply.text for each in marks),
+        are_right=tuple(each.is_right for each in marks),
+        cited=tuple(each.reply.cited for each in marks),
+        marks=tuple(marks),
+    )
 
 
 def room_for(question: Question) -> int:
@@ -93,3 +179,15 @@ def repeats(text: str) -> bool:
     words = re.sub(r"[^\w\s]", "", text.casefold()).split()
     runs = [tuple(words[start : start + REPEATED_WORDS]) for start in range(len(words) - REPEATED_WORDS + 1)]
     return len(set(runs)) < len(runs)
+
+
+def equal_groups(keys: Iterable[Hashable]) -> list[list[int]]:
+    """The positions of the keys, with those of equal keys together."""
+    groups: dict[Hashable, list[int]] = {}
+    for at, key in enumerate(keys):
+        groups.setdefault(key, []).append(at)
+    return list(groups.values())
+
+
+def _mean(values: Iterable[float]) -> float:
+    return fmean(list(values) or [0])

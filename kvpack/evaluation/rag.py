@@ -1,60 +1,156 @@
-"""What the packs are compared with: ordinary RAG, and the best sentence with no model. Both have the packs' search."""
+"""Give the exam to a session's packs, to ordinary RAG, and to the best sentence with no model. All share the search."""
 
+import functools
+import time
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import chain, zip_longest
+from statistics import median
 from typing import Any
 
+import msgspec
 import torch
 
-from kvpack.ask.choosing import Choice, PartSource
-from kvpack.ask.finding import Finder
+from kvpack.ask.answers import Answer
 from kvpack.ask.focusing import has_list
-from kvpack.ask.instruction import instructed
-from kvpack.ask.messages import behind_document, checked
-from kvpack.ask.options import Options
-from kvpack.ask.routing import Router
-from kvpack.ask.streams import answer_text
-from kvpack.documents.questions import Question
+from kvpack.ask.hits import Hit
+from kvpack.ask.options import Options, behind_document, checked
+from kvpack.ask.reasoning import answer_text
+from kvpack.ask.routing import Documents, Router
+from kvpack.ask.session import Session
+from kvpack.ask.wording import form_of, instructed
+from kvpack.checks import check_count
+from kvpack.documents.questions import Question, check_gold
 from kvpack.engines.engine import Engine
 from kvpack.engines.prompt import Prompt
 from kvpack.engines.transformers.evaluating import evaluating
 from kvpack.engines.transformers.inputs import padded
 from kvpack.engines.transformers.prefill import first_pass_tokens
-from kvpack.evaluation.exam import Reply
+from kvpack.evaluation.exam import Accuracy, Answerer, Reply, equal_groups, examine, summarise
+from kvpack.progress import Progress, silent
+from kvpack.search import models
 from kvpack.search.sentences import rank_sentences, split_sentences
 from kvpack.search.words import words_of
 
+RAG_PASSAGES = (1, 3, 5)
+SENTENCE_PASSAGES = 3  # With no model, the sentence is chosen from this many passages.
+TIMED_QUESTIONS = 9
 _BATCH_TOKENS = 8192
 
 
-def prompt_of(engine: Engine, source: PartSource) -> Prompt:
+def compare_with_rag(
+    session: Session,
+    questions: Sequence[Question],
+    *,
+    passages: Sequence[int] = RAG_PASSAGES,
+    max_new_tokens: int | None = None,
+    timed: bool = True,
+    progress: Progress = silent,
+    **options: Any,
+) -> tuple[Accuracy, ...]:
+    """First the packs, asked with these options, then ordinary RAG with each number of passages, and last no model.
+
+    max_new_tokens takes the place of the exam's room. Without timed, the first token is not timed.
+    """
+    earlier = options.pop("messages", None) or ()
+    questions = [msgspec.structs.replace(each, messages=(*earlier, *each.messages)) for each in check_gold(questions)]
+    for each in questions:
+        checked(each.messages, each.question)
+    for count in passages:
+        check_count(count, "passages", "passages")
+    if max_new_tokens is not None:
+        check_count(max_new_tokens, "max_new_tokens", "tokens")
+    engine, documents, reading = session.engine, session.documents, Options(**options)
+    prompt, found = prompt_of(engine, documents), dict[int, list[str]]()
+
+    def search(question: Question) -> list[str]:
+        if id(question) not in found:
+            found[id(question)] = find_passages(documents, reading, question, max([*passages, SENTENCE_PASSAGES]))
+        return found[id(question)]
+
+    def from_packs(asked: Sequence[Question], longest: int) -> list[Reply]:
+        replies: dict[int, Reply] = {}
+        for rows in equal_groups(repr(each.messages) for each in asked):
+            texts, messages = [asked[row].question for row in rows], asked[rows[0]].messages
+            answers = session.ask_many(texts, messages=messages, max_new_tokens=longest, **options)
+            replies.update(zip(rows, map(_reply, answers), strict=True))
+        return [replies[row] for row in range(len(asked))]
+
+    def from_passages(count: int, asked: Sequence[Question], longest: int) -> list[Reply]:
+        texts = ["\n\n".join(reversed(search(each)[:count])) for each in asked]  # The best is next to the question.
+        return answer_from_texts(engine, prompt, asked, texts, longest)
+
+    def from_sentences(asked: Sequence[Question], longest: int) -> list[Reply]:
+        texts = [best_sentence(search(each)[:SENTENCE_PASSAGES], each.question) for each in asked]
+        return [Reply(text, length := len(prompt.text(text)), length <= longest, not text) for text in texts]
+
+    def first_token_seconds(answer: Answerer) -> float:
+        seconds = []
+        for question in questions[:: max(1, len(questions) // TIMED_QUESTIONS)][:TIMED_QUESTIONS]:
+            models.forget_queries()
+            found.clear()
+            start = time.perf_counter()
+            answer([question], 1)
+            seconds.append(time.perf_counter() - start)
+        return median(seconds)
+
+    ways: dict[int | None, Answerer] = {None: from_packs}
+    ways |= {count: functools.partial(from_passages, count) for count in passages}
+    ways[0] = from_sentences
+    marks = {
+        count: examine(_label(count), way, questions, max_new_tokens, progress, asks_open=count is None)
+        for count, way in ways.items()
+    }
+    return tuple(
+        summarise(_label(count), count, marks[count], first_token_seconds(way) if timed else None)
+        for count, way in ways.items()
+    )
+
+
+def _label(passages: int | None) -> str:
+    return {None: "The packs", 0: "No model", 1: "RAG, 1 passage"}.get(passages, f"RAG, {passages} passages")
+
+
+def _reply(answer: Answer) -> Reply:
+    is_declined = answer.finish_reason == "no_match"
+    return Reply(
+        "" if is_declined else answer.text,
+        len(answer.token_ids),
+        has_ended=answer.finish_reason == "stop",
+        is_declined=is_declined,
+        is_marked=answer.is_open or bool(answer.unsupported),
+        cited=answer.citations[0].passage.text if answer.citations else "",
+        read=() if is_declined else tuple(source.name or "" for source in answer.sources),
+    )
+
+
+def prompt_of(engine: Engine, documents: Documents) -> Prompt:
     """The template with the system prompt of the first pack."""
-    part = source.open(source.parts_of(source.documents()[0].key)[0])
-    return engine.prompt(part.pack.header.settings)
+    part = documents._open(documents._parts_of(documents._listing()[0].key)[0])
+    return engine.prompt(part._header.settings)
 
 
-def find_passages(source: PartSource, options: Options, question: Question, count: int) -> list[str]:
+def find_passages(documents: Documents, options: Options, question: Question, count: int) -> list[str]:
     """The best passages, the best first. Two questions in one turn share them.
 
     The best of each part that the packs would read come first, or of the nearest parts if they would decline.
     """
-    route = Router(source, options).route(checked(question.messages, question.question))
-    wider = Router(source, replace(options, top_k=count, parts=None, all_parts=False))
+    route = Router(documents, options).route(checked(question.messages, question.question))
+    wider = Router(documents, replace(options, top_k=count, parts=None, all_parts=False))
     rankings = []
-    for query in dict.fromkeys(chain(*(choice.queries for choice in route.choices))) or [question.question]:
-        chosen = [choice for choice in route.choices if query in choice.queries and choice.passages]
+    for query in dict.fromkeys(chain(*(hit.queries for hit in route.hits))) or [question.question]:
+        chosen = [hit for hit in route.hits if query in hit.queries and hit.passages]
         best = [each.passages[0].text for each in route.nearest if each.passages]
-        best = [choice.passages[0][1].text for choice in chosen] or best
+        best = [hit.best_passage.text for hit in chosen] or best
         # A router does not look for passages where there is only one part to read.
-        more = _by_score([*chosen, *wider.route(checked(None, query)).choices])
-        rankings.append(best + (more or _by_score(Finder(source, options).find(query, count))))
+        more = _by_score([*chosen, *wider.route(checked(None, query)).hits])
+        rankings.append(best + (more or _by_score(Router(documents, options).find(query, count))))
     in_turn = chain(*zip_longest(*map(dict.fromkeys, rankings)))
     return list(dict.fromkeys(filter(None, in_turn)))[:count]
 
 
-def _by_score(choices: Iterable[Choice]) -> list[str]:
-    scored = chain(*(choice.passages for choice in choices))
+def _by_score(hits: Iterable[Hit]) -> list[str]:
+    scored = chain(*(hit.passages for hit in hits))
     return [passage.text for _, passage in sorted(scored, key=lambda pair: -pair[0])]
 
 
@@ -70,12 +166,11 @@ def answer_from_texts(
     engine: Engine, prompt: Prompt, questions: Sequence[Question], texts: Sequence[str], max_new_tokens: int
 ) -> list[Reply]:
     """The stock model's replies. Each question's text stands where a pack's document does."""
-    prompts = [
-        prompt.prefix_ids()
-        + prompt.document(text)[0]
-        + prompt.turn(behind_document(checked(each.messages, instructed(each.question, has_list=has_list(text)))))
-        for each, text in zip(questions, texts, strict=True)
-    ]
+    prompts = []
+    for each, text in zip(questions, texts, strict=True):
+        question = instructed(each.question, form_of(each.question), has_list=has_list(text))
+        turn = prompt.turn(behind_document(checked(each.messages, question)))
+        prompts.append(prompt.prefix_ids() + prompt.document(text)[0] + turn)
     return [
         Reply(answer_text(engine, turn, token_ids), len(token_ids), token_ids[-1] in engine.stop_ids)
         for turn, token_ids in zip(prompts, answer_prompts(engine, prompts, max_new_tokens), strict=True)

@@ -6,9 +6,9 @@ from typing import Any
 
 from kvpack.ask.answers import Answer
 from kvpack.checks import given
+from kvpack.documents.passages import Passage
 from kvpack.extras import require_extra
-from kvpack.integrations.keywords import KnownKeywords
-from kvpack.integrations.passages import cited, found, marks
+from kvpack.integrations import KnownKeywords, cited, marks, metadata_of
 
 require_extra("langchain", "LangChain")
 
@@ -90,7 +90,8 @@ class KvpackRetriever(KnownKeywords, BaseRetriever):  # type: ignore[misc]
         self, query: str, *, run_manager: Any, k: int | None = None, **kwargs: Any
     ) -> list[Document]:
         sources = self.documents.search(query, top_k=self.k if k is None else k, **self.options | kwargs)
-        return [Document(text, metadata=metadata) for text, metadata in map(found, sources)]
+        best = [(source, source.passages[0] if source.passages else Passage("", None, None)) for source in sources]
+        return [Document(passage.text, metadata=metadata_of(source, passage)) for source, passage in best]
 
     async def _aget_relevant_documents(self, query: str, *, run_manager: Any, **kwargs: Any) -> list[Document]:
         return await asyncio.to_thread(self._get_relevant_documents, query, run_manager=run_manager, **kwargs)

@@ -4,8 +4,7 @@ import asyncio
 from typing import Any
 
 from kvpack.extras import require_extra
-from kvpack.integrations.keywords import KnownKeywords
-from kvpack.integrations.passages import cited, marks
+from kvpack.integrations import KnownKeywords, cited, marks
 
 require_extra("llama-index", "LlamaIndex")
 

@@ -21,8 +21,8 @@ def talk(reader, model, tokenizer, exchanges=EXCHANGES, **options):
 
 @torch.no_grad()
 def logits_of(chat, question=QUESTIONS[0]):
-    (documents, turn), model = chat._open(*chat._request(question, {"focus": False})), chat._engine.model
-    return model(**inputs_for(model, chat._history.behind(documents), [turn])).logits[0, -1]
+    (plan, context), model = chat._load(*chat._route(question, {"focus": False})), chat._engine.model
+    return model(**inputs_for(model, chat._history.behind(context), [plan.turn])).logits[0, -1]
 
 
 @torch.no_grad()

@@ -2,15 +2,15 @@ import pytest
 import torch
 
 import kvpack
-from kvpack.ask.instruction import instructed
+from kvpack.ask.wording import form_of, instructed
 from kvpack.compact import study
-from kvpack.evaluation import comparison
+from kvpack.evaluation import fidelity
 from tests.tiny import QUESTIONS, TEXT, tiny_model, whole_prompt
 
 
 @torch.no_grad()
 def test_every_measure_equals_its_definition_on_the_stock_model(pack, pack_path, model, stock, tokenizer, monkeypatch):
-    monkeypatch.setattr(comparison, "BATCH_QUESTIONS", 2)
+    monkeypatch.setattr(fidelity, "BATCH_QUESTIONS", 2)
     full, packed, cut, none = kvpack.evaluate(model, tokenizer, pack, QUESTIONS).scores
     start, end = len(pack.prefix_ids), len(pack.prefix_ids) + len(TEXT)
     for score, kept in [(full, len(TEXT)), (cut, -(-len(TEXT) // 5)), (none, 0)]:
@@ -76,7 +76,8 @@ def test_ordinary_rag_is_the_stock_model_on_the_best_passages_with_the_best_last
     assert (no_model.answers, no_model.accuracy) == ((texts[0], texts[2]), 0.5)
     cases = [(one, 0, texts[0]), (two, 0, f"{texts[1]}\n\n{texts[0]}"), (two, 1, texts[2])]
     for way, row, context in cases:
-        turn = [{"role": "user", "content": f"{context}\n\n{instructed(questions[row].question, has_list=False)}"}]
+        worded = instructed(questions[row].question, form_of(questions[row].question), has_list=False)
+        turn = [{"role": "user", "content": f"{context}\n\n{worded}"}]
         inputs = tokenizer.apply_chat_template(turn, add_generation_prompt=True, return_tensors="pt")
         written = stock.generate(**inputs, max_new_tokens=32)[0, inputs["input_ids"].shape[1] :]
         assert way.answers[row] == tokenizer.decode(written, skip_special_tokens=True)

@@ -101,9 +101,7 @@ def test_open_questions_are_scored_apart_and_each_question_has_its_room_and_its_
 
 def test_rag_has_the_search_of_the_packs_for_follow_ups_and_double_questions(session):
     def found(question, count):
-        return sorted(
-            text[:8] for text in find_passages(session.documents.part_source, Options(top_k=2), question, count)
-        )
+        return sorted(text[:8] for text in find_passages(session.documents, Options(top_k=2), question, count))
 
     assert found(Question("Tell me more.", messages=EARLIER), 1) == ["The oven"]
     assert found(Question("When was the oven built? Who steers the ferry?"), 2) == ["The ferr", "The oven"]

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 import kvpack
-from kvpack.ask.choosing import Choice
-from kvpack.ask.citing import ReadPart, cite
-from kvpack.ask.focusing import GAIN, aim_at
-from kvpack.ask.instruction import instructed
+from kvpack.ask.answers import ReadText, cite
+from kvpack.ask.focusing import GAIN, find_evidence
+from kvpack.ask.hits import Hit
+from kvpack.ask.wording import instructed
 from kvpack.search.sentences import split_sentences
 from tests.tiny import QUESTIONS, TEXT, tiny_model, whole_prompt
 
@@ -15,8 +15,8 @@ CAPTAIN = "Captain Idra Vell has sailed it for nineteen years.\n\n"
 
 
 def gains(text, *queries):
-    aim = aim_at([text], [Choice(0, 0, None, queries=queries)], "fact", "", by_meaning=False)
-    return {text[start:end]: gain for start, end, gain in aim.focus[0]}
+    evidence = find_evidence([text], [Hit(0, 0, None, queries=queries)], "fact", "", by_meaning=False)
+    return {text[start:end]: gain for start, end, gain in evidence.focus[0]}
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
@@ -41,7 +41,7 @@ def test_each_row_of_a_batch_has_its_own_focus_on_the_shared_slots(family, token
         alone = [kvpack.Session(reader, model, tokenizer).ask(question, max_new_tokens=12) for question in QUESTIONS]
         assert kvpack.Session(reader, model, tokenizer).ask_many(QUESTIONS, max_new_tokens=12) == alone
         assert kvpack.Session(reader, model, tokenizer).ask_many(QUESTIONS, max_new_tokens=12, focus=False) != alone
-    assert packs.part_source.cache.num_loads == 1
+    assert packs._cache.num_loads == 1
 
 
 def test_each_question_of_a_turn_lights_its_own_sentence():
@@ -68,7 +68,7 @@ def test_a_pack_without_text_answers_without_focus_or_citations(model, tokenizer
     pack = kvpack.build(model, tokenizer, TEXT, effort="fast", keep_text=False)
     answer, worded = (
         kvpack.Session(pack, model, tokenizer).ask(QUESTIONS[0], max_new_tokens=8),
-        instructed(QUESTIONS[0], has_list=False),
+        instructed(QUESTIONS[0], "fact", has_list=False),
     )
     assert (
         answer == kvpack.Session(pack, model, tokenizer).ask(worded, max_new_tokens=8, focus=False)
@@ -87,7 +87,7 @@ def manual(tokenizer):
     fares = TEXT.index("A return")
     document = kvpack.Document(TEXT, "ferry.pdf", pages=(0, fares), headings=(kvpack.Heading(fares, 1, "Fares"),))
     pack = kvpack.build(tiny_model(), tokenizer, document, ratio=1, part_tokens=128)
-    return [ReadPart(part.source, pack.header, part.text) for part in pack.parts]
+    return [ReadText(part.source, pack.header, part.text) for part in pack.parts]
 
 
 def test_an_answer_cites_the_sentences_that_have_its_words(manual):

@@ -7,11 +7,12 @@ import pytest
 import torch
 
 import kvpack
-from kvpack.ask import guiding
-from kvpack.ask.choosing import Choice
-from kvpack.ask.focusing import GAIN, Aim, aim_at
-from kvpack.ask.instruction import form_of, instructed
-from kvpack.ask.support import hard_terms, missing_from
+from kvpack.ask.answering import Guide
+from kvpack.ask.answers import hard_terms, missing_from
+from kvpack.ask.focusing import GAIN, Evidence, find_evidence
+from kvpack.ask.hits import Hit
+from kvpack.ask.parts import CachedSlots
+from kvpack.ask.wording import form_of, instructed
 from kvpack.documents.passages import Passage
 from kvpack.engines.plan import Focus, Plan, Segment
 from kvpack.engines.prompt import Prompt
@@ -48,10 +49,10 @@ def test_the_wording_tells_what_kind_of_answer_is_wanted(form, questions):
 
 
 def test_a_list_is_asked_for_only_where_the_text_has_one_and_another_language_is_kept():
-    assert ["List" in instructed("How do I pay?", has_list=own) for own in (True, False)] == [True, False]
+    assert ["List" in instructed("How do I pay?", "steps", has_list=own) for own in (True, False)] == [True, False]
     others = ["Wie viele Urlaubstage hat ein Mitarbeiter?", "¿Quién es el capitán?", "船长是谁？", "Кто капитан?"]
     assert not any(map(is_english, others)) and all(map(is_english, ["bike shed code", "Who is van der Berg to us?"]))
-    assert "language of the question" in instructed(others[0], has_list=False)
+    assert "language of the question" in instructed(others[0], "fact", has_list=False)
 
 
 @pytest.mark.parametrize(
@@ -78,52 +79,54 @@ def test_a_cell_is_found_by_its_row_and_its_column(question, expected):
 
 
 @pytest.fixture
-def aim(monkeypatch):
-    """Aims at a text with a reader that takes these words."""
+def evidence(monkeypatch):
+    """Finds the evidence in a text, with a reader that takes these words."""
 
-    def aim(text, question, words, margin=8.0):
+    def evidence(text, question, words, margin=8.0):
         def read(query, passage):
             start = passage.index(words)
             return models.Reading((start, start + len(words)), 1.0, margin, ((start, 1.0),))
 
         monkeypatch.setattr(models, "read", read)
-        choice = Choice(0, 0, None, 0.0, ((1.0, Passage(text.strip(), None, None)),), queries=(question,))
-        return aim_at([text], [choice], form_of(question), "", by_meaning=True)
+        hit = Hit(0, 0, None, 0.0, ((1.0, Passage(text.strip(), None, None)),), queries=(question,))
+        return find_evidence([text], [hit], form_of(question), "", by_meaning=True)
 
-    return aim
+    return evidence
 
 
-def test_focus_goes_to_the_sentence_that_the_reader_takes_though_it_shares_no_word(aim):
-    found = aim(TEXT, "who's the skipper", "Idra Vell")
+def test_focus_goes_to_the_sentence_that_the_reader_takes_though_it_shares_no_word(evidence):
+    found = evidence(TEXT, "who's the skipper", "Idra Vell")
     ((start, end, gain),) = found.focus[0]
     assert (TEXT[start:end].strip(), gain) == ("Captain Idra Vell has sailed it for nineteen years.", GAIN)
     assert (found.answer, found.is_open) == ("Idra Vell", False)
 
 
-def test_a_procedure_gets_an_even_focus_on_all_its_steps(aim):
-    found = aim(RUNBOOK, "my laptop is gone, what do i do", "Change your password")
+def test_a_procedure_gets_an_even_focus_on_all_its_steps(evidence):
+    found = evidence(RUNBOOK, "my laptop is gone, what do i do", "Change your password")
     assert [RUNBOOK[start:end] for start, end, _ in found.focus[0]] == [STEPS] and found.is_list and not found.answer
 
 
-def test_a_question_that_the_passage_leaves_open_is_marked_and_leans_nowhere(aim):
-    found = aim(TEXT, "Who built it?", "Idra Vell", margin=-20)
+def test_a_question_that_the_passage_leaves_open_is_marked_and_leans_nowhere(evidence):
+    found = evidence(TEXT, "Who built it?", "Idra Vell", margin=-20)
     assert found.is_open and not found.answer
-    assert aim(RUNBOOK, "Can I take a sabbatical?", "Laptops", margin=-7).is_open
-    assert not aim(RUNBOOK, "Are dogs allowed?", "Dogs", margin=-7).is_open
+    assert evidence(RUNBOOK, "Can I take a sabbatical?", "Laptops", margin=-7).is_open
+    assert not evidence(RUNBOOK, "Are dogs allowed?", "Dogs", margin=-7).is_open
 
 
-def guide_for(tokenizer, aim, question):
-    guide, prompt = guiding.Guide(aim, form_of(question), question, Prompt(tokenizer), {0}), Prompt(tokenizer)
+def guide_for(tokenizer, evidence, question):
+    guide, prompt = Guide(evidence, form_of(question), question, Prompt(tokenizer), {0}), Prompt(tokenizer)
 
     def lean_after(text):
         guide.follow(text)
-        return {tokenizer.decode(token) if token else "stop" for token in guide.lean(prompt.text(text))}
+        return {tokenizer.decode(token) if token else "stop" for token in guide.logit_bias(prompt.text(text))}
 
     return guide, lean_after
 
 
 def test_an_answer_leans_to_its_words_until_it_has_them_and_loses_its_focus_with_its_sentence(tokenizer):
-    guide, lean_after = guide_for(tokenizer, Aim([], "A ticket costs 14 crowns a day.", "14", 1.0), "Ticket price?")
+    guide, lean_after = guide_for(
+        tokenizer, Evidence([], "A ticket costs 14 crowns a day.", "14", 1.0), "Ticket price?"
+    )
     leans = [lean_after(text) for text in ("", "It is", "It is ", "It is 1", "It is 14")]
     assert leans == [{" ", "1"}, {" "}, {"1"}, {"4"}, set()] and guide.is_focused
     assert lean_after("At 7:1") == {" "}  # It does not go on from the middle of another figure.
@@ -131,20 +134,23 @@ def test_an_answer_leans_to_its_words_until_it_has_them_and_loses_its_focus_with
 
 
 def test_a_procedure_keeps_its_focus_to_its_last_step(tokenizer):
-    guide, lean_after = guide_for(tokenizer, Aim([], STEPS, is_list=True), "How do I report it stolen?")
+    guide, lean_after = guide_for(tokenizer, Evidence([], STEPS, is_list=True), "How do I report it stolen?")
     assert lean_after("1. Ring the helpdesk.") == set() and guide.is_focused
     assert lean_after(STEPS.strip()) == {"stop"} and not guide.is_focused
 
 
 def test_negative_evidence_leans_to_no(tokenizer):
     cases = [("Dogs are not allowed.", "Are dogs allowed?"), ("Dogs are welcome.", "Are dogs allowed?")]
-    assert ["N" in guide_for(tokenizer, Aim([], text), question)[1]("") for text, question in cases] == [True, False]
+    assert ["N" in guide_for(tokenizer, Evidence([], text), question)[1]("") for text, question in cases] == [
+        True,
+        False,
+    ]
 
 
 @torch.no_grad()
 def test_a_turn_that_drops_its_focus_leaves_the_others_theirs(pack, model, tokenizer, kernels):
     engine, (part,) = kvpack.Session(pack, model, tokenizer).engine, pack.parts
-    plan = Plan(tuple(pack.prefix_ids), (Segment(part, 1.0, (Focus(0, 40, 5.0),)),), (5, 6))
+    plan = Plan(tuple(pack.prefix_ids), (Segment(CachedSlots(part), 1.0, (Focus(0, 40, 5.0),)),), (5, 6))
 
     def second_logits(*keeps_focus):
         turns = [Turn(engine.contexts([plan])[0], plan.turn, Sampling((), 2)) for _ in keeps_focus]
@@ -181,7 +187,7 @@ def says(monkeypatch, tokenizer):
 
     def says(text):
         own = [*Prompt(tokenizer).text(text), tokenizer.eos_token_id]
-        monkeypatch.setattr(guiding.Guide, "lean", lambda self, token_ids: {own[len(token_ids)]: 1e4})
+        monkeypatch.setattr(Guide, "logit_bias", lambda self, token_ids: {own[len(token_ids)]: 1e4})
 
     return says
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import kvpack
-from kvpack.ask import combining
+from kvpack.ask import planning
 from kvpack.engines.prompt import Prompt
 from kvpack.engines.transformers.engine import TransformersEngine
 from kvpack.search import catalogue, index
@@ -200,10 +200,10 @@ def test_a_quote_stands_beside_the_question_as_text(model, tokenizer):
 
 @pytest.mark.parametrize("group_tokens", [2048, 100])
 def test_all_parts_are_asked_and_their_answers_combined(long, model, tokenizer, monkeypatch, group_tokens):
-    monkeypatch.setattr(combining, "GROUP_TOKENS", group_tokens)
-    monkeypatch.setattr(combining, "NOTE_TOKENS", 12)
+    monkeypatch.setattr(planning, "GROUP_TOKENS", group_tokens)
+    monkeypatch.setattr(planning, "NOTE_TOKENS", 12)
     model.lm_head.weight.data[[not tokenizer.decode(token).encode().isalpha() for token in range(260)]] = 0
-    pack = kvpack.build(model, tokenizer, long.parts[0].pack.contents.texts()[0] * 4, part_tokens=200, ratio=1, bits=32)
+    pack = kvpack.build(model, tokenizer, long._contents.texts()[0] * 4, part_tokens=200, ratio=1, bits=32)
     texts, read = [], TransformersEngine._read
     monkeypatch.setattr(
         TransformersEngine, "_read", lambda engine, ids: texts.append(tokenizer.decode(ids)) or read(engine, ids)

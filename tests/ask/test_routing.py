@@ -5,8 +5,7 @@ from pathlib import Path
 import pytest
 
 import kvpack
-from kvpack.ask import intent, routing
-from kvpack.ask.finding import Finder
+from kvpack.ask import routing, wording
 from kvpack.ask.options import Options
 from kvpack.ask.routing import Router
 from tests.tiny import tiny_model
@@ -48,11 +47,11 @@ def route(documents, *turns, reply="Yes.", **options):
     messages = [
         {"role": role, "content": text} for turn in turns for role, text in (("user", turn), ("assistant", reply))
     ]
-    return Router(documents.part_source, Options(**options)).route(messages[:-1])
+    return Router(documents, Options(**options)).route(messages[:-1])
 
 
 def read(documents, *turns, **options):
-    return [choice.source.name for choice in route(documents, *turns, **options).choices]
+    return [hit.source.name for hit in route(documents, *turns, **options).hits]
 
 
 @pytest.mark.parametrize(
@@ -78,9 +77,9 @@ def test_a_new_subject_leaves_it_and_becomes_the_subject(library, retriever):
 
 @pytest.mark.parametrize("joint", ["? W", ", and w", "?\n2. W"])
 def test_two_questions_in_one_turn_read_both_documents_alike(library, retriever, joint):
-    choices = route(library, f"{LEAVE[:-1]}{joint}hen are salaries paid?").choices
-    assert [(each.source.name, each.weight) for each in choices] == [("hr/leave.md", 1), ("hr/salaries.md", 1)]
-    assert "salaries" in choices[1].queries[0] and "salaries" not in choices[0].queries[0]
+    hits = route(library, f"{LEAVE[:-1]}{joint}hen are salaries paid?").hits
+    assert [(each.source.name, each.weight) for each in hits] == [("hr/leave.md", 1), ("hr/salaries.md", 1)]
+    assert "salaries" in hits[1].queries[0] and "salaries" not in hits[0].queries[0]
 
 
 def test_small_talk_gets_a_reply_from_no_document(library, model, stock, tokenizer):
@@ -97,14 +96,14 @@ def test_small_talk_gets_a_reply_from_no_document(library, model, stock, tokeniz
 def test_a_summary_joins_all_parts_alike_and_without_focus(long, retriever, question):
     found = route(long, question)
     assert found.way == "joined" and len(long.parts) > 2
-    assert [(each.key, each.weight, each.queries) for each in found.choices] == [
+    assert [(each.key, each.weight, each.queries) for each in found.hits] == [
         (at, 1, ()) for at in range(len(long.parts))
     ]
 
 
 def test_a_summary_of_too_many_parts_asks_them_in_turn_beside_other_questions(long, model, tokenizer, monkeypatch):
     monkeypatch.setattr(routing, "MAX_JOINED_PARTS", 2)
-    monkeypatch.setattr("kvpack.ask.combining.NOTE_TOKENS", 4)
+    monkeypatch.setattr("kvpack.ask.planning.NOTE_TOKENS", 4)
     questions = ["Where is the drum?", "Summarise this."]
     drum, summary = kvpack.Session(long, model, tokenizer).ask_many(questions, max_new_tokens=4)
     assert drum == kvpack.Session(long, model, tokenizer).ask(questions[0], max_new_tokens=4)
@@ -192,12 +191,12 @@ def test_meaning_finds_other_words_and_languages_and_declines_another_subject(li
     "text", ["Hi, who is the captain?", "Good standing", "Fine for speeding?", "History", "Great Britain"]
 )
 def test_a_question_that_starts_like_small_talk_is_none(text):
-    assert not intent.is_small_talk(text)
+    assert not wording.is_small_talk(text)
 
 
 @pytest.mark.parametrize("text", ["What does the summary say about costs?", "Who led the plot against the king?"])
 def test_a_question_with_a_word_for_summaries_keeps_its_subject(text):
-    assert intent.summary_subject(text) != ""
+    assert wording.summary_subject(text) != ""
 
 
 @pytest.mark.parametrize(
@@ -205,25 +204,28 @@ def test_a_question_with_a_word_for_summaries_keeps_its_subject(text):
     [("What is clause 12 about?", "clause 12"), ("Summarise chapter 3", "chapter 3"), ("Sum it up in 50 words", "")],
 )
 def test_a_number_stays_in_the_subject_unless_it_is_a_length(text, subject):
-    assert intent.summary_subject(text) == subject
+    assert wording.summary_subject(text) == subject
 
 
 def test_a_question_about_a_clause_is_searched_as_it_was_asked(long, retriever):
     found = route(long, question := "What is deck 2 about?")
-    assert not found.is_summary and found.choices[0].queries == (question,)
+    assert found.form == "fact" and found.hits[0].queries == (question,)
 
 
 def test_a_route_tells_small_talk_and_summaries(library, long, pack, retriever):
     for documents in (library, long, pack):
         routes = [route(documents, turn) for turn in ("Morning all!", "Summarise this.", "Where is the office?")]
-        assert [(each.is_small_talk, each.is_summary) for each in routes] == [(1, 0), (0, 1), (0, 0)]
-        assert all(each.choices and each.steps for each in routes)
-    assert route(library, "Summarise the rules for parking").is_summary
+        assert [each.form for each in routes] == ["free", "free", "fact"]
+        assert [wording.is_small_talk(each.question) for each in routes] == [True, False, False]
+        assert all(each.hits and each.steps for each in routes)
+    assert route(library, "Summarise the rules for parking").form == "free"
+    assert wording.form_of(question := "What is the expenses file about?") == "fact"
+    assert route(library, question).form == "free"
 
 
 def test_a_follow_up_is_focused_on_what_was_asked_with_the_last_turn_last(library, retriever):
-    (choice,) = route(library, LEAVE, "Who approves it?").choices
-    assert choice.queries == (f"{LEAVE}\nWho approves it?",) and choice.passages
+    (hit,) = route(library, LEAVE, "Who approves it?").hits
+    assert hit.queries == (f"{LEAVE}\nWho approves it?",) and hit.passages
 
 
 @pytest.fixture
@@ -232,10 +234,10 @@ def judged(monkeypatch):
 
     def judge(relevance, cosine):
         def find(self, query, count, within=None):
-            return [each._replace(relevance=relevance) for each in self.by_words(query, count, within)]
+            return [each._replace(relevance=relevance) for each in self._by_words(query, count, within)]
 
-        monkeypatch.setattr(Finder, "find", find)
-        monkeypatch.setattr(Finder, "closeness", lambda *_: cosine)
+        monkeypatch.setattr(Router, "find", find)
+        monkeypatch.setattr(routing, "cosine", lambda *_: cosine)
 
     return judge
 
@@ -249,7 +251,7 @@ def test_a_match_that_the_reranker_doubts_is_read_if_its_meaning_is_close(librar
 def test_a_declined_route_has_the_nearest_parts_and_the_reason(library, judged):
     judged(-6.0, 0.75)
     found = route(library, "Is parking paid or refunded?")
-    assert not found.choices and len(found.nearest) == 3 and all(each.passages for each in found.nearest)
+    assert not found.hits and len(found.nearest) == 3 and all(each.passages for each in found.nearest)
     searched, reason, outcome = found.steps
     assert found.nearest[0].name in searched and "-6.0" in searched and "0.750" in reason and "declined" in outcome
 
@@ -264,6 +266,6 @@ def test_a_title_leads_to_a_second_document_but_not_to_another_version(tokenizer
     for name, text in texts.items():
         kvpack.build(tiny_model(), tokenizer, text, name=name, ratio=1).save(tmp_path / f"{name}.safetensors")
     library = kvpack.Library(tmp_path)
-    choices = route(library, "Which city raised the author of the novel about smugglers?").choices
-    assert [(each.source.name, each.weight) for each in choices] == [("Salt Road 2", 1), ("Idra Voss", 1)]
+    hits = route(library, "Which city raised the author of the novel about smugglers?").hits
+    assert [(each.source.name, each.weight) for each in hits] == [("Salt Road 2", 1), ("Idra Voss", 1)]
     assert read(library, "Who wrote about smugglers?") == ["Salt Road 2"]

@@ -7,6 +7,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import kvpack
+from kvpack.ask.parts import CachedSlots
 from kvpack.engines.plan import Plan, Segment
 from kvpack.engines.transformers.engine import TransformersEngine
 from kvpack.engines.transformers.step import Step
@@ -60,7 +61,7 @@ def test_it_loads_the_documents_own_model_and_shares_it(run, pack, monkeypatch):
 )
 def test_every_option_gives_one_answer_in_every_way_of_asking(session, options, monkeypatch):
     model = session.model
-    monkeypatch.setattr("kvpack.ask.combining.NOTE_TOKENS", 4)
+    monkeypatch.setattr("kvpack.ask.planning.NOTE_TOKENS", 4)
     question = "Which deck has the barrel?"
     answer = session.ask(question, **options, **SHORT)
     assert answer != session.ask(question, **SHORT)
@@ -93,8 +94,11 @@ def test_a_plan_can_join_slots_with_text(exact, model, tokenizer):
         kvpack.build(model, tokenizer, "Dogs ride below.", ratio=1, bits=32),
     )
     turn = tuple(kvpack.Session(exact, model, tokenizer).prepare("Why?")["input_ids"][0].tolist())
-    seconds = (other.parts[0], tuple(other.parts[0].token_ids))
-    plans = [Plan(tuple(exact.prefix_ids), (Segment(exact.parts[0]), Segment(each, 0.5)), turn) for each in seconds]
+    seconds = (CachedSlots(other.parts[0]), tuple(other.parts[0].token_ids))
+    plans = [
+        Plan(tuple(exact.prefix_ids), (Segment(CachedSlots(exact.parts[0])), Segment(each, 0.5)), turn)
+        for each in seconds
+    ]
     slots, text = model(**engine.inputs(plans)).logits[:, -1]
     torch.testing.assert_close(text, slots, atol=1e-4, rtol=0)
     assert (text - next_logits(exact, model, tokenizer, "Why?")).norm() > 0.1
@@ -189,3 +193,19 @@ def test_a_lossless_pack_in_bfloat16_is_as_close_to_float32_as_the_stock_model_i
     actual = model(**inputs).logits[0].float()
     expected = model(whole).logits[0, -len(actual) :].float()
     assert (actual - expected).norm() < 0.03 * expected.norm()
+
+
+def test_questions_that_ask_the_same_parts_in_turn_each_keep_their_own_focus(tokenizer, monkeypatch):
+    """A recurrent model asks in turn where a named pack has no passage for the question."""
+    model, focus = tiny_model("lfm2", layer_types=["conv", "full_attention"], block_multiple_of=8), []
+    packs = [kvpack.build(model, tokenizer, text, ratio=1) for text in (TEXT, "Dogs ride below.")]
+    session, contexts = kvpack.Session(kvpack.compose(packs), model, tokenizer), TransformersEngine.contexts
+
+    def noting(engine, plans):
+        focus.append([plan.segments[0].focus for plan in plans])
+        return contexts(engine, plans)
+
+    monkeypatch.setattr("kvpack.ask.planning.NOTE_TOKENS", 2)
+    monkeypatch.setattr(TransformersEngine, "contexts", noting)
+    session.ask_many(["Who is the captain?", "What does a ticket cost?"], max_new_tokens=1)
+    assert [TEXT[spans[0].start :].split()[:2] for spans in focus[0]] == [["Captain", "Idra"], ["A", "return"]]

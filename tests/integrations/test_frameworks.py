@@ -48,7 +48,7 @@ class TestRetriever(RetrieversIntegrationTests):
 
 
 def test_both_frameworks_give_the_sessions_answer_and_its_citations(monkeypatch):
-    monkeypatch.setattr("kvpack.ask.streams.text_of", lambda *_: "Idra Vell.")
+    monkeypatch.setattr("kvpack.ask.answering.text_of", lambda *_: "Idra Vell.")
     arguments = {"session": session_of(1), "options": {"max_new_tokens": 1}}
     reply, response = (
         ChatKvpack(**arguments).invoke("The captain?"),
@@ -78,8 +78,8 @@ def test_a_count_of_zero_is_not_taken_for_the_default():
 @pytest.mark.parametrize("name", ["with_langchain.py", "with_llama_index.py"])
 def test_the_samples_run(name, run, monkeypatch, capsys):
     run("build", "doc.txt", "--ratio", 1)
-    monkeypatch.setattr("kvpack.ask.citing.words_of", lambda text: ["captain"])
-    monkeypatch.setattr("kvpack.ask.citing.hard_terms", lambda answer: [])
+    monkeypatch.setattr("kvpack.ask.answers.words_of", lambda text: ["captain"])
+    monkeypatch.setattr("kvpack.ask.answers.hard_terms", lambda answer: [])
     monkeypatch.setattr(sys, "argv", [name, ".", "Who is the captain?"])
     runpy.run_path(SAMPLES / name)
     assert "doc.txt: Captain Idra" in capsys.readouterr().out

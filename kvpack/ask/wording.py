@@ -1,12 +1,17 @@
-"""What the wording of a turn says that no search can: small talk, summaries, and words that point back."""
+"""What kvpack tells from a question's wording: small talk, summaries, follow-ups, and the form of the answer."""
 
 import re
 from itertools import pairwise
+from typing import Literal
 
-from kvpack.search.words import words_of
+from kvpack.search.words import is_english, words_of
+
+Form = Literal["fact", "yes or no", "several", "steps", "free"]
+"""The kind of answer that a question asks for. "free" is for small talk, summaries and the user's own instructions."""
 
 MAX_QUESTIONS = 4  # The most questions of one turn that get a search of their own.
 _MAX_CHARACTERS = 1000  # A longer turn, such as a pasted letter, is taken as one question.
+_LONGEST_QUESTION = 400  # In characters. A longer turn has instructions of its own, or a text to work on.
 INDEPENDENT_WORDS = 3  # With this many words of its own, a question that has a pronoun may still name its subject.
 
 _SMALL_TALK = re.compile(
@@ -66,6 +71,34 @@ _DOCUMENT_WORDS = frozenset(
     )
 )
 
+_STEPS = re.compile(
+    r"""(?ix) \b(?: how\ (?:do|can|should|would|does)\ (?:i|we|you|one) | how\ to | what\ (?:do|should)\ (?:i|we)\ do
+      | steps | procedure | process\ (?:for|of|to) | the\ process(?=\W*$) | instructions
+      | (?:walk|talk|take)\ me\ through )\b | ^\W*list\b"""
+)
+# With these, the user says what to write, or how.
+_FREE = re.compile(
+    r"""(?ix) ^\W*(?:(?:please|can\ you|could\ you)\W+)*
+      (?: explain | describe | compare | write | draft | translate | rewrite | quote | repeat
+      | tell\ me\ (?:more|about) )\b | \bin\ (?:more\ )?detail\b
+      | \b(?:sentences|paragraphs?|bullet\ points|\d+\ words)\W*$"""
+)
+_YES_OR_NO = re.compile(
+    r"""(?ix) (?:^\W*(?:(?:and|but|so)\ )?|,\ )
+      (?: (?:is|are|was|were|do|does|did|has|have|can|could|should|would|must)(?:n['’]?t)?
+        | am | will | may | ok\ to )[ ]
+      (?!you\ (?:please\ )?(?:tell|give|show|know|say|name|list|help)\b)"""
+)
+_ASKS_WHICH = re.compile(r"(?i)^\W*(?:and )?(?:what|which|who|whom|whose|when|where|why|how)\b|\bor\b(?! not)")
+
+# A small model takes an instruction literally, so no one wording suits both a fact and a procedure.
+_INSTRUCTIONS: dict[Form, str] = {
+    "fact": "Answer in one short sentence",
+    "yes or no": "Answer yes or no, and say why in one short sentence",
+    "several": "Answer each question in one short sentence",
+    "steps": "List them all from the document, briefly",
+}
+
 
 def is_small_talk(text: str) -> bool:
     """Whether the text is only thanks, a greeting or the like."""
@@ -78,7 +111,7 @@ def own_words(text: str) -> set[str]:
 
 
 def summary_subject(text: str) -> str | None:
-    """What a text that may ask for a summary wants summarised, which is empty for "this". None for any other text."""
+    """The subject of a request for a summary, which is empty for "Summarise this". None if the text is no request."""
     if len(text) > _MAX_CHARACTERS or not any(each.search(text) for each in (_SUMMARISE, _ABOUT, _THROUGHOUT)):
         return None
     if _THROUGHOUT.search(text):
@@ -97,12 +130,12 @@ def says_summarise(text: str) -> bool:
 def is_vague(text: str) -> bool:
     """Whether a turn needs the one before it to say what it is about."""
     num_own = len(own_words(text))
-    return not num_own or (num_own < INDEPENDENT_WORDS and _has_any(_spelt(text), _PRONOUNS))
+    return not num_own or (num_own < INDEPENDENT_WORDS and _has_any(_lowered(text), _PRONOUNS))
 
 
 def may_go_on(text: str) -> bool:
     """Whether a turn could go on from the one before, as "And on Sundays?" and "I work in Leeds" do."""
-    words = _spelt(text)
+    words = _lowered(text)
     return len(own_words(text)) <= 1 or _has_any(words, _PRONOUNS) or _has_any(words[:2], _OPENERS)
 
 
@@ -110,13 +143,13 @@ def _has_any(words: list[str], cues: str) -> bool:
     return not set(cues.split()).isdisjoint(words)
 
 
-def _spelt(text: str) -> list[str]:
+def _lowered(text: str) -> list[str]:
     """The words in lower case. A word in capitals is a name, such as "IT"."""
     return [word if word.isupper() and len(word) > 1 else word.lower() for word in re.findall(r"\w+", text)]
 
 
 def questions_in(text: str) -> list[str]:
-    """The separate questions of one turn, or the turn alone. One that leans on the one before stays with that one."""
+    """The separate questions of one turn, or else the whole turn. A vague question is joined to the one before it."""
     if len(text) > _MAX_CHARACTERS:
         return [text]
     questions: list[str] = []
@@ -128,3 +161,28 @@ def questions_in(text: str) -> list[str]:
         if len(questions) > MAX_QUESTIONS:
             return [text]
     return questions if len(questions) > 1 else [text]
+
+
+def form_of(question: str) -> Form:
+    """What kind of answer the wording asks for. The cues are English, and any other question counts as a fact."""
+    if len(question) > _LONGEST_QUESTION:
+        return "free"
+    is_general = is_small_talk(question) or says_summarise(question) or not own_words(question)
+    if is_general or summary_subject(question) == "":
+        return "free"
+    if _STEPS.search(question):
+        return "steps"
+    if _FREE.search(question):
+        return "free"
+    if len(questions_in(question)) > 1:
+        return "several"
+    return "yes or no" if _YES_OR_NO.search(question) and not _ASKS_WHICH.search(question) else "fact"
+
+
+def instructed(question: str, form: Form, *, has_list: bool) -> str:
+    """The question with an instruction on how to answer. has_list says whether its evidence has several steps."""
+    if form == "free":
+        return question
+    form = "fact" if form == "steps" and not has_list else form  # The model would make up a list.
+    language = "" if is_english(question) else ", in the language of the question"
+    return f"Question: {question}\n{_INSTRUCTIONS[form]}{language}."

@@ -1,1 +1,0 @@
-"""What users hold: a pack, a composition of packs, and a library."""
