@@ -48,7 +48,7 @@ class Answer:
     num_prompt_tokens: int = field(default=0, compare=False)
     """The positions before the answer: those of the longest part that was read, and of the conversation."""
     unsupported: tuple[str, ...] = field(default=(), compare=False)
-    """Its figures, codes and names that are not in what was read. Such an answer has no citations."""
+    """The answer's figures, codes and names that are not in what was read. With any, it has no citations."""
     is_open: bool = field(default=False, compare=False)
     """Whether the passages that were found seem to leave the question open."""
     nearest: tuple[Source, ...] = field(default=(), compare=False)

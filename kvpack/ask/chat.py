@@ -10,11 +10,12 @@ import msgspec
 
 from kvpack.ask.answering import AnswerStream, AnswerWriter
 from kvpack.ask.answers import Answer
+from kvpack.ask.hits import Route
 from kvpack.ask.options import DEFAULT_MAX_LIVE_TOKENS, Answering, Options, checked
 from kvpack.ask.pack import Composition, Pack
 from kvpack.ask.parts import Part, check_joinable
 from kvpack.ask.planning import AnswerPlan, Planner
-from kvpack.ask.routing import Documents, Route, Router
+from kvpack.ask.routing import Documents, Router
 from kvpack.checks import check_count
 from kvpack.compact.exchanges import Exchanges, GuestHistory
 from kvpack.compact.settings import make_settings
@@ -57,7 +58,7 @@ class Chat:
             effort = effort or saved._header.settings.effort
         self._max_live_tokens = DEFAULT_MAX_LIVE_TOKENS if max_live_tokens is None else max_live_tokens
         check_count(self._max_live_tokens, "max_live_tokens", "tokens", 0)
-        Options(**options)  # A mistake in them is reported now, and not with the first question.
+        Options(**options)  # A mistake in the options is reported now, and not with the first question.
         self._documents = documents = documents if own is None else _documents_in(own)
         self._settings, self._options = make_settings(ratio=ratio, effort=effort), options
         self._engine, self._progress = engine, progress
@@ -68,7 +69,8 @@ class Chat:
         self._start: Any = None  # A context without slots, which has the position at which the conversation starts.
         self._room: int | None = None  # The positions behind the documents.
         self._recurrent_state: Any = None  # The documents' state from which the history was read.
-        self._packs = _by_pack(documents.parts if isinstance(documents, Composition) else ())  # Those that save stores.
+        # The packs that are saved with the conversation. Those of a library are added as they are read.
+        self._packs = _by_pack(documents.parts if isinstance(documents, Composition) else ())
         if saved is not None:
             self._resume(saved)
 
@@ -105,7 +107,7 @@ class Chat:
         return None if self._room is None else max(0, self._room - self.num_tokens)
 
     def ask(self, question: str, **options: Unpack[Answering]) -> Answer:
-        """The options are those of Session.ask, but for messages."""
+        """The options are those of Session.ask, except messages."""
         stream = self.stream(question, **options)
         for _ in stream:
             pass
@@ -123,7 +125,7 @@ class Chat:
         return AnswerStream(self._engine, writer, lambda answer: self._remember(planner, plan, context, answer.text))
 
     def add(self, question: str, answer: str) -> None:
-        """Take in an exchange whose answer is given, such as one from an earlier transcript."""
+        """Add an exchange whose answer is given, such as one from an earlier transcript."""
         checked([{"role": "assistant", "content": answer}], question)
         planner, route = self._route(question, {})
         if not route.hits:
@@ -131,10 +133,10 @@ class Chat:
         self._remember(planner, *self._load(planner, route), answer)
 
     def save(self, path: StrPath, *, force: bool = False) -> None:
-        """Save the conversation as a pack, with the packs that it was held over: of a library, those that were read.
+        """Save the conversation as a pack, with the packs that it is about. Of a library, those that were read.
 
-        Only its owner can read it. Without force it replaces no conversation but an earlier state of this one, and no
-        document's pack that it does not take along.
+        Only its owner can read it. Without force, the file that it replaces must be an earlier state of this
+        conversation, or one of the packs that are saved with it.
         """
         if self._first is None or self._start is None or not self.num_tokens:
             raise OptionError("There is no conversation to save yet. Ask a question first.")

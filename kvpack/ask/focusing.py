@@ -23,7 +23,9 @@ from kvpack.search.sentences import highest_score, rank_sentences, sentence_at, 
 from kvpack.search.words import is_english, words_of
 
 NUM_SENTENCES = 3
-GAIN = 2.0  # What is added to the logits of the best sentence's slots.
+# What is added to the logits of the best sentence's slots. A gain of 4, or one on the whole passage too, is no better.
+# A gain on only the answer's own words makes a small model repeat them.
+GAIN = 2.0
 # The next sentences get GAIN times their share of the best score, to this power.
 _SHARPNESS = 3
 # The gain shrinks if the best sentence has less than this share of the question's words, as a stray match does.

@@ -1,12 +1,17 @@
-"""A part that was found for a question, and the rules by which the hits of searches are weighed and combined."""
+"""What routing gives: a Hit for each part that a question reads, and their Route. Also the rules that weigh hits."""
 
 import math
 import re
 from collections.abc import Hashable, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import chain, zip_longest
 from pathlib import PurePosixPath
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
+from kvpack.ask.answers import NO_MATCH, Answer
+from kvpack.ask.options import Messages, behind_document
+from kvpack.ask.wording import Form
 from kvpack.documents.passages import Passage, Source
 from kvpack.search import models
 from kvpack.search.words import words_of
@@ -55,6 +60,42 @@ class Hit(NamedTuple):
     def label(self) -> str:
         source = self.source
         return f"{source.name or 'the document'}{f' part {source.part + 1}' if source.num_parts > 1 else ''}"
+
+
+@dataclass(frozen=True)
+class Route:
+    """A question with the parts that it reads, the best first. It has none if the documents do not hold the answer."""
+
+    hits: list[Hit]
+    way: Literal["joined", "in turn", "unread"] = "joined"
+    """Whether the parts are read together or one at a time. Small talk reads none, and takes only a part's prefix."""
+    messages: Messages = ()
+    """The conversation, whose last turn of the user is the question."""
+    form: Form = "fact"
+    nearest: tuple[Source, ...] = ()
+    """If the question is declined, the parts that came closest, with their passages."""
+    steps: tuple[str, ...] = ()
+    """What was searched and found, and why these parts were chosen, a sentence each."""
+    is_by_meaning: bool = False
+    """Whether the search models chose the passages."""
+
+    @property
+    def question(self) -> str:
+        return next(each["content"] for each in reversed(self.messages) if each["role"] == "user")
+
+    @cached_property
+    def conversation(self) -> Messages:
+        """The messages as the model reads them."""
+        return behind_document(self.messages)
+
+    @property
+    def sources(self) -> tuple[Source, ...]:
+        return () if self.way == "unread" else tuple(hit.source for hit in self.hits)
+
+    @property
+    def declined(self) -> Answer:
+        """The answer for a route without hits."""
+        return replace(NO_MATCH, nearest=self.nearest, explanation=self.steps)
 
 
 def best_relevance(hits: list[Hit]) -> float:

@@ -5,9 +5,9 @@ import functools
 from collections.abc import Collection, Hashable
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from kvpack.ask.hits import Hit
-from kvpack.ask.pack import Pack, following_source
 from kvpack.ask.parts import Part, PartCache
 from kvpack.ask.routing import Documents
 from kvpack.checks import check_count
@@ -15,12 +15,14 @@ from kvpack.documents.following import Follower, Link
 from kvpack.documents.passages import source_of_part
 from kvpack.errors import OptionError, PackError
 from kvpack.format.container import Stamp, StrPath, read_header, stamp_of
-from kvpack.format.file import open_contents
 from kvpack.format.header import ModelIdentity
 from kvpack.format.identity import group_by_model
 from kvpack.progress import Progress, silent
 from kvpack.search.catalogue import Catalogue
 from kvpack.search.filters import Listed
+
+if TYPE_CHECKING:  # A search opens no pack, and starts sooner without the code that does.
+    from kvpack.ask.pack import Pack
 
 PACKS_OPEN = 32  # Each open pack holds a file, its header and its prefix.
 PARTS_HELD = 8  # How many parts stay loaded if max_memory is not given.
@@ -90,7 +92,7 @@ class Library(Documents):
         other._catalogue = Catalogue(other._roots, silent, self._catalogue)
         return other
 
-    def load(self, path: StrPath) -> Pack:
+    def load(self, path: StrPath) -> "Pack":
         """One of its packs, as its file and its source are now. It shares the library's memory."""
         path = Path(path)
         return self._open_pack(path, stamp_of(path), self._catalogue.link_to_read(path))
@@ -133,7 +135,10 @@ class Library(Documents):
         return parts[hit.source.part]
 
 
-def _open_pack(cache: PartCache, path: Path, stamp: Stamp | None, link: Link | None) -> Pack:
+def _open_pack(cache: PartCache, path: Path, stamp: Stamp | None, link: Link | None) -> "Pack":
     """The file's stamp is in the keys of both caches, so that a file that has changed is opened and loaded anew."""
+    from kvpack.ask.pack import following_source
+    from kvpack.format.file import open_contents
+
     contents = open_contents(path)
     return following_source(contents, Follower().standing(link, contents.header), path, cache, (path, stamp))

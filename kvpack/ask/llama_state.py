@@ -7,7 +7,7 @@ from typing import Any, Unpack
 import msgspec
 
 from kvpack.ask.answers import Answer
-from kvpack.ask.options import Options, Writing, check_names
+from kvpack.ask.options import Answering, Options
 from kvpack.checks import check_question
 from kvpack.documents.passages import Source
 from kvpack.engines.llama_cpp.client import LlamaServer, default_server
@@ -38,7 +38,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     after: str
     """The plain text on either side of a question."""
     closing: list[int]
-    """The template's tokens between that text and the answer."""
+    """The template's tokens between the text after a question and the answer."""
     room: int
     """The positions left for a question and its answer."""
 
@@ -64,8 +64,8 @@ class LlamaState:
     def _server(self) -> LlamaServer:
         return self._named or default_server()
 
-    def ask(self, question: str, **options: Unpack[Writing]) -> Answer:
-        check_names(options, Writing, "ask")
+    def ask(self, question: str, **options: Unpack[Answering]) -> Answer:
+        """The options are max_new_tokens, temperature, top_p, stop and seed."""
         writing, own = Options(**options), self._manifest
         if others := options.keys() - {"max_new_tokens", "temperature", "top_p", "stop", "seed"}:
             raise OptionError(f"llama-server is asked without {min(others)}. Leave it out, or ask the pack itself.")

@@ -37,8 +37,8 @@ class Reading(TypedDict, total=False):
     progress: Progress
 
 
-class Writing(TypedDict, total=False):
-    """The options that say how the model writes."""
+class Answering(Reading, total=False):
+    """The options that say what the model reads, and how it writes."""
 
     max_new_tokens: int
     temperature: float
@@ -52,13 +52,9 @@ class Writing(TypedDict, total=False):
     split_reasoning: bool
 
 
-class Answering(Reading, Writing, total=False):
-    """The options of Session.ask."""
-
-
 @dataclass(frozen=True)
 class Options:
-    """The options of Reading and Writing, checked and with their defaults."""
+    """All of a question's options, checked and with their defaults."""
 
     messages: Messages | None = None
     parts: Sequence[int] | None = None
@@ -123,11 +119,6 @@ class Options:
 def check_top_k(top_k: object) -> None:
     if isinstance(top_k, bool) or not isinstance(top_k, int) or not 1 <= top_k <= MAX_TOP_K:
         raise OptionError(f"top_k is a number of parts, from 1 to {MAX_TOP_K:,}; got {top_k!r}.")
-
-
-def check_names(options: Mapping[str, object], allowed: type, caller: str) -> None:
-    if others := options.keys() - allowed.__annotations__.keys():
-        raise TypeError(f"{caller}() got an unexpected keyword argument {min(others)!r}")
 
 
 def checked(messages: Messages | None, question: str | None) -> Messages:

@@ -1,5 +1,7 @@
 """A part of a pack, and the cache that holds the slots of parts once an engine has loaded them."""
 
+from __future__ import annotations
+
 import math
 import threading
 from collections import Counter
@@ -12,16 +14,16 @@ import numpy as np
 from cachetools import LRUCache
 
 from kvpack.documents.passages import Source, source_of_part
-from kvpack.engines.plan import Placer
 from kvpack.errors import ModelMismatchError, PackError
-from kvpack.format.file import Contents
 from kvpack.format.header import Header
 from kvpack.format.identity import difference
-from kvpack.format.slots import Integers
-from kvpack.format.tensors import PartTensors
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # These import ml_dtypes, which would more than double the time to open a library for a search.
+    from kvpack.engines.plan import Placer
     from kvpack.engines.prompt import Prompt
+    from kvpack.format.file import Contents
+    from kvpack.format.slots import Integers
+    from kvpack.format.tensors import PartTensors
 
 PARTS_HELD = 4  # How many parts a cache holds if it has no limit in bytes.
 
@@ -36,9 +38,9 @@ class Part:
         contents: Contents,
         index: int,
         path: Path | None,
-        cache: "PartCache",
+        cache: PartCache,
         pack_key: Hashable,
-        tokenise: Callable[["Prompt"], Contents] | None = None,
+        tokenise: Callable[[Prompt], Contents] | None = None,
     ) -> None:
         """tokenise is for a pack whose source has changed. Its contents have the new text, and no tokens yet."""
         self._contents, self._header, self._index, self._path = contents, contents.header, index, path
@@ -88,7 +90,7 @@ class Part:
         slots = tensors.slots(model.head_size)
         return slots.counts, slots.origins
 
-    def _with_tokens(self, prompt: "Prompt") -> "Part":
+    def _with_tokens(self, prompt: Prompt) -> Part:
         """This part as a model can read it. Only the text of a changed source still has to be tokenised."""
         if self._tokenise is None:
             return self

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 from kvpack.ask.answers import ReadText
 from kvpack.ask.focusing import Evidence, find_evidence
-from kvpack.ask.hits import Hit
+from kvpack.ask.hits import Hit, Route
 from kvpack.ask.options import Options
 from kvpack.ask.parts import CachedSlots, Part, check_joinable
 from kvpack.ask.reasoning import answer_text
-from kvpack.ask.routing import Documents, Route
+from kvpack.ask.routing import Documents
 from kvpack.ask.wording import instructed
 from kvpack.compact.limits import room_for
 from kvpack.engines.engine import Engine

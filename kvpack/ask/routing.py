@@ -1,4 +1,4 @@
-"""The first step of asking: from a question to the parts that it reads. docs/asking.md has the rules.
+"""The first step of asking: from a question to the parts that it reads.
 
 This needs no language model, and with the search by words no torch.
 """
@@ -9,14 +9,15 @@ from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain, islice
-from typing import Any, Literal, NamedTuple, Unpack
+from typing import Any, NamedTuple, Unpack
 
 from kvpack.ask import wording
-from kvpack.ask.answers import NO_MATCH, Answer
+from kvpack.ask.answers import Answer
 from kvpack.ask.hits import (
     LEAST_WEIGHT,
     USUAL_PARTS,
     Hit,
+    Route,
     best_relevance,
     close_to_best,
     cosine,
@@ -24,7 +25,7 @@ from kvpack.ask.hits import (
     second_document,
     weighted,
 )
-from kvpack.ask.options import Messages, Options, Reading, behind_document, check_top_k, checked
+from kvpack.ask.options import Messages, Options, Reading, check_top_k, checked
 from kvpack.ask.parts import Part, PartCache
 from kvpack.checks import check_question
 from kvpack.documents.passages import Source
@@ -56,42 +57,6 @@ _MAX_SHOWN = 120  # The most characters of a query that an explanation repeats.
 _NEXT_MATCH = 0.9  # Each match of a user's retriever scores this share of the one before.
 _NUM_CANDIDATES = 10  # A second document is looked for among this many matches by words.
 _LEAST_WORDS = 5  # A question of fewer words, the commonest aside, seldom needs two documents.
-
-
-@dataclass(frozen=True)
-class Route:
-    """A question with the parts that it reads, the best first. It has none if the documents do not hold the answer."""
-
-    hits: list[Hit]
-    way: Literal["joined", "in turn", "unread"] = "joined"
-    """Whether the parts are read together or one at a time. Small talk reads none, and takes only a part's prefix."""
-    messages: Messages = ()
-    """The conversation, whose last turn of the user is the question."""
-    form: wording.Form = "fact"
-    nearest: tuple[Source, ...] = ()
-    """If the question is declined, the parts that came closest, with their passages."""
-    steps: tuple[str, ...] = ()
-    """What was searched and found, and why these parts were chosen, a sentence each."""
-    is_by_meaning: bool = False
-    """Whether the search models chose the passages."""
-
-    @property
-    def question(self) -> str:
-        return next(each["content"] for each in reversed(self.messages) if each["role"] == "user")
-
-    @cached_property
-    def conversation(self) -> Messages:
-        """The messages as the model reads them."""
-        return behind_document(self.messages)
-
-    @property
-    def sources(self) -> tuple[Source, ...]:
-        return () if self.way == "unread" else tuple(hit.source for hit in self.hits)
-
-    @property
-    def declined(self) -> Answer:
-        """The answer for a route without hits."""
-        return replace(NO_MATCH, nearest=self.nearest, explanation=self.steps)
 
 
 class Documents(ABC):
@@ -193,7 +158,7 @@ class Router:
         self._has_reranker, self._has_searched_by_meaning = self._retriever == HYBRID, False
         self._subjects: dict[tuple[_Turn, ...], list[Hit]] = {}
         self._cosines: dict[tuple[str, Hashable], float] = {}
-        self._allowed = {each.key for each in self._listing} if options.where else None
+        self._allowed = {each.key for each in self._filtered} if options.where else None
         self._named_packs = documents._named_packs
         if self._named_packs is not None and self._allowed is not None:
             kept = ([each for each in pack if each.document in self._allowed] for pack in self._named_packs)
@@ -231,7 +196,7 @@ class Router:
             return Route(self._weigh(turns, self._numbered(options.parts), log))
         if options.all_parts:
             log.steps.append("Every part was asked for, so nothing was searched.")
-            return Route(self._parts_of(each.key for each in self._listing), "in turn")
+            return Route(self._parts_of(each.key for each in self._filtered), "in turn")
         if packs is None:
             return self._by_search(turns, log)
         given = list(chain(*packs))
@@ -247,7 +212,7 @@ class Router:
             log.steps.append("The turn is small talk, so it was not searched.")
             if subject := self._subject(earlier):
                 return Route([each._replace(queries=()) for each in subject])
-            return Route(self._parts_of(each.key for each in self._listing[:1])[:1], "unread")
+            return Route(self._parts_of(each.key for each in self._filtered[:1])[:1], "unread")
         if self._options.top_k is None and (named := wording.summary_subject(question)) is not None:
             if documents := self._documents_called(named) if named else self._current_documents(earlier):
                 log.steps.append("The turn asks for a summary of whole documents, so it was not searched.")
@@ -357,7 +322,7 @@ class Router:
     def _documents_called(self, name: str) -> list[Hashable]:
         """The documents that have these words in their name or title, if they are few."""
         wanted = set(words_of(name))
-        labels = {each.key: words_of(f"{each.name or ''} {each.title or ''}") for each in self._listing}
+        labels = {each.key: words_of(f"{each.name or ''} {each.title or ''}") for each in self._filtered}
         called = [key for key, words in labels.items() if wanted.issubset(words)]
         return called if len(called) <= USUAL_PARTS else []
 
@@ -366,8 +331,8 @@ class Router:
         is_library = self._named_packs is None
         if is_library and (subject := self._subject(earlier)):
             return list(dict.fromkeys(each.document for each in subject))
-        is_small = len(self._listing) == 1 or sum(each.num_parts for each in self._listing) <= MAX_UNASKED_PARTS
-        return [each.key for each in self._listing] if is_small or not is_library else []
+        is_small = len(self._filtered) == 1 or sum(each.num_parts for each in self._filtered) <= MAX_UNASKED_PARTS
+        return [each.key for each in self._filtered] if is_small or not is_library else []
 
     def _whole(self, hits: list[Hit]) -> Route:
         can_join = len(hits) <= (USUAL_PARTS if self._options.exact else MAX_JOINED_PARTS)
@@ -433,7 +398,7 @@ class Router:
     # Searching, with the retriever and the filter of the options.
 
     @cached_property
-    def _listing(self) -> list[Listed]:
+    def _filtered(self) -> list[Listed]:
         """The documents that the filter lets through."""
         listing = self._documents._listing()
         return select(listing, self._options.where) if self._options.where else listing

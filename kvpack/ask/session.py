@@ -8,9 +8,10 @@ from typing import Any, Unpack
 from kvpack.ask.answering import AnswerStream, AnswerWriter, write
 from kvpack.ask.answers import Answer
 from kvpack.ask.chat import Chat
-from kvpack.ask.options import Answering, Options, Reading, check_names, checked
+from kvpack.ask.hits import Route
+from kvpack.ask.options import Answering, Options, Reading, checked
 from kvpack.ask.planning import AnswerPlan, Planner
-from kvpack.ask.routing import Documents, Route, Router
+from kvpack.ask.routing import Documents, Router
 from kvpack.documents.passages import Source
 from kvpack.engines.models import Loading, ModelSpec
 from kvpack.engines.starting import TRANSFORMERS, check_compacting, start_engine, transformers_engine
@@ -100,7 +101,8 @@ class Session:
 
         input_ids holds only what comes after the document. Unless focus=True is given, this imitates the plain prompt.
         """
-        check_names(options, Reading, "prepare")
+        if others := options.keys() - Reading.__annotations__.keys():
+            raise TypeError(f"prepare() got an unexpected keyword argument {min(others)!r}")
         options.setdefault("focus", False)
         reading = Options(**options)
         routes = self._routes([question] if question is None or isinstance(question, str) else question, reading)
@@ -147,10 +149,8 @@ class Session:
 
     def _batches(self, routes: Sequence[Route], options: Options) -> Iterator[dict[int, AnswerPlan]]:
         """The plans by their route's number, in batches whose segments fit in memory together."""
-        planner, rows = (
-            Planner(self.documents, self.engine, options),
-            [row for row, each in enumerate(routes) if each.hits],
-        )
+        planner = Planner(self.documents, self.engine, options)
+        rows = [row for row, route in enumerate(routes) if route.hits]
         # Questions that read the same parts are put together, so that each part is loaded once.
         rows.sort(key=lambda row: [str(hit.key) for hit in routes[row].hits])
         limit = self.documents._cache.max_bytes or self.engine.free_bytes() // 4

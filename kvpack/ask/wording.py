@@ -63,6 +63,7 @@ _ASKING_WORDS = frozenset(
         work write year yes"""
     )
 )
+# These words mean the document itself, as in "Summarise the whole report".
 _DOCUMENT_WORDS = frozenset(
     words_of(
         """article book chapter content contract doc document entire everything file folder list manual page paper

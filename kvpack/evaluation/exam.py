@@ -29,7 +29,7 @@ class Reply:
     text: str
     num_tokens: int
     has_ended: bool
-    """Whether it ended by itself, within its room."""
+    """Whether it ended by itself, before its limit of tokens."""
     is_declined: bool = False
     is_marked: bool = False
     """Whether it is marked as open or as unsupported."""
@@ -45,10 +45,10 @@ class Marks:
 
     reply: Reply
     is_open: bool
-    """Whether the documents leave the question open. Its reply is then neither right nor usable."""
+    """Whether the documents leave the question open. The reply is then neither right nor usable."""
     is_right: bool
     runs_on: bool
-    """Whether it was cut off, or repeats itself."""
+    """Whether the reply was cut off, or repeats itself."""
     is_usable: bool
     f1: float
 
@@ -101,14 +101,14 @@ def examine(
     *,
     asks_open: bool = False,
 ) -> list[Marks]:
-    """Ask the questions in batches that have the same room, and mark the replies."""
+    """Ask the questions in batches that have the same limit of tokens, and mark the replies."""
     asked = [row for row, each in enumerate(questions) if asks_open or each.kind != "open"]
-    rooms, replies = [max_new_tokens or room_for(questions[row]) for row in asked], dict[int, Reply]()
-    for group in equal_groups(rooms):
+    limits, replies = [max_new_tokens or max_tokens_for(questions[row]) for row in asked], dict[int, Reply]()
+    for group in equal_groups(limits):
         for start in range(0, len(group), MAX_BATCH):
             progress(stage, len(replies), len(asked))
             rows = [asked[at] for at in group[start : start + MAX_BATCH]]
-            replies.update(zip(rows, answer([questions[row] for row in rows], rooms[group[0]]), strict=True))
+            replies.update(zip(rows, answer([questions[row] for row in rows], limits[group[0]]), strict=True))
             progress(stage, len(replies), len(asked))
     return [mark(each, replies.get(row, _UNASKED)) for row, each in enumerate(questions)]
 
@@ -135,8 +135,8 @@ def summarise(label: str, passages: int | None, marks: Sequence[Marks], seconds:
     )
 
 
-def room_for(question: Question) -> int:
-    """The most tokens that its answer may take."""
+def max_tokens_for(question: Question) -> int:
+    """The most tokens that the question's answer may take."""
     return LONG_TOKENS if question.kind in _LONG_KINDS else SHORT_TOKENS
 
 
@@ -182,7 +182,7 @@ def repeats(text: str) -> bool:
 
 
 def equal_groups(keys: Iterable[Hashable]) -> list[list[int]]:
-    """The positions of the keys, with those of equal keys together."""
+    """The keys' indices, in a group for each distinct key."""
     groups: dict[Hashable, list[int]] = {}
     for at, key in enumerate(keys):
         groups.setdefault(key, []).append(at)

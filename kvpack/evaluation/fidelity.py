@@ -62,9 +62,9 @@ class Score:
     accuracy: float | None
     """The share of answers whose first 32 tokens contain a gold answer. It does not say that they are usable."""
     bytes: int
-    """A pack's file, or another cache at 16 bits."""
+    """The size of a pack's file, or of another cache at 16 bits."""
     build_seconds: float | None
-    """To make the cache from the text, where that was done here."""
+    """The time to make the cache from the text. None for a pack that was built before."""
     answer_seconds: float
     outcomes: tuple[Outcome, ...]
 
@@ -138,7 +138,7 @@ def sweep(
     progress: Progress = silent,
     **settings: Any,
 ) -> Evaluation:
-    """Measure the packs that build would make at these ratios, with one study for those that take the same effort."""
+    """Measure the packs that build would make at these ratios. Those of one effort share their prefill and probes."""
     asked = check_questions(questions)
     document = as_document(text)
     all_settings = make_sweep_settings(ratios, **settings)

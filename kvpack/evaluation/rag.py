@@ -50,7 +50,7 @@ def compare_with_rag(
 ) -> tuple[Accuracy, ...]:
     """First the packs, asked with these options, then ordinary RAG with each number of passages, and last no model.
 
-    max_new_tokens takes the place of the exam's room. Without timed, the first token is not timed.
+    max_new_tokens replaces the exam's limits on an answer's length. Without timed, the first token is not timed.
     """
     earlier = options.pop("messages", None) or ()
     questions = [msgspec.structs.replace(each, messages=(*earlier, *each.messages)) for each in check_gold(questions)]
@@ -131,9 +131,9 @@ def prompt_of(engine: Engine, documents: Documents) -> Prompt:
 
 
 def find_passages(documents: Documents, options: Options, question: Question, count: int) -> list[str]:
-    """The best passages, the best first. Two questions in one turn share them.
+    """The passages for RAG, the best first. Several questions in one turn share the count.
 
-    The best of each part that the packs would read come first, or of the nearest parts if they would decline.
+    The list starts with the best passage of each part that the packs would read, or of the nearest if they decline.
     """
     route = Router(documents, options).route(checked(question.messages, question.question))
     wider = Router(documents, replace(options, top_k=count, parts=None, all_parts=False))

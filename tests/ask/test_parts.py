@@ -1,6 +1,8 @@
 """The cache of loaded parts."""
 
 import gc
+import subprocess
+import sys
 import weakref
 
 import kvpack
@@ -40,3 +42,8 @@ def test_a_dropped_pack_frees_its_slots_without_the_garbage_collector(pack_path)
         assert cache() is None
     finally:
         gc.enable()
+
+
+def test_searching_a_library_does_not_import_the_slow_code_that_reads_slots(pack_path):
+    script = "import sys, kvpack; assert kvpack.Library(sys.argv[1]).search('ferry') and 'ml_dtypes' not in sys.modules"
+    subprocess.run([sys.executable, "-c", script, pack_path.parent], check=True)
