@@ -5,8 +5,10 @@ import importlib.util
 from kvpack.errors import KvpackError
 
 _MODULES = {
+    "export": ("gguf", "httpx"),
+    "json": ("llguidance",),
     "langchain": ("langchain_core",),
-    "llama-cpp": ("llama_cpp",),
+    "llama-cpp": ("llama_cpp", "gguf"),
     "llama-index": ("llama_index",),
     "lora": ("peft",),
     "mlx": ("mlx", "mlx_lm"),
@@ -14,7 +16,7 @@ _MODULES = {
     "plot": ("matplotlib",),
     "quantize": ("bitsandbytes", "torchao"),
     "ray": ("ray",),
-    "serve": ("fastapi", "uvicorn", "prometheus_client"),
+    "serve": ("fastapi", "uvicorn", "prometheus_client", "llguidance"),
 }
 
 
