@@ -13,6 +13,7 @@ _MODULES = {
     "lora": ("peft",),
     "mlx": ("mlx", "mlx_lm"),
     "ocr": ("rapidocr", "onnxruntime"),
+    "old-office": ("xlrd", "oxmsg"),
     "plot": ("matplotlib",),
     "quantize": ("bitsandbytes", "torchao"),
     "ray": ("ray",),
@@ -26,4 +27,8 @@ def has_extra(extra: str) -> bool:
 
 def require_extra(extra: str, what: str) -> None:
     if not has_extra(extra):
-        raise KvpackError(f'{what} needs the {extra} extra. In kvpack\'s folder, run: pip install ".[{extra}]"')
+        raise KvpackError(f"{what} needs the {extra} extra. {how_to_install(extra)}")
+
+
+def how_to_install(extra: str) -> str:
+    return f'In kvpack\'s folder, run: pip install ".[{extra}]"'

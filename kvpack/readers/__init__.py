@@ -1,1 +1,4 @@
-"""A reader for each file format. All but those of text, Markdown and PDF write through writer.py."""
+"""Users' files as documents. reading.py picks a reader, and most readers write Markdown through writer.py.
+
+All-in-one converters read wrongly without a word: anydoc 0.2 showed hidden text, and read 10³ as 103 and 5 µg as 5 mg.
+"""

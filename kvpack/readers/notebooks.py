@@ -6,10 +6,9 @@ from typing import Any
 
 import msgspec
 
-from kvpack.readers.html import read_html
-from kvpack.readers.markdown import read_markdown
-from kvpack.readers.report import PICTURES
-from kvpack.readers.writer import Writer
+from kvpack.readers.html import write_html
+from kvpack.readers.text import read_markdown
+from kvpack.readers.writer import PICTURES, Writer
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 _INLINE_FILE = re.compile(r"data:[\w/+.-]+;base64,[\w+/=]+")
@@ -35,8 +34,8 @@ class _Notebook(msgspec.Struct):
     cells: list[_Cell]
 
 
-def read_notebook(text: str, out: Writer) -> None:
-    for number, cell in enumerate(msgspec.json.decode(text, type=_Notebook).cells, 1):
+def read_notebook(data: bytes, out: Writer) -> None:
+    for number, cell in enumerate(msgspec.json.decode(out.report.decode(data), type=_Notebook).cells, 1):
         if cell.cell_type == "markdown":
             _write_markdown("".join(cell.source), out)
         else:
@@ -50,12 +49,12 @@ def read_notebook(text: str, out: Writer) -> None:
 def _write_output(output: _Output, out: Writer) -> None:
     html, markdown, text = ("".join(output.data.get(f"text/{kind}", "")) for kind in ("html", "markdown", "plain"))
     if "<table" in html or (html and text.startswith("<IPython")):
-        read_html(html, out)
+        write_html(html, out)
     elif markdown:
         _write_markdown(markdown, out)
     elif not any(kind.startswith("image/") for kind in output.data):
         printed = text or "".join(output.text) or (output.ename and f"{output.ename}: {output.evalue}")
-        # A progress bar writes its line again and again.
+        # A progress bar overwrites its line after each carriage return. Only the last state is kept.
         lines = (line.rstrip("\r").rpartition("\r")[2] for line in _COLOUR.sub("", printed).split("\n"))
         out.verbatim("\n".join(lines))
 

@@ -1,42 +1,52 @@
-"""Bytes as text."""
+"""Text files: their encoding, and Markdown's headings and front matter."""
 
 import re
+from itertools import accumulate, pairwise
+from typing import Any
 
 from kvpack.errors import DocumentError, OptionError
+from kvpack.format.document import LONGEST_HEADING, Document, Heading, title_among
 
-# These differ from Windows-1252 in a few letters, so a detector often takes the one for the other.
-_LATIN_RIVALS = ("cp1250", "cp1254", "cp1257", "cp1258")
-_DECLARATION = re.compile(rb"(?i)<meta[^>]*charset|<\?xml[^>]*encoding")
+_FRONT_MATTER = re.compile(r"(?s)---[ \t]*\n(.*?)\n---[ \t]*\n")
+_MAX_FRONT_MATTER = 20_000  # In characters.
 
 
-def decode(data: bytes, label: str, encoding: str | None, *, is_markup: bool = False) -> tuple[str, tuple[str, ...]]:
+def decode(data: bytes, label: str, encoding: str | None) -> tuple[str, tuple[str, ...]]:
     """The text, without a BOM and with line feeds for every kind of line end, and a note if the encoding is a guess."""
-    import chardet
-
     check_encoding(encoding)
-    is_declared = is_markup and bool(_DECLARATION.search(data, 0, 4096))
-    era = chardet.EncodingEra.MODERN_WEB
-    options = {} if is_declared else {"encoding_era": era, "exclude_encodings": _LATIN_RIVALS, "prefer_superset": True}
-    used = encoding or chardet.detect(data, max_bytes=len(data) or 1, **options)["encoding"] or "utf-8"  # type: ignore[arg-type]
-    if is_declared and encoding is None and not used.lower().startswith("utf"):
-        used = web_encoding(used) or used
+    codec, is_guess = (encoding, False) if encoding else _detect(data)
     try:
-        text = data.decode(used)
-        text.encode()
-    except UnicodeError as error:
-        raise _not_text(label, encoding) from error
-    if "\0" in text:
-        raise _not_text(label, encoding)
-    is_guess = encoding is None and not (is_declared or data.isascii() or used.lower().startswith("utf"))
-    notes = [f"{label} is not Unicode, and was read as {used}. If that is wrong, give --encoding."] if is_guess else []
+        text = data.decode(codec)
+        text.encode()  # Some codecs let half a surrogate pair through.
+    except UnicodeError:
+        text = None
+    if text is None or "\0" in text:
+        raise DocumentError(
+            f"{label} is not {encoding} text. Name another encoding, or leave --encoding out."
+            if encoding
+            else f"{label} is binary, or in an encoding that was not recognised. For text, give --encoding. "
+            "Otherwise save it as PDF, DOCX or text."
+        )
+    notes = [f"{label} is not Unicode, and was read as {codec}. If that is wrong, give --encoding."] if is_guess else []
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n"), tuple(notes)
 
 
-def web_encoding(name: str) -> str | None:
-    """The codec that a browser takes for this name: Windows-1252 for ISO-8859-1, say."""
+def _detect(data: bytes) -> tuple[str, bool]:
+    """The encoding, among those that browsers know, and whether it is a guess."""
+    from chardet import EncodingEra, detect
+
+    found = detect(data, encoding_era=EncodingEra.MODERN_WEB | EncodingEra.LEGACY_ISO, max_bytes=len(data) or 1)
+    codec = found["encoding"] or "utf-8"
+    if found["mime_type"] in ("text/html", "text/xml"):  # chardet has read the page's own declaration.
+        return declared_codec(codec) or codec, False
+    return codec, not (data.isascii() or codec.lower().startswith("utf"))
+
+
+def declared_codec(charset: str) -> str | None:
+    """What a page or a message means by a charset, after the WHATWG's standard: ISO-8859-1 is Windows-1252, say."""
     import webencodings
 
-    return known.codec_info.name if (known := webencodings.lookup(name)) else None
+    return known.codec_info.name if (known := webencodings.lookup(charset)) else None
 
 
 def check_encoding(encoding: str | None) -> None:
@@ -46,10 +56,35 @@ def check_encoding(encoding: str | None) -> None:
         raise OptionError(f"{encoding!r} is not an encoding. Name one such as utf-8, cp1252 or gb18030.") from error
 
 
-def _not_text(label: str, encoding: str | None) -> DocumentError:
-    if encoding is not None:
-        return DocumentError(f"{label} is not {encoding} text. Name another encoding, or leave --encoding out.")
-    return DocumentError(
-        f"{label} is binary, or in an encoding that was not recognised. For text, give --encoding. Otherwise save it "
-        "as PDF, DOCX or text."
+def read_markdown(text: str) -> Document:
+    """Find the headings of a Markdown text, and leave the text itself as it is."""
+    from markdown_it import MarkdownIt
+
+    starts = [0, *accumulate(len(line) + 1 for line in text.split("\n"))]
+    # The closing line of front matter would be read as a heading's underline.
+    skipped = match.end() if (match := _FRONT_MATTER.match(text)) else 0
+    tokens = MarkdownIt().disable("inline").parse("\n" * text.count("\n", 0, skipped) + text[skipped:])
+    headings = tuple(
+        Heading(starts[token.map[0]], int(token.tag[1]), " ".join(inline.content.split())[:LONGEST_HEADING])
+        for token, inline in pairwise(tokens)
+        if token.type == "heading_open" and token.map and token.level == 0 and inline.content
     )
+    return Document(text, title=title_among(headings), headings=headings)
+
+
+def front_matter(text: str) -> dict[str, Any]:
+    """The fields of the YAML that a text opens with. Values stay text, so that "no" and "1.10" keep their meaning."""
+    if (match := _FRONT_MATTER.match(text[:_MAX_FRONT_MATTER])) is None:
+        return {}
+    import yaml
+
+    try:
+        fields = yaml.load(match[1], yaml.BaseLoader)
+    except (yaml.YAMLError, RecursionError):
+        return {}
+    if not isinstance(fields, dict):
+        return {}
+    # Nested values are left out. No filter names them, and YAML's aliases could make them huge.
+    lists = {name: value for name, value in fields.items() if isinstance(value, list)}
+    plain = {name: [each for each in value if isinstance(each, str)] for name, value in lists.items()}
+    return plain | {name: value for name, value in fields.items() if isinstance(value, str)}

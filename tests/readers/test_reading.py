@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kvpack
-from kvpack.readers import archives, choosing
+from kvpack.readers import archives, reading
 from tests.readers import files
 from tests.readers.files import docx_of, paragraph, pdf_of, read, zip_of
 
@@ -145,8 +145,8 @@ def test_a_damaged_file_is_read_or_refused(tmp_path_factory, name, place, junk, 
 )
 def test_what_cannot_be_read_is_refused_with_the_cause(tmp_path, monkeypatch, name, make, cause):
     monkeypatch.setattr("kvpack.format.document.MAX_CHARACTERS", 5000)
-    monkeypatch.setattr(choosing, "MAX_TEXT_BYTES", 100_000)
-    monkeypatch.setattr(choosing, "MAX_FILE_BYTES", 100_000)
+    monkeypatch.setattr(reading, "MAX_TEXT_BYTES", 100_000)
+    monkeypatch.setattr(reading, "MAX_FILE_BYTES", 100_000)
     monkeypatch.setattr(archives, "MAX_UNPACKED_BYTES", 100_000)
     with pytest.raises(kvpack.DocumentError, match=cause):
         read(tmp_path, name, make())

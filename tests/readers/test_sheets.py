@@ -6,7 +6,7 @@ import pytest
 import xlwt
 
 import kvpack
-from kvpack.readers.cell_formats import shown_number
+from kvpack.readers.sheets import shown_number
 from tests.readers.files import open_of, read, xlsx_of
 
 TABLE = "# Q1\n\nCosts\n\n| Team | Share | Due |\n| --- | --- | --- |\n| Ops | 15% | 2024-03-04 |\n| Ops | 5% |  |\n"
