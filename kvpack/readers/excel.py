@@ -158,9 +158,8 @@ def read_xls(data: bytes, out: Writer) -> None:
         if "encrypted" in str(error):
             raise out.report.password_error() from error
         raise
-    looks = [
-        Look(False, bool(font.struck_out), {1: 1, 2: -1}.get(font.escapement, 0), font.name) for font in book.font_list
-    ]
+    shifts = {1: SHIFTS["superscript"], 2: SHIFTS["subscript"]}
+    looks = [Look(False, bool(font.struck_out), shifts.get(font.escapement, 0), font.name) for font in book.font_list]
 
     def text_of(cell: Any, font_changes: list[tuple[int, int]]) -> str:
         style, text = book.xf_list[cell.xf_index or 0], str(cell.value)

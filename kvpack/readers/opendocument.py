@@ -104,9 +104,8 @@ class _Reader:
         if name_of(element) == "h":
             out.heading = max(1, integer(attribute(element, "outline-level"), 1))
             if within is None and settings.get("list-style-name") != "" and not is_true(element, "is-list-header"):
-                out.label = self._styles.next_label(
-                    _List(_OUTLINE, self._heading_counts, min(out.heading, 10)), element
-                )
+                headings = _List(_OUTLINE, self._heading_counts, min(out.heading, 10))
+                out.label = self._styles.next_label(headings, element)
         elif "is-title" in settings:
             out.heading = 1
         self._inline(element, out, self._styles.look("paragraph", style, PLAIN))

@@ -31,6 +31,7 @@ class _Format(NamedTuple):
     reader: str
     """A function in this package, imported on first use. It takes the file's bytes and a Writer."""
     is_compressed: bool = False
+    """Whether it may be as large as MAX_FILE_BYTES: most of such a file is pictures and fonts."""
     extra: str | None = None
 
 

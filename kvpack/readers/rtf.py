@@ -60,11 +60,8 @@ def _tokens(data: bytes) -> Iterator[tuple[str, int | None, bytes]]:
             start, place = place, _end_of_group(data, place)
             yield word if word in _NAMED_AS_UNREAD else "skipped", None, data[start : min(place, start + 400)]
         elif word != "*":
-            yield (
-                word,
-                None if match[2] is None else int(match[2]),
-                _ESCAPE.sub(_unescaped, match[3]) if match[3] else b"",
-            )
+            text = _ESCAPE.sub(_unescaped, match[3]) if match[3] else b""
+            yield word, None if match[2] is None else int(match[2]), text
         is_starred = word == "*"
 
 

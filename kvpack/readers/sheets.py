@@ -175,10 +175,10 @@ def iso_date(moment: str) -> str:
 @functools.lru_cache(1024)
 def _time_kind(code: str) -> str | None:
     """Whether a format shows a "duration", a "date" or a "time" of day, or none of them."""
-    first = code.lower().partition(";")[0]
+    first = re.sub(r'"[^"]*"|[\\_].', "", code.lower()).partition(";")[0]  # Without literal text.
     if re.search(r"\[(hh?|mm?|ss?)\]", first):
         return "duration"
-    letters = re.sub(r'"[^"]*"|\[[^]]*\]|[\\_].', "", first)
+    letters = re.sub(r"\[[^]]*\]", "", first)
     return "date" if re.search("[yd]|mmm", letters) else "time" if re.search("[hms]", letters) else None
 
 

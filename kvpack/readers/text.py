@@ -32,7 +32,7 @@ def decode(data: bytes, label: str, encoding: str | None) -> tuple[str, tuple[st
 
 
 def _detect(data: bytes) -> tuple[str, bool]:
-    """The encoding, among those that browsers know, and whether it is a guess."""
+    """The encoding, among Unicode's, Windows' and ISO's, and whether it is a guess."""
     from chardet import EncodingEra, detect
 
     found = detect(data, encoding_era=EncodingEra.MODERN_WEB | EncodingEra.LEGACY_ISO, max_bytes=len(data) or 1)

@@ -68,7 +68,7 @@ class Report:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        unread = [f"{self.label} has parts that the model will not see: {self.unread}."] if self._unread else []
+        unread = [f"{self.label} has content that the model will not see: {self.unread}."] if self._unread else []
         return (*unread, *dict.fromkeys(self.remarks))
 
 

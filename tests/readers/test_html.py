@@ -86,3 +86,7 @@ def test_a_book_is_read_in_the_order_of_its_spine_with_its_styles(tmp_path):
     book = epub_of("<h1>One</h1><p>10<span class='a'>2</span></p>", "<h1>Two</h1>", css=".a{vertical-align:super}")
     document = read(tmp_path, "a.epub", book)
     assert (document.text, document.title) == ("# One\n\n10^2\n\n# Two\n", "Tides")
+
+
+def test_a_folders_encoding_does_not_apply_inside_a_book(tmp_path):
+    assert read(tmp_path, "a.epub", epub_of("<p>Café</p>"), encoding="cp1252").text == "Café\n"

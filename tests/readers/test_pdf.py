@@ -88,6 +88,12 @@ def test_numbers_at_the_right_of_their_columns_stand_under_their_headings(text_o
     assert text_of(table_at(700, [row[:1] for row in ROWS]) + headings + "".join(numbers)) == TABLE
 
 
+def test_a_first_column_that_few_rows_fill_is_a_column(text_of):
+    rows = [[{0: "North", 5: "South"}.get(at, ""), f"Pier {at}", f"1{at}"] for at in range(10)]
+    header, _, *lines = text_of(table_at(700, rows)).split("\n")
+    assert [header, *lines] == [f"| {' | '.join(row)} |" for row in rows]
+
+
 def test_wrapped_cells_without_rules_stay_in_their_row(text_of):
     rows = [(["Question"], ["Answer"]), (["When is", "High Water?"], LEFT), (["Boats?"], RIGHT)]
     page = "".join(

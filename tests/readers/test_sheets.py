@@ -1,9 +1,11 @@
 import datetime
 import io
+import sys
 
 import openpyxl
 import pytest
 import xlwt
+from openpyxl.styles.numbers import BUILTIN_FORMATS
 
 import kvpack
 from kvpack.readers.sheets import shown_number
@@ -67,6 +69,32 @@ def test_a_sheet_reads_as_it_shows(tmp_path, make):
     assert document.notes[0].endswith("hidden rows or columns in sheets (Q1); hidden sheets (Old).")
 
 
+def test_the_formats_that_a_file_names_by_number_show_as_their_codes_do(tmp_path):
+    codes = [code for code in BUILTIN_FORMATS.values() if "$" not in code]  # The currency is the user's own.
+    values = [0, 0.15, -1234.567, 45355.4375]
+    sheet = (book := openpyxl.Workbook()).active
+    for row, code in enumerate(codes, 1):
+        for column, number in enumerate(values, 1):
+            sheet.cell(row, column, number).number_format = code
+    book.save(file := io.BytesIO())
+    header, _, *rows = read(tmp_path, "a.xlsx", file.getvalue()).text.splitlines()[2:]
+    assert [header, *rows] == [f"| {' | '.join(shown_number(each, code) for each in values)} |" for code in codes]
+
+
+def test_without_its_extra_a_file_is_named_with_the_command_and_its_folder_is_built(run, tmp_path, monkeypatch):
+    (docs := tmp_path / "docs").mkdir()
+    for name, data in {"new.xlsx": xlsx(), "old.xls": xls(), "mail.msg": b"\xd0\xcf\x11\xe0"}.items():
+        (docs / name).write_bytes(data)
+    for module in ("xlrd", "oxmsg", "openpyxl"):
+        monkeypatch.setitem(sys.modules, module, None)
+    result = run("build", "docs", "-o", "packs")
+    assert result.status == 1
+    assert [path.name for path in (tmp_path / "packs").glob("*.safetensors")] == ["new.xlsx.safetensors"]
+    said = " ".join((result.out + result.err).split())
+    remedy = '''Reading it needs the old-office extra. In kvpack's folder, run: pip install ".[old-office]"'''
+    assert f"old.xls is an old Excel file. {remedy}" in said and f"mail.msg is an Outlook message. {remedy}" in said
+
+
 def test_far_cells_cost_nothing_and_a_formula_without_a_value_is_named(tmp_path):
     rows = '<row r="1"><c r="A1"><v>1</v></c><c r="XFD1"><v>2</v></c></row><row r="999999"><c><f>A1</f></c></row>'
     document = read(tmp_path, "a.xlsx", xlsx_of(rows))
@@ -90,6 +118,7 @@ def test_far_cells_cost_nothing_and_a_formula_without_a_value_is_named(tmp_path)
         (1, "yyyy-mm-dd", "1900-01-01"),
         (0.5, "h:mm AM/PM", "12:00"),
         (1.5, "[h]:mm", "36:00"),
+        (3, '0 "[h] a day"', "3 [h] a day"),
         (1e300, "yyyy", "1e+300"),
     ],
 )

@@ -56,6 +56,13 @@ def test_a_message_has_its_body_once_and_names_its_attachments(tmp_path):
     assert document.notes[0].endswith("attachments (bill.pdf).")
 
 
+def test_a_message_that_declares_no_encoding_names_the_guess_and_obeys_a_given_one(tmp_path):
+    data = "Subject: Fares\n\nZażółć".encode("cp1250")
+    assert "give --encoding" in read(tmp_path, "a.eml", data).notes[0]
+    document = read(tmp_path, "a.eml", data, encoding="cp1250")
+    assert (document.text, document.notes) == ("# Fares\n\nZażółć\n", ())
+
+
 def test_a_mailbox_has_a_heading_for_each_message(tmp_path):
     start = b"From z Mon Jan  1 10:00:00 2024\n"
     document = read(

@@ -105,6 +105,13 @@ def test_inserted_files_are_read_in_place_and_the_rest_is_named(tmp_path):
     assert document.notes[0].endswith("embedded files (word/d.bin); comments.")
 
 
+def test_the_footnotes_of_an_inserted_file_count_on(tmp_path):
+    body = paragraph("5", '<w:r><w:footnoteReference w:id="2"/></w:r>') + '<w:altChunk r:id="a.rtf"/>'
+    note = f'<w:footnote w:id="2">{paragraph("Net.")}</w:footnote>'
+    data = docx_of(body, {"a.rtf": r"{\rtf1 6{\footnote Gross.}}"}, footnotes=note)
+    assert read(tmp_path, "a.docx", data).text == "5[^1]\n\n[^1]: Net.\n\n6[^2]\n\n[^2]: Gross.\n"
+
+
 @pytest.mark.parametrize(
     ("rtf", "expected"),
     [
@@ -118,6 +125,11 @@ def test_inserted_files_are_read_in_place_and_the_rest_is_named(tmp_path):
             r"\trowd\clvmrg\cellx999\cellx1999\cell x\nestcell y\nestcell"
             r"{\*\nesttableprops\trowd\nestrow}\cell\row\pard End",
             "| A | B |\n| --- | --- |\n| 1 | 2 |\n| 1 | x, y |\n\nEnd",
+        ),
+        (  # No cell starts above the last one, so there is none to merge it with.
+            r"\trowd\cellx999\cellx1999 A\cell B\cell\row\trowd\cellx1999 Wide\cell\row"
+            r"\trowd\cellx999\clvmrg\cellx1999 1\cell 2\cell\row",
+            "| A | B |\n| --- | --- |\n| Wide |  |\n| 1 | 2 |",
         ),
     ],
 )

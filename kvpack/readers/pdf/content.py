@@ -9,7 +9,6 @@ import string
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from itertools import islice, pairwise, product
 from typing import Any, Literal, NamedTuple
 
@@ -127,10 +126,10 @@ def _run(handle: Any, index: int, text_object: Any) -> _Run:
     is_filled = mode == raw.FPDF_TEXTRENDERMODE_FILL
     if mode == raw.FPDF_TEXTRENDERMODE_INVISIBLE or (is_filled and opacity == 0):
         kind = TextKind(turn, "invisible")
+    elif is_filled and min(colour) >= 253:
+        kind = TextKind(turn, "white")
     else:
-        kind = TextKind(
-            turn, "white" if is_filled and min(colour) >= 253 else "slanted" if abs(slope) > 0.1 else "dark"
-        )
+        kind = TextKind(turn, "slanted" if abs(slope) > 0.1 else "dark")
     return _Run(kind, max(size, 0.1), symbol_font(name.value.decode("latin-1").replace("OpenSymbol", "Symbol")), slope)
 
 
@@ -166,7 +165,7 @@ def _with_accents(glyphs: list[Word]) -> list[Word]:
 
 def _join_glyphs(glyphs: list[Word]) -> list[Word]:
     """Glyphs that follow each other in the file, on one baseline and without a gap, are a word."""
-    words = [replace(glyph) for glyph in glyphs[:1]]
+    words = glyphs[:1]  # A word's first glyph grows into the word.
     for last, glyph in pairwise(glyphs):
         word = words[-1]
         is_close = max(glyph.left - word.right, word.left - glyph.right) < WORD_GAP * word.size
@@ -175,9 +174,7 @@ def _join_glyphs(glyphs: list[Word]) -> list[Word]:
             word.text, word.size = word.text + glyph.text, max(word.size, glyph.size)
             word.left, word.right = min(word.left, glyph.left), max(word.right, glyph.right)
         else:
-            words.append(
-                Word(glyph.text, glyph.left, glyph.right, glyph.base, glyph.size, glyph.order, glyph.is_spaced)
-            )
+            words.append(glyph)
     for word in (word for word in words if not word.text.isascii()):  # Characters beyond U+FFFF come in two halves.
         word.text = word.text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     return words

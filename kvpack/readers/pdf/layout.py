@@ -138,9 +138,7 @@ def _divide(section: _Section) -> _Span | None:
         if num_switches <= 3 and max(map(len, beside)) >= 3:
             is_wide = min(_width(left), _width(right)) >= 0.2 * _width(section.words)
             are_long = len(columns) <= 3 and all(median(map(_length, side)) >= 24 for side in beside)
-            has_margin_notes = any(
-                are_prose[side] and len(beside[side]) >= 2 * len(beside[1 - side]) for side in (0, 1)
-            )
+            has_margin_notes = any(are_prose[one] and len(beside[one]) >= 2 * len(beside[1 - one]) for one in (0, 1))
             if has_margin_notes or (is_wide and any(are_prose)):
                 return gutter
             if num_switches == 1 and (are_long or not _are_level(lines_of(left), lines_of(right))):

@@ -148,9 +148,8 @@ def _merged_cells(
 
 def _is_table(cells: dict[_Place, list[Line]]) -> bool:
     has_two_each_way = all(len({place[axis] for place in cells}) > 1 for axis in (0, 1))
-    has_prose = any(
-        sum(len(line.words) for line in cell) > max(_LONGEST_CELL, 4 * len(cell)) for cell in cells.values()
-    )
+    sizes = [(sum(len(line.words) for line in cell), len(cell)) for cell in cells.values()]
+    has_prose = any(num_words > max(_LONGEST_CELL, 4 * num_lines) for num_words, num_lines in sizes)
     have_gutters = [len(line.pieces(2)) > 1 for cell in cells.values() for line in cell]
     return has_two_each_way and not has_prose and sum(have_gutters) <= max(2, 0.3 * len(have_gutters))
 
@@ -214,10 +213,8 @@ class _Strip(NamedTuple):
 def _column_starts(lines: list[_Pieces], size: float) -> list[float]:
     """The x at which each column starts: the first at the far left, and each other in the gutter before it."""
     steps = sorted(step for line in lines for piece in line for step in ((piece[0].left, 1), (piece[-1].right, -1)))
-    counts = accumulate(step for _, step in steps)
-    strips = [
-        _Strip(count, left, right) for count, ((left, _), (right, _)) in zip(counts, pairwise(steps), strict=False)
-    ]
+    counts, spans = accumulate(step for _, step in steps), pairwise(x for x, _ in steps)
+    strips = [_Strip(count, *span) for count, span in zip(counts, spans, strict=False)]
     most_spanning = int(_SPANNING_SHARE * len(lines)) if len(lines) > 4 else int(len(lines) > 2)
     runs = [(is_low, list(run)) for is_low, run in groupby(strips, lambda strip: strip.num_lines <= most_spanning)]
     starts = [-1e9]

@@ -50,7 +50,7 @@ class Word:
     """Whether the file has a space before it."""
     is_field: bool = False
     table: Table | None = None
-    """A ruled table takes part in the page's layout as one large word without text."""
+    """A ruled table is laid out on the page as one large word without text."""
 
     @property
     def top(self) -> float:
@@ -116,9 +116,8 @@ def _main_word(words: Sequence[Word]) -> Word:
     if len(words) == 1:
         return words[0]
     count, third = 0, sum(len(word.text) for word in words) / 3
-    return next(
-        word for word in sorted(words, key=lambda word: -word.size) if (count := count + len(word.text)) >= third
-    )
+    by_size = sorted(words, key=lambda word: -word.size)
+    return next(word for word in by_size if (count := count + len(word.text)) >= third)
 
 
 def _in_reading_order(words: list[Word]) -> list[Word]:
