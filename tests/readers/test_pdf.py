@@ -88,6 +88,12 @@ def test_numbers_at_the_right_of_their_columns_stand_under_their_headings(text_o
     assert text_of(table_at(700, [row[:1] for row in ROWS]) + headings + "".join(numbers)) == TABLE
 
 
+def test_a_first_column_that_few_rows_fill_is_a_column(text_of):
+    rows = [[{0: "North", 5: "South"}.get(at, ""), f"Pier {at}", f"1{at}"] for at in range(10)]
+    header, _, *lines = text_of(table_at(700, rows)).split("\n")
+    assert [header, *lines] == [f"| {' | '.join(row)} |" for row in rows]
+
+
 def test_wrapped_cells_without_rules_stay_in_their_row(text_of):
     rows = [(["Question"], ["Answer"]), (["When is", "High Water?"], LEFT), (["Boats?"], RIGHT)]
     page = "".join(
@@ -169,7 +175,7 @@ def test_running_lines_do_not_cut_into_a_sentence(text_of):
 
 
 def test_a_scan_is_read_by_ocr(tmp_path, monkeypatch):
-    monkeypatch.setattr("kvpack.readers.pdf.ocr.LONGEST_SIDE", 900)
+    monkeypatch.setattr("kvpack.readers.pdf.reader.OCR_PIXELS", 900)
     page = pypdfium2.PdfDocument(drawn_pdf(text_at(50, 760, "The ferry leaves at seven.") + table_at(700)))[0]
     picture = page.render(2, crop=(0, 620, 250, 0)).to_pil().rotate(1, fillcolor="white", resample=3)
     for name, turned in (("a.pdf", picture), ("a.png", picture.rotate(90, expand=True))):
