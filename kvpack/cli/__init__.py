@@ -1,48 +1,42 @@
-"""The command line: one module a verb, each a thin call into the library. Only this package uses typer and rich."""
+"""The command line. Each verb is a short call into the library. Only this package uses typer and rich."""
 
 import errno
 import logging
 import os
 import sys
+from collections.abc import Callable
 
 import typer
 
 import kvpack
-from kvpack.cli.append import append
-from kvpack.cli.ask import ask
-from kvpack.cli.build import build
-from kvpack.cli.chat import chat
-from kvpack.cli.doctor import doctor
-from kvpack.cli.evaluate import evaluate
-from kvpack.cli.export import export
-from kvpack.cli.extract import extract
-from kvpack.cli.inspect import inspect
-from kvpack.cli.keep import keep
-from kvpack.cli.models import models
-from kvpack.cli.search import search
-from kvpack.cli.serve import serve
+from kvpack.cli.options import as_command
 from kvpack.cli.terminal import complain, reopen_closed_streams, silence
-from kvpack.cli.verify import verify
 from kvpack.errors import OUT_OF_MEMORY, is_out_of_memory
+
+from . import ask, build, chat, doctor, evaluate, inspect, serve
 
 # The library turns failures of its own files into a KvpackError, so these come from the standard streams.
 _STREAM_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EBADF, errno.EPIPE, errno.EIO)
+_VERBS: dict[str, Callable[..., None]] = {
+    "build": build.build,
+    "inspect": inspect.inspect,
+    "ask": ask.ask,
+    "chat": chat.chat,
+    "search": ask.search,
+    "append": build.append,
+    "keep": build.keep,
+    "serve": serve.serve,
+    "eval": evaluate.evaluate,
+    "verify": inspect.verify,
+    "export": build.export,
+    "extract": inspect.extract,
+    "models": doctor.models,
+    "doctor": doctor.doctor,
+}
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
-app.command()(build)
-app.command()(inspect)
-app.command()(ask)
-app.command()(chat)
-app.command()(search)
-app.command()(append)
-app.command()(keep)
-app.command()(serve)
-app.command("eval")(evaluate)
-app.command()(verify)
-app.command()(export)
-app.command()(extract)
-app.command()(models)
-app.command()(doctor)
+for _name, _verb in _VERBS.items():
+    app.command(_name)(as_command(_verb))
 
 
 def _show_version(is_asked: bool) -> None:

@@ -1,27 +1,30 @@
-"""kvpack ask"""
+"""kvpack ask and kvpack search, with what chat and eval share: opening documents, and printing answers."""
 
 import dataclasses
+import os
+import sys
 from pathlib import Path
-from typing import Annotated, Any, NoReturn
+from textwrap import shorten
+from typing import Annotated, NoReturn
 
+from rich.text import Text
 from typer import Argument, Exit, Option
 
 import kvpack
 from kvpack.ask.llama_state import STATE_SUFFIX
-from kvpack.ask.options import DEFAULT_MAX_NEW_TOKENS, Options
 from kvpack.checks import check_question
-from kvpack.cli import options, sources, summary
-from kvpack.cli.answers import (
-    citation_lines,
-    doubt_lines,
-    nearest_lines,
-    note_cuts,
-    print_stream,
-    source_lines,
-    tell_grounds,
-)
-from kvpack.cli.terminal import out, print_json, printable, progress_bars, tell
-from kvpack.engines.models import ModelSpec
+from kvpack.cli.options import AskFlags, Engine, Json, LoadFlags, Model, Retriever, Where, split_question
+from kvpack.cli.summary import count_of, one_line, warn_if_low
+from kvpack.cli.terminal import out, print_json, printable, progress_bars, show, tell, warn
+from kvpack.errors import some_of
+from kvpack.format.header import require_document
+from kvpack.format.identity import describe_mix
+from kvpack.progress import Progress
+
+_ROUTING = ("top_k", "all_parts", "quote", "exact", "where", "retriever")  # The options that choose what is read.
+_SOURCES_SHOWN = _PROBLEMS_SHOWN = 5
+_NEAREST_CHARACTERS = 200
+_PASSAGE_LINES = 3
 
 
 def ask(
@@ -29,34 +32,20 @@ def ask(
         list[str],
         Argument(metavar="(PACK | DIR)... [QUESTION]", help="Packs to join or folders to search, then the question."),
     ],
+    *,
     questions_file: Annotated[
         str | None,
         Option("--questions", metavar="FILE", help="Answer many in one batch: a question a line, or JSON Lines."),
     ] = None,
-    top_k: options.TopK = None,
-    all_parts: options.AllParts = False,
-    quote: options.Quote = False,
-    exact: options.Exact = False,
-    focus: options.Focus = True,
-    where: options.Where = None,
-    retriever: options.Retriever = None,
-    max_new_tokens: options.MaxNewTokens = DEFAULT_MAX_NEW_TOKENS,
-    temperature: options.Temperature = 0.0,
-    seed: options.SamplingSeed = None,
-    stop_loops: options.StopLoops = True,
-    split_reasoning: options.SplitReasoning = True,
+    asking: AskFlags,
     explain: Annotated[bool, Option("--explain", help="Show what was searched, found, read and focused on.")] = False,
     server: Annotated[
         str | None, Option(metavar="URL", help=f"For an exported {STATE_SUFFIX} file. Default: port 8080 or 9931 here.")
     ] = None,
-    model: options.Model = None,
-    engine: options.Engine = "auto",
-    revision: options.Revision = None,
-    adapter: options.Adapter = None,
-    device: options.Device = "auto",
-    dtype: options.Dtype = "auto",
-    quantize: options.Quantize = None,
-    as_json: options.Json = False,
+    model: Model = None,
+    engine: Engine = "auto",
+    loading: LoadFlags,
+    as_json: Json = False,
 ) -> None:
     """Answer a question from packs, or from a folder of them. A pack knows its model.
 
@@ -65,97 +54,250 @@ def ask(
     kvpack ask packs/ "How long is the notice period?" --quote
     """
     if questions_file is None:
-        paths, question = options.split_question(arguments, 'kvpack ask PACK "Why?"')
+        paths, question = split_question(arguments, 'kvpack ask PACK "Why?"')
         questions = [question]
     else:
         paths, questions = arguments, [entry.question for entry in kvpack.read_questions(questions_file)]
     for question in questions:
         check_question(question)
-    reading: dict[str, Any] = {"top_k": top_k, "all_parts": all_parts, "quote": quote, "exact": exact}
-    reading |= {"where": options.parse_where(where), "retriever": retriever}
-    writing: dict[str, Any] = {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
-    asking: dict[str, Any] = reading | writing | {"focus": focus}
-    asking |= {"stop_loops": stop_loops, "split_reasoning": split_reasoning}
-    Options(**asking)  # A mistake in them is reported before the model is loaded.
-    is_streamed = questions_file is None and not as_json
+    is_list = questions_file is not None
+    is_streamed = not (is_list or as_json)
 
     if server is not None or paths[0].endswith(STATE_SUFFIX):
-        loading = ModelSpec(model, revision, adapter, device, dtype, quantize)
-        has_more = any([paths[1:], *reading.values(), explain, model, engine != "auto", loading.chosen])
-        if has_more or not paths[0].endswith(STATE_SUFFIX):
+        others = [paths[1:], *asking.only(*_ROUTING).values(), explain, model, engine != "auto", loading != LoadFlags()]
+        if any(others) or not paths[0].endswith(STATE_SUFFIX):
             raise kvpack.OptionError(f"llama-server answers from one {STATE_SUFFIX} file as it is. Leave out the rest.")
-        state = kvpack.LlamaState(paths[0], server)
-        answers = [state.ask(question, **writing) for question in questions]
-        _print_answers(questions, answers, 1, is_list=questions_file is not None, as_json=as_json, quote=False)
-        note_cuts(answers, max_new_tokens)
+        state, sampling = kvpack.LlamaState(paths[0], server), asking.only("max_new_tokens", "temperature", "seed")
+        answers = [state.ask(question, **sampling) for question in questions]
+        _print_answers(questions, answers, 1, is_list=is_list, as_json=as_json, quote=False)
+        tell_cuts(answers, asking.max_new_tokens)
         return
 
     with progress_bars() as progress:
-        reader = sources.open_reader(paths, progress)
-        if is_streamed and (declined := reader.declined(questions[0], progress=progress, **reading)):
-            _explain([declined] * explain)
-            tell_grounds(declined)
-            _no_match(1, 1)  # Say so without loading the model.
-        session = kvpack.Session(
-            reader,
-            model,
-            engine=engine,
-            revision=revision,
-            adapter=adapter,
-            device=device,
-            dtype=dtype,
-            quantize=quantize,
-            progress=progress,
-        )
+        documents = open_documents(paths, progress)
+        if is_streamed and (declined := route_before_loading(documents, questions[0], asking, progress)):
+            _explain([declined] if explain else [])
+            tell_evidence(declined)
+            _no_match(1, 1)
+        session = kvpack.Session(documents, model, engine=engine, progress=progress, **loading.keywords)
         if is_streamed:
-            stream = session.stream(questions[0], progress=progress, **asking)
+            stream = session.stream(questions[0], progress=progress, **asking.keywords)
         else:
-            answers = session.ask_many(questions, progress=progress, **asking)
+            answers = session.ask_many(questions, progress=progress, **asking.keywords)
     if is_streamed:
-        answers = [print_stream(stream)] if stream.answer is None else _no_match(1, 1)
-        for line in source_lines(answers[0], reader.num_parts, quote):
+        answers = [StreamPrinter().print(stream)] if stream.answer is None else _no_match(1, 1)
+        for line in source_lines(answers[0], documents.num_parts, asking.quote):
             tell(line, "dim")
-        tell_grounds(answers[0])
+        tell_evidence(answers[0])
     else:
-        _print_answers(
-            questions, answers, reader.num_parts, is_list=questions_file is not None, as_json=as_json, quote=quote
-        )
-    _explain(answers * explain)
-    if not exact:
+        _print_answers(questions, answers, documents.num_parts, is_list=is_list, as_json=as_json, quote=asking.quote)
+    _explain(answers if explain else [])
+    if not asking.exact:
         for path in dict.fromkeys(source.path for answer in answers for source in answer.sources if source.path):
-            summary.warn_if_low(kvpack.read_header(path), None if [path] == [*map(Path, paths)] else path)
-    note_cuts(answers, max_new_tokens)
+            warn_if_low(kvpack.read_header(path), None if [path] == [*map(Path, paths)] else path)
+    tell_cuts(answers, asking.max_new_tokens)
     if unmatched := sum(answer.finish_reason == "no_match" for answer in answers):
         _no_match(unmatched, len(answers))
 
 
-def _explain(answers: "list[kvpack.Answer]") -> None:
-    for answer in answers:
-        tell("\n  ".join(["How it was answered:", *answer.explanation]), "dim")
+def search(
+    arguments: Annotated[
+        list[str], Argument(metavar="(PACK | DIR)... QUERY", help="Where to look, then the query in quotes.")
+    ],
+    top_k: Annotated[int, Option(metavar="N", help="How many parts to show.")] = 5,
+    where: Where = None,
+    retriever: Retriever = None,
+    as_json: Json = False,
+) -> None:
+    """Find the parts that match a query, by its words and its meaning.
+
+    \b
+    kvpack search packs/ "notice period"
+    """
+    paths, query = split_question(arguments, 'kvpack search packs/ "notice period"')
+    check_question(query, "The query")
+    searching = AskFlags(top_k=top_k, where=where, retriever=retriever).only("where", "retriever")
+    with progress_bars() as progress:
+        library = _open_library(paths, progress)
+        found = library.search(query, top_k=top_k, **searching)
+        if found and library.declines(query, **searching):
+            tell("No passage clearly answers this. These are the nearest.", "yellow")
+    if as_json:
+        print_json(found)
+    else:
+        for rank, source in enumerate(found, 1):
+            show(f"{rank}. {_describe(source)}  [{source.score:.2f}]", "bold")
+            lines = Text(printable(one_line(source.passages[0].text))).wrap(out, max(out.width - 7, 20))
+            for number, line in enumerate(lines[:_PASSAGE_LINES], 1):
+                print(f"   {line.plain.rstrip()}{' ...' if number == _PASSAGE_LINES < len(lines) else ''}")
+    if not found:
+        tell("Nothing matched. Try other words.", "yellow")
+        raise Exit(1)
+
+
+def open_documents(paths: list[str], progress: Progress) -> "kvpack.Library | kvpack.Composition":
+    """Packs are joined. If any path is a folder, all are searched as one library."""
+    if any(map(os.path.isdir, paths)):
+        library = _open_library(paths, progress)
+        if len(models := library.models) > 1:
+            warn(f"{describe_mix(models)} Only one model's can answer. Rebuild the folder with -m.")
+        return library
+    for path in paths:
+        require_document(kvpack.read_header(path), path)  # This reports a bad file before torch is imported.
+    return kvpack.compose([kvpack.load(path, follow=True) for path in paths])
+
+
+def _open_library(paths: list[str], progress: Progress) -> "kvpack.Library":
+    for path in paths:
+        if not os.path.isdir(path):
+            kvpack.read_header(path)  # A library would only leave a bad file out. One that is named is an error.
+    library = kvpack.Library(*paths, progress=progress)
+    problems = [*library.problems.values(), *(f"{path}: {cause}." for path, cause in library.withdrawn.items())]
+    if not (library.num_parts or problems):
+        raise kvpack.PackError(f"No packs in {', '.join(paths)}. Make some with: kvpack build FOLDER")
+    if not library.num_parts:
+        remedy = " Build the folder again, ask the pack by its path, or use kvpack keep."
+        raise kvpack.PackError(problems[-1] + remedy if library.withdrawn else problems[0])
+    warn(*(f"left out of the search: {problem}" for problem in problems[:_PROBLEMS_SHOWN]))
+    if len(problems) > _PROBLEMS_SHOWN:
+        warn(f"{len(problems) - _PROBLEMS_SHOWN:,} more packs are left out.")
+    return library
+
+
+def route_before_loading(
+    documents: "kvpack.Library | kvpack.Composition | kvpack.Pack", question: str, asking: AskFlags, progress: Progress
+) -> "kvpack.Answer | None":
+    """Search without the model, which is slow to load. Returns the answer that declines the question, if any."""
+    return documents.declined(question, progress=progress, **asking.only(*_ROUTING))
+
+
+class StreamPrinter:
+    """Prints answers as they are written. Reasoning goes to standard error, so that a pipe gets the answer alone."""
+
+    def __init__(self) -> None:
+        self._is_line_open = False
+
+    def print(self, stream: "kvpack.AnswerStream") -> "kvpack.Answer":
+        is_reasoning = False
+        try:
+            for text, reasoning in stream.pieces():
+                if reasoning:
+                    label, is_reasoning = "" if is_reasoning else "Reasoning: ", True
+                    print(label + printable(reasoning), end="", file=sys.stderr, flush=True)
+                if text and is_reasoning:
+                    print("\n", file=sys.stderr)
+                    is_reasoning = False
+                self._is_line_open = True
+                print(printable(text), end="", flush=True)
+        finally:
+            self.end_line()
+        assert stream.answer is not None
+        if not (stream.answer.text or stream.answer.reasoning):
+            print()
+        return stream.answer
+
+    def end_line(self) -> None:
+        if self._is_line_open:
+            self._is_line_open = False
+            print(flush=True)
 
 
 def _print_answers(
     questions: list[str], answers: "list[kvpack.Answer]", num_parts: int, *, is_list: bool, as_json: bool, quote: bool
 ) -> None:
+    pairs = zip(questions, answers, strict=True)
     if as_json:
-        records = [_record(*pair, num_parts) for pair in zip(questions, answers, strict=True)]
+        records = [{"question": asked, **dataclasses.asdict(answer), "num_parts": num_parts} for asked, answer in pairs]
         print_json(records if is_list else records[0])
         return
-    for question, answer in zip(questions, answers, strict=True):
+    for question, answer in pairs:
         if is_list:
-            out.print(printable(question), style="bold", soft_wrap=True)
-        lines = [answer.text.strip(), *source_lines(answer, num_parts, quote)]
-        if len(lines) > 1:  # The answers from one plain pack stay as they are, for scripts.
-            lines += citation_lines(answer)
-        lines += nearest_lines(answer.nearest) + doubt_lines(answer)
+            show(question, "bold")
+        lines = [
+            answer.text.strip(),
+            *source_lines(answer, num_parts, quote),
+            *_passage_lines(answer),
+            *_doubts(answer),
+        ]
         print(printable("\n".join(lines)), end="\n\n" if is_list else "\n")
 
 
-def _record(question: str, answer: "kvpack.Answer", num_parts: int) -> dict[str, Any]:
-    found = [sources.as_json(source) for source in answer.sources]
-    grounds = {"sources": found, "citations": [sources.as_json(citation) for citation in answer.citations]}
-    grounds["nearest"] = [sources.as_json(source) for source in answer.nearest]
-    return {"question": question, **dataclasses.asdict(answer), **grounds, "num_parts": num_parts}
+def source_lines(answer: "kvpack.Answer", num_parts: int, quote: bool) -> list[str]:
+    """The parts that were read. There are no lines where that is plain: one finished part, and no search."""
+    read = answer.sources
+    if not read or (num_parts == 1 and not read[0].passages and not read[0].is_pending):
+        return []
+    lines = [f"  {_describe(source)}" for source in read[:_SOURCES_SHOWN]]
+    if quote and read[0].passages:
+        lines.insert(1, f"    > {one_line(read[0].passages[0].text)}")
+    if len(read) > _SOURCES_SHOWN:
+        lines.append(f"  and {len(read) - _SOURCES_SHOWN:,} more")
+    return [f"Sources (read {len(read):,} of {count_of(num_parts, 'part')}):", *lines]
+
+
+def _describe(source: "kvpack.Source") -> str:
+    """Such as: manual.pdf, part 3 of 9, pages 5-7 (best match: page 6, Leave)."""
+    words = [source.name or str(source.path or "unnamed")]
+    if source.num_parts > 1:
+        words.append(f"part {source.part + 1} of {source.num_parts}")
+    if pages := source.pages:
+        words.append(f"page {pages[0]}" if len(pages) == 1 else f"pages {pages[0]}-{pages[-1]}")
+    if source.is_pending:
+        words.append("not built yet, so read from its text")
+    if source.other_versions:
+        words.append(f"in place of {some_of(source.other_versions)}")
+    best = source.passages[0] if source.passages else None
+    place = [f"page {best.page}"] if best and len(pages) > 1 else []
+    if best and best.heading:
+        place.append(best.heading)
+    return ", ".join(words) + (f" (best match: {', '.join(place)})" if place else "")
+
+
+def tell_evidence(answer: "kvpack.Answer") -> None:
+    for line in _passage_lines(answer):
+        tell(line, "dim")
+    for line in _doubts(answer):
+        tell(line, "yellow")
+
+
+def _passage_lines(answer: "kvpack.Answer") -> list[str]:
+    """The passages that an answer cites, or for a declined question the nearest ones."""
+    lines = []
+    for number, citation in enumerate(answer.citations, 1):
+        page, heading = citation.passage.page, citation.passage.heading
+        place = ", ".join(filter(None, [citation.name, f"page {page}" if page else None, heading]))
+        lines.append(f'[{number}] {place or "unnamed"}: "{one_line(citation.quote)}"')
+    if nearest := [each for each in answer.nearest if each.passages]:
+        lines.append("The nearest passages:")
+    for each in nearest:
+        lines.append(f"  {_describe(each)}: {shorten(each.passages[0].text, _NEAREST_CHARACTERS, placeholder=' ...')}")
+    return lines
+
+
+def _doubts(answer: "kvpack.Answer") -> list[str]:
+    """What a reader must know before trusting the answer."""
+    lines = ["The documents seem to leave this question open, so the answer may be made up."] if answer.is_open else []
+    if answer.unsupported:
+        lines.append(f"Unsupported: what was read does not have {some_of(answer.unsupported)}.")
+    return lines
+
+
+def tell_cuts(answers: "list[kvpack.Answer]", max_new_tokens: int) -> None:
+    """Say which answers did not end by themselves, and what helps."""
+    if count := sum(answer.finish_reason == "loop" for answer in answers):
+        which = "The answer" if len(answers) == 1 else f"{count} of {len(answers)} answers"
+        tell(f"{which} kept repeating, so kvpack stopped there. Try a larger model, or --temperature 0.3.", "yellow")
+    lengths = [len(answer.token_ids) for answer in answers if answer.finish_reason == "length"]
+    which = "The answer was" if len(answers) == 1 else f"{len(lengths)} of {len(answers)} answers were"
+    if lengths and min(lengths) < max_new_tokens:
+        tell(f"{which} cut off: the model has no more positions. Rebuild with --part-tokens 1024.", "yellow")
+    elif lengths:
+        tell(f"{which} cut off at {max_new_tokens} tokens. Raise --max-new-tokens for more.", "yellow")
+
+
+def _explain(answers: "list[kvpack.Answer]") -> None:
+    for answer in answers:
+        tell("\n  ".join(["How it was answered:", *answer.explanation]), "dim")
 
 
 def _no_match(count: int, total: int) -> NoReturn:

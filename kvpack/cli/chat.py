@@ -6,16 +6,16 @@ import uuid
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Exit, Option
 
 import kvpack
-from kvpack.ask.options import DEFAULT_MAX_NEW_TOKENS, Options
 from kvpack.checks import check_count, given
-from kvpack.cli import options, sources, summary
-from kvpack.cli.answers import source_lines, tell_grounds
-from kvpack.cli.terminal import complain, printable, progress_bars, tell
+from kvpack.cli.ask import StreamPrinter, open_documents, route_before_loading, source_lines, tell_cuts, tell_evidence
+from kvpack.cli.options import AskFlags, Effort, Engine, LoadFlags, Model, parse_ratio
+from kvpack.cli.summary import count_of, warn_if_low
+from kvpack.cli.terminal import complain, progress_bars, tell, warn
 from kvpack.compact.settings import make_settings
 from kvpack.engines.models import ModelSpec
 from kvpack.format.container import stamp_of
@@ -31,6 +31,7 @@ def chat(
         list[str],
         Argument(metavar="(PACK | DIR)...", help="Packs to join, folders to search, or a saved conversation."),
     ],
+    *,
     save: Annotated[
         str | None, Option(metavar="FILE", help="Store the conversation as a pack, after each answer.")
     ] = None,
@@ -38,29 +39,15 @@ def chat(
         int | None, Option(metavar="N", help="Past this many exact tokens, compact the older turns. Default: 2,048.")
     ] = None,
     ratio: Annotated[
-        str | None, Option(metavar="SHARE", help="The share of those turns to keep. Default: 0.2.")
+        float | None,
+        Option(metavar="SHARE", parser=parse_ratio, help="The share of those turns to keep. Default: 0.2."),
     ] = None,
-    effort: options.Effort = None,
-    top_k: options.TopK = None,
-    all_parts: options.AllParts = False,
-    quote: options.Quote = False,
-    exact: options.Exact = False,
-    focus: options.Focus = True,
-    where: options.Where = None,
-    retriever: options.Retriever = None,
-    max_new_tokens: options.MaxNewTokens = DEFAULT_MAX_NEW_TOKENS,
-    temperature: options.Temperature = 0.0,
-    seed: options.SamplingSeed = None,
-    stop_loops: options.StopLoops = True,
-    split_reasoning: options.SplitReasoning = True,
+    effort: Effort = None,
+    asking: AskFlags,
     force: Annotated[bool, Option("--force", help="Let --save overwrite another file.")] = False,
-    model: options.Model = None,
-    engine: options.Engine = "auto",
-    revision: options.Revision = None,
-    adapter: options.Adapter = None,
-    device: options.Device = "auto",
-    dtype: options.Dtype = "auto",
-    quantize: options.Quantize = None,
+    model: Model = None,
+    engine: Engine = "auto",
+    loading: LoadFlags,
 ) -> None:
     """Hold a conversation over packs, a line at a time. Ctrl-D ends it.
 
@@ -70,91 +57,48 @@ def chat(
     """
     from kvpack.engines.starting import check_compacting, chosen_engine
 
-    fitting = given(ratio=None if ratio is None else options.parse_ratio(ratio), effort=effort)
-    asking: dict[str, Any] = {"top_k": top_k, "all_parts": all_parts, "quote": quote, "exact": exact}
-    asking |= {"focus": focus, "where": options.parse_where(where), "retriever": retriever}
-    asking |= {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed}
-    asking |= {"stop_loops": stop_loops, "split_reasoning": split_reasoning}
-    # A mistake in these is reported before the model is loaded.
-    make_settings(**fitting)
-    Options(**asking)
+    # Report every mistake in the options before the model is loaded.
+    make_settings(ratio=ratio, effort=effort)
     check_count(max_live_tokens or 0, "max_live_tokens", "tokens", 0)
-    chosen = chosen_engine(engine, ModelSpec(model, revision, adapter, device, dtype, quantize))
-    check_compacting(chosen, max_live_tokens=max_live_tokens, **fitting)
+    compacting = given(max_live_tokens=max_live_tokens, ratio=ratio, effort=effort)
+    check_compacting(chosen_engine(engine, ModelSpec(model, **loading.keywords)), **compacting)
     if force and save is None:
         raise kvpack.OptionError("--force is for the file of --save. Name one, or leave --force out.")
-    saved = [path for path in paths if is_pack(path) and kvpack.read_header(path).conversation is not None]
-    if len(saved) > 1:
+    resumed = [path for path in paths if is_pack(path) and _is_conversation(path)]
+    if len(resumed) > 1:
         raise kvpack.OptionError("A chat goes on with one conversation. Name only one.")
-    if save is not None:
-        _check_save(save, saved, force)
+    saver = None if save is None else _Saver(save, resumed, force=force)
 
     with progress_bars() as progress:
-        resume, documents = kvpack.load(saved[0]) if saved else None, [path for path in paths if path not in saved]
-        reader = resume if resume and not documents else sources.open_reader(documents, progress)
-        if resume is None or documents:  # Index, and check --where, now and not within the first answer.
-            reader.declines("Is this searched?", where=asking["where"], retriever=retriever, progress=progress)
-        session = kvpack.Session(
-            reader,
-            model,
-            engine=engine,
-            revision=revision,
-            adapter=adapter,
-            device=device,
-            dtype=dtype,
-            quantize=quantize,
-            progress=progress,
-        )
-    screen = _Screen()
-    talk = session.chat(max_live_tokens=max_live_tokens, resume=resume, progress=screen.report, **fitting, **asking)
+        resume, others = kvpack.load(resumed[0]) if resumed else None, [path for path in paths if path not in resumed]
+        documents = resume if resume and not others else open_documents(others, progress)
+        if others:  # A trial question builds the index and checks --where now, and not within the first answer.
+            route_before_loading(documents, "Is this searched?", asking, progress)
+        session = kvpack.Session(documents, model, engine=engine, progress=progress, **loading.keywords)
+    screen = _Screen(asking, documents.num_parts)
+    talk = session.chat(resume=resume, progress=screen.report_compacting, **compacting, **asking.keywords)
     if resume:
-        tell(f"Going on after {summary.count_of(len(talk.messages) // 2, 'exchange')}.", "dim")
-    has_failed, saver = False, None if save is None else _Saver(talk, save, force)
+        tell(f"Going on after {count_of(len(talk.messages) // 2, 'exchange')}.", "dim")
+    has_failed = False
     for question in _questions():
         try:
-            screen.answer(talk, question, reader.num_parts, quote)
+            screen.answer(talk, question)
             if saver is not None:
-                saver.save()
+                saver.save(talk)
         except kvpack.KvpackError as error:
             if not sys.stdin.isatty():
                 raise
             complain(error)  # A person can shorten the question, or make room on the disk, and go on.
             has_failed = True
     if saver is not None and talk.messages:
-        saver.save()
+        saver.save(talk)
         tell(f"Saved the conversation in {saver.path}.", "dim")
         has_failed |= saver.path != save
     raise Exit(1 if has_failed else 0)
 
 
-class _Saver:
-    """Saves each new answer. If another chat takes the file, this one goes on under a name of its own."""
-
-    def __init__(self, talk: "kvpack.Chat", path: str, force: bool) -> None:
-        self.path, self._talk, self._num_saved = path, talk, 0
-        self._overwritable = stamp_of(path) if force else None  # --force is for the file as it is now.
-
-    def save(self) -> None:
-        if len(self._talk.messages) == self._num_saved:
-            return
-        force = self._overwritable is not None and self._overwritable == stamp_of(self.path)
-        try:
-            if not force and is_pack(self.path) and kvpack.read_header(self.path).conversation is None:
-                raise ConflictError(f"{self.path} has become a document's pack.")
-            self._talk.save(self.path, force=force)
-        except ConflictError:
-            taken = Path(self.path)
-            self.path = str(taken.with_name(f"{taken.stem}.{uuid.uuid4().hex[:6]}{taken.suffix}"))
-            tell(f"Warning: something else has written to {taken}. This conversation goes to {self.path}.", "yellow")
-            self._talk.save(self.path)
-        self._num_saved = len(self._talk.messages)
-
-
-def _check_save(path: str, resumed: list[str], force: bool) -> None:
-    if check_destination(path, force=force) and not force and not any(os.path.samefile(path, each) for each in resumed):  # noqa: PTH121
-        is_talk = kvpack.read_header(path).conversation is not None
-        advice = "To go on with it, name it before --save too. Or choose" if is_talk else "Choose"
-        raise kvpack.PackError(f"{path} exists. {advice} another name, or overwrite it with --force.")
+def _is_conversation(pack: str) -> bool:
+    return kvpack.read_header(pack).conversation is not None
 
 
 def _questions() -> Iterator[str]:
@@ -175,56 +119,69 @@ def _questions() -> Iterator[str]:
             yield line
 
 
+class _Saver:
+    """Saves the chat after each new answer. If something else writes to the file, the chat moves to a new name."""
+
+    def __init__(self, path: str, resumed: list[str], *, force: bool) -> None:
+        exists = check_destination(path, force=force)
+        if exists and not force and not any(os.path.samefile(path, each) for each in resumed):  # noqa: PTH121
+            advice = "To go on with it, name it before --save too. Or choose" if _is_conversation(path) else "Choose"
+            raise kvpack.PackError(f"{path} exists. {advice} another name, or overwrite it with --force.")
+        self.path, self._num_saved = path, 0
+        self._overwritable = stamp_of(path) if force else None  # --force holds only for the file as it is now.
+
+    def save(self, talk: "kvpack.Chat") -> None:
+        if len(talk.messages) == self._num_saved:
+            return
+        force = self._overwritable is not None and self._overwritable == stamp_of(self.path)
+        try:
+            if not force and is_pack(self.path) and not _is_conversation(self.path):
+                raise ConflictError(f"{self.path} has become a document's pack.")
+            talk.save(self.path, force=force)
+        except ConflictError:
+            taken = Path(self.path)
+            self.path = str(taken.with_name(f"{taken.stem}.{uuid.uuid4().hex[:6]}{taken.suffix}"))
+            warn(f"something else has written to {taken}. This conversation goes to {self.path}.")
+            talk.save(self.path)
+        self._num_saved = len(talk.messages)
+
+
 class _Screen:
-    """An answer, then its sources and notes. Compacting starts while its last line is still open."""
+    """Prints each answer of a chat. It repeats neither the last answer's sources nor a warning about a pack."""
 
-    def __init__(self) -> None:
-        self._is_line_open = self._has_reported = False
-        self._sources: list[str] = []
-        self._paths: set[Path] = set()
+    def __init__(self, asking: AskFlags, num_parts: int) -> None:
+        self._asking, self._num_parts, self._printer = asking, num_parts, StreamPrinter()
+        self._has_reported = False
+        self._last_sources: list[str] = []
+        self._seen_packs: set[Path] = set()
 
-    def report(self, stage: str, done: int, total: int) -> None:
+    def report_compacting(self, stage: str, done: int, total: int) -> None:
         if not self._has_reported:
-            self._end_line()
             self._has_reported = True
+            self._printer.end_line()  # Compacting starts before the answer's stream has ended.
             tell("Compacting the older turns...", "dim")
 
-    def answer(self, talk: "kvpack.Chat", question: str, num_parts: int, quote: bool) -> None:
+    def answer(self, talk: "kvpack.Chat", question: str) -> None:
         self._has_reported, num_messages = False, len(talk.messages)
         try:
-            stream = talk.stream(question)
-            for piece in stream:
-                self._is_line_open = True
-                print(printable(piece), end="", flush=True)
+            answer = self._printer.print(talk.stream(question))
         except KeyboardInterrupt:
-            self._end_line()
             if not sys.stdin.isatty():
                 raise
-            tell(
-                "Stopped."
-                + (" That turn is not part of the conversation." if len(talk.messages) == num_messages else ""),
-                "dim",
-            )
+            is_kept = len(talk.messages) > num_messages
+            tell("Stopped." if is_kept else "Stopped. That turn is not part of the conversation.", "dim")
             return
-        finally:
-            self._end_line()
-        assert stream.answer is not None
-        if (lines := source_lines(stream.answer, num_parts, quote)) != self._sources:
-            self._sources = lines
+        if (lines := source_lines(answer, self._num_parts, self._asking.quote)) != self._last_sources:
+            self._last_sources = lines
             for line in lines:
                 tell(line, "dim")
-        tell_grounds(stream.answer)
-        for path in {source.path for source in stream.sources if source.path} - self._paths:
-            self._paths.add(path)
-            summary.warn_if_low(kvpack.read_header(path), path)
+        tell_evidence(answer)
+        for path in {source.path for source in answer.sources if source.path} - self._seen_packs:
+            self._seen_packs.add(path)
+            warn_if_low(kvpack.read_header(path), path)
         if talk.positions_left == 0:
             tell("The conversation has reached the model's last position. Start a new one.", "yellow")
-        elif stream.answer.finish_reason == "length":
-            tell("The answer was cut off. Raise --max-new-tokens for more.", "yellow")
+            return
+        tell_cuts([answer], self._asking.max_new_tokens)
         if talk.positions_left and talk.positions_left < _FEW_POSITIONS:
             tell(f"The model has only {talk.positions_left} positions left for this conversation.", "yellow")
-
-    def _end_line(self) -> None:
-        if self._is_line_open:
-            self._is_line_open = False
-            print(flush=True)

@@ -1,14 +1,15 @@
-"""kvpack doctor"""
+"""The verbs that check a model and a machine: models and doctor."""
 
-import dataclasses
 from typing import Annotated
 
-from typer import Exit, Option
+from typer import Argument, Exit, Option
 
 import kvpack
-from kvpack.cli import options, summary
-from kvpack.cli.terminal import complain, out, print_json, progress_bars
+from kvpack.cli.options import Json, LoadFlags, Model, Quantize, Revision
+from kvpack.cli.summary import fidelity_text, size_of
+from kvpack.cli.terminal import complain, print_json, print_rows, progress_bars, show
 
+_VERDICTS = {"run": "has been run", "tested": "its family is tested", "untested": "untested; checked on loading"}
 _KERNELS = {
     "native": "the C kernel",
     "torch": "torch's kernels (the faster C kernel needs a compiler with OpenMP)",
@@ -16,18 +17,49 @@ _KERNELS = {
 }
 
 
+def models(
+    names: Annotated[
+        list[str] | None, Argument(metavar="[NAME]...", help="Hub names or folders. No weights are downloaded.")
+    ] = None,
+    revision: Revision = None,
+    quantize: Quantize = None,
+    as_json: Json = False,
+) -> None:
+    """List the tried models, or tell whether others will work.
+
+    \b
+    kvpack models
+    kvpack models Qwen/Qwen3-8B --quantize 4
+    """
+    reports = list(kvpack.tried_models())
+    if names or quantize:
+        names = names or [each.name for each in reports]
+        reports = [kvpack.check_model(name, revision=revision, quantize=quantize) for name in names]
+    usable = [each for each in reports if each.status != "refused"]
+    if as_json:
+        print_json(reports)
+    elif usable:
+        width = max(len(each.name) for each in usable)
+        show(f"{'Model':{width}}  {'Weights':>9}  {'Pack':>9}")
+        for each in usable:
+            weights, pack = size_of(each.weight_bytes), size_of(each.pack_bytes)
+            show(f"{each.name:{width}}  {weights:>9}  {pack:>9}  {_VERDICTS[each.status]}")
+        show("Weights are at 16 bits unless quantised. A pack is of 1,000 tokens, and keeps 20%.")
+    for each in reports:
+        if each.reason is not None:
+            complain(each.reason)
+    raise Exit(1 if len(usable) < len(reports) else 0)
+
+
 def doctor(
+    *,
     shape: Annotated[
         str | None,
         Option("--random", metavar="SHAPE", help="Random weights in a real model's shape, such as qwen3-4b."),
     ] = None,
-    model: options.Model = None,
-    revision: options.Revision = None,
-    adapter: options.Adapter = None,
-    device: options.Device = "auto",
-    dtype: options.Dtype = "auto",
-    quantize: options.Quantize = None,
-    as_json: options.Json = False,
+    model: Model = None,
+    loading: LoadFlags,
+    as_json: Json = False,
 ) -> None:
     """Check that kvpack is right and fast on your device and model.
 
@@ -36,22 +68,13 @@ def doctor(
     kvpack doctor --random qwen3-4b --device cuda
     """
     with progress_bars() as progress:
-        found = kvpack.check_up(
-            model,
-            shape=shape,
-            revision=revision,
-            adapter=adapter,
-            device=device,
-            dtype=dtype,
-            quantize=quantize,
-            progress=progress,
-        )
+        found = kvpack.check_up(model, shape=shape, progress=progress, **loading.keywords)
     if as_json:
-        print_json(dataclasses.asdict(found))
+        print_json(found)
     else:
-        summary.print_rows(_rows(found))
+        print_rows(_rows(found))
         if not found.problems:
-            out.print("All checks passed.", style="bold")
+            show("All checks passed.", "bold")
     for problem in found.problems:
         complain(problem)
     raise Exit(1 if found.problems else 0)
@@ -68,7 +91,7 @@ def _rows(found: "kvpack.Checkup") -> dict[str, str]:
         "Build": f"{found.tokens:,} tokens in {found.build_seconds:.1f} s, keeping 20%",
     }
     if found.answer is not None:
-        rows["Build"] += f", fidelity {summary.fidelity_text(found.fidelity)}"
+        rows["Build"] += f", fidelity {fidelity_text(found.fidelity)}"
         rows["Answer"] = f"{found.answer.strip()} (The document says Idra Vell.)"
     rows["First token"] = f"{first['pack']:.2f} s, and {first['stock']:.2f} s for stock, which reads the document first"
     rows["Decoding"] = f"{rate['pack']:.1f} tokens/s, and {rate['stock']:.1f} for stock with the full cache"

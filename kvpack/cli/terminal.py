@@ -1,19 +1,24 @@
-"""Results go to standard output, progress and errors to standard error. Users' text is never markup."""
+"""How the verbs print. Results go to standard output, and progress and errors to standard error."""
 
+import dataclasses
 import json
 import math
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 from time import monotonic
 from typing import Any, TextIO
 
+import msgspec
 from rich.console import Console, RenderableType
+from rich.text import Text
 
 from kvpack.progress import Progress
 
+# Users' text is never read as rich's markup.
 out = Console(markup=False, emoji=False, highlight=False)
 err = Console(markup=False, emoji=False, highlight=False, stderr=True)
 
@@ -23,35 +28,58 @@ _CONTROL_CODES = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
 def printable(text: object) -> str:
-    """Text from a document, a pack or a model must not steer the terminal."""
+    """Replace control codes, with which a document, a pack or a model could steer the terminal."""
     return _CONTROL_CODES.sub("\ufffd", str(text))
+
+
+def show(result: object, style: str = "") -> None:
+    out.print(printable(result), style=style, soft_wrap=True)
 
 
 def tell(message: object, style: str = "") -> None:
     try:
         err.print(printable(message), style=style, soft_wrap=True)
-    except OSError:  # A full disk behind the log is no reason to give up hours of work.
+    except OSError:  # Standard error may go to a full disk, which is no reason to give up hours of work.
         silence(sys.stderr)
 
 
-def silence(stream: TextIO) -> None:
-    """Send what is left in a stream that failed nowhere, or Python would try it again as it exits."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
-
-
-def reopen_closed_streams() -> None:
-    """Otherwise the next file to be opened, perhaps a pack, would take a closed stream's place.
-
-    Closed input is then empty, closed errors go nowhere, and writing a result to closed output fails as it should.
-    """
-    for name, flags, mode in (("stdin", os.O_RDONLY, "r"), ("stdout", os.O_RDONLY, "w"), ("stderr", os.O_WRONLY, "w")):
-        if getattr(sys, name) is None:
-            setattr(sys, name, os.fdopen(os.open(os.devnull, flags), mode))
-
-
-def warn(notes: Iterable[str]) -> None:
+def warn(*notes: str) -> None:
     for note in notes:
         tell(f"Warning: {note}", "yellow")
+
+
+def complain(error: Exception | str) -> None:
+    tell(f"Error: {' '.join(str(error).splitlines())}", "red")
+
+
+def print_json(value: Any) -> None:
+    def plain(value: Any) -> Any:
+        if isinstance(value, Path):
+            return str(value)
+        return msgspec.structs.asdict(value) if isinstance(value, msgspec.Struct) else dataclasses.asdict(value)
+
+    print(json.dumps(value, indent=2, default=plain))
+
+
+def print_table(table: RenderableType, *, folds_in_pipes: bool = True) -> None:
+    """Print it without padding at line ends. Tables of names do not fold in a pipe, so that grep finds each name."""
+    options = out.options if out.is_terminal or folds_in_pipes else out.options.update_width(_UNLIMITED_WIDTH)
+    for segments in out.render_lines(table, options, pad=False):
+        line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
+        line.rstrip()
+        out.print(line, soft_wrap=True)
+
+
+def print_rows(rows: dict[str, str]) -> None:
+    """Print labels, each beside its value."""
+    from rich.table import Table
+
+    table = Table.grid(padding=(0, 2), pad_edge=True)
+    table.add_column(style="dim", no_wrap=True)
+    table.add_column(overflow="fold")
+    for label, value in rows.items():
+        table.add_row(label, printable(value))
+    print_table(table, folds_in_pipes=False)
 
 
 def ask_yes(question: str) -> bool:
@@ -64,38 +92,9 @@ def ask_yes(question: str) -> bool:
         return False
 
 
-def complain(error: Exception | str) -> None:
-    tell(f"Error: {' '.join(str(error).splitlines())}", "red")
-
-
-def print_table(table: RenderableType, *, folds_in_pipes: bool = True) -> None:
-    """Print a table without padding at line ends. A name that was folded over two lines could not be searched for."""
-    from rich.text import Text
-
-    options = out.options if out.is_terminal or folds_in_pipes else out.options.update_width(_UNLIMITED_WIDTH)
-    for segments in out.render_lines(table, options, pad=False):
-        line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))
-        line.rstrip()
-        out.print(line, soft_wrap=True)
-
-
-def print_json(value: Any) -> None:
-    print(json.dumps(value, indent=2))
-
-
-def _hide_library_bars() -> None:
-    """Keep the hub's download bars, and drop transformers' own."""
-    import huggingface_hub.utils
-    import transformers
-
-    transformers.logging.disable_progress_bar()
-    if sys.stderr.isatty() and not huggingface_hub.constants.HF_HUB_DISABLE_PROGRESS_BARS:
-        huggingface_hub.utils.enable_progress_bars()  # type: ignore[attr-defined]
-
-
 @contextmanager
 def progress_bars() -> Iterator[Progress]:
-    """A bar for each stage on a terminal. Elsewhere a line, and one more for each half minute that it lasts."""
+    """Show each stage as a bar on a terminal. Elsewhere it gets a line, and one more for each half minute."""
     from rich import progress as rich
 
     bars = rich.Progress(
@@ -108,26 +107,54 @@ def progress_bars() -> Iterator[Progress]:
     )
     tasks: dict[str, rich.TaskID] = {}
     told_at: dict[str, float] = {}
-    has_ended: list[bool] = []
-    with ExitStack() as stack:
-        stack.callback(has_ended.append, True)
+    has_ended = False
 
-        def report(stage: str, done: int, total: int) -> None:
-            if has_ended:  # A library goes on reporting for as long as it lives.
-                return
-            if stage not in tasks:
-                if "transformers" in sys.modules:  # A search, or a mistake in the arguments, should not wait for it.
-                    _hide_library_bars()
-                has_bar = total > 0 and err.is_terminal
-                tasks[stage] = bars.add_task(stage, total=total, visible=has_bar)
-                if not has_bar:
-                    tell(f"{stage}...")
-                    told_at[stage] = monotonic()
-                elif not bars.live.is_started:
-                    stack.enter_context(bars)
-            elif done < total and monotonic() - told_at.get(stage, math.inf) >= _SECONDS_BETWEEN_LINES:
-                tell(f"{stage}... {100 * done // total}%")
+    def report(stage: str, done: int, total: int) -> None:
+        if has_ended:  # A Library keeps its callback, and may call it later.
+            return
+        if stage not in tasks:
+            _hide_transformers_bars()
+            has_bar = total > 0 and err.is_terminal
+            tasks[stage] = bars.add_task(stage, total=total, visible=has_bar)
+            if not has_bar:
+                tell(f"{stage}...")
                 told_at[stage] = monotonic()
-            bars.update(tasks[stage], completed=done, total=total)
+            elif not bars.live.is_started:
+                stack.enter_context(bars)
+        elif done < total and monotonic() - told_at.get(stage, math.inf) >= _SECONDS_BETWEEN_LINES:
+            tell(f"{stage}... {100 * done // total}%")
+            told_at[stage] = monotonic()
+        bars.update(tasks[stage], completed=done, total=total)
 
-        yield report
+    with ExitStack() as stack:
+        try:
+            yield report
+        finally:
+            has_ended = True
+
+
+def _hide_transformers_bars() -> None:
+    """The hub's download bars stay."""
+    if "transformers" not in sys.modules:  # A search, or a mistake in the arguments, should not wait for its import.
+        return
+    import huggingface_hub.utils
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    if sys.stderr.isatty() and not huggingface_hub.constants.HF_HUB_DISABLE_PROGRESS_BARS:
+        huggingface_hub.utils.enable_progress_bars()  # type: ignore[attr-defined]
+
+
+def silence(stream: TextIO) -> None:
+    """Discard the rest of a stream that has failed. Python would otherwise try to write it again as it exits."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def reopen_closed_streams() -> None:
+    """Open /dev/null for each closed standard stream, so that no other file, such as a pack, takes its number.
+
+    Closed input is then empty, closed errors go nowhere, and writing a result to closed output fails as it should.
+    """
+    for name, flags, mode in (("stdin", os.O_RDONLY, "r"), ("stdout", os.O_RDONLY, "w"), ("stderr", os.O_WRONLY, "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, os.fdopen(os.open(os.devnull, flags), mode))

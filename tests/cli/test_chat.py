@@ -1,6 +1,7 @@
 import io
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -44,6 +45,14 @@ def test_the_last_position_is_reported_and_what_came_before_is_saved(chat):
     result = chat("Why?\n" + "And then? " * 90, PACK, "--save", "talk")
     assert result.status == 1 and "last position" in result.err
     assert len(kvpack.read_header("talk").conversation.messages) == 2
+
+
+def test_chat_shows_reasoning_and_a_loop_as_ask_does(chat, monkeypatch):
+    answer = kvpack.Answer("So so so", (), "loop", (1, 2, 3), reasoning="Hm.")
+    stream = SimpleNamespace(pieces=lambda: [("", "Hm."), ("So so so", "")], answer=answer)
+    monkeypatch.setattr(kvpack.Chat, "stream", lambda *_: stream)
+    result = chat("Why?\n", PACK)
+    assert result.out == "So so so\n" and "Reasoning: Hm.\n" in result.err and "kept repeating" in result.err
 
 
 def test_append(run):

@@ -6,7 +6,12 @@ from huggingface_hub.errors import GatedRepoError
 from transformers import AutoModelForCausalLM
 
 from kvpack.engines.transformers import loading
+from kvpack.extras import has_extra
 from tests.tiny import tiny_config, tiny_model
+
+
+def needs(extra):
+    return pytest.mark.skipif(not has_extra(extra), reason=f"needs the {extra} extra")
 
 
 @pytest.fixture
@@ -46,7 +51,7 @@ def no_weights(monkeypatch):
         ("build doc.txt -m ./no/such/folder", 1, "no such folder"),
         ("build doc.txt -m ./no/such/folder --revision v2", 1, "at revision v2"),
         ("build doc.txt -m .", 1, "Cannot load"),
-        ("build doc.txt --adapter .", 1, "Cannot load"),
+        pytest.param("build doc.txt --adapter .", 1, "Cannot load", marks=needs("lora")),
         ("build doc.txt -o nowhere/pack", 1, "Cannot write"),
         ("build doc.txt -o doc.txt/pack", 1, "Cannot write"),
         ("build doc.txt -o long.txt", 1, "--discard"),
@@ -68,8 +73,8 @@ def no_weights(monkeypatch):
         ("eval long.txt", 1, "Build its pack"),
         ("eval doc.txt --ratios 0.2,5", 2, "use 0.2"),
         ("eval doc.txt --ratios ,", 2, "at least one ratio"),
-        ("eval doc.txt --plot doc.txt", 2, ".png"),
-        ("eval doc.txt --plot nowhere/plot.png", 1, "Cannot write"),
+        pytest.param("eval doc.txt --plot doc.txt", 2, ".png", marks=needs("plot")),
+        pytest.param("eval doc.txt --plot nowhere/plot.png", 1, "Cannot write", marks=needs("plot")),
         ("eval doc.txt --questions missing.txt", 1, "No such file"),
         ("eval ferry.safetensors --ratios 0.1", 2, "already built"),
         ("inspect cut.safetensors", 1, "cut short"),

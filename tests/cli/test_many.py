@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+import kvpack
 from tests.readers.files import pdf_of
 from tests.tiny import TEXT
 
@@ -51,6 +52,14 @@ def test_where_citations_and_accuracy_beside_rag(run, docs, monkeypatch):
     assert "gold answer" in run("eval", "packs").err
     questions = [{"question": question, "answers": ["1911"]} for question in ("When was it built?", "Any zeppelin?")]
     Path("q.jsonl").write_text("\n".join(map(json.dumps, questions)))
+
+    def compare_once(*arguments, **options):
+        """The exam is slow, so both forms of its report share one run."""
+        ways[:] = ways or compare(*arguments, **options)
+        return ways
+
+    compare, ways = kvpack.compare_with_rag, []
+    monkeypatch.setattr(kvpack, "compare_with_rag", compare_once)
     packs, *rag = json.loads(run("eval", "packs", "--questions", "q.jsonl", "--json").out)
     assert (packs["right"], packs["declined"], packs["are_right"]) == (0.5, 0.5, [True, False])
     assert [each["passages"] for each in rag] == [1, 3, 5, 0]

@@ -25,22 +25,10 @@ def test_build_explains_itself_and_says_when_it_replaces(run):
 
 def test_build_passes_its_options_on(run, tmp_path):
     (tmp_path / "out").mkdir()
-    options = [
-        "--ratio",
-        "0.5",
-        "--system",
-        "Be brief.",
-        "--seed",
-        "3",
-        "--no-text",
-        "--dtype",
-        "bfloat16",
-        "--bits",
-        "32",
-    ]
+    options = ["--ratio", "0.5", "--system", "Be brief.", "--seed", "3", "--no-text", "--dtype", "bfloat16"]
     options += ["--template-arg", "enable_thinking=False", "--template-arg", "tone=dry", "--device", "cpu"]
     Path("expected.txt").write_text("Why?\nWho?\nWhy?")
-    options += ["--effort", "fast", "--keep-recent", "9", "--questions", "expected.txt"]
+    options += ["--effort", "fast", "--keep-recent", "9", "--questions", "expected.txt", "--bits", "32"]
     report = json.loads(run("build", "doc.txt", "-o", "out", "--json", *options).out)
     arguments = {"enable_thinking": False, "tone": "dry"}
     assert report["settings"] == {
@@ -93,6 +81,13 @@ def test_ask_streams_batches_and_prints_json_alike(run):
     assert "cut off at 6 tokens" in streamed.err
 
 
+def test_many_answers_from_one_pack_have_their_citations_too(run, monkeypatch):
+    run("build", "doc.txt", "--ratio", "1")
+    monkeypatch.setattr("kvpack.ask.streams.text_of", lambda *_: "Idra Vell.")
+    Path("questions.txt").write_text("Who is the captain?")
+    assert '[1] doc.txt: "' in run("ask", PACK, "--questions", "questions.txt", "--max-new-tokens", 1).out
+
+
 def test_inspect_shows_the_pack_its_heads_and_its_text(run, pack, pack_path):
     shown = run("inspect", pack_path, "--heads", "--text").out
     assert "ferry.txt" in shown and f"{pack.fidelity:.1%}" in shown and "Captain Idra Vell" in shown and "░" in shown
@@ -131,6 +126,7 @@ def test_a_document_on_standard_input(tmp_path, model_folder):
         ["--help"],
         ["build", "--help"],
         ["inspect"],
+        ["models"],
         ["inspect", "PACK"],
         ["build", "missing"],
         ["search", "PACK", "captain"],
@@ -148,13 +144,19 @@ def test_quick_commands_never_import_torch(arguments, pack_path):
     assert arguments[0] in ("search", "extract") or "numpy" not in imported
 
 
-def test_eval_of_a_document_shows_table_chart_worst_questions_and_plot(run):
+def test_eval_of_a_document_shows_table_chart_and_worst_questions(run):
     Path("q.jsonl").write_text('{"question": "Who is [b]it?", "answers": ["Idra"]}\n')
-    Path("doc.txt").rename("$\\doc$.txt")
-    result = run("eval", "$\\doc$.txt", "--ratios", "0.1, 0.5", "--questions", "q.jsonl", "--plot", "plot.svg")
+    result = run("eval", "doc.txt", "--ratios", "0.1, 0.5", "--questions", "q.jsonl")
     for words in ("Has gold", "Keeps 50%", "Cut to 10%", "No document", "█", "pack that keeps 10%", "Who is [b]it?"):
         assert words in result.out
     assert max(map(len, result.out.splitlines())) <= 80
+
+
+def test_eval_draws_a_plot_whose_title_is_not_read_as_maths(run):
+    pytest.importorskip("matplotlib")
+    Path("q.txt").write_text("Who is it?")
+    Path("doc.txt").rename("$\\doc$.txt")
+    run("eval", "$\\doc$.txt", "--ratios", "0.5", "--effort", "fast", "--questions", "q.txt", "--plot", "plot.svg")
     assert "keeps 50%" in Path("plot.svg").read_text()
 
 
