@@ -1,1 +1,1 @@
-"""kvpack doctor: check the kernels and a small pack on the user's own device and model."""
+"""Check whether a model will work (models.py), and that kvpack is right and fast on this device (checkup.py)."""

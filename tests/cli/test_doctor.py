@@ -2,13 +2,14 @@ import json
 
 import pytest
 
+import kvpack
 from kvpack.attention import paged
-from kvpack.doctor import shapes
+from kvpack.doctor import checkup
 
 
 @pytest.fixture
 def tiny_shape(monkeypatch):
-    monkeypatch.setitem(shapes.SHAPES, "tiny", ("qwen3", 2, 32, 32, 4, 2, 32, 256, True))
+    monkeypatch.setitem(checkup.SHAPES, "tiny", ("qwen3", 2, 32, 32, 4, 2, 32, 256, True))
 
 
 def test_it_checks_builds_asks_and_times(run):
@@ -22,6 +23,13 @@ def test_random_weights_need_no_model(run, tiny_shape, kernels, monkeypatch):
     found = json.loads(run("doctor", "--random", "tiny", "--dtype", "bfloat16", "--json").out)
     assert 0 < found["kernel_error"] < 0.01 and (found["problems"], found["answer"]) == ([], None)
     assert "qwen3-4b" in run("doctor", "--random", "huge").err
+
+
+def test_options_that_would_have_no_effect_are_refused(run, tiny_shape, model_folder):
+    result = run("doctor", "--random", "tiny", "--quantize", "4")
+    assert result.status == 2 and "Leave out --quantize" in result.err
+    with pytest.raises(kvpack.OptionError, match="device"):
+        kvpack.check_model(model_folder, device="cpu")
 
 
 def test_a_wrong_kernel_fails_it(run, monkeypatch):
