@@ -1,30 +1,48 @@
-"""Who may read which folders."""
+"""Who is let in, and to which packs. This is decided before a request's body is read."""
 
+import functools
 import hashlib
 import os
 import re
 import tomllib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 import msgspec
 
 from kvpack.errors import KvpackError, OptionError, some_of
-from kvpack.format.container import StrPath
-from kvpack.readers.reading import read_text
+from kvpack.format.container import SUFFIX, StrPath
+from kvpack.packs.composition import compose
+from kvpack.packs.library import Library
+from kvpack.packs.reader import Reader
+from kvpack.readers.reading import read_text, storable
+from kvpack.serving.limits import RefusalError
 
+LIBRARY = "library"  # The model name for all the packs that a caller may read.
+_FOLDERS_OPEN = 16  # Each open folder has a search index in memory.
 _SHORTEST_KEY = 16
 _FORM = '[NAME], then key = "..." and folders = ["hr", "public"]'
 
 
 class Caller(msgspec.Struct, frozen=True):
+    """The holder of a key, and the folders that it may read, relative to the folder that is served."""
+
     name: str
     folders: tuple[str, ...] = (".",)
-    """Within the folder that is served."""
 
     @property
     def reads_everything(self) -> bool:
         return "." in self.folders
+
+
+Keys = dict[bytes, Caller]
+"""Callers by the hash of their key, so that the time of a look-up tells nothing about any key."""
+
+
+def digest(data: bytes) -> bytes:
+    return hashlib.sha256(data).digest()
 
 
 class _Entry(msgspec.Struct, forbid_unknown_fields=True):
@@ -32,36 +50,17 @@ class _Entry(msgspec.Struct, forbid_unknown_fields=True):
     folders: list[str]
 
 
-class Keys:
-    """Only their hashes are held. Looking one up then tells nothing of a key by the time that it takes."""
-
-    def __init__(self, callers: dict[str, Caller]) -> None:
-        self._callers = {_digest(key.encode()): caller for key, caller in callers.items()}
-        self.callers = list(callers.values()) or [Caller("anyone")]
-
-    @property
-    def are_needed(self) -> bool:
-        return bool(self._callers)
-
-    def caller_of(self, authorization: str) -> Caller | None:
-        """Without any keys, everyone is let in."""
-        if not self.are_needed:
-            return self.callers[0]
-        scheme, _, key = authorization.partition(" ")
-        return self._callers.get(_digest(key.encode("latin-1"))) if scheme.lower() == "bearer" else None
-
-
 class KeysFile:
-    """The keys that a file has now. It is read for each request, since its time of change can miss a quick edit."""
+    """A file of keys. It is read again for each request, since its time of change can miss a quick edit."""
 
     def __init__(self, path: StrPath, root: Path, on_warning: Callable[[str], None]) -> None:
         self._path, self._root, self._on_warning = path, root, on_warning
-        self._seen, self._problem = b"", ""
+        self._text_hash, self._problem = b"", ""
         self._is_pipe = not os.path.isfile(path)  # A pipe can be read only once, and cannot change.
         self._read()
 
-    def current(self) -> Keys | None:
-        """None while the file is missing or has a mistake. Older keys would include any that was just removed."""
+    def current(self) -> Keys:
+        """While the file is missing or has a mistake, no key works: its last keys may include one that was removed."""
         if self._is_pipe:
             return self._keys
         try:
@@ -72,15 +71,17 @@ class KeysFile:
             if self._problem != str(error):
                 self._on_warning(f"no key works until the keys file is mended: {error}")
             self._problem = str(error)
-            return None
+            raise RefusalError(
+                503, "keys_unusable", "The server cannot read its keys. Its log has the cause."
+            ) from None
         self._problem = ""
         return self._keys
 
     def _read(self) -> None:
         text = read_text(self._path)
-        if (seen := _digest(text.encode())) != self._seen:
-            self._keys, self._seen = _keys_in(text, self._path), seen
-            named = ((each.name, folder) for each in self._keys.callers for folder in each.folders)
+        if (text_hash := digest(text.encode())) != self._text_hash:
+            self._keys, self._text_hash = _keys_in(text, self._path), text_hash
+            named = ((each.name, folder) for each in self._keys.values() for folder in each.folders)
             if missing := [f"{name}: {folder}" for name, folder in named if not os.path.exists(self._root / folder)]:
                 self._on_warning(f"these keys name folders that are not there: {some_of(missing)}.")
 
@@ -96,9 +97,9 @@ def _keys_in(text: str, path: StrPath) -> Keys:
         raise OptionError(f"{path} has an entry of another form. Write {_FORM}.") from None
     if not entries:
         raise OptionError(f"{path} has no key. Write {_FORM}.")
-    callers: dict[str, Caller] = {}
+    keys: Keys = {}
     for name, entry in entries.items():
-        if not re.fullmatch(rf"[!-~]{{{_SHORTEST_KEY},}}", entry.key) or entry.key in callers:
+        if not re.fullmatch(rf"[!-~]{{{_SHORTEST_KEY},}}", entry.key) or digest(entry.key.encode()) in keys:
             raise OptionError(
                 f"In {path}, {name} needs a key of its own, of {_SHORTEST_KEY} or more ASCII letters or signs. "
                 "Make one with: openssl rand -hex 24"
@@ -106,9 +107,121 @@ def _keys_in(text: str, path: StrPath) -> Keys:
         folders = [PurePosixPath(each) for each in entry.folders]
         if not all(entry.folders) or not folders or any(each.is_absolute() or ".." in each.parts for each in folders):
             raise OptionError(f'In {path}, {name} needs folders within the one that is served. "." is all of it.')
-        callers[entry.key] = Caller(name, tuple(sorted(set(map(str, folders)))))
-    return Keys(callers)
+        keys[digest(entry.key.encode())] = Caller(name, tuple(sorted(set(map(str, folders)))))
+    return keys
 
 
-def _digest(key: bytes) -> bytes:
-    return hashlib.sha256(key).digest()
+class Names:
+    """The model names by which one caller chooses documents. A name is only looked up, never made into a path."""
+
+    def __init__(self, library: Library, root: Path) -> None:
+        """library holds all that the caller may read, and nothing else. Names start at root."""
+        self.library, self._root = library, root
+        self._folder = root if root.is_dir() else root.parent
+        self._within = functools.lru_cache(_FOLDERS_OPEN)(library.within)
+
+    def all(self) -> dict[str, Path]:
+        """Each name with its path. A pack that cannot be searched is listed too: one without text still answers."""
+        paths = sorted([*self.library.paths, *filter(os.path.isfile, self.library.problems)])
+        folders = {self._folder / own for path in paths for own in path.relative_to(self._folder).parents[:-1]}
+        named = {f"{self._relative(folder)}/": folder for folder in sorted(folders)}
+        return {LIBRARY: self._root} | {self.name_of(path): path for path in paths} | named
+
+    def name_of(self, path: Path) -> str:
+        name = self._relative(path)
+        return name if name == LIBRARY + SUFFIX else name.removesuffix(SUFFIX)
+
+    def path_of(self, name: str) -> Path:
+        return self._root if name == LIBRARY else _look_up(self.all(), name, "model")
+
+    def documents(self, model: str, packs: Sequence[str] | None = None) -> Reader:
+        """The library, a folder or a pack. packs, if given, are read in its place."""
+        if packs is not None:
+            known = {name: path for name, path in self.all().items() if name != LIBRARY and name[-1] != "/"}
+            return compose([self.library.load(_look_up(known, name, "packs")) for name in dict.fromkeys(packs)])
+        if model == LIBRARY:
+            return self.library
+        path = self.path_of(model)
+        return self._within(path) if path.is_dir() else self.library.load(path)
+
+    def without_folder(self, message: str) -> str:
+        """A client must not learn from an error where the packs are stored."""
+        return message.replace(f"{self._folder}{os.sep}", "") if self._folder.name else message
+
+    def _relative(self, path: Path) -> str:
+        return storable(str(PurePosixPath(path.relative_to(self._folder))))
+
+
+def _look_up(known: dict[str, Path], name: str, param: str) -> Path:
+    """What the caller may not read is refused in the same words as what is not there."""
+    if (path := known.get(name) or known.get(f"{name}/")) is None:
+        message = f"There is no model {name[:200]!r}. /v1/models lists the packs, and {LIBRARY!r} searches them all."
+        raise RefusalError(404, "model_not_found", message, param)
+    return path
+
+
+class Grant(NamedTuple):
+    """Who sent a request, and what it may read."""
+
+    caller: Caller
+    names: Names
+    is_shared: bool = False
+    """Whether the server has several keys, each of which gets only its share."""
+
+
+class Access:
+    """Checks each request's key and origin. Once the server runs, only the thread that serves HTTP uses it."""
+
+    def __init__(
+        self, keys: Callable[[], Keys], library: Library, root: Path, hosts: set[str] | None, origins: Sequence[str]
+    ) -> None:
+        """hosts, unless None, are the only host names that a request without a key may be addressed to."""
+        self.keys, self.origins, self._library, self._root, self._hosts = keys, origins, library, root, hosts
+        self._names: dict[tuple[str, ...], Names] = {}
+
+    def grant(self, method: str, headers: Mapping[str, str]) -> Grant:
+        """A server without keys lets everyone in, except the pages of other sites."""
+        if keys := self.keys():
+            scheme, _, key = headers.get("authorization", "").partition(" ")
+            if scheme.lower() != "bearer" or (caller := keys.get(digest(key.encode("latin-1")))) is None:
+                raise RefusalError(401, "invalid_api_key", "Send the server's API key, as: Authorization: Bearer KEY")
+        else:
+            self._refuse_other_sites(method, headers)
+            caller = Caller("anyone")
+        return Grant(caller, self._names_of(caller, keys), is_shared=len(keys) > 1)
+
+    def libraries(self) -> list[Library]:
+        """The whole library, and the one of each key."""
+        with suppress(RefusalError):  # The keys file may have been broken while the model loaded.
+            keys = self.keys()
+            return [*dict.fromkeys([self._library, *(self._names_of(each, keys).library for each in keys.values())])]
+        return [self._library]
+
+    def _names_of(self, caller: Caller, keys: Keys) -> Names:
+        """Each set of folders has its own library, so that not even a score depends on a pack outside them."""
+        if caller.folders not in self._names:
+            in_use = {each.folders for each in keys.values()}
+            self._names = {folders: names for folders, names in self._names.items() if folders in in_use}
+            folders = (self._root / folder for folder in caller.folders)
+            library = self._library if caller.reads_everything else self._library.within(*folders)
+            self._names[caller.folders] = Names(library, self._root)
+        return self._names[caller.folders]
+
+    def _refuse_other_sites(self, method: str, headers: Mapping[str, str]) -> None:
+        """Any web page can make a browser send a request. It cannot read the reply, but can tell how long it took."""
+        host = headers.get("host", "").lower()
+        # A web page can point a name of its own at loopback, and would then read the packs as its own origin.
+        if self._hosts is not None and re.sub(r":\d+$", "", host).strip("[]") not in self._hosts:
+            raise RefusalError(403, "unknown_host", "Without --api-key, this server answers only as localhost.")
+        origin, site = headers.get("origin"), headers.get("sec-fetch-site")
+        if origin is None:  # A GET for an image or a script has no Origin, but does have Sec-Fetch-Site.
+            is_welcome = site in (None, "none")
+        else:
+            is_welcome = "*" in self.origins or origin in self.origins or origin.partition("://")[2] == host
+        if not (is_welcome or site == "same-origin"):
+            message = "Without --api-key, this server answers no other site's pages. Name the site with --cors."
+            raise RefusalError(403, "unknown_origin", message)
+        # A browser asks a server's leave before it posts JSON from another site, but not before a form or plain text.
+        kind = headers.get("content-type", "").partition(";")[0].strip().lower()
+        if method == "POST" and kind != "application/json":
+            raise RefusalError(415, "not_json", "Send the body as JSON, with: Content-Type: application/json")

@@ -1,103 +1,246 @@
-"""The routes."""
+"""The HTTP side of the server: its routes, and a record of each request for the log."""
 
 import asyncio
+import datetime
+import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import contextmanager, suppress
 
+import msgspec
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi.responses import StreamingResponse
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import ClientDisconnect
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from kvpack.documents.passages import Source
+from kvpack.ask.answers import Answer
+from kvpack.ask.reasoning import Piece
 from kvpack.errors import KvpackError
-from kvpack.serving.door import Door
-from kvpack.serving.exchange import LOGGED_CHARACTERS, Exchange, json_response, read_body
-from kvpack.serving.limits import MAX_SEARCHES
-from kvpack.serving.records import Record, Recording
-from kvpack.serving.replies import error_object, labelled, model_object, refusal_for
-from kvpack.serving.requests import RefusalError, read_search
-from kvpack.serving.scheduler import Scheduler
+from kvpack.serving import protocol
+from kvpack.serving.access import Access, Grant
+from kvpack.serving.limits import RefusalError
+from kvpack.serving.planning import Event, Job
+from kvpack.serving.protocol import Completion, Json, Reply, Start
+from kvpack.serving.scheduler import Scheduler, on_new_thread
+
+MAX_BODY_BYTES, BODY_SECONDS = 1_000_000, 30
+MAX_SEARCHES, MAX_SHARED_SEARCHES = 64, 4  # The searches that a key may have under way: alone, and beside other keys.
 
 _ROUTES = "kvpack serves POST /v1/chat/completions, /v1/completions and /v1/search, and GET /v1/models."
+_HEADERS = {429: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}}
+_UNLOGGED = ("/health", "/metrics")  # Monitors ask for these every few seconds.
+_LOGGED_CHARACTERS = 2000  # The most of a question that the log holds.
 
 
 def make_app(
-    scheduler: Scheduler, door: Door, on_request: Callable[[Record], None], *, logs_questions: bool
+    scheduler: Scheduler, access: Access, on_request: Callable[[Json], None], *, logs_questions: bool
 ) -> FastAPI:
+    async def let_in(request: Request) -> None:
+        request.state.grant = grant = access.grant(request.method, request.headers)
+        request.state.record["key"] = grant.caller.name
+
     errors = (RefusalError, KvpackError, HTTPException, Exception)
     app = FastAPI(openapi_url=None, exception_handlers=dict.fromkeys(errors, _refuse))
-    guarded, searches = APIRouter(dependencies=[Depends(door.admit)]), Counter[str]()
+    guarded, num_searches = APIRouter(dependencies=[Depends(let_in)]), Counter[str]()
 
     @app.get("/health")
     async def health() -> Response:
         scheduler.check_open()
-        door.keys()
-        return json_response({"status": "ok"})
+        access.keys()  # This refuses while the keys file is broken.
+        return _json_response({"status": "ok"})
 
     @guarded.get("/metrics")
     async def metrics(request: Request) -> Response:
-        if not request.state.caller.reads_everything:  # The totals tell what other keys ask and read.
+        if not request.state.grant.caller.reads_everything:  # The totals tell what other keys ask and read.
             raise RefusalError(403, "scoped_key", 'The metrics are for a key that has folders = ["."].')
         return Response(generate_latest(scheduler.metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 
     @guarded.get("/v1/models")
     def models(request: Request) -> Response:
-        with _as_exception():
-            listed = request.state.names.all().items()
-        return json_response({"object": "list", "data": [model_object(*entry) for entry in listed]})
+        with _panics_as_errors():
+            listed = request.state.grant.names.all().items()
+        return _json_response({"object": "list", "data": [protocol.model_object(*entry) for entry in listed]})
 
     @guarded.get("/v1/models/{name:path}")
     def model(request: Request, name: str) -> Response:
-        with _as_exception():
-            return json_response(model_object(name, request.state.names.path_of(name)))
+        with _panics_as_errors():
+            return _json_response(protocol.model_object(name, request.state.grant.names.path_of(name)))
 
     @guarded.post("/v1/chat/completions")
     @guarded.post("/v1/completions")
     async def complete(request: Request) -> Response:
-        is_chat = request.scope["route"].path == "/v1/chat/completions"
-        exchange = Exchange(request, scheduler, is_chat=is_chat, logs_question=logs_questions)
-        try:
-            return await exchange.respond()
-        except (RefusalError, KvpackError) as error:
-            return json_response(*exchange.fail(error))
+        return await _CompletionHandler(request, scheduler, logs_question=logs_questions).respond()
 
     @guarded.post("/v1/search")
     async def search(request: Request) -> Response:
-        wanted, names, record = read_search(await read_body(request)), request.state.names, request.state.record
-        record |= {"question": wanted.query[:LOGGED_CHARACTERS]} if logs_questions else {}
+        wanted, (caller, names, is_shared) = protocol.read_search(await _read_body(request)), request.state.grant
+        if logs_questions:
+            request.state.record["question"] = wanted.query[:_LOGGED_CHARACTERS]
+        retriever = protocol.allowed_retriever(wanted.retriever, scheduler.limits)
 
-        @_as_exception()
-        def find() -> list[Source]:
-            retriever = scheduler.retriever_for(wanted.retriever)
+        @_panics_as_errors()
+        def find() -> list[Json]:
             documents = names.documents(wanted.model, wanted.packs)
-            return documents.search(wanted.query, top_k=wanted.top_k, where=wanted.where, retriever=retriever)
+            sources = documents.search(wanted.query, top_k=wanted.top_k, where=wanted.where, retriever=retriever)
+            return [protocol.with_model_name(source, names) for source in sources]
 
-        if searches[record["key"]] >= MAX_SEARCHES * (1 if request.state.is_shared else 16):
+        if num_searches[caller.name] >= (MAX_SHARED_SEARCHES if is_shared else MAX_SEARCHES):
             raise RefusalError(429, "queue_full", "Too many searches are under way. Try again shortly.")
-        searches[record["key"]] += 1
-        passing = ThreadPoolExecutor(1)  # scheduler.py says why no thread that has used torch may stay.
+        num_searches[caller.name] += 1
         try:
-            found = [labelled(source, names) for source in await asyncio.wrap_future(passing.submit(find))]
+            found = await asyncio.wrap_future(on_new_thread(find))
         finally:
-            searches[record["key"]] -= 1
-            passing.shutdown(wait=False)
-        record["sources"] = [*dict.fromkeys(each["model"] for each in found)]
-        return json_response({"object": "list", "data": found})
+            num_searches[caller.name] -= 1
+        request.state.record["sources"] = [*dict.fromkeys(each["model"] for each in found)]
+        return _json_response({"object": "list", "data": found})
 
     app.include_router(guarded)
-    if door.origins:
-        app.add_middleware(
-            CORSMiddleware, allow_origins=door.origins, allow_methods=["GET", "POST"], allow_headers=["*"]
-        )
-    app.add_middleware(Recording, on_request)
+    if origins := access.origins:
+        app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
+    app.add_middleware(_Recording, on_request)
     return app
 
 
+class _CompletionHandler:
+    """Hands one request for a completion to the scheduler, and turns the job's events into the response."""
+
+    def __init__(self, request: Request, scheduler: Scheduler, *, logs_question: bool) -> None:
+        self._request, self._scheduler, self._logs_question = request, scheduler, logs_question
+        self._grant: Grant = request.state.grant
+        self._record: Json = request.state.record
+        self._events: asyncio.Queue[Event] = asyncio.Queue()
+        self._has_outcome, self._arrived = False, time.monotonic()
+
+    async def respond(self) -> Response:
+        try:
+            completion = await asyncio.to_thread(self._read, await _read_body(self._request))
+            # The status is sent only once the job runs, so that a stream can still be refused with an error status.
+            start, names = await self._submit(completion), self._grant.names
+            self._record["sources"] = [*dict.fromkeys(names.name_of(each.path) for each in start.sources if each.path)]
+            reply = Reply(completion, start, names)
+            if completion.is_streamed:
+                headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+                return StreamingResponse(self._stream(reply), headers=headers, media_type="text/event-stream")
+            while not isinstance(answer := await self._next_event(), Answer):
+                pass
+            self._note_answer(reply, answer)
+            return _json_response(reply.whole(answer))
+        except (RefusalError, KvpackError) as error:
+            refusal = protocol.refusal_for(error, self._grant.names)
+            self._note_outcome(refusal.status)
+            return _json_response(protocol.error_object(refusal), refusal.status)
+
+    def _read(self, body: bytes) -> Completion:
+        limits, engine = self._scheduler.limits, self._scheduler.engine
+        is_chat = self._request.scope["route"].path == "/v1/chat/completions"
+        completion = protocol.read_completion(body, limits, is_chat=is_chat)
+        messages = completion.options.messages or ()
+        if self._logs_question:
+            asked = next(each["content"] for each in reversed(messages) if each["role"] == "user")
+            self._record["question"] = asked[:_LOGGED_CHARACTERS]
+        most = min(limits.max_prompt_tokens, engine.architecture.max_positions)
+        protocol.check_length(messages, engine.tokenizer, most)
+        return completion
+
+    async def _submit(self, completion: Completion) -> Start:
+        def post(event: Event) -> None:
+            with suppress(RuntimeError):  # After a second Ctrl-C, the loop closes before the last step ends.
+                loop.call_soon_threadsafe(self._events.put_nowait, event)
+
+        loop, job = asyncio.get_running_loop(), Job(completion, self._grant, post)
+        self._scheduler.submit(job)
+        self._watcher = asyncio.create_task(self._cancel_on_disconnect(job))  # The loop holds a task only weakly.
+        start = await self._next_event()
+        assert isinstance(start, Start)
+        return start
+
+    async def _stream(self, reply: Reply) -> AsyncIterator[bytes]:
+        yield reply.opening()
+        try:
+            while isinstance(event := await self._next_event(), Piece):
+                yield reply.piece(event)
+        except RefusalError as refusal:
+            self._note_outcome(refusal.status)
+            yield protocol.stream_event(protocol.error_object(refusal))
+            return
+        assert isinstance(event, Answer)
+        self._note_answer(reply, event)
+        yield reply.closing(event)
+
+    async def _next_event(self) -> Event:
+        if isinstance(event := await self._events.get(), BaseException):
+            raise protocol.refusal_for(event, self._grant.names)
+        if not isinstance(event, Start):
+            self._record.setdefault("first_token_seconds", round(time.monotonic() - self._arrived, 3))
+        return event
+
+    async def _cancel_on_disconnect(self, job: Job) -> None:
+        while (await self._request.receive())["type"] != "http.disconnect":
+            pass
+        self._scheduler.cancel(job)
+        self._note_outcome(499)
+        self._events.put_nowait(_abandoned())
+
+    def _note_answer(self, reply: Reply, answer: Answer) -> None:
+        usage = reply.usage(answer)
+        self._record |= {name: usage[name] for name in ("prompt_tokens", "completion_tokens")}
+        self._record |= usage["prompt_tokens_details"] | {"finish_reason": answer.finish_reason}
+        self._note_outcome(200)
+
+    def _note_outcome(self, status: int) -> None:
+        """The log and the metrics take only the first outcome, since a disconnect follows every response."""
+        if not self._has_outcome:
+            self._has_outcome, self._record["status"] = True, status
+            self._scheduler.metrics.requests.labels(status).inc()
+
+
+class _Recording:
+    """Middleware that makes a record of each request. A route adds to it in request.state. It never holds a key."""
+
+    def __init__(self, app: ASGIApp, on_request: Callable[[Json], None]) -> None:
+        self._app, self._on_request = app, on_request
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        record: Json = {"time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"), "key": None}
+        scope.setdefault("state", {})["record"], start = record, time.monotonic()
+
+        async def send_and_note_status(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                record.setdefault("status", message["status"])
+            await send(message)
+
+        try:
+            await self._app(scope, receive, send_and_note_status)
+        finally:
+            # The log has the route's pattern, since the path that a client sent could hold anything, even its key.
+            route, seconds = getattr(scope.get("route"), "path", None), round(time.monotonic() - start, 3)
+            if route not in _UNLOGGED or record.get("status") != 200:
+                self._on_request(record | {"route": route, "status": record.get("status", 500), "seconds": seconds})
+
+
+async def _read_body(request: Request) -> bytes:
+    too_large = RefusalError(413, "body_too_large", f"The body may have up to {MAX_BODY_BYTES:,} bytes. Send less.")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            async for chunk in request.stream():
+                body += chunk
+                if len(body) > MAX_BODY_BYTES:
+                    raise too_large
+    except TimeoutError as error:
+        raise RefusalError(408, "body_too_slow", f"The body must arrive within {BODY_SECONDS} seconds.") from error
+    except ClientDisconnect as error:
+        raise _abandoned() from error
+    return bytes(body)
+
+
 @contextmanager
-def _as_exception() -> Iterator[None]:
+def _panics_as_errors() -> Iterator[None]:
     """A panic in a library that is written in Rust, such as tantivy, is no Exception and would pass every handler."""
     try:
         yield
@@ -110,5 +253,14 @@ def _as_exception() -> Iterator[None]:
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = RefusalError(error.status_code, "unknown_route", _ROUTES)
-    refusal = refusal_for(error, getattr(request.state, "names", None))
-    return json_response(error_object(refusal), refusal.status)
+    grant = getattr(request.state, "grant", None)
+    refusal = protocol.refusal_for(error, grant.names if grant else None)
+    return _json_response(protocol.error_object(refusal), refusal.status)
+
+
+def _json_response(value: Json, status: int = 200) -> Response:
+    return Response(msgspec.json.encode(value), status, _HEADERS.get(status), "application/json")
+
+
+def _abandoned() -> RefusalError:
+    return RefusalError(499, "abandoned", "The client left.")

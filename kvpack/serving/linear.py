@@ -1,11 +1,11 @@
-"""Faster linear layers for a batch's step on a CPU. Only the server has a model of its own to change."""
+"""Faster linear layers for a batch's step on a CPU. This changes the model, so only the server does it."""
 
 import torch
 from torch import Tensor
 
 from kvpack.engines.transformers.quantised import is_quantised_linear
 
-# For so many rows of x, MKL computes W xᵀ up to twice as fast as x Wᵀ. For fewer or more it is slower.
+# When x has 8 to 48 rows, MKL computes W xᵀ up to twice as fast as x Wᵀ. With fewer or more rows it is slower.
 _FEW_ROWS = range(8, 49)
 
 

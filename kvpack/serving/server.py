@@ -11,10 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Unpack
 
 from kvpack.checks import check_count
-from kvpack.engines.models import ModelSpec, Quantize
+from kvpack.engines.models import Loading, ModelSpec
 from kvpack.errors import KvpackError, OptionError, some_of
 from kvpack.extras import require_extra
 from kvpack.format.container import StrPath, read_header
@@ -24,7 +24,7 @@ from kvpack.packs.library import Library
 from kvpack.progress import Progress, silent
 from kvpack.search import models
 from kvpack.search.retriever import HYBRID, Retriever, chosen_retriever
-from kvpack.serving.access import Caller, Keys, KeysFile
+from kvpack.serving.access import Access, Caller, KeysFile, digest
 from kvpack.serving.limits import DEFAULT_HOST, DEFAULT_PORT, Limits
 
 if TYPE_CHECKING:
@@ -52,16 +52,12 @@ def serve(
     retriever: str | Retriever | None = None,
     model: str | None = None,
     engine: str = "auto",
-    revision: str | None = None,
-    adapter: str | None = None,
-    device: str = "auto",
-    dtype: str = "auto",
-    quantize: Quantize = None,
     on_ready: Callable[[str], None] = lambda url: None,
     on_warning: Callable[[str], None] = lambda message: None,
     on_request: Callable[[dict[str, Any]], None] = lambda record: None,
     log_questions: bool = False,
     progress: Progress = silent,
+    **loading: Unpack[Loading],
 ) -> None:
     """Serve a folder of packs, or one, until SIGTERM or Ctrl-C. Requests that it has taken are then finished.
 
@@ -71,67 +67,58 @@ def serve(
     of each request, both on the thread that serves HTTP.
     """
     require_extra("serve", "Serving")
-    limits = Limits(max_batch, max_queue, max_prompt_tokens, max_new_tokens)
-    retriever = chosen_retriever(retriever)
+    spec, root, retriever = ModelSpec(model, **loading), Path(packs), chosen_retriever(retriever)
+    limits = Limits(max_batch, max_queue, max_prompt_tokens, max_new_tokens, retriever)
     if api_key is not None and (no_auth or not api_key.strip()):
         raise OptionError("Give an API key that is not empty, or --no-auth, and not both.")
-    if keys is not None and (api_key is not None or no_auth or not Path(packs).is_dir()):
+    if keys is not None and (api_key is not None or no_auth or not root.is_dir()):
         raise OptionError("--keys is for a folder, and takes the place of --api-key, KVPACK_API_KEY and --no-auth.")
-    fixed = Keys({api_key: Caller("api-key")} if api_key else {})
-    current_keys = (lambda: fixed) if keys is None else KeysFile(keys, Path(packs), on_warning).current
+    fixed = {digest(api_key.encode()): Caller("api-key")} if api_key else {}
+    current_keys = (lambda: fixed) if keys is None else KeysFile(keys, root, on_warning).current
     is_guarded = bool(api_key or keys) or no_auth
     origins = [_origin(each, is_guarded) for each in ([cors] if isinstance(cors, str) else cors)]
     if conversation_memory is not None:
         check_count(conversation_memory, "conversation_memory", "bytes", 0)
-    with ExitStack() as stack:
-        listener = stack.enter_context(_bind(host, port, is_guarded=is_guarded))
-        if not Path(packs).is_dir():
-            read_header(packs)
+
+    with _bind(host, port, is_guarded=is_guarded) as listener:
+        if not root.is_dir():
+            read_header(packs)  # A library would only leave a bad pack out.
         library = Library(packs, max_memory=max_memory, progress=progress)
-
-        loading = ModelSpec(model, revision, adapter, device, dtype, quantize)
-        running = _start(engine, library, loading, progress)
-
-        from kvpack.serving.app import make_app
-        from kvpack.serving.conversations import Conversations
-        from kvpack.serving.door import Door
-        from kvpack.serving.scheduler import Scheduler
-
-        for problem in library.problems.values():
-            on_warning(f"left out of the search: {problem}")
-        _check_models(library, running.identity, on_warning)
+        running = _start_engine(engine, library, spec, progress)
+        _check_packs(library, running.identity, on_warning)
         address, port = listener.getsockname()[:2]
         hosts = None if is_guarded else {*_LOCAL_NAMES, host.lower(), address}
-        door = Door(current_keys, library, Path(packs), hosts, origins)
+        access = Access(current_keys, library, root, hosts, origins)
         if not isinstance(retriever, Retriever):
-            known = current_keys()
-            scoped = [door.names_of(caller, known).library for caller in known.callers] if known else []
-            for each in dict.fromkeys([library, *scoped]):
+            for each in access.libraries():
                 each.search("A first search loads the search models and embeds the passages.", retriever=retriever)
         if retriever == HYBRID:
             models.load_reader(progress)
+
+        from kvpack.serving.app import make_app
+        from kvpack.serving.scheduler import Scheduler
+
         cache, free = library.part_source.cache, running.free_bytes()
         cache.max_bytes = max_memory or free // 2
-        conversations = Conversations(free // 8 if conversation_memory is None else conversation_memory)
-        scheduler = Scheduler(cache, conversations, running, limits, retriever)
-        app = make_app(scheduler, door, on_request, logs_questions=log_questions)
+        scheduler = Scheduler(running, limits, cache, free // 8 if conversation_memory is None else conversation_memory)
+        app = make_app(scheduler, access, on_request, logs_questions=log_questions)
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
         _run(app, scheduler, listener, lambda: on_ready(url))
 
 
-def _start(engine: str, library: Library, loading: ModelSpec, progress: Progress) -> "Engine":
+def _start_engine(engine: str, library: Library, spec: ModelSpec, progress: Progress) -> "Engine":
     from kvpack.engines.starting import TRANSFORMERS, chosen_engine, start_engine
 
-    if chosen_engine(engine, loading) != TRANSFORMERS:
-        return start_engine(engine, library.part_source.model(), loading, progress)
+    if chosen_engine(engine, spec) != TRANSFORMERS:
+        return start_engine(engine, library.part_source.model(), spec, progress)
     from kvpack.engines.transformers.devices import choose_device
     from kvpack.serving.linear import favour_batches
 
-    if loading.dtype == "auto" and loading.device != "spread" and choose_device(loading.device).type == "cpu":
+    if spec.dtype == "auto" and spec.device != "spread" and choose_device(spec.device).type == "cpu":
         # In 16 bits, rounding makes an answer depend on the requests that run beside it.
-        loading = replace(loading, dtype="float32")
-    has_no_packs = loading.name is not None and not library.paths  # They may come later.
-    running = start_engine(TRANSFORMERS, None if has_no_packs else library.part_source.model(), loading, progress)
+        spec = replace(spec, dtype="float32")
+    awaits_packs = spec.name is not None and not library.paths  # Given its model, a server can start with no packs.
+    running = start_engine(TRANSFORMERS, None if awaits_packs else library.part_source.model(), spec, progress)
     favour_batches(running.model)
     return running
 
@@ -144,7 +131,10 @@ def _origin(text: str, is_guarded: bool) -> str:
     return origin
 
 
-def _check_models(library: Library, running: ModelIdentity, on_warning: Callable[[str], None]) -> None:
+def _check_packs(library: Library, running: ModelIdentity, on_warning: Callable[[str], None]) -> None:
+    """Warn of the packs that will not answer. If all of them are for other models, refuse to start."""
+    for problem in library.problems.values():
+        on_warning(f"left out of the search: {problem}")
     groups = library.models
     others = [(own, paths) for own, paths in groups if difference(own, running)]
     if others and len(others) == len(groups):
@@ -181,17 +171,18 @@ def _bind(host: str, port: int, *, is_guarded: bool) -> socket.socket:
 
 
 def _run(app: Any, scheduler: "Scheduler", listener: socket.socket, on_ready: Callable[[], None]) -> None:
+    """Serve HTTP on a thread of its own, and decode on this one, until either stops."""
     import uvicorn
 
     server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", ws="none"))
 
-    def is_news(record: logging.LogRecord) -> bool:
+    def is_worth_logging(record: logging.LogRecord) -> bool:
         """After a second Ctrl-C, uvicorn reports each request that it cuts off as a failure."""
         return not server.force_exit
 
     with ExitStack() as stack:
-        (log := logging.getLogger("uvicorn.error")).addFilter(is_news)
-        stack.callback(log.removeFilter, is_news)
+        (log := logging.getLogger("uvicorn.error")).addFilter(is_worth_logging)
+        stack.callback(log.removeFilter, is_worth_logging)
         if threading.current_thread() is threading.main_thread():
             for number in (signal.SIGINT, signal.SIGTERM):
                 stack.callback(signal.signal, number, signal.signal(number, server.handle_exit))

@@ -1,17 +1,26 @@
-"""Real servers, each a process on loopback."""
+"""Real servers on loopback, started through the command line."""
 
+import logging.handlers
+import os
+import queue
 import re
 import subprocess
 import sys
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import httpx
 import openai
 import pytest
+import uvicorn
 
 import kvpack
+from kvpack.cli import app
 from tests.tiny import TEXT
 
 DOCUMENTS = {
@@ -23,7 +32,8 @@ DOCUMENTS = {
 
 @dataclass
 class Server:
-    process: subprocess.Popen
+    stop: Callable[[], None]
+    process: subprocess.Popen | None
     url: str
     folder: Path
     client: openai.OpenAI
@@ -54,25 +64,60 @@ def endless(tmp_path_factory, model_folder):
     return kvpack.load_model(folder, dtype="float32")
 
 
-@pytest.fixture(scope="package")
-def start(tmp_path_factory, endless):
-    servers = []
+@contextmanager
+def in_a_process(arguments):
+    process = subprocess.Popen([sys.executable, "-m", "kvpack", *arguments], stderr=subprocess.PIPE, text=True)
+    try:
+        url = next(match[0] for line in process.stderr if (match := re.search(r"http://127.0.0.1:\d+", line)))
+        yield process.terminate, process, url
+    finally:
+        process.terminate()
+        assert "Traceback" not in process.communicate(timeout=60)[1]
 
-    def start(*options, key=None, documents=DOCUMENTS):
+
+@contextmanager
+def on_a_thread(arguments):
+    """This saves importing torch again, but the server takes no signals."""
+    started, logged = queue.Queue(), logging.handlers.BufferingHandler(10**6)
+
+    class Announced(uvicorn.Server):
+        def run(self, sockets):
+            started.put((self, sockets[0].getsockname()[1]))
+            super().run(sockets)
+
+    def stop():
+        server.should_exit = True
+        serving.result(60)
+
+    with ThreadPoolExecutor(1) as pool:
+        with mock.patch("uvicorn.Server", Announced):
+            quiet = [] if "--log" in arguments else ["--log", os.devnull]
+            serving = pool.submit(app, arguments + quiet, standalone_mode=False)
+            serving.add_done_callback(started.put)
+            first = started.get()
+        server, port = serving.result() if first is serving else first  # If it could not start, this raises the cause.
+        logging.root.addHandler(logged)
+        try:
+            yield stop, None, f"http://127.0.0.1:{port}"
+        finally:
+            stop()
+            logging.root.removeHandler(logged)
+    assert [record for record in logged.buffer if record.exc_info] == []
+
+
+@pytest.fixture(scope="module")
+def start(tmp_path_factory, endless):
+    def start(*options, key=None, documents=DOCUMENTS, takes_signals=False):
         folder = tmp_path_factory.mktemp("packs")
         for name, text in documents.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             kvpack.build(*endless, text, name=name, ratio=1).save(folder / f"{name}.safetensors")
-        command = [sys.executable, "-m", "kvpack", "serve", folder, "--port", "0", "--dtype", "float32", *options]
-        process = subprocess.Popen(command + ["--api-key", key] * bool(key), stderr=subprocess.PIPE, text=True)
-        servers.append(process)
-        url = next(match[0] for line in process.stderr if (match := re.search(r"http://127.0.0.1:\d+", line)))
+        arguments = ["serve", folder, "--port", "0", "--dtype", "float32", *options, *["--api-key", key] * bool(key)]
+        run = in_a_process if takes_signals else on_a_thread
+        stop, process, url = servers.enter_context(run([*map(str, arguments)]))
         http = httpx.Client(base_url=url, headers={"Authorization": f"Bearer {key}"}, trust_env=False, timeout=60)
         client = openai.OpenAI(base_url=f"{url}/v1", api_key=key or "none", max_retries=0)
-        return Server(process, url, folder, client, http)
+        return Server(stop, process, url, folder, client, http)
 
-    yield start
-    for process in servers:
-        process.terminate()
-    for process in servers:
-        assert "Traceback" not in process.communicate(timeout=60)[1]
+    with ExitStack() as servers:
+        yield start

@@ -96,8 +96,7 @@ def test_one_keys_conversation_is_no_cache_for_another(server):
 def test_the_log_has_names_and_no_keys_or_questions(server, log):
     server.http.get(f"/{KEYS['hr']}?key={KEYS['hr']}")
     send(server, "hr", "/v1/completions", {"model": "library", "prompt": "Whose crowns, xyzzy?", "max_tokens": 7})
-    server.process.terminate()
-    server.process.wait()
+    server.stop()
     last = json.loads(log.read_text().splitlines()[-1])
     assert (last["key"], last["status"], last["route"], last["completion_tokens"]) == ("hr", 200, "/v1/completions", 7)
     assert last["sources"][-1].startswith("hr/") and 0 < last["first_token_seconds"] <= last["seconds"]

@@ -3,10 +3,6 @@
 import json
 
 import pytest
-from langchain_core.tools import tool
-from langchain_openai import ChatOpenAI
-from llama_index.core.llms import ChatMessage
-from llama_index.llms.openai_like import OpenAILike
 from openai.types import Completion
 from pydantic import BaseModel
 
@@ -46,11 +42,13 @@ def test_annotations_are_in_the_protocols_form(server):
 
 
 def test_langchain_with_tools_and_a_schema(server):
-    @tool
+    langchain_openai = pytest.importorskip("langchain_openai")
+
+    @pytest.importorskip("langchain_core.tools").tool
     def clock() -> str:
         """The time."""
 
-    chat = ChatOpenAI(base_url=f"{server.url}/v1", api_key="none", model="ferry.txt", max_tokens=12)
+    chat = langchain_openai.ChatOpenAI(base_url=f"{server.url}/v1", api_key="none", model="ferry.txt", max_tokens=12)
     expected = text_of(server.ask())
     assert (
         chat.bind_tools([clock]).invoke("Why?").text == "".join(each.text for each in chat.stream("Why?")) == expected
@@ -60,10 +58,15 @@ def test_langchain_with_tools_and_a_schema(server):
 
 
 def test_llama_index_by_its_default_route(server):
-    llm = OpenAILike(api_base=f"{server.url}/v1", api_key="none", model="ferry.txt", max_tokens=12, temperature=0)
+    client = pytest.importorskip("llama_index.llms.openai_like").OpenAILike
+    message = pytest.importorskip("llama_index.core.llms").ChatMessage("Why?")
+    llm = client(api_base=f"{server.url}/v1", api_key="none", model="ferry.txt", max_tokens=12, temperature=0)
     expected = text_of(server.ask())
     assert llm.complete("Why?").text == list(llm.stream_complete("Why?"))[-1].text == expected
-    assert llm.chat([ChatMessage("Why?")]).message.content == expected
+    assert llm.chat([message]).message.content == expected
+
+
+def test_a_plain_completion_is_in_the_protocols_form(server):
     Completion.model_validate(
         server.client.completions.create(model="ferry.txt", prompt=["Why?"], max_tokens=2).to_dict(), strict=True
     )

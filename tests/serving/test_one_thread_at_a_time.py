@@ -11,11 +11,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import kvpack
 from kvpack.ask.options import Options
 from kvpack.engines.transformers import devices
-from kvpack.serving.conversations import Conversations
+from kvpack.serving.access import Caller, Grant, Names
 from kvpack.serving.limits import Limits
-from kvpack.serving.names import Names
-from kvpack.serving.requests import Completion
-from kvpack.serving.scheduler import Job, Scheduler
+from kvpack.serving.planning import Job
+from kvpack.serving.protocol import Completion
+from kvpack.serving.scheduler import Scheduler
 
 SHORT = {"max_new_tokens": 2}
 WAYS = [{}, {"top_k": 2}, {"exact": True}, {"all_parts": True}, {"temperature": 1.0, "seed": 1}]
@@ -76,14 +76,14 @@ def test_every_thread_of_the_server_holds_it(library, model, tokenizer, tmp_path
     unlocked, run, ended = set(), threading.Thread.run, queue.Queue()
     monkeypatch.setattr(threading.Thread, "run", watched)
     engine = kvpack.Session(library, model, tokenizer).engine
-    scheduler = Scheduler(library.part_source.cache, Conversations(10**8), engine, Limits())
+    scheduler = Scheduler(engine, Limits(), library.part_source.cache, 10**8)
     (decoding := threading.Thread(target=scheduler.run)).start()
     first = [{"role": "user", "content": "The captain?"}]
     try:
         for options in WAYS:
             for messages in (first, [*first, {"role": "assistant", "content": "So."}, *first]):
-                completion = Completion("library", Options(messages=messages, **options, **SHORT), False, False)
-                scheduler.submit(Job(completion, ended.put, Names(library, tmp_path)))
+                completion = Completion("library", Options(messages=messages, **options, **SHORT))
+                scheduler.submit(Job(completion, Grant(Caller("anyone"), Names(library, tmp_path)), ended.put))
                 while not isinstance(event := ended.get(timeout=60), kvpack.Answer):
                     assert not isinstance(event, BaseException)
     finally:

@@ -17,7 +17,7 @@ MEMORY = 105_000  # The ferry's pack fits, and the two others together, but neit
 
 @pytest.fixture(scope="module")
 def server(start):
-    return start("--max-batch", "2", "--max-queue", "1", "--max-memory", str(MEMORY), key="sesame")
+    return start("--max-batch", "2", "--max-queue", "1", "--max-memory", str(MEMORY), key="sesame", takes_signals=True)
 
 
 def test_the_key_guards_all_but_health(server):
@@ -94,7 +94,7 @@ def test_sigterm_finishes_what_is_running(server):
 
 
 def test_a_second_ctrl_c_does_not_wait(start):
-    server = start("--max-batch", "1")
+    server = start("--max-batch", "1", takes_signals=True)
     stream = server.ask(stream=True, **LONG)
     server.process.send_signal(signal.SIGINT)
     with pytest.raises((httpx.TransportError, openai.APIError)):

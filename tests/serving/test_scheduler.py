@@ -7,31 +7,27 @@ import kvpack
 from kvpack.ask.options import Options
 from kvpack.engines.transformers.engine import TransformersEngine
 from kvpack.engines.transformers.placement import ModelPlacer
-from kvpack.serving.conversations import Conversations
-from kvpack.serving.limits import Limits
-from kvpack.serving.names import Names
-from kvpack.serving.requests import Completion, RefusalError
-from kvpack.serving.scheduler import Job, Scheduler
+from kvpack.serving.access import Caller, Grant, Names
+from kvpack.serving.limits import Limits, RefusalError
+from kvpack.serving.planning import Job
+from kvpack.serving.protocol import Completion
+from kvpack.serving.scheduler import Scheduler
+
+
+def job_for(model, grant, on_answer):
+    completion = Completion(model, Options(messages=[{"role": "user", "content": "Why?"}], max_new_tokens=3))
+    return Job(completion, grant, lambda event: isinstance(event, kvpack.Answer) and on_answer())
 
 
 def test_others_are_answered_while_a_cold_pack_loads(pack, exact, model, tokenizer, tmp_path, monkeypatch):
     pack.save(tmp_path / "warm.safetensors")
     exact.save(tmp_path / "cold.safetensors")
     library, answers = kvpack.Library(tmp_path), queue.Queue()
-    scheduler = Scheduler(library.part_source.cache, Conversations(0), TransformersEngine(model, tokenizer), Limits())
+    scheduler = Scheduler(TransformersEngine(model, tokenizer), Limits(), library.part_source.cache, 0)
     place, is_loading, may_load = ModelPlacer.place, threading.Event(), threading.Event()
 
     def submit(name):
-        completion = Completion(
-            name, Options(messages=[{"role": "user", "content": "Why?"}], max_new_tokens=3), False, False
-        )
-        scheduler.submit(
-            Job(
-                completion,
-                lambda event: isinstance(event, kvpack.Answer) and answers.put(name),
-                Names(library, tmp_path),
-            )
-        )
+        scheduler.submit(job_for(name, Grant(Caller("anyone"), Names(library, tmp_path)), lambda: answers.put(name)))
 
     threading.Thread(target=scheduler.run).start()
     try:
@@ -55,17 +51,10 @@ def test_one_key_cannot_take_every_place_and_another_goes_first(pack, model, tok
     pack.save(tmp_path / "a.safetensors")
     library, ended = kvpack.Library(tmp_path), queue.Queue()
     limits, names = Limits(max_batch=1, max_queue=7), Names(library, tmp_path)
-    scheduler = Scheduler(library.part_source.cache, Conversations(0), TransformersEngine(model, tokenizer), limits)
+    scheduler = Scheduler(TransformersEngine(model, tokenizer), limits, library.part_source.cache, 0)
 
     def submit(caller):
-        options = Options(messages=[{"role": "user", "content": "Why?"}], max_new_tokens=2)
-        job = Job(
-            Completion("a", options, False, False),
-            lambda event: isinstance(event, kvpack.Answer) and ended.put(caller),
-            names,
-            caller,
-        )
-        scheduler.submit(job, is_shared=True)
+        scheduler.submit(job_for("a", Grant(Caller(caller), names, is_shared=True), lambda: ended.put(caller)))
 
     try:
         for _ in range(4):
