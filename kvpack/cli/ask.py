@@ -116,11 +116,11 @@ def search(
     """
     paths, query = split_question(arguments, 'kvpack search packs/ "notice period"')
     check_question(query, "The query")
-    searching = AskFlags(top_k=top_k, where=where, retriever=retriever).only("where", "retriever")
+    flags = AskFlags(top_k=top_k, where=where, retriever=retriever)  # This checks them before a folder is indexed.
     with progress_bars() as progress:
         library = _open_library(paths, progress)
-        found = library.search(query, top_k=top_k, **searching)
-        if found and library.declines(query, **searching):
+        found = library.search(query, **flags.only("top_k", "where", "retriever"))
+        if found and library.declines(query, **flags.only("where", "retriever")):
             tell("No passage clearly answers this. These are the nearest.", "yellow")
     if as_json:
         print_json(found)

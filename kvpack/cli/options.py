@@ -64,9 +64,6 @@ class Flags:
         """An option that is None is left out, so that the library's default holds."""
         return given(**vars(self))
 
-    def only(self, *names: str) -> dict[str, Any]:
-        return {name: value for name, value in self.keywords.items() if name in names}
-
 
 @dataclass
 class LoadFlags(Flags):
@@ -95,10 +92,12 @@ class FitFlags(Flags):
         int | None, Option(metavar="N", help="Keep the document's last N tokens exact, within the budget.")
     ] = None
     system: Annotated[str | None, Option(metavar="TEXT", help="A system prompt. It becomes part of the pack.")] = None
-    template_arg: Annotated[
+    template_args: Annotated[
         list[str] | None,
         Option(
-            metavar="NAME=VALUE", help="A variable for the chat template, such as enable_thinking=true. Repeatable."
+            "--template-arg",
+            metavar="NAME=VALUE",
+            help="A variable for the chat template, such as enable_thinking=true. Repeatable.",
         ),
     ] = None
     bits: Annotated[
@@ -109,7 +108,7 @@ class FitFlags(Flags):
 
     @property
     def keywords(self) -> dict[str, Any]:
-        return given(**vars(self) | {"template_arg": None, "template_args": parse_template_args(self.template_arg)})
+        return given(**vars(self) | {"template_args": parse_template_args(self.template_args)})
 
 
 @dataclass
@@ -142,6 +141,9 @@ class AskFlags(Flags):
     @property
     def keywords(self) -> dict[str, Any]:
         return given(**vars(self) | {"where": parse_where(self.where)})
+
+    def only(self, *names: str) -> dict[str, Any]:
+        return {name: value for name, value in self.keywords.items() if name in names}
 
 
 def as_command(verb: Callable[..., None]) -> Callable[..., None]:

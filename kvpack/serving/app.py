@@ -60,13 +60,13 @@ def make_app(
 
     @guarded.get("/v1/models")
     def models(request: Request) -> Response:
-        with _panics_as_errors():
+        with _catching_panics():
             listed = request.state.grant.names.all().items()
         return _json_response({"object": "list", "data": [protocol.model_object(*entry) for entry in listed]})
 
     @guarded.get("/v1/models/{name:path}")
     def model(request: Request, name: str) -> Response:
-        with _panics_as_errors():
+        with _catching_panics():
             return _json_response(protocol.model_object(name, request.state.grant.names.path_of(name)))
 
     @guarded.post("/v1/chat/completions")
@@ -81,7 +81,7 @@ def make_app(
             request.state.record["question"] = wanted.query[:_LOGGED_CHARACTERS]
         retriever = protocol.allowed_retriever(wanted.retriever, scheduler.limits)
 
-        @_panics_as_errors()
+        @_catching_panics()
         def find() -> list[Json]:
             documents = names.documents(wanted.model, wanted.packs)
             sources = documents.search(wanted.query, top_k=wanted.top_k, where=wanted.where, retriever=retriever)
@@ -240,7 +240,7 @@ async def _read_body(request: Request) -> bytes:
 
 
 @contextmanager
-def _panics_as_errors() -> Iterator[None]:
+def _catching_panics() -> Iterator[None]:
     """A panic in a library that is written in Rust, such as tantivy, is no Exception and would pass every handler."""
     try:
         yield

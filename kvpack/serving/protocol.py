@@ -352,7 +352,7 @@ def refusal_for(error: BaseException, names: Names | None) -> RefusalError:
         return RefusalError(400, "context_length_exceeded", message, "messages")
     if isinstance(error, OptionError):
         return RefusalError(400, "invalid_value", message, "messages")
-    # A bad pack is the server's fault, but clients would retry a 5xx, and no retry can help.
+    # A bad pack is no fault of the client's, but clients would retry a 5xx, and no retry can help.
     return RefusalError(422, "wrong_model" if isinstance(error, ModelError) else "pack_unusable", message, "model")
 
 

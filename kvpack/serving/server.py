@@ -61,10 +61,11 @@ def serve(
 ) -> None:
     """Serve a folder of packs, or one, until SIGTERM or Ctrl-C. Requests that it has taken are then finished.
 
-    on_ready is given the base URL for clients. Port 0 takes any free one. Before that, on_warning hears of the packs
-    that will not answer. retriever is for the requests that name none. keys is a file of keys with their folders,
-    which may change while the server runs. on_warning also hears of a mistake in it, and on_request is given a record
-    of each request, both on the thread that serves HTTP.
+    Port 0 takes any free one. retriever is for the requests that name none. keys is a file of keys with their folders,
+    which may change while the server runs.
+
+    on_ready is given the base URL for clients. on_warning hears of the packs that will not answer, and of mistakes in
+    the keys file. on_request is given a record of each request. Those two also run on the thread that serves HTTP.
     """
     require_extra("serve", "Serving")
     spec, root, retriever = ModelSpec(model, **loading), Path(packs), chosen_retriever(retriever)
