@@ -1,1 +1,5 @@
-"""A pack as plain data. docs/format.md is the specification. Only `tensors` and `file` need torch."""
+"""A pack as plain data. docs/format.md is the specification.
+
+Nothing here imports torch. `header`, `files`, `document` and `guard` do not import NumPy either, so that commands which
+read only headers start quickly.
+"""

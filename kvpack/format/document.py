@@ -1,22 +1,20 @@
-"""A document as the model will read it, with the places that an answer can cite."""
+"""A document with the pages and headings that an answer can cite, and how its text is read back from a pack."""
 
+import hashlib
 from bisect import bisect_right
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from msgspec import Struct, structs
+from safetensors import SafetensorError
 
-from kvpack.errors import DocumentError
+from kvpack.errors import DocumentError, PackError
+from kvpack.format.files import PackFile, open_pack, read_header
+from kvpack.format.header import Header, Heading, SourceInfo, damaged
 
 MAX_CHARACTERS = 10_000_000
 LONGEST_HEADING = 200  # The most characters of a heading that a reader keeps.
-
-
-class Heading(Struct, frozen=True, array_like=True):
-    start: int
-    """Where the heading starts, in characters of the text."""
-    level: int
-    text: str
 
 
 class Document(Struct, frozen=True):
@@ -44,7 +42,7 @@ def title_among(headings: Sequence[Heading]) -> str | None:
 
 
 def joined(document: Document, addition: Document) -> Document:
-    """A blank line goes between them, unless there is white space already. Where there are pages, they count on."""
+    """The document with the addition at its end, after a blank line unless there is white space between them."""
     start = len(document.text)
     gap = "" if document.text[-1].isspace() or addition.text[0].isspace() else "\n\n"
     shift = start + len(gap)
@@ -59,7 +57,7 @@ def page_at(pages: Sequence[int], offset: int) -> int | None:
 
 
 class Outline:
-    """Headings, each with the one that it stands under."""
+    """A document's headings as a tree, which tells the sections that a character is in."""
 
     def __init__(self, headings: Sequence[Heading]) -> None:
         self._headings, self._parents = headings, list[int]()
@@ -82,3 +80,67 @@ class Outline:
 
     def _count_until(self, offset: int) -> int:
         return bisect_right(self._headings, offset, key=lambda heading: heading.start)
+
+
+def source_of(document: Document, *, keep_text: bool = True) -> SourceInfo:
+    """What a pack records of its document. A pack without text has no title or headings either."""
+    return SourceInfo(
+        name=document.name,
+        sha256=digest(document.text),
+        has_text=keep_text,
+        title=document.title if keep_text else None,
+        pages=document.pages,
+        headings=document.headings if keep_text else (),
+    )
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def read_texts(path: Path) -> tuple[Header, list[str]]:
+    """A pack's header and each part's text. This reads no slots."""
+    file = open_pack(path)
+    return file.header, texts_in(file)
+
+
+def texts_in(file: PackFile) -> list[str]:
+    """Each part's text, checked against the header."""
+    path, header, tensors, root = file
+    if not header.source.has_text:
+        raise PackError(f"{path} holds no text. To have it, rebuild it from its document without --no-text.")
+    try:
+        texts = [tensors.get_tensor(f"{root}parts.{at}.text").tobytes().decode() for at in range(len(header.parts))]
+    except (SafetensorError, OSError, TypeError, UnicodeDecodeError) as error:
+        raise damaged(path, f"its text cannot be read ({error})") from error
+    whole = document_of(header, texts).text
+    if digest(whole) != header.source.sha256:
+        raise damaged(path, "its text does not match its checksum")
+    spans = [part.span or (0, len(whole)) for part in header.parts]
+    starts = (0, *header.source.pages, *(heading.start for heading in header.source.headings))
+    has_spans = all(text.endswith(whole[slice(*span)]) for text, span in zip(texts, spans, strict=True))
+    if not (has_spans and max(starts) <= spans[-1][1] == len(whole)):
+        raise damaged(path, "its parts, pages or headings do not match its text")
+    return texts
+
+
+def document_of(header: Header, texts: Sequence[str]) -> Document:
+    """Put the parts together again, without the headings and the overlap that each starts with."""
+    bodies, done = [], 0
+    for info, text in zip(header.parts, texts, strict=True):
+        end = len(text) if info.span is None else info.span[1]
+        bodies.append(text[len(text) - (end - done) :])
+        done = end
+    source = header.source
+    return Document("".join(bodies), source.name, source.title, source.pages, source.headings, header.fields)
+
+
+def is_held_by(path: Path, text: str) -> bool:
+    """Whether text starts with the whole text of the pack at path, so that replacing that pack loses nothing."""
+    try:
+        header = read_header(path)
+        if header.conversation is not None:
+            return False
+        return header.source.sha256 == digest(text) or text.startswith(document_of(*read_texts(path)).text)
+    except PackError:
+        return False

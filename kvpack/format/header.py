@@ -1,20 +1,34 @@
-"""The header: all that can be known of a pack without reading a tensor."""
+"""A pack's header, which is all that can be known of it without reading a tensor, and the identity of its model."""
 
 import hashlib
-from collections.abc import Iterable
+import math
+import struct
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
 from msgspec import Meta, Struct
 
-from kvpack.errors import PackError
-from kvpack.format.document import Heading
-from kvpack.format.limits import MAX_HEADING_LEVEL, MAX_PARTS, RESERVED_TEMPLATE_ARGS, is_too_deep
+from kvpack.errors import ModelMismatchError, PackError, some_of
 
 FORMAT_VERSION = 3
-METADATA_KEY = "kvpack"
 
+# What a pack may hold. A build keeps to these limits too, so that it stores nothing that would not open.
+MAX_PARTS = 10_000
+FEWEST_PART_TOKENS = 64
+MAX_FIELDS_BYTES = 1_000_000
+MAX_DEPTH = 64  # How deeply the user's own JSON values may be nested.
+MAX_HEADING_LEVEL = 100
+# Arguments of apply_chat_template itself. They would not reach the template, and one of them replaces it.
+RESERVED_TEMPLATE_ARGS = frozenset(
+    {
+        *("conversation", "messages", "tokenize", "add_generation_prompt", "continue_final_message", "chat_template"),
+        *("padding", "truncation", "max_length", "return_tensors", "return_dict", "return_assistant_tokens_mask"),
+    }
+)
+
+T = TypeVar("T")
 Count = Annotated[int, Meta(ge=0, le=2**40)]
 Size = Annotated[int, Meta(ge=1, le=2**31 - 1)]
 Name = Annotated[str, Meta(max_length=4096, pattern=r"\A[^\x00]*\Z")]
@@ -22,7 +36,7 @@ Digest = Annotated[str, Meta(max_length=64)]
 
 
 class NewerFormatError(PackError):
-    """Unlike a damaged pack, such a pack is whole, and so is not replaced unasked."""
+    """A later kvpack wrote this pack. It is not damaged, so a build does not replace it unless told to."""
 
 
 class ModelIdentity(Struct, frozen=True, kw_only=True, omit_defaults=True):
@@ -32,8 +46,8 @@ class ModelIdentity(Struct, frozen=True, kw_only=True, omit_defaults=True):
     adapter: Name | None
     dtype: str
     quantization: Name | None = None
-    """"8" or "4" where kvpack quantised the weights on loading. Otherwise the library that did, if any."""
-    # What the model is.
+    """Either "8" or "4" if kvpack quantised the weights on loading, or else the library that did, if any."""
+    # What the model is. docs/format.md says how each field is compared.
     family: str
     heads: Size
     head_size: Size
@@ -83,18 +97,18 @@ class Settings(Struct, frozen=True, kw_only=True):
     template_args: dict[str, Any]
     effort: Literal["fast", "standard", "best"] = "standard"
     portable: bool = False
-    """Every head has as many slots, and no bias, which is all that other engines can hold."""
+    """Whether all heads have the same number of slots and no bias, which an ordinary KV cache can hold."""
     keep_recent: Annotated[int, Meta(ge=0)] = 0
-    part_tokens: Annotated[int, Meta(ge=64)] | None = None
+    part_tokens: Annotated[int, Meta(ge=FEWEST_PART_TOKENS)] | None = None
     """The most tokens in a part, where the user chose that."""
     questions_sha256: str | None = None
     """The hash of the questions that the build was told to expect."""
-    # What was asked for, where the ratio was chosen to meet it.
+    # The target that the ratio was chosen to meet, if the user gave one.
     max_size: Annotated[int, Meta(ge=0)] | None = None
     min_fidelity: Annotated[float, Meta(gt=0, lt=1)] | None = None
 
     def __post_init__(self) -> None:
-        _require(not RESERVED_TEMPLATE_ARGS & self.template_args.keys(), "a template argument is no variable")
+        _require(not RESERVED_TEMPLATE_ARGS & self.template_args.keys(), "a template argument is reserved")
         _require(not is_too_deep(self.template_args), "the template arguments are nested too deeply")
 
     @property
@@ -103,9 +117,10 @@ class Settings(Struct, frozen=True, kw_only=True):
 
 
 def stores_prefix(model: ModelIdentity, settings: Settings) -> bool:
-    """Whether a pack holds its prefix's keys and values. Otherwise its reader's model makes them from the tokens.
+    """Whether a pack holds its prefix's keys and values. If not, the model computes them from the tokens.
 
-    LongRoPE turns them otherwise behind a long document, and a connector cannot run its engine's model.
+    A portable pack needs them because vLLM's connector cannot run the model. A LongRoPE model needs them because it
+    rotates the prefix's keys differently when a long document follows.
     """
     return settings.portable or model.attention.get("rope_type") == "longrope"
 
@@ -121,17 +136,26 @@ class SourceFile(Struct, frozen=True, kw_only=True, omit_defaults=True):
     """The file's encoding, if the user gave one."""
 
 
+class Heading(Struct, frozen=True, array_like=True):
+    start: int
+    """Where the heading starts, in characters of the text."""
+    level: int
+    text: str
+
+
 class SourceInfo(Struct, frozen=True, kw_only=True):
+    """The document that a pack was built from."""
+
     name: str | None
     sha256: str
     has_text: bool
     collection: str | None = None
-    """The name of the folder, or of the file of records, that it was built with."""
+    """The name of the folder, or of the file of records, that the document was built from."""
     title: str | None = None
     pages: tuple[Count, ...] = ()
     headings: tuple[Heading, ...] = ()
     is_appended: bool = False
-    """Whether it holds text that its source file may not have."""
+    """Whether the pack holds appended text, which its source file may not have."""
     file: SourceFile | None = None
 
     def __post_init__(self) -> None:
@@ -144,11 +168,11 @@ class PrefixInfo(Struct, frozen=True, kw_only=True):
     tokens: Count
     checksum: Digest
     has_states: bool = True
-    """Whether its keys and values are stored. Otherwise the model makes them from its tokens."""
+    """Whether its keys and values are stored. If not, the model computes them from its tokens."""
 
 
 class Estimate(Struct, frozen=True, kw_only=True):
-    """Measured on probes that the fit never saw."""
+    """A part's fidelity, measured on probes that the fit never saw."""
 
     fidelity: Annotated[float, Meta(ge=-1e9, le=1)] | None
     kl: Annotated[float, Meta(ge=0, le=1e9)]
@@ -160,25 +184,27 @@ UNMEASURED = Estimate(fidelity=None, kl=0, kl_without_document=0, probes=0)  # F
 
 
 class PartInfo(Struct, frozen=True, kw_only=True):
+    """What the header says about one part."""
+
     kind: Literal["document", "conversation"]
     tokens: Size
     slots: Count
     estimate: Estimate
     checksum: Digest
     span: tuple[Count, Count] | None = None
-    """The characters of the source that its text ends with. None where it is the whole source."""
+    """The characters of the document that the part's text ends with. None if the part is the whole document."""
     storage: Literal["plain", "coded", "text"] = "plain"
 
     @property
     def is_pending(self) -> bool:
-        """Whether a build has yet to fit it. It is read from its text until then."""
+        """Whether a build has yet to compact the part. Until then, the model reads its text."""
         return self.storage == "text"
 
 
 class ConversationInfo(Struct, frozen=True, kw_only=True):
     messages: tuple[dict[str, str], ...]
     start: Size
-    """The position of its first token."""
+    """The position of the conversation's first token."""
     ends: tuple[Size, ...]
     """For each exchange that has been read, the number of tokens up to its end."""
     compacted: Count
@@ -187,11 +213,11 @@ class ConversationInfo(Struct, frozen=True, kw_only=True):
     is_searched: bool
     """Whether a search chooses among the documents, as in a library."""
     documents: Annotated[tuple["Header", ...], Meta(min_length=1)]
-    """The packs that it was held over. Their tensors are in this file too."""
+    """The packs that the conversation is about. Their tensors are stored in the same file."""
 
     def __post_init__(self) -> None:
         turns = [(turn.get("role"), "content" in turn) for turn in self.messages]
-        _require(turns == [("user", True), ("assistant", True)] * len(self.ends), "the messages are no exchanges")
+        _require(turns == [("user", True), ("assistant", True)] * len(self.ends), "the turns do not alternate")
         _require(self.compacted <= len(self.ends) == len(set(self.ends)) and _ascend(self.ends), "exchanges overlap")
         _require(not any(each.conversation for each in self.documents), "a conversation holds another")
 
@@ -211,10 +237,10 @@ class Header(Struct, frozen=True, kw_only=True):
         _require(not is_too_deep(self.fields), "the fields are nested too deeply")
         _require(self.format > 1 or not self.model.state_size, "format 1 has no recurrent state")
         is_plain = all(part.storage == "plain" for part in self.parts)
-        _require(self.format > 2 or (is_plain and self.prefix.has_states), "this takes format 3")
+        _require(self.format > 2 or (is_plain and self.prefix.has_states), "it needs format 3")
         _require(self.settings.bits >= 4 or all(part.storage != "plain" for part in self.parts), "too few bits")
-        is_document = self.source.has_text and self.conversation is None
-        _require(all(is_document and not part.slots for part in self.parts if part.is_pending), "a part has nothing")
+        may_wait = self.source.has_text and self.conversation is None
+        _require(all(may_wait and not part.slots for part in self.parts if part.is_pending), "a pending part is wrong")
         _require(all(part.slots <= self.model.full_slots(part.tokens) for part in self.parts), "too many slots")
         spans = [(0, 0), *(part.span or (0, 1) for part in self.parts)]
         _require(all(start <= done < end for (_, done), (start, end) in pairwise(spans)), "the parts leave a gap")
@@ -222,9 +248,8 @@ class Header(Struct, frozen=True, kw_only=True):
         if self.conversation is None:
             _require(all(part.kind == "document" for part in self.parts), "a conversation has no messages")
         else:
-            is_whole = [(part.kind, (part.tokens,)) for part in self.parts] == [
-                ("conversation", self.conversation.ends[-1:])
-            ]
+            part, *others = self.parts
+            is_whole = not others and part.kind == "conversation" and (part.tokens,) == self.conversation.ends[-1:]
             _require(is_whole and self.source.has_text, "the messages do not match their part")
 
     @property
@@ -233,7 +258,7 @@ class Header(Struct, frozen=True, kw_only=True):
 
     @property
     def memory_bits(self) -> int:
-        """A pack of an older format is held as it always was, so that it answers as it did."""
+        """The precision of the slots in memory. Formats 1 and 2 get 16 bits, since rounding would change answers."""
         return self.settings.bits if self.format > 2 else 16
 
     @property
@@ -262,25 +287,16 @@ class Header(Struct, frozen=True, kw_only=True):
         return self.model.cache_bytes(self.prefix.tokens, self.full_slots) + len(self.parts) * self.model.state_bytes
 
 
-def _require(holds: bool, fault: str) -> None:
-    if not holds:
-        raise ValueError(fault)  # While decoding, msgspec reports it as it does a wrong type.
-
-
-def _ascend(numbers: Iterable[int]) -> bool:
-    return all(a <= b for a, b in pairwise(numbers))
-
-
 class _Versioned(Struct):
     format: int
 
 
 def encode_header(header: Header) -> str:
-    return _seal(msgspec.json.encode(header).decode()[1:])
+    return _with_checksum(msgspec.json.encode(header).decode()[1:])
 
 
-def decode_header(text: str, name: str) -> Header:
-    if text != _seal(text[len(_opening("")) :]):
+def decode_header(text: str, name: object) -> Header:
+    if text != _with_checksum(text[len(_with_checksum("")) :]):
         raise damaged(name, "its header does not match its checksum")
     try:
         version = msgspec.json.decode(text, type=_Versioned).format
@@ -293,6 +309,11 @@ def decode_header(text: str, name: str) -> Header:
         raise damaged(name, f"its header is not valid ({error})") from error
 
 
+def _with_checksum(body: str) -> str:
+    """The checksum comes first and covers the very bytes after it, so a reader needs no canonical form of JSON."""
+    return f'{{"checksum":"{hashlib.sha256(body.encode(errors="replace")).hexdigest()}",{body}'
+
+
 def require_document(header: Header, name: object) -> None:
     if header.conversation is not None:
         raise PackError(f"{name} is a conversation, not a document. Go on with it in: kvpack chat {name}")
@@ -303,14 +324,86 @@ def require_finished(header: Header, name: object) -> None:
         raise PackError(f"{name} has parts without slots. Wait for its build to end, or run that again.")
 
 
-def damaged(name: str, cause: str) -> PackError:
+def damaged(name: object, cause: str) -> PackError:
     return PackError(f"{name} is damaged: {cause}. Copy it again, or rebuild it from its document.")
 
 
-def _opening(body: str) -> str:
-    return f'{{"checksum":"{hashlib.sha256(body.encode(errors="replace")).hexdigest()}",'
+def is_too_deep(value: object, depth: int = MAX_DEPTH) -> bool:
+    children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+    return any(depth == 0 or is_too_deep(child, depth - 1) for child in children)
 
 
-def _seal(body: str) -> str:
-    """The checksum comes first and covers the very bytes after it, so a reader needs no canonical form of JSON."""
-    return _opening(body) + body
+def _require(holds: bool, fault: str) -> None:
+    if not holds:
+        raise ValueError(fault)  # While decoding, msgspec reports it as it does a wrong type.
+
+
+def _ascend(numbers: Iterable[int]) -> bool:
+    return all(a <= b for a, b in pairwise(numbers))
+
+
+# Comparing models
+
+
+def check_identity(expected: ModelIdentity, actual: ModelIdentity, name: object = None) -> None:
+    """Raise unless the model is the one that the pack was built with. name is the pack's, for the message."""
+    if mismatch := model_difference(expected, actual):
+        raise ModelMismatchError(
+            f"{name or 'This pack'} was built with {mismatch}. Use the pack's own model, or rebuild the pack with this "
+            f"one: kvpack build {name or 'PACK'} -m {actual.name or 'MODEL'}"
+        )
+
+
+def model_difference(first: ModelIdentity, second: ModelIdentity) -> str | None:
+    """How two models differ, in words that can follow "It was built with". None if they are the same model."""
+    has_same_samples = first.weight_samples == second.weight_samples or _are_close(_samples(first), _samples(second))
+    if first.weight_layout != second.weight_layout or not has_same_samples:
+        is_quantised = {first.quantization, second.quantization} - {None, "8", "4"}
+        cause = "has other weights or another adapter" + (", or is quantised otherwise" if is_quantised else "")
+    elif _design(first) != _design(second) or not _are_close(_frequencies(first), _frequencies(second)):
+        cause = "has other attention or position settings"
+    elif first.tokenizer != second.tokenizer:
+        cause = "has a tokenizer with another vocabulary or chat template"
+    else:
+        return None
+    return f"{first.label_with_revision}, and {second.label_with_revision} {cause}"
+
+
+def group_by_model(items: Iterable[tuple[ModelIdentity, T]]) -> list[tuple[ModelIdentity, list[T]]]:
+    """Each distinct model with its items, in the order in which the models first occur."""
+    groups: list[tuple[ModelIdentity, list[T]]] = []
+    for model, item in items:
+        members = next((members for known, members in groups if model_difference(known, model) is None), None)
+        if members is None:
+            groups.append((model, [item]))
+        else:
+            members.append(item)
+    return groups
+
+
+def describe_mix(groups: Sequence[tuple[ModelIdentity, Sequence[object]]]) -> str:
+    kinds = "; ".join(f"{model.label_with_revision}: {some_of(names, 3)}" for model, names in groups)
+    return f"The packs were built with {len(groups)} different models ({kinds})."
+
+
+def _design(model: ModelIdentity) -> tuple[Any, ...]:
+    """The fields that must be exactly equal."""
+    sizes = [len(table) for _, table in sorted(model.frequencies.items())]
+    return model.family, model.heads, model.head_size, model.windows, model.attention, sizes, model.state_size
+
+
+def _samples(model: ModelIdentity) -> list[float]:
+    """The samples are bfloat16 numbers, each of which is the upper half of a float32."""
+    return [struct.unpack("<f", b"\0\0" + half)[0] for (half,) in struct.iter_unpack("2s", model.weight_samples)]
+
+
+def _frequencies(model: ModelIdentity) -> list[float]:
+    return [value for _, values in sorted(model.frequencies.items()) for value in values]
+
+
+def _are_close(first: Sequence[float], second: Sequence[float]) -> bool:
+    """Whether they are equal but for a model's dtype: within one step of bfloat16, or near zero of float16."""
+    return len(first) == len(second) and all(
+        a == b or abs(a - b) <= 2**-24 + 2**-7 * 1.01 * abs(b) < math.inf or (math.isnan(a) and math.isnan(b))
+        for a, b in zip(first, second, strict=True)
+    )

@@ -5,9 +5,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kvpack
-from kvpack.format import coded
-from kvpack.format.rounded import decode_keys, decode_values, encode_keys, encode_values
-from kvpack.format.slots import SlotArrays
+from kvpack.format.slots import (
+    Grid,
+    SlotArrays,
+    coded_bytes,
+    decode_keys,
+    decode_stream,
+    decode_values,
+    encode_keys,
+    encode_stream,
+    encode_values,
+)
 from kvpack.matching.rounding import feedback_of, round_with_feedback
 from tests.tiny import TEXT, next_logits, slots_of, tiny_model
 
@@ -32,10 +40,10 @@ def test_at_format_1s_4_bits_the_first_of_two_numbers_takes_the_low_half_of_a_by
 @given(st.lists(st.integers(0, 9), min_size=1, max_size=4), st.sampled_from([1, 3, 40, 2**20]), st.integers(0, 99))
 def test_a_coded_stream_gives_its_numbers_back(counts, largest, seed):
     rng, offsets, total = np.random.default_rng(seed), np.cumsum([0, *counts]), sum(counts)
-    grid = coded.Grid(*rng.integers(-9, 9, (2, len(counts), 6), np.int32), rng.integers(-8, 8, (total, 2), np.int32))
+    grid = Grid(*rng.integers(-9, 9, (2, len(counts), 6), np.int32), rng.integers(-8, 8, (total, 2), np.int32))
     codes, bias = rng.integers(-largest, largest, (total, 6), np.int32), rng.integers(-99, 99, total) / 32
     origins = np.concatenate([np.sort(rng.choice(70_000, count, replace=False)) for count in counts])
-    slots = coded.decode(coded.encode(grid, codes, bias, origins, offsets), offsets, 3)
+    slots = decode_stream(encode_stream(grid, codes, bias, origins, offsets), offsets, 3)
     steps = 2 ** (grid.steps[slots.heads] / 4)
     expected = codes * steps * 2 ** (grid.scales.repeat(3, axis=1) / 4) + grid.means[slots.heads] * steps / 2
     np.testing.assert_allclose(np.hstack([slots.keys, slots.values]), expected, rtol=1e-5, atol=1e-4)
@@ -44,10 +52,10 @@ def test_a_coded_stream_gives_its_numbers_back(counts, largest, seed):
 
 def test_a_small_stream_cannot_claim_many_numbers():
     offsets, zeros = np.array([0, 50_000]), np.zeros((50_000, 8), np.int32)
-    stream = coded.encode(coded.Grid(zeros[:1], zeros[:1], zeros[:, :2]), zeros, zeros[:, 0], zeros[:, 0], offsets)
-    assert not coded.decode(stream, offsets, 4).keys.any()
+    stream = encode_stream(Grid(zeros[:1], zeros[:1], zeros[:, :2]), zeros, zeros[:, 0], zeros[:, 0], offsets)
+    assert not decode_stream(stream, offsets, 4).keys.any()
     with pytest.raises(ValueError, match="too short"):
-        coded.decode(stream[:-1], offsets, 4)
+        decode_stream(stream[:-1], offsets, 4)
 
 
 def test_feedback_moves_a_keys_error_to_where_the_queries_do_not_look():
@@ -76,7 +84,7 @@ def test_coding_fits_its_bytes_with_slots_that_no_probe_was_fitted_to(family, op
     plain, small = (kvpack.build(model, tokenizer, TEXT, ratio=0.5, bits=each, **options) for each in (16, 4))
     small.verify()
     own, wide = slots_of(small), slots_of(plain)
-    most = coded.coded_bytes(len(own), len(own.counts), own.keys.shape[1], 4)
+    most = coded_bytes(len(own), len(own.counts), own.keys.shape[1], 4)
     assert 0.9 * most < len(small._contents.parts[0]().stream) <= most
     assert torch.equal(own.origins, wide.origins) and (own.keys - wide.keys).norm() < 0.4 * wide.keys.norm()
 
