@@ -1,1 +1,1 @@
-"""Users' files and folders as documents and passages. This package needs no torch."""
+"""Users' documents: which files count, whether a pack still matches its file, and how a text is cut up. No torch."""

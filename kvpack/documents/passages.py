@@ -1,13 +1,13 @@
-"""What a search finds and an answer cites: a part of a document, and passages in it."""
+"""What a search finds and an answer cites: a part of a document, and the passages and tables in it."""
 
 import re
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from kvpack.documents.tables import Tables, without_rules
-from kvpack.format.document import LONGEST_HEADING, Outline, page_at
+from kvpack.format.document import Outline, page_at
 from kvpack.format.header import Header, SourceInfo
 
 # In bytes of UTF-8, which follow tokens more closely than characters do, whatever the script.
@@ -15,7 +15,6 @@ PASSAGE_BYTES = 600
 _LONGEST_ROW = 2000  # A passage ends in the middle of a table's row only at this many bytes.
 # Figures and bars take far more tokens than their bytes suggest, and the search models read only 256 tokens.
 _TABLE_TOKENS = 215
-MONTHS = "January February March April May June July August September October November December".split()  # noqa: SIM905
 
 _TOKEN = re.compile(r"\d{1,2}|[A-Za-z]{1,5}|\S")
 # Plain text has no outline. Its clauses start with a dotted number, and its headings are short lines with a number.
@@ -28,6 +27,8 @@ _PLAIN_HEADING = re.compile(
 _STEP = re.compile(r"\d{1,3}\. ")
 _SENTENCE = re.compile(r"""(?s).{1,200}?(?:[.!?؟।]["'”’)]?\s+|[。！？]\s*|\n\s*|\Z)|.{1,200}\s+|.{1,200}""")
 _PARAGRAPH_END = re.compile(r"\n[^\S\n]*\n\s*\Z")
+_RULE = re.compile(r"(?m)^(?=[ :-]*+\|)(?=[ :|]*+-)[ :|-]++\n")  # The line under a table's header.
+_ROWS = re.compile(r"(?:[^\n|]*+\|[^\n]*+\n?)*+")
 
 
 @dataclass(frozen=True)
@@ -53,18 +54,18 @@ class Source:
     path: Path | None = field(default=None, compare=False)
     """The pack's file."""
     score: float | None = None
-    """How well it matches, where there was a search. Scores of different searches do not compare."""
+    """How well the part matches, if there was a search. Scores of different searches cannot be compared."""
     passages: tuple[Passage, ...] = ()
     """The passages that match best, the best first."""
     is_pending: bool = False
-    """Whether a build has yet to fit it. Until then it is read from its text, which is slower."""
+    """Whether a build has yet to compact the part. Until then the model reads its text, which is slower."""
     other_versions: tuple[str, ...] = ()
-    """The names of the other versions of its document, which the search passed over."""
+    """The names of the other versions of its document, which the search left out."""
 
 
 @dataclass(frozen=True)
 class Citation:
-    """A passage that has the words of an answer. It is where to check the answer, and no proof that it is right."""
+    """A passage that has the words of an answer. It shows where to check the answer, and does not prove it right."""
 
     name: str | None
     part: int
@@ -77,66 +78,59 @@ class Citation:
 
 
 def source_of_part(header: Header, index: int, path: Path | None) -> Source:
-    pages, span = header.source.pages, header.parts[index].span
+    source, part = header.source, header.parts[index]
+    pages, span = source.pages, part.span
     first, last = (1, len(pages)) if span is None else (page_at(pages, span[0]), page_at(pages, span[1] - 1))
     covered = tuple(range(first or 1, (last or 0) + 1))
-    return Source(
-        header.source.name,
-        index,
-        len(header.parts),
-        covered,
-        header.fields,
-        path,
-        is_pending=header.parts[index].is_pending,
-    )
-
-
-class Placed(NamedTuple):
-    passage: Passage
-    context: str
-    """The document's name and title, and the headings, in one line."""
-    headings: tuple[str, ...]
-    """Those that it stands under, and the numbered line that it stands under in plain text."""
+    return Source(source.name, index, len(header.parts), covered, header.fields, path, is_pending=part.is_pending)
 
 
 def passages_of(
     text: str, span: tuple[int, int] | None, source: SourceInfo, outline: Outline | None = None
-) -> Iterator[tuple[Passage, str]]:
-    """Each passage of a part, with the name, title and headings that it stands under."""
-    return ((each.passage, each.context) for each in placed_passages(text, span, source, outline))
+) -> Iterator[tuple[Passage, tuple[str, ...]]]:
+    """Each passage of a part's text, with the headings above it. In plain text, a numbered line counts as a heading.
 
-
-def placed_passages(
-    text: str, span: tuple[int, int] | None, source: SourceInfo, outline: Outline | None = None
-) -> Iterator[Placed]:
-    """A new page, heading or clause ends a passage. A caller that goes through many parts gives the outline."""
+    A caller that goes through many parts of one document passes its outline, so that it is made only once.
+    """
     start, end = span or (0, len(text))
-    first, size, shift = len(text) - (end - start), 0, end - len(text)  # shift leads from the text to the document.
-    title, numbered = _title(source), list[str]()
+    shift = end - len(text)  # From a place in the part's text to the same place in the document.
     outline, tables = outline or Outline(source.headings), Tables(text)
-    for match in _SENTENCE.finditer(text, first):
-        size, place = size + len(match[0].encode()), match.end() + shift
-        is_full = size >= (PASSAGE_BYTES / 2 if _PARAGRAPH_END.search(match[0]) else PASSAGE_BYTES)
-        if match[0].endswith("\n") and tables.at(match.end()):
-            rows = text[first : text.find("\n", match.end()) + 1 or None][: 2 * _LONGEST_ROW]  # With the next one.
-            is_full = is_full or _estimate_tokens(without_rules(rows)) > _TABLE_TOKENS
-        is_border = outline.starts_at(place) or page_at(source.pages, place) != page_at(source.pages, place - 1)
-        is_border = is_border or _ends_clause(text, first, match.end())
-        if place == end or is_border or (is_full and (size >= _LONGEST_ROW or tables.is_clean_cut(match.end()))):
-            trail = [heading.text for heading in outline.at(first + shift)]
-            words = text[first : match.end()].strip()
-            if own := _PLAIN_HEADING.match(text, first):
-                numbered = [own[0]]
-            elif outline.starts_at(first + shift):
-                numbered = []
-            # A heading alone makes a poor quote, and is found through the passages under it.
-            is_bare = trail[-1:] == [words.strip("#=- \n")] and place < end
-            following = outline.at(place) if is_bare else []
-            if words and not any(heading.text == trail[-1] for heading in following):
-                header = header if len(header := tables.header_for(first)) <= _LONGEST_ROW else ""
-                passage = Passage(header + words, page_at(source.pages, first + shift), trail[-1] if trail else None)
-                yield Placed(passage, " ".join(dict.fromkeys([title, *trail, *numbered])), (*trail, *numbered))
-            first, size = match.end(), 0
+
+    def is_border(place: int) -> bool:
+        place += shift
+        return outline.starts_at(place) or page_at(source.pages, place) != page_at(source.pages, place - 1)
+
+    numbered: list[str] = []
+    for first, last in _passage_spans(text, start - shift, tables, is_border):
+        words, trail = text[first:last].strip(), [heading.text for heading in outline.at(first + shift)]
+        if line := _PLAIN_HEADING.match(text, first):
+            numbered = [line[0]]
+        elif outline.starts_at(first + shift):
+            numbered = []
+        # A heading alone makes a poor quote. If there are passages under it, it is found through those.
+        is_bare = trail[-1:] == [words.strip("#=- \n")] and last < len(text)
+        if not words or (is_bare and any(heading.text == trail[-1] for heading in outline.at(last + shift))):
+            continue
+        header = header if len(header := tables.header_for(first)) <= _LONGEST_ROW else ""
+        passage = Passage(header + words, page_at(source.pages, first + shift), trail[-1] if trail else None)
+        yield passage, (*trail, *numbered)
+
+
+def _passage_spans(
+    text: str, first: int, tables: "Tables", is_border: Callable[[int], bool]
+) -> Iterator[tuple[int, int]]:
+    """Gather the sentences from first on into passages. One ends when it is full, at a border, or before a clause."""
+    size = 0
+    for sentence in _SENTENCE.finditer(text, first):
+        size, place = size + len(sentence[0].encode()), sentence.end()
+        is_full = size >= (PASSAGE_BYTES / 2 if _PARAGRAPH_END.search(sentence[0]) else PASSAGE_BYTES)
+        if sentence[0].endswith("\n") and tables.at(place):
+            with_next_row = text[first : text.find("\n", place) + 1 or None][: 2 * _LONGEST_ROW]
+            is_full = is_full or _estimate_tokens(without_rules(with_next_row)) > _TABLE_TOKENS
+        must_end = place == len(text) or is_border(place) or _ends_clause(text, first, place)
+        if must_end or (is_full and (size >= _LONGEST_ROW or tables.is_clean_cut(place))):
+            yield first, place
+            first, size = place, 0
 
 
 def _estimate_tokens(rows: str) -> int:
@@ -154,18 +148,48 @@ def _ends_clause(text: str, first: int, place: int) -> bool:
     return "\n" in before or not (before.startswith("#") or _PLAIN_HEADING.match(text, first))
 
 
-def _title(source: SourceInfo) -> str:
-    """The title, after those of the folders' and the file's names that say more than it does."""
-    path, title = PurePosixPath(source.name or ""), (source.title or "")[:LONGEST_HEADING]
-    known = set(re.findall(r"[^\W_]+", title.lower()))
-    names = [re.sub(r"_|(?<=[a-z]{2})(?=[A-Z][a-z])", " ", name) for name in (*path.parent.parts[-3:], path.stem)]
-    names = [name for name in names if not known.issuperset(re.findall(r"[^\W_]+", name.lower()))]
-    if date := re.search(r"(?<!\d)(?:19|20)\d\d[-_](0[1-9]|1[0-2])(?!\d)", source.name or ""):
-        names += [month for month in [MONTHS[int(date[1]) - 1]] if month.lower() not in known]
-    return f"{' '.join(names)[-LONGEST_HEADING:]} {title}".strip()
-
-
 def locate(passage: Passage, text: str, start: int = 0) -> tuple[int, int] | None:
     """Where a passage stands in its part's text, without a table's header."""
     own = Tables(passage.text).without_header()
     return (found, found + len(own)) if (found := text.find(own, start)) >= 0 else None
+
+
+def without_rules(text: str) -> str:
+    """The text without the lines under its tables' headers, which cost a model tokens and say nothing."""
+    return _RULE.sub("", text) if "|" in text else text
+
+
+class Table(NamedTuple):
+    start: int
+    first_row: int
+    end: int
+
+
+class Tables:
+    """The Markdown tables in a text. Rows that are cut off from their header can be given it again."""
+
+    def __init__(self, text: str) -> None:
+        self._text, self.all = text, list[Table]()
+        place = 0
+        while (rule := _RULE.search(text, place)) and (rows := _ROWS.match(text, place := rule.end())):
+            start = text.rfind("\n", 0, max(0, rule.start() - 1)) + 1
+            if "|" in text[start : rule.start()]:
+                self.all.append(Table(start, rule.end(), place := rows.end()))
+
+    def at(self, place: int) -> Table | None:
+        """The table that a cut here would go through."""
+        index = bisect_right(self.all, place - 1, key=lambda table: table.start) - 1
+        return self.all[index] if index >= 0 and place < self.all[index].end else None
+
+    def is_clean_cut(self, place: int) -> bool:
+        """Whether a cut here leaves every row whole, and a header with its first row."""
+        return (table := self.at(place)) is None or (place > table.first_row and self._text[place - 1] == "\n")
+
+    def header_for(self, place: int) -> str:
+        """The table's header and the rule under it, if a row of a table starts here."""
+        table = self.at(place)
+        return self._text[table.start : table.first_row] if table and self.is_clean_cut(place) else ""
+
+    def without_header(self) -> str:
+        """The text without a table's header at its start, if it has one."""
+        return self._text[self.all[0].first_row :] if self.all and self.all[0].start == 0 else self._text

@@ -1,4 +1,4 @@
-"""Question files: JSON Lines, or plain text with a question a line."""
+"""Questions with their gold answers: read a file of them, and compare an answer with the gold."""
 
 import re
 import unicodedata
@@ -9,7 +9,7 @@ from typing import Literal
 import msgspec
 
 from kvpack.errors import DocumentError, OptionError
-from kvpack.format.container import StrPath
+from kvpack.format.files import StrPath
 from kvpack.readers.reading import display_name, read_text
 
 Kind = Literal["fact", "table", "yes-no", "list", "steps", "summary", "open"]
@@ -18,15 +18,15 @@ _FIGURE = re.compile(r"\d+(?:\.\d+)*")
 
 
 class _NotGiven(tuple[str, ...]):
-    """Tells a question whose answers were left out from an open one, whose answers are empty."""
+    """The default for answers. An empty list that the user gave means something else: the question is open."""
 
 
 class Question(msgspec.Struct, frozen=True):
     question: str
     answers: tuple[str, ...] = _NotGiven()
-    """Gold answers, of which a right answer contains one. If they are given and empty, the question is open."""
+    """Gold answers, of which a right answer contains one. An empty list says that the documents have none."""
     kind: Kind | None = None
-    """By default it follows from the other fields. It stays None where they say nothing about the answer."""
+    """By default the kind follows from the other fields. It stays None if they say nothing about the answer."""
     points: tuple[str | tuple[str, ...], ...] = ()
     """For a list or steps: all must be in the answer. A point can be a list of wordings, of which one is enough."""
     wrong: tuple[str, ...] = ()
@@ -51,7 +51,7 @@ class Question(msgspec.Struct, frozen=True):
 
     @property
     def wordings(self) -> list[tuple[str, ...]]:
-        """The wordings of each thing that a right answer has: of every point, or else of the one gold answer."""
+        """For each thing that a right answer must have, its wordings. The things are the points, or else the answer."""
         return [(point,) if isinstance(point, str) else point for point in self.points] or [self.answers]
 
     def is_answered_by(self, text: str) -> bool | None:
@@ -88,7 +88,7 @@ def contains(text: str, golds: Iterable[str]) -> bool:
 
 
 def figures_in(text: str) -> set[str]:
-    """Its numbers, without their signs, units and separators of thousands."""
+    """The numbers in a text, without their signs, units and separators of thousands."""
     return set(_FIGURE.findall(_normalise(text, " ")))
 
 
@@ -99,13 +99,13 @@ def yes_or_no(text: str) -> str | None:
 
 
 def _pattern(gold: str) -> str:
-    """The guards keep 4 from being found in 24 or 4.5, and "ten" in "often". A word may have an ending."""
+    """The lookarounds keep 4 from being found in 24 or 4.5, and "ten" in "often". A word may have an ending."""
     before = r"(?<![\d.])" if gold[0].isdigit() else r"(?<![a-z])" if "a" <= gold[0] <= "z" else ""
     return before + re.escape(gold) + (r"(?![\d.])" if gold[-1].isdigit() else "")
 
 
 def _normalise(text: str, dash: str = "") -> str:
-    """The only punctuation that stays is a point between digits. A decimal loses the zeros at its end."""
+    """Lower case, without articles, punctuation but a decimal point, or a decimal's last zeros. Dashes become dash."""
 
     def kept(match: re.Match[str]) -> str:
         category = unicodedata.category(mark := match[0])
@@ -117,6 +117,7 @@ def _normalise(text: str, dash: str = "") -> str:
 
 
 def read_questions(path: StrPath) -> list[Question]:
+    """Read JSON Lines of questions, or plain text with one question a line."""
     text = read_text(path)
     lines = {number: line.strip() for number, line in enumerate(text.split("\n"), 1) if line.strip()}
     if not str(path).lower().endswith((".jsonl", ".ndjson", ".json")) and not text.lstrip().startswith("{"):

@@ -3,8 +3,7 @@ from hypothesis import strategies as st
 
 import kvpack
 from kvpack.documents.passages import PASSAGE_BYTES, locate, passages_of
-from kvpack.format.document import Outline
-from kvpack.format.text import source_of
+from kvpack.format.document import Outline, source_of
 from kvpack.readers.markdown import read_markdown
 
 
@@ -23,8 +22,8 @@ def test_passages_are_short_and_leave_no_word_out(pieces):
 def test_a_heading_alone_is_found_through_what_is_under_it():
     found = passages(read_markdown("# Ferry\n\n## Empty\n\n## Fares\n\nPay 14."))
     assert found == [
-        (kvpack.Passage("## Empty", None, "Empty"), "Ferry Empty"),
-        (kvpack.Passage("## Fares\n\nPay 14.", None, "Fares"), "Ferry Fares"),
+        (kvpack.Passage("## Empty", None, "Empty"), ("Ferry", "Empty")),
+        (kvpack.Passage("## Fares\n\nPay 14.", None, "Fares"), ("Ferry", "Fares")),
     ]
 
 
@@ -49,10 +48,10 @@ def test_the_outline_has_the_nearest_heading_of_each_higher_level(levels):
 
 def test_a_clause_of_plain_text_is_a_passage_under_its_heading_and_a_list_stays_whole():
     text = "1. Rent\n\n1.1 Pay monthly.\n\n1.2 To pay:\n1. Log in\n2. Send it\n\n1.3 Keep the receipt."
-    assert [(passage.text, context) for passage, context in passages(kvpack.Document(text, "flats/lease.txt"))] == [
-        ("1. Rent\n\n1.1 Pay monthly.", "flats lease 1. Rent"),
-        ("1.2 To pay:\n1. Log in\n2. Send it", "flats lease 1. Rent"),
-        ("1.3 Keep the receipt.", "flats lease 1. Rent"),
+    assert [(passage.text, headings) for passage, headings in passages(kvpack.Document(text))] == [
+        ("1. Rent\n\n1.1 Pay monthly.", ("1. Rent",)),
+        ("1.2 To pay:\n1. Log in\n2. Send it", ("1. Rent",)),
+        ("1.3 Keep the receipt.", ("1. Rent",)),
     ]
 
 

@@ -1,4 +1,4 @@
-"""Find the documents of a folder or of a file of records, and the place of each one's pack."""
+"""List the work of a build: a Job for each document of a folder or of a file of records, with its pack's path."""
 
 import functools
 import hashlib
@@ -7,19 +7,25 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 
-from kvpack.documents.ignoring import LEADS_OUT, NEVER_READ, Rules
-from kvpack.documents.ledger import Key, readable_entries
-from kvpack.documents.selection import NOT_MATCHED, OTHER_TYPE, Selection
+from kvpack.documents.following import LedgerKey, readable_entries
+from kvpack.documents.selection import (
+    NEVER_READ,
+    NOT_MATCHED,
+    OTHER_TYPE,
+    IgnoreRules,
+    Selection,
+    read_records,
+    why_left_out,
+)
 from kvpack.errors import DocumentError
-from kvpack.format.container import SUFFIX, Stamp, StrPath, settled_stamp
 from kvpack.format.document import Document
+from kvpack.format.files import SUFFIX, Stamp, StrPath, encode_path, located, real_path, settled_stamp
 from kvpack.format.header import SourceFile, SourceInfo
-from kvpack.format.provenance import encode_path, located, real
-from kvpack.readers.reading import STDIN, check_contents, display_name, is_pack, read_document, read_text, storable
+from kvpack.readers.reading import STDIN, is_pack, read_document, storable
 
 
 class Origin(NamedTuple):
@@ -32,33 +38,35 @@ class Origin(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Job:
+    """One document, and the pack that it is to become."""
+
     name: str
     """A file's path within the folder, or a record's id."""
     pack: Path
     content: StrPath | Document | DocumentError
-    """A file to read, a record, or what was wrong with one."""
+    """A file to read, a record, or the error that a folder or a record gave."""
     file: Path | None
-    """The file that it comes from, located. None for standard input."""
+    """The file that the document comes from, with its folder's links resolved. None for standard input."""
     collection: str | None = None
     size: int = 0
     is_record: bool = False
     is_pack_named: bool = False
     """Whether the user named this very pack, and not only its folder."""
     rebuilds: SourceInfo | None = None
-    """The source of the pack whose text this is, which the new pack takes over."""
+    """When a pack is rebuilt from its own text: its source, which the new pack keeps."""
     stamp: Stamp | None = None
     """The file's stamp before it was read."""
     read_from: Path | None = None
-    """The pack whose text this is."""
+    """When a pack is rebuilt from its own text: its path."""
 
     @property
     def is_followed(self) -> bool:
-        """Whether its text comes from its file, which a library can then follow."""
+        """Whether the text is read from a source file, which a library can then watch for changes."""
         return self.file is not None and self.rebuilds is None and not isinstance(self.content, DocumentError)
 
     @property
     def folder(self) -> Path | None:
-        """What the folder of its pack mirrors."""
+        """The folder, or the file of records, that the pack's folder corresponds to."""
         return self.file if self.is_record else self.file and self.file.parent
 
     def read(self, encoding: str | None) -> Document:
@@ -73,7 +81,7 @@ class Job:
         if self.rebuilds is not None:
             file = self.rebuilds.file
         if file is not None and self.file is not None:
-            file = msgspec.structs.replace(file, path=encode_path(self.file, real(self.pack).parent))
+            file = msgspec.structs.replace(file, path=encode_path(self.file, real_path(self.pack).parent))
         is_appended = self.rebuilds is not None and self.rebuilds.is_appended
         return Origin(None if self.file is None else file, self.collection, is_appended)
 
@@ -83,40 +91,32 @@ def names_folder(output: StrPath) -> bool:
 
 
 def destination(beside: Path, output: StrPath | None) -> Path:
+    """Where to write, given the default path and the user's -o."""
     if output is None:
         return beside
     return Path(output, beside.name) if names_folder(output) else Path(output)
 
 
 def collection_of(source: Path) -> str:
-    return "stdin" if str(source) == STDIN else storable(real(source).name)
+    return "stdin" if str(source) == STDIN else storable(real_path(source).name)
 
 
 def records_folder(records: Path) -> Path:
     return records.with_name(f"{'stdin' if str(records) == STDIN else records.name}.packs")
 
 
-def why_left_out(name: str, rules: Rules, selection: Selection) -> str | None:
-    """Why a file of a folder may not be read, whatever its type. name is its path within that folder."""
-    if reason := rules.why_skipped(name):
-        return reason
-    if selection.excludes(storable(name)):
-        return NOT_MATCHED
-    target = rules.target_of(name)
-    return LEADS_OUT if target is None or selection.excludes(storable(target)) else None
-
-
 def folder_jobs(
     source: Path, root: Path, output: Path, selection: Selection, chosen: Selection
 ) -> tuple[list[Job], list[tuple[str, str]]]:
-    """The jobs for source, which is root or lies in it, and the name of each file that is passed over, with the reason.
+    """The jobs for source, which is root or lies in it, and the name of each file that is left out, with the reason.
 
-    chosen is the part of the selection that the user has just given, and so knows of.
+    selection includes what earlier builds remembered. chosen has only the options of this command: the user knows what
+    those leave out, so such files are not listed.
     """
     jobs: list[Job] = []
     ignored: list[tuple[str, str]] = []
-    rules, collection, subfolder = Rules(root), collection_of(root), real(source).relative_to(root)
-    key, ledger = Key(), functools.cache(readable_entries)
+    rules, collection, subfolder = IgnoreRules(root), collection_of(root), real_path(source).relative_to(root)
+    key, ledger = LedgerKey(), functools.cache(readable_entries)
 
     def name_of(path: StrPath) -> str:
         return (subfolder / os.path.relpath(path, source)).as_posix()
@@ -130,12 +130,15 @@ def folder_jobs(
             ignored.append((storable(name), reason))
 
     def is_kept_up(name: str, pack: Path) -> bool:
-        """An earlier --include must not let other packs go stale. A stranger's pack must not add a type of file."""
+        """Whether a file that the selection does not take is built anyway, because it already has a pack.
+
+        That keeps packs from going stale after an --include. A file of an unknown type needs a pack that this user
+        built, so that a stranger's pack cannot make kvpack read it.
+        """
         if selection.records or not os.path.isfile(pack):
             return False
-        return selection.takes_type(name) or bool(
-            (entry := ledger(pack.parent).get(pack.name)) and key.has_sealed(entry)
-        )
+        entry = ledger(pack.parent).get(pack.name)
+        return selection.takes_type(name) or bool(entry and key.has_sealed(entry))
 
     for folder, subfolders, files in os.walk(source, onerror=report):
         for path in (Path(folder, name) for name in sorted(subfolders)):
@@ -161,53 +164,23 @@ def folder_jobs(
             elif selection.records:
                 jobs += record_jobs(path, records_folder(target), collection, selection.encoding)
             else:
-                stamp = settled_stamp(path)
-                jobs.append(Job(name, pack, path, located(path), collection, stamp[2] if stamp else 0, stamp=stamp))
+                size = stamp.size if (stamp := settled_stamp(path)) else 0
+                jobs.append(Job(name, pack, path, located(path), collection, size, stamp=stamp))
     return jobs, ignored
 
 
-class _Record(msgspec.Struct):
-    id: str | int
-    text: str
-
-
 def record_jobs(path: Path, output: Path, collection: str, encoding: str | None) -> Iterator[Job]:
-    """JSON Lines of id, text and any other fields."""
     source, file = (STDIN, None) if str(path) == STDIN else (path, located(path))
     stamp = settled_stamp(file) if file else None
-    try:
-        lines = read_text(source, encoding).split("\n")
-    except DocumentError as error:
-        yield Job(storable(path.name), output, error, file)
-        return
-    seen: dict[str, int] = {}
-    for number, line in ((number, line) for number, line in enumerate(lines, 1) if line.strip()):
-        label = storable(f"{display_name(source)}, line {number}")
-        try:
-            document = _read_record(line, label)
-            name = str(document.name)
-            if seen.setdefault(name, number) != number:
-                raise DocumentError(f"{label} repeats the id {name!r} of line {seen[name]}. Give each record its own.")
-            pack, size = output / record_file(name), len(document.text)
-            yield Job(name, pack, document, file, collection, size, is_record=True, stamp=stamp)
-        except DocumentError as error:
-            yield Job(label, output, error, file)
-
-
-def _read_record(line: str, label: str) -> Document:
-    try:
-        fields = msgspec.json.decode(line, type=dict[str, Any])
-        record = msgspec.convert(fields, _Record)
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise DocumentError(f'{label}: {error}. Write one {{"id": ..., "text": "..."}} a line.') from error
-    check_contents(record.text, f"The text of {label}")
-    if not str(record.id).strip():
-        raise DocumentError(f"{label} has an empty id. Give each record its own.")
-    title, own = fields.get("title"), {key: fields[key] for key in sorted(fields) if key not in ("id", "text")}
-    return Document(record.text, str(record.id), title if isinstance(title, str) else None, fields=own)
+    for name, record in read_records(source, encoding):
+        if isinstance(record, DocumentError):
+            yield Job(name, output, record, file)
+        else:
+            pack = output / record_file(name)
+            yield Job(name, pack, record, file, collection, len(record.text), is_record=True, stamp=stamp)
 
 
 def record_file(name: str) -> str:
-    """An id is never a path. Ids that differ, if only in case, get different files."""
+    """The file name of a record's pack. An id cannot name a path, and ids that differ only in case get two files."""
     plain = re.sub(r"[^a-z0-9_-]+", "-", name.lower())[:80].strip("-")
     return (name if plain == name else f"{plain or 'record'}.{hashlib.sha256(name.encode()).hexdigest()[:10]}") + SUFFIX
