@@ -1,1 +1,1 @@
-"""The search index over packs. Searching by words needs no torch."""
+"""Find the parts that answer a question. `ranking` has the steps. A search by words needs no torch."""

@@ -1,34 +1,43 @@
-"""Find passages by their words, with BM25 from tantivy, and by their meaning, with embeddings."""
+"""The index of passages. It finds them by their words, with tantivy's BM25, and by their meaning, with embeddings."""
 
 import difflib
+import hashlib
 import math
+import os
 import re
+import time
 import uuid
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from operator import methodcaller
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
+import safetensors.numpy
 import tantivy
 from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
 
-from kvpack.documents.passages import Passage, Placed, Source, placed_passages, source_of_part
-from kvpack.documents.tables import without_rules
-from kvpack.format.container import stamp_of
+from kvpack.documents.passages import Passage, Source, passages_of, source_of_part, without_rules
+from kvpack.errors import PackError
 from kvpack.format.document import Outline
+from kvpack.format.files import decode_path, read_header, stamp_of
+from kvpack.format.guard import OWNER, Guard
 from kvpack.format.header import Header, SourceInfo
-from kvpack.format.readers import OWNER
 from kvpack.progress import Progress, silent
 from kvpack.search import models, names
-from kvpack.search.vectors import Vectors, digest_of
 from kvpack.search.words import ANALYZER, spaced, words_of
 
-MAX_QUERY_WORDS = 4096  # Of those that the index has. Beyond that the commonest, which count least, are left out.
-_GROUP_SCORE = 1000.0  # It is more than any words score, so that a passage with more of the names comes first.
+CACHE_FOLDER = ".kvpack"
+MAX_QUERY_WORDS = 4096  # Of a longer query only the rarest words are used, since they count most.
+_GROUP_SCORE = 1000.0  # More than any words can score, so that a passage with more of the names comes first.
 _LEAST_LIKENESS, _MAX_SPELLINGS = 0.8, 2000  # One letter in five may be wrong, but not one of the first two.
-_SEAL = "seal.json"  # tantivy does not check its files as it opens them, and panics on a broken one.
+# This file has the size and time of each of the others. tantivy does not check them, and panics on a broken one.
+_SEAL = "seal.json"
+_CHUNK_TEXTS = 128
+_SAVE_SECONDS = 60  # Embeddings are saved this often, so that little is lost if a long run is stopped.
 
 _SCHEMA = (
     tantivy.SchemaBuilder()
@@ -44,47 +53,46 @@ _SCHEMA = (
 )
 
 
-class _Found(msgspec.Struct, array_like=True):
+class Candidate(msgspec.Struct, array_like=True, frozen=True, omit_defaults=True):
+    """A passage as the index stores it, with the score that a search has given it."""
+
     key: str
+    """What the passage was added under, which stands for its pack."""
     name: str | None
     part: int
     num_parts: int
     pages: tuple[int, ...]
     passage: Passage
     context: str
+    """The document's name and title, and the headings above the passage, in one line."""
     is_pending: bool
     terms: frozenset[str]
+    """The codes, clause numbers and file name that it has, as names.py writes them."""
     place: int
+    """How many passages of its part come before it."""
+    score: float = 0.0
+
+    @property
+    def text(self) -> str:
+        """What the search matches."""
+        return f"{self.context}\n{without_rules(self.passage.text)}".lstrip()
+
+    @property
+    def identity(self) -> tuple[str, int, Passage]:
+        return self.key, self.part, self.passage
+
+    def scored(self, score: float) -> "Candidate":
+        return msgspec.structs.replace(self, score=score)
 
 
 class Scope(NamedTuple):
-    """The passages to search: those under these keys, or under any, but not under those left out."""
+    """The passages to search: those under these keys, or all if that is None, but not those under the keys left out."""
 
     keys: Collection[str] | None = None
     left_out: Collection[str] = ()
 
 
-class Hit(NamedTuple):
-    """A passage that a search found."""
-
-    key: str
-    source: Source
-    """Its part, without a score or fields."""
-    passage: Passage
-    text: str
-    """The passage below its title and headings, as it was indexed."""
-    score: float
-    terms: frozenset[str]
-    """Its codes, clause numbers and file name, as names.py makes them."""
-    place: int
-    """How many passages of its part come before it."""
-
-    @property
-    def part(self) -> tuple[str, int]:
-        return self.key, self.source.part
-
-
-class _Table(NamedTuple):
+class _Embedded(NamedTuple):
     """All the passages of one state of the index, a row each."""
 
     searcher: tantivy.Searcher
@@ -94,33 +102,43 @@ class _Table(NamedTuple):
 
 
 class Writer:
-    """Adds and removes passages. Each belongs to a key, which stands for one pack."""
+    """Adds and removes passages."""
 
     def __init__(self, writer: tantivy.IndexWriter, searcher: tantivy.Searcher) -> None:
         self._writer, self._searcher, self._removed = writer, searcher, set[str]()
-        self._outlined: tuple[Header, Outline, set[str]] | None = None
+        self._document: tuple[Header, Outline, set[str]] | None = None  # What the parts of one pack share.
 
     def add(self, key: str, header: Header, index: int, text: str) -> None:
-        if self._outlined is None or self._outlined[0] is not header:
-            self._outlined = header, Outline(header.source.headings), names.document_terms(header.source.name, text)
-        _, outline, terms = self._outlined
-        passages = placed_passages(text, header.parts[index].span, header.source, outline)
-        self.add_passages(key, source_of_part(header, index, None), passages, terms | names.kind_terms(text))
+        """Add the passages of one of a pack's parts."""
+        if self._document is None or self._document[0] is not header:
+            self._document = header, Outline(header.source.headings), names.document_terms(header.source.name, text)
+        _, outline, terms = self._document
+        passages = passages_of(text, header.parts[index].span, header.source, outline)
+        title, source = names.title_words(header.source), source_of_part(header, index, None)
+        self.add_passages(key, source, passages, title, terms | names.kind_terms(text))
 
-    def add_passages(self, key: str, source: Source, passages: Iterable[Placed], terms: Iterable[str] = ()) -> None:
-        """Every passage gets these terms beside its own."""
+    def add_passages(
+        self,
+        key: str,
+        source: Source,
+        passages: Iterable[tuple[Passage, tuple[str, ...]]],
+        title: str = "",
+        terms: Iterable[str] = (),
+    ) -> None:
+        """Each passage comes with its headings. All are indexed with the title and these terms too."""
         labels, shared = (source.name, source.part, source.num_parts, source.pages), frozenset(terms)
-        for place, (passage, context, headings) in enumerate(passages):
+        for place, (passage, headings) in enumerate(passages):
+            context = " ".join(dict.fromkeys([title, *headings]))
             own = shared | names.passage_terms(passage, context, headings)
-            self._add(_Found(key, *labels, passage, context, source.is_pending, own, place))
+            self._add(Candidate(key, *labels, passage, context, source.is_pending, own, place))
 
-    def _add(self, found: _Found) -> None:
-        entry = tantivy.Document(key=found.key, words=spaced(text := _indexed(found.passage, found.context)))
-        for term in found.terms:
+    def _add(self, candidate: Candidate) -> None:
+        entry = tantivy.Document(key=candidate.key, words=spaced(text := candidate.text))
+        for term in candidate.terms:
             entry.add_text("terms", term)
-        entry.add_bytes("found", msgspec.json.encode(found))
-        entry.add_integer("digest", digest_of(text))
-        entry.add_integer("key_digest", digest_of(found.key))
+        entry.add_bytes("found", msgspec.json.encode(candidate))
+        entry.add_integer("digest", _digest(text))
+        entry.add_integer("key_digest", _digest(candidate.key))
         self._writer.add_document(entry)
 
     def note(self, key: str, note: bytes) -> None:
@@ -135,7 +153,7 @@ class Writer:
         self._removed.add(key)
 
     def rewrite(self, notes: Mapping[str, bytes]) -> None:
-        """Write every key anew that has not been removed. notes has the note of each key that there is.
+        """Erase the text of the removed passages from the disk, by writing all others again. notes has each key's note.
 
         tantivy only marks a passage as removed, and deletes a file once all of its passages are.
         """
@@ -144,16 +162,16 @@ class Writer:
             self.remove(key)
             self.note(key, notes[key])
         for address in sorted(_addresses(self._searcher), key=lambda each: (each.segment_ord, each.doc)):
-            if (found := _found_at(self._searcher, address)).key in kept:
-                self._add(found)
+            if (candidate := _stored(self._searcher, address)).key in kept:
+                self._add(candidate)
 
 
 class Index:
     """A search index, in a folder or in memory. Its failures are ValueError or OSError."""
 
-    def __init__(self, folder: Path | None = None, vectors: Vectors | None = None) -> None:
+    def __init__(self, folder: Path | None = None, vectors: "Vectors | None" = None) -> None:
         self._folder, self._vectors = folder, vectors or Vectors(None)
-        self._table: _Table | None = None
+        self._embedded: _Embedded | None = None
         self._sealed: dict[str, tuple[int, int]] = {}
         if folder is not None and (folder / _SEAL).exists():
             self._sealed = msgspec.json.decode((folder / _SEAL).read_bytes(), type=dict[str, tuple[int, int]])
@@ -163,9 +181,9 @@ class Index:
         self._index.config_reader("manual")
 
     def check(self) -> None:
-        """Raise if one of its files has been changed. It maps them, so reading one that has shrunk would crash."""
+        """Raise if one of the files has been changed. tantivy maps them, so reading one that has shrunk would crash."""
         for name, sealed in self._sealed.items():
-            if (stamp := stamp_of(f"{self._folder}/{name}")) and (stamp[2], stamp[1]) != sealed:
+            if (stamp := stamp_of(f"{self._folder}/{name}")) and (stamp.size, stamp.mtime) != sealed:
                 raise ValueError("A file of the index has been changed.")
 
     @contextmanager
@@ -173,7 +191,7 @@ class Index:
         """All that is written takes effect at the end, or not at all. One process can write at a time."""
         writer = self._index.writer(heap_size=64_000_000, num_threads=1)
         try:
-            self._table = None
+            self._embedded = None
             self._index.reload()
             yield Writer(writer, self._index.searcher())
             writer.commit()
@@ -181,7 +199,7 @@ class Index:
             writer.wait_merging_threads()
         if self._folder is not None:
             draft = self._folder / f".{uuid.uuid4().hex}"
-            self._sealed = _segments(self._folder)
+            self._sealed = _segment_files(self._folder)
             draft.write_bytes(msgspec.json.encode(self._sealed))
             draft.replace(self._folder / _SEAL)
             for path in self._folder.iterdir():
@@ -195,21 +213,36 @@ class Index:
         hits = searcher.search(query, limit=searcher.num_docs + 1).hits
         return (searcher.doc(address)["note"][0] for _, address in hits)
 
-    def by_words(self, query: str, num_parts: int, scope: Scope) -> list[Hit]:
-        """The best passages, enough to name so many parts. The query is only ever words: it has no syntax."""
+    def by_words(self, query: str, num_parts: int, scope: Scope) -> list[Candidate]:
+        """The best passages by BM25, from at least num_parts parts if it can. The query has no syntax."""
         words = self._words(query)
         return self._best(_within(tantivy.Query.boolean_query(words), scope), num_parts) if words else []
 
     def by_terms(
         self, groups: Sequence[Sequence[str]], hints: Mapping[str, float], query: str, num_parts: int, scope: Scope
-    ) -> list[Hit]:
+    ) -> list[Candidate]:
         """The passages with a term of the most groups. Hints and the query's words order them, and then their place."""
         some = tantivy.Query.boolean_query([(tantivy.Occur.Should, _any_of("terms", g, _GROUP_SCORE)) for g in groups])
         bonuses = [(tantivy.Occur.Should, _any_of("terms", [term], score)) for term, score in hints.items()]
         wanted = tantivy.Query.boolean_query([(tantivy.Occur.Must, some), *bonuses, *self._words(query)])
-        hits = self._best(_within(wanted, scope), num_parts)
-        hits.sort(key=lambda hit: (-hit.score, hit.source.part, hit.place))
-        return [hit._replace(score=1 + hit.score % _GROUP_SCORE) for hit in hits]
+        best = self._best(_within(wanted, scope), num_parts)
+        best.sort(key=lambda each: (-each.score, each.part, each.place))
+        return [each.scored(1 + each.score % _GROUP_SCORE) for each in best]
+
+    def by_meaning(self, embedder: str, query: str, num_parts: int, scope: Scope) -> list[Candidate]:
+        """The best passages by the cosine between this model's embeddings."""
+        searcher, addresses, key_digests, vectors = self.embed_passages()
+        if not addresses:
+            return []
+        # Unlike @, einsum starts no threads of numpy's own, which would spin beside torch's for a while after.
+        own = vectors[:, models.EMBEDDERS.index(embedder)]
+        cosines, rows = np.einsum("pd,d->p", own, models.embed_query(embedder, query)), np.arange(len(own))
+        if scope.keys is not None:
+            rows = rows[np.isin(key_digests, list(map(_digest, scope.keys)))]
+        if scope.left_out:
+            rows = rows[~np.isin(key_digests[rows], list(map(_digest, scope.left_out)))]
+        rows = rows[np.argsort(-cosines[rows], kind="stable")]
+        return _enough(searcher, lambda limit: [(float(cosines[at]), addresses[at]) for at in rows[:limit]], num_parts)
 
     def count(self, terms: Sequence[str], scope: Scope) -> int:
         """How many passages have one of these terms."""
@@ -225,53 +258,30 @@ class Index:
         words = sorted(filter(counts.get, counts), key=counts.__getitem__)[:MAX_QUERY_WORDS]
         return [(tantivy.Occur.Should, tantivy.Query.term_query(_SCHEMA, "words", word, "freq")) for word in words]
 
-    def _best(self, wanted: tantivy.Query, num_parts: int) -> list[Hit]:
-        searcher, limit = self._index.searcher(), _pool(num_parts)
-        while True:
-            found = searcher.search(wanted, min(limit, searcher.num_docs + 1), False).hits
-            hits = [_hit(searcher, address, score) for score, address in found]
-            if len({hit.part for hit in hits}) >= num_parts or len(hits) < limit:
-                return hits
-            limit *= 4  # A few long parts had all the best passages.
+    def _best(self, wanted: tantivy.Query, num_parts: int) -> list[Candidate]:
+        searcher = self._index.searcher()
+        most = searcher.num_docs + 1
+        return _enough(searcher, lambda limit: searcher.search(wanted, min(limit, most), False).hits, num_parts)
 
-    def by_meaning(self, embedder: str, query: str, num_parts: int, scope: Scope) -> list[Hit]:
-        """The same by the cosine between this model's embeddings."""
-        table, limit = self.embed_passages(), _pool(num_parts)
-        if not table.addresses:
-            return []
-        # Unlike @, einsum starts no threads of numpy's own, which would spin beside torch's for a while after.
-        own = table.vectors[:, models.EMBEDDERS.index(embedder)]
-        cosines, rows = np.einsum("pd,d->p", own, models.embed_query(embedder, query)), np.arange(len(own))
-        if scope.keys is not None:
-            rows = rows[np.isin(table.key_digests, list(map(digest_of, scope.keys)))]
-        if scope.left_out:
-            rows = rows[~np.isin(table.key_digests[rows], list(map(digest_of, scope.left_out)))]
-        rows = rows[np.argsort(-cosines[rows], kind="stable")]
-        while True:
-            hits = [_hit(table.searcher, table.addresses[row], float(cosines[row])) for row in rows[:limit]]
-            if len({hit.part for hit in hits}) >= num_parts or len(hits) < limit:
-                return hits
-            limit *= 4
-
-    def embed_passages(self, progress: Progress = silent) -> _Table:
+    def embed_passages(self, progress: Progress = silent) -> _Embedded:
         """Give every passage its vector, if that has not been done since the index last changed."""
-        if self._table is None:
+        if self._embedded is None:
             searcher = self._index.searcher()
             addresses = _addresses(searcher)
             digests: Any = searcher.fast_field_values("digest", addresses)
-            vectors = self._vectors.of(digests, lambda row: _hit(searcher, addresses[row], 0).text, progress)
+            vectors = self._vectors.of(digests, lambda row: _stored(searcher, addresses[row]).text, progress)
             key_digests = np.array(searcher.fast_field_values("key_digest", addresses), dtype=np.int64)
-            self._table = _Table(searcher, addresses, key_digests, vectors)
-        return self._table
+            self._embedded = _Embedded(searcher, addresses, key_digests, vectors)
+        return self._embedded
 
     def forget_vectors(self) -> None:
-        """Remove the vectors of passages that it no longer has. This needs no model."""
+        """Remove the vectors of passages that the index no longer has. This needs no model."""
         searcher = self._index.searcher()
         digests: Any = searcher.fast_field_values("digest", _addresses(searcher))
         self._vectors.keep_only(set(digests))
 
     def respelt(self, word: str, scope: Scope) -> str:
-        """The documents' own word for one that they lack and that is nearly the same, or that it is the start of."""
+        """If the documents lack this word: a word of theirs that is nearly the same, or that starts with it."""
         searcher, stems = self._index.searcher(), words_of(word)
         if len(stems) != 1 or searcher.doc_freq("words", stems[0]):
             return word
@@ -280,7 +290,7 @@ class Index:
         for term in difflib.get_close_matches(stems[0], known, 1, _LEAST_LIKENESS) or longer[:1]:
             wanted = _within(tantivy.Query.term_query(_SCHEMA, "words", term, "freq"), scope)
             for _, address in searcher.search(wanted, 1, False).hits:
-                written = re.findall(r"\w+", _hit(searcher, address, 0).text.lower())
+                written = re.findall(r"\w+", _stored(searcher, address).text.lower())
                 return next((each for each in written if words_of(each) == [term]), word)
         return word
 
@@ -293,6 +303,15 @@ class Index:
         return sum(weight for word, weight in weights.items() if word in own) / (sum(weights.values()) or 1)
 
 
+def index_texts(texts: Sequence[str]) -> Index:
+    """An index of these texts in memory, with each text's number as its key."""
+    index, unnamed = Index(), SourceInfo(name=None, sha256="", has_text=True)
+    with index.writing() as writer:
+        for number, text in enumerate(texts):
+            writer.add_passages(str(number), Source(None, 0), passages_of(text, None, unnamed))
+    return index
+
+
 def _any_of(field: str, values: Iterable[str], score: float = 0.0) -> tantivy.Query:
     return tantivy.Query.const_score_query(tantivy.Query.term_set_query(_SCHEMA, field, list(values)), score)
 
@@ -303,45 +322,121 @@ def _within(wanted: tantivy.Query, scope: Scope) -> tantivy.Query:
     return tantivy.Query.boolean_query([(tantivy.Occur.Must, wanted), *limits]) if limits else wanted
 
 
-def _pool(num_parts: int) -> int:
-    return 10 * num_parts + 30
+def _enough(
+    searcher: tantivy.Searcher, best: Callable[[int], list[tuple[float, tantivy.DocAddress]]], num_parts: int
+) -> list[Candidate]:
+    """The best passages, until they come from num_parts parts. best returns up to so many scores and addresses."""
+    limit = 10 * num_parts + 30
+    while True:
+        found = [_stored(searcher, address).scored(score) for score, address in best(limit)]
+        if len({(each.key, each.part) for each in found}) >= num_parts or len(found) < limit:
+            return found
+        limit *= 4  # A few long parts had all the best passages.
 
 
-def _indexed(passage: Passage, context: str) -> str:
-    return f"{context}\n{without_rules(passage.text)}".lstrip()
+def _stored(searcher: tantivy.Searcher, address: tantivy.DocAddress) -> Candidate:
+    return msgspec.json.decode(searcher.doc(address)["found"][0], type=Candidate)
 
 
 def _addresses(searcher: tantivy.Searcher) -> list[tantivy.DocAddress]:
-    """Those of all the passages."""
+    """The addresses of all passages, without the notes."""
     found = searcher.search(tantivy.Query.exists_query("digest"), searcher.num_docs + 1, False).hits
     return [address for _, address in found]
 
 
-def _found_at(searcher: tantivy.Searcher, address: tantivy.DocAddress) -> _Found:
-    return msgspec.json.decode(searcher.doc(address)["found"][0], type=_Found)
-
-
-def _hit(searcher: tantivy.Searcher, address: tantivy.DocAddress, score: float) -> Hit:
-    found = _found_at(searcher, address)
-    source = Source(found.name, found.part, found.num_parts, found.pages, is_pending=found.is_pending)
-    return Hit(
-        found.key, source, found.passage, _indexed(found.passage, found.context), score, found.terms, found.place
-    )
-
-
-def _segments(folder: Path) -> dict[str, tuple[int, int]]:
-    """The size and time of each file that a commit names. Those never change."""
+def _segment_files(folder: Path) -> dict[str, tuple[int, int]]:
+    """The size and time of each file that the last commit names. tantivy never changes those files."""
     meta = (folder / "meta.json").read_text().replace("-", "")
-    statuses = {
-        path.name: path.stat() for path in folder.glob("[!.]*") if path.name[:32] in meta and path.suffix != ".json"
-    }
-    return {name: (status.st_size, status.st_mtime_ns) for name, status in statuses.items()}
+    paths = [path for path in folder.glob("[!.]*") if path.name[:32] in meta and path.suffix != ".json"]
+    return {path.name: ((status := path.stat()).st_size, status.st_mtime_ns) for path in paths}
 
 
-def index_texts(texts: Sequence[str]) -> Index:
-    """An index of these texts in memory, with each text's number as its key."""
-    index, unnamed = Index(), SourceInfo(name=None, sha256="", has_text=True)
-    with index.writing() as writer:
-        for number, text in enumerate(texts):
-            writer.add_passages(str(number), Source(None, 0), placed_passages(text, None, unnamed))
-    return index
+def _digest(text: str) -> int:
+    """The number that a text's vector is kept under. It changes with the embedding models."""
+    return int.from_bytes(hashlib.sha256(f"{models.EMBEDDERS}\n{text}".encode()).digest()[:7])
+
+
+class Vectors:
+    """The passages' embeddings, cached in a file so that each text is embedded once."""
+
+    def __init__(self, path: Path | None, *, is_borrowed: bool = False, packs: Mapping[str, str] | None = None) -> None:
+        """Without a path, or if it cannot be written, the vectors last only as long as this object.
+
+        A borrowed file belongs to a larger index, and is only read. A file without an index on disk needs packs, so
+        that it can be removed when they change: the hash of each pack's text, by its path from the file's folder.
+        """
+        self._path, self._is_borrowed, self._packs = path, is_borrowed, dict(packs) if packs else None
+        self._known: dict[int, NDArray[np.float16]] = {}
+
+    def keep_only(self, digests: Container[int]) -> None:
+        stored = self._read()
+        self._known = {digest: vector for digest, vector in (stored | self._known).items() if digest in digests}
+        if stored.keys() - self._known.keys():
+            self._write()
+
+    def of(self, digests: Sequence[int], text_of: Callable[[int], str], progress: Progress) -> NDArray[np.float32]:
+        """A row for each digest. text_of gives a row's text, if it has to be embedded. Other vectors are dropped."""
+        self.keep_only(rows := {digest: row for row, digest in enumerate(digests)})
+        missing, saved_at = [digest for digest in rows if digest not in self._known], time.monotonic()
+        for start in range(0, len(missing), _CHUNK_TEXTS):
+            progress("Indexing by meaning", start, len(missing))
+            chunk = missing[start : start + _CHUNK_TEXTS]
+            vectors = models.embed_passages([text_of(rows[digest]) for digest in chunk]).astype(np.float16)
+            self._known.update(zip(chunk, vectors, strict=True))
+            progress("Indexing by meaning", start + len(chunk), len(missing))
+            if time.monotonic() - saved_at > _SAVE_SECONDS:
+                self._write()
+                saved_at = time.monotonic()
+        if missing:
+            self._write()
+        return np.array([self._known[digest] for digest in digests], dtype=np.float32)
+
+    def _read(self) -> dict[int, NDArray[np.float16]]:
+        if self._path is not None:
+            with suppress(OSError, SafetensorError, KeyError, ValueError):
+                stored = safetensors.numpy.load(self._path.read_bytes())
+                if _checksum(stored["digests"], stored["vectors"]) == stored["checksum"].tobytes():
+                    return dict(zip(stored["digests"].tolist(), stored["vectors"], strict=True))
+        return {}
+
+    def _write(self) -> None:
+        if self._path is None or self._is_borrowed:
+            return
+        digests, vectors = np.array(list(self._known), dtype=np.int64), np.array(list(self._known.values()))
+        checksum = np.frombuffer(_checksum(digests, vectors), dtype=np.uint8)
+        data = safetensors.numpy.save({"digests": digests, "vectors": vectors, "checksum": checksum}, self._packs)
+        with suppress(OSError, PackError):
+            make_cache_folder(self._path.parent)
+            if self._path.is_symlink():  # A guard would write through it.
+                self._path.unlink()
+            Guard.begin(self._path).write(methodcaller("write", data), OWNER, lambda: True)
+
+
+def make_cache_folder(folder: Path) -> None:
+    """The cache mixes text of differing permissions, so only its owner may read it. Another's raises OSError."""
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if folder.is_symlink() or folder.stat().st_uid != os.geteuid():
+        raise PermissionError(f"{folder} is someone else's.")
+    OWNER.restrict(folder)
+
+
+def remove_stale_vectors(folder: Path) -> None:
+    """Packs that are asked by their paths have vector files of their own. Remove those whose packs have changed."""
+    for path in (folder / CACHE_FOLDER).glob("vectors-*"):
+        if not _is_of_present_packs(path):
+            with suppress(OSError):
+                path.unlink()
+
+
+def _is_of_present_packs(path: Path) -> bool:
+    try:
+        with safe_open(path, "np") as file:
+            packs = file.metadata() or {}
+        sources = [(read_header(decode_path(name, path.parent)).source, sha256) for name, sha256 in packs.items()]
+    except (OSError, SafetensorError, PackError):
+        return False
+    return bool(sources) and all(source.has_text and source.sha256 == sha256 for source, sha256 in sources)
+
+
+def _checksum(digests: NDArray[np.generic], vectors: NDArray[np.generic]) -> bytes:
+    return hashlib.sha256(f"{vectors.shape}{vectors.dtype}".encode() + digests.tobytes() + vectors.tobytes()).digest()

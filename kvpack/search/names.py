@@ -1,6 +1,14 @@
-"""The codes, clause numbers and file names in a text, as terms that are equal however they were typed.
+"""The names that a query can give exactly: codes, clause numbers and file names. Each becomes a term of the index.
 
-KTR-40-20, "ktr 40 20" and ktr40/20 all give the terms ktr-40-20 and =ktr4020. Clause 4.2 gives §4.2.
+A name gives the same term however it is typed:
+
+    ktr-40-20, =ktr4020   the code KTR-40-20, "ktr 40 20" or ktr40/20, with its groups and without
+    ~ktr-40               some groups of a longer code
+    ktr-*                 any code with these letters
+    §4.2, §clause:4.2     a numbered division, without and with its kind
+    §clause               a text that calls its divisions clauses
+    /offer.html           a file
+    !ktr-40-20, !§4.2     what a passage is about, and does not merely mention or continue
 """
 
 import re
@@ -10,11 +18,13 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from kvpack.documents.passages import Passage
-from kvpack.search.words import words_of
+from kvpack.format.document import LONGEST_HEADING
+from kvpack.format.header import SourceInfo
+from kvpack.search.words import MONTHS, WORD, YEAR, words_of
 
-OWN = "!"  # It marks a term that a passage is about, as against one that it mentions or only continues.
-_MAX_RUNS = 8
-_MAX_PIECES = 5  # A code that is typed with spaces has up to this many.
+ABOUT = "!"
+_MAX_RUNS = 8  # A run is a group of letters or of digits: KTR40-20 has three.
+_MAX_PIECES = 5  # A code that is typed with spaces has up to this many words.
 
 _TOKEN = re.compile(r"[A-Za-z0-9]+(?:[-_./][A-Za-z0-9]+)*")
 _RUN = re.compile(r"[a-z]+|[0-9]+")
@@ -22,22 +32,20 @@ _DASHES = dict.fromkeys(range(0x2010, 0x2016), "-")
 _SPACED_CODE = re.compile(
     r"\b(?!EUR|GBP|USD|CHF|[AI] )[A-Z]{1,6} [0-9]{2,}(?:[- ][0-9]+\b)*(?:[- ]?[A-Z]\b)?(?![\w.,]?\d)"
 )
-_NO_CODE = re.compile(
+_NO_CODE = re.compile(  # Such as v2, FY-24, Q3 and 5pm.
     r"(?:v|rev)-\d\d?(?:-\d+)*|(?:fy|cy|eur|gbp|usd)-[\d-]+|[qh]-\d(?:-\d+)?|\d\d?(?:-\d+)?(?:-[a-z]+)+"
 )
-_AMOUNT = re.compile(
-    r"(?i)\d{3}[a-z]+|\d+(?:0[a-z]+|-[a-z]{3,}.*|[a-z]{2,})|\d+\.\d+[a-z]+"
-)  # As 125kg, but not 125-B.
+_AMOUNT = re.compile(r"(?i)\d{3}[a-z]+|\d+(?:0[a-z]+|-[a-z]{3,}.*|[a-z]{2,})|\d+\.\d+[a-z]+")  # 125kg, but not 125-B.
 _NUMBERED = re.compile(r"(?i)\b(?:error|fault|code|alarm|room|bay|gate|form|model|type) \d\d?(?![.,-]?\w)")
-_YEAR = re.compile(r"(?:19|20)\d\d")
-_DATE = re.compile(r"(?:19|20)\d\d(?:-\d\d?){1,2}|(?:\d\d?-){1,2}(?:19|20)?\d\d|(?:19|20)\d\d-(?:19|20)\d\d")
+_YEAR = re.compile(YEAR)
+_DATE = re.compile(rf"{YEAR}(?:-\d\d?){{1,2}}|(?:\d\d?-){{1,2}}(?:19|20)?\d\d|{YEAR}-{YEAR}")
 _ID_WORDS = "error|code|fault|invoice|order|ticket|case|account|id|no|nr|number|ref|reference|room|part|item|sku|po"
 _BEFORE_ID = re.compile(rf"(?i)(?:\b(?:{_ID_WORDS})\.?:? |#)\Z")
 _REFERENCE = re.compile(r"(?im)^[\w *]{0,24}\b(?:reference|ref|number|no|id)\b[.*]*:[ *]*(\S+) *$")
 _FILE = re.compile(r"[\w-][\w.-]{0,120}\.[A-Za-z][A-Za-z0-9]{1,4}\b")
 
 _CLAUSES = ("clause", "section", "article", "paragraph", "rule", "point", "item", "step")
-_ANNEXES = ("part", "appendix", "annex", "schedule", "exhibit", "table", "figure")  # These have numbers of their own.
+_ANNEXES = ("part", "appendix", "annex", "schedule", "exhibit", "table", "figure")  # Each is numbered on its own.
 _KINDS = {kind: kind for kind in (*_CLAUSES, "chapter", *_ANNEXES)} | {
     **{"§": "section", "sec": "section", "subsection": "section", "subclause": "clause", "cl": "clause"},
     **{"art": "article", "para": "paragraph", "ch": "chapter", "chap": "chapter", "fig": "figure"},
@@ -58,11 +66,11 @@ _VALUES = {
 _DIGITS = r"\d{1,3}(?:\.\d{1,3}){0,4}"
 _NUMBER = rf"(?:{_DIGITS}[a-z]?|{'|'.join(_SPELLED.split())}|[ivx]{{1,7}}|[a-h])(?!\.?\w)"
 _KIND = rf"(?<!\w)({'|'.join(_KINDS)})s?(?:\.? ?(?=\d)|\.? (?:no\.? |number |#)?)"
-_LABEL = re.compile(
+_LABEL = re.compile(  # A line that opens a division: "Clause 4.2", "4.2 Fees" or "IV. Fees".
     rf"(?im)^[#*_ ]{{0,12}}(?:{_KIND}({_NUMBER})(?=[.:)*]| ?$| [-(]| +(?-i:[^a-z]))"
     rf"|(?:\(?({_DIGITS})[.)]?|((?-i:[IVX]{{1,7}}))\.)[*_]*[ \t]+(?-i:(?![a-z\d])))"
 )
-_ASKED_LABEL = re.compile(
+_ASKED_LABEL = re.compile(  # In a query: "clauses 2 and 3", "the third chapter" or "what does 4.2 say".
     rf"(?i){_KIND}({_NUMBER}(?:(?:, ?| and | or | & ){_DIGITS}\b){{0,5}})"
     rf"|\b({'|'.join(_ORDINALS.split())}|\d+(?=st|nd|rd|th))(?:st|nd|rd|th)? (clause|section|chapter|article)\b"
     r"|\b(?:does|in|under|is|about|explain) (\d{1,2}(?:\.\d{1,2}){1,3})(?=[?.]?\s*$| (?:say|of|about|mean|cover))"
@@ -76,9 +84,9 @@ class Code(NamedTuple):
     start: int
     end: int
     runs: tuple[str, ...]
-    """Its letters and its numbers, in lower case."""
+    """Its groups of letters and of digits, in lower case."""
     is_plain: bool
-    """Whether it looks like a code, and not like a word beside a number or an amount."""
+    """Whether it clearly looks like a code, and not like a word beside a number or an amount."""
 
     @property
     def terms(self) -> list[str]:
@@ -101,18 +109,29 @@ class Label(NamedTuple):
 
     @property
     def terms(self) -> list[str]:
-        """A passage that has one of these belongs to it."""
+        """A passage that has one of these terms belongs to the division."""
         numbered = [] if self.kind in _ANNEXES else [f"§{self.number}"]
         return [f"§{self.kind}:{self.number}", *numbered, *([f"§step:{self.number}"] * (self.kind in _CLAUSES))]
 
     @property
     def hints(self) -> dict[str, float]:
-        """What tells the likeliest among several of that number, in BM25's units."""
-        return {f"§{self.kind}:{self.number}": 3, f"{OWN}§{self.number}": 1.5, f"§{self.kind}": 1}
+        """Terms that favour the likeliest of several divisions with this number, with their BM25 bonuses."""
+        return {f"§{self.kind}:{self.number}": 3, f"{ABOUT}§{self.number}": 1.5, f"§{self.kind}": 1}
 
 
 def normalised(text: str) -> str:
     return unicodedata.normalize("NFKC", text).translate(_DASHES)
+
+
+def title_words(source: SourceInfo) -> str:
+    """What each passage of a document is indexed under: its title, and what its path adds to that."""
+    path, title = PurePosixPath(source.name or ""), (source.title or "")[:LONGEST_HEADING]
+    known = set(WORD.findall(title.lower()))
+    names = [re.sub(r"_|(?<=[a-z]{2})(?=[A-Z][a-z])", " ", name) for name in (*path.parent.parts[-3:], path.stem)]
+    names = [name for name in names if not known.issuperset(WORD.findall(name.lower()))]
+    if date := re.search(rf"(?<!\d){YEAR}[-_](0[1-9]|1[0-2])(?!\d)", source.name or ""):
+        names += [month for month in [MONTHS[int(date[1]) - 1]] if month.lower() not in known]
+    return f"{' '.join(names)[-LONGEST_HEADING:]} {title}".strip()
 
 
 def document_terms(name: str | None, opening: str) -> set[str]:
@@ -123,7 +142,7 @@ def document_terms(name: str | None, opening: str) -> set[str]:
 
 
 def kind_terms(text: str) -> set[str]:
-    """What a text calls its own divisions."""
+    """The terms for what a text calls its own divisions, such as clauses or sections."""
     return {f"§{kind.lower()}" for kind in re.findall(r"(?i)\b(clause|section|article|chapter)s? \d", text)}
 
 
@@ -131,9 +150,9 @@ def passage_terms(passage: Passage, context: str, headings: tuple[str, ...]) -> 
     text = normalised(passage.text)
     terms = {*_codes_in(text), *_codes_in(normalised(context))}
     for heading in map(normalised, headings):
-        terms.update(term for term in _labels_in(f"# {heading}") if not term.startswith(OWN))
+        terms.update(term for term in _labels_in(f"# {heading}") if not term.startswith(ABOUT))
     openings = [normalised(passage.heading or ""), *re.findall(r"(?m)^[-#*|` ]*(\S+)", text)]
-    return terms | set(_labels_in(text)) | {OWN + term for term in _codes_in("\n".join(openings))}
+    return terms | set(_labels_in(text)) | {ABOUT + term for term in _codes_in("\n".join(openings))}
 
 
 def file_terms(text: str) -> list[str]:
@@ -144,10 +163,12 @@ def labels_asked(query: str) -> Iterator[Label]:
     for match in _ASKED_LABEL.finditer(query):
         kind = _KINDS.get((match[1] or match[4] or "clause").lower(), "clause")
         for number in re.split(r"(?i), ?| and | or | & ", match[2] or match[3] or match[5]):
-            if number not in ("a", "i") and (number != "I" or kind not in _CLAUSES[4:]):  # They are mostly words.
-                yield Label(*match.span(), kind, _value(number))
+            if number not in ("a", "i") and (
+                number != "I" or kind not in _CLAUSES[4:]
+            ):  # These are mostly not numbers.
+                yield Label(*match.span(), kind, _as_digits(number))
     for match in _HAN_LABEL.finditer(query):
-        yield Label(*match.span(), "chapter", _value(match[2]))
+        yield Label(*match.span(), "chapter", _as_digits(match[2]))
 
 
 def codes_asked(query: str) -> Iterator[Code]:
@@ -220,7 +241,7 @@ def _code_terms(runs: tuple[str, ...]) -> list[str]:
 
 
 def _codes_in(text: str) -> Iterator[str]:
-    """A code's numbers, and the code without its last groups, are marked with ~: they name it only in part."""
+    """The terms of the codes in a text, and those of their first groups, their last groups and each single one."""
     yield from (term for typed in _NUMBERED.findall(text) for term in _code_terms(_runs(typed)))
     for typed in (*_TOKEN.findall(text), *_SPACED_CODE.findall(text)):
         if typed.isalpha():
@@ -240,31 +261,29 @@ def _codes_in(text: str) -> Iterator[str]:
 
 def _labels_in(text: str) -> Iterator[str]:
     for match in _LABEL.finditer(text):
-        kind, number = _KINDS.get((match[1] or "").casefold()), _value(match[2] or match[3] or match[4])
+        kind, number = _KINDS.get((match[1] or "").casefold()), _as_digits(match[2] or match[3] or match[4])
         if kind:
             yield f"§{kind}:{number}"
-        line = text[match.start() : match.start() + 200].partition("\n")
-        is_heading = line[0].startswith(("#", "*")) or line[0].isupper() or _is_title(line[0], line[2])
+        line, _, rest = text[match.start() : match.start() + 200].partition("\n")
+        is_heading = line.startswith(("#", "*")) or line.isupper() or _is_title(line, rest)
         if kind in _ANNEXES or kind == "step":
-            yield f"{OWN}§{number}"
+            yield f"{ABOUT}§{number}"
         elif kind or "." in number or is_heading:
             pieces = number.split(".")
             yield from (f"§{'.'.join(pieces[:size])}" for size in range(1, len(pieces) + 1))
-            yield f"{OWN}§{number}"
+            yield f"{ABOUT}§{number}"
         elif re.search(r"[.)]", match[0]):
             yield f"§step:{number}"
     for match in _HAN_LABEL.finditer(text):
         if match[1] is not None:
-            yield from (f"§{_value(match[2])}", f"{OWN}§{_value(match[2])}")
+            yield from (f"§{_as_digits(match[2])}", f"{ABOUT}§{_as_digits(match[2])}")
 
 
 def _is_title(line: str, rest: str) -> bool:
-    return (
-        len(line) < 80
-        and not line.rstrip().endswith(tuple(".,;:"))
-        and bool(re.match(r"\n(?!\d+\. )|\d+\.\d|[A-Z]", rest))
-    )
+    """Whether a numbered line is a heading, and not a step of a list. rest is the text after it."""
+    is_short = len(line) < 80 and not line.rstrip().endswith(tuple(".,;:"))
+    return is_short and bool(re.match(r"\n(?!\d+\. )|\d+\.\d|[A-Z]", rest))
 
 
-def _value(number: str) -> str:
+def _as_digits(number: str) -> str:
     return _VALUES.get(number.lower(), number.lower().lstrip("0") or "0")

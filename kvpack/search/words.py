@@ -1,9 +1,20 @@
-"""Text as the words that a search matches: in lower case, stemmed, and without the commonest."""
+"""Match a query to a text by words: stem the words, rank the text's sentences, and find a table's cell."""
 
+import functools
+import math
 import re
 import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import tantivy
+
+from kvpack.documents.passages import Tables
+
+WORD = re.compile(r"[^\W_]+")
+YEAR = r"(?:19|20)\d\d"
+MONTHS = "January February March April May June July August September October November December".split()  # noqa: SIM905
 
 # Scripts without spaces are searched by pairs of characters. Han is also searched by single ones.
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\uf900-\ufaff]+")
@@ -19,23 +30,26 @@ ANALYZER = (
     .filter(tantivy.Filter.stemmer("english"))
     .build()
 )
-
-
-# Short words that are common in other languages of the Latin script, and are no English words.
+# Short words that are common in other languages of the Latin script, and are not English.
 _FOREIGN = """der das und ist wie wer wann welche nicht ein eine den dem von mit für le les des est une du qui que
 quel quelle combien el los las del cuál qué quién cuántos una por che di il della het een van wat hoe não qual uma och
 är się jest"""
 
-
-def is_english(text: str) -> bool:
-    """A rough test, which takes a few bare words of the Latin script for English."""
-    words = re.findall(r"[^\W\d_]+", text[:2000].lower())
-    foreign, english = set(_FOREIGN.split()), set(filter(str.isascii, _FILLERS.split()))
-    weight = sum(1 if word in foreign else len(word) if max(word) > "\u024f" else 0 for word in words)
-    return weight <= 0.05 * len(words) or weight <= sum(word in english for word in words) / 2
+# A full stop ends no sentence after an initial, or before a word in lower case. Nor does the end of a long line that
+# is followed by a letter, as in a PDF or other wrapped text.
+_SENTENCE = re.compile(
+    r"""(?s).{1,500}?(?:(?<!\b[A-Z])[.!?؟।]["'”’)]?\s+(?![a-z])|[。！？]\s*"""
+    r"|(?=\n)(?:(?<![^\n]{50})|(?!\n[^\W\d_]))\s+|\Z)|.{1,300}\s+|.{1,300}"
+)
+# A word of the query counts this much if it stands only in a neighbouring sentence, which may name the subject.
+_NEIGHBOUR_SHARE = 0.3
+_LABEL_SHARE = 0.6  # The share of a row's label that the question must have.
+_ROW, _CELL = re.compile(r"[^\n]*\|[^\n]*"), re.compile(r"(?<=\|)[^|\n]*(?=\|)")
+_ASIDE = re.compile(r"\([^()]*\)")
 
 
 def words_of(text: str) -> list[str]:
+    """The words that a search matches: in lower case, stemmed, and without the commonest."""
     return ANALYZER.analyze(spaced(text))
 
 
@@ -48,3 +62,100 @@ def spaced(text: str) -> str:
         return f" {' '.join([*singles, *map(str.__add__, run, run[1:])])} "
 
     return _UNSPACED.sub(pieces, unicodedata.normalize("NFKC", text))
+
+
+def is_english(text: str) -> bool:
+    """A rough test, which takes a few bare words of the Latin script for English."""
+    words = re.findall(r"[^\W\d_]+", text[:2000].lower())
+    foreign, english = set(_FOREIGN.split()), set(filter(str.isascii, _FILLERS.split()))
+    weight = sum(1 if word in foreign else len(word) if max(word) > "\u024f" else 0 for word in words)
+    return weight <= 0.05 * len(words) or weight <= sum(word in english for word in words) / 2
+
+
+class Sentence(NamedTuple):
+    start: int
+    end: int
+    score: float
+
+
+class _Analysis(NamedTuple):
+    spans: list[tuple[int, int]]
+    words: list[frozenset[str]]
+    rarity: dict[str, float]
+    """BM25's inverse document frequency, with sentences as the documents."""
+
+
+def rank_sentences(text: str, wanted: Iterable[str]) -> list[Sentence]:
+    """The sentences that have any of these words, the best first. A word counts for more the rarer it is."""
+    (spans, words, rarity), asked = _analyse(text), set(wanted)
+    shared = [own & asked for own in words]
+    ranked = []
+    for index, (span, own) in enumerate(zip(spans, shared, strict=True)):
+        if own:
+            near = set().union(*shared[max(0, index - 2) : index + 2]) - own
+            score = math.fsum(rarity[word] for word in own)
+            score += _NEIGHBOUR_SHARE * math.fsum(rarity[word] for word in near)
+            ranked.append(Sentence(*span, score))
+    return sorted(ranked, key=lambda sentence: -sentence.score)
+
+
+def highest_score(text: str, wanted: Iterable[str]) -> float:
+    """What a sentence with all of these words would score. A word that the text lacks counts as a rare one."""
+    spans, _, rarity = _analyse(text)
+    return math.fsum(rarity.get(word, _rarity(1, len(spans))) for word in set(wanted))
+
+
+def _rarity(count: int, num_sentences: int) -> float:
+    return math.log1p((num_sentences - count + 0.5) / (count + 0.5))
+
+
+def sentence_at(text: str, place: int) -> tuple[int, int]:
+    return next(span for span in _analyse(text).spans if place < span[1])
+
+
+def split_sentences(text: str) -> list[str]:
+    return _SENTENCE.findall(text)
+
+
+@functools.lru_cache(32)
+def _analyse(text: str) -> _Analysis:
+    spans = [match.span() for match in _SENTENCE.finditer(text)]
+    words = [frozenset(words_of(text[start:end])) for start, end in spans]
+    counts = Counter(word for own in words for word in own)
+    rarity = {word: _rarity(count, len(spans)) for word, count in counts.items()}
+    return _Analysis(spans, words, rarity)
+
+
+class Cell(NamedTuple):
+    span: tuple[int, int]
+    row: tuple[int, int]
+
+
+def find_cell(text: str, question: str) -> Cell | None:
+    """The cell that the question names by its row and its column. None unless one matches better than all others."""
+    ranked = sorted(_scored_cells(text, set(words_of(question))), key=lambda each: -each[0]) if "|" in text else []
+    return ranked[0][1] if ranked and (len(ranked) == 1 or ranked[0][0] > ranked[1][0]) else None
+
+
+def _scored_cells(text: str, asked: set[str]) -> Iterator[tuple[float, Cell]]:
+    for table in Tables(text).all:
+        columns: dict[int, set[str]] = {}
+        is_header = True
+        for row in _ROW.finditer(text, table.start, table.end):
+            cells = list(_CELL.finditer(text, *row.span()))
+            # A header can go on below its rule, in rows that have no label or only a remark such as "(in millions)".
+            is_header &= row.start() < table.first_row or not (cells and _ASIDE.sub("", cells[0][0]).strip())
+            if is_header:
+                for at, cell in enumerate(cells):
+                    columns.setdefault(at, set()).update(words_of(cell[0]))
+                continue
+            labels = [set(words_of(_ASIDE.sub("", cell[0]))) for cell in cells]
+            named = [at for at, own in enumerate(labels) if own and len(own & asked) >= _LABEL_SHARE * len(own)]
+            found = set().union(*(labels[at] for at in named))
+            # The header of the column that names the row is no clue to the column that is wanted.
+            rest = asked - found - set().union(*(columns.get(at, set()) for at in named))
+            for at, cell in enumerate(cells if named else ()):
+                if at not in named and (own := cell[0].strip()) and (shared := columns.get(at, set()) & rest):
+                    score = len(found & asked) - 0.5 * len(found - asked) + len(shared) - 0.01 * len(columns[at])
+                    start = cell.start() + cell[0].index(own)
+                    yield score, Cell((start, start + len(own)), row.span())

@@ -9,11 +9,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kvpack
-from kvpack.documents.passages import Source, placed_passages
-from kvpack.format.text import source_of
+from kvpack.documents.passages import Source, passages_of
+from kvpack.format.document import source_of
 from kvpack.readers.markdown import read_markdown
-from kvpack.search.index import Index, index_texts
-from kvpack.search.search import LEAST_RELEVANCE, search
+from kvpack.search.index import Index, Scope, index_texts
+from kvpack.search.names import title_words
+from kvpack.search.ranking import LEAST_RELEVANCE, search
 
 CONTRACT = (Path(__file__).parents[2] / "samples" / "contract.txt").read_text()
 CODES = ["PX-12-30", "PX-30-12", "PX-1-230", "PX-410", "PX-410-A", "PX-410-B", "E4012", "ISO 9120", "0x80F1", "77-3105"]
@@ -22,11 +23,15 @@ PARTS = "".join(f"## {code}\n\nThe part {code} costs {at} euros.\n\n" for at, co
 DECOY = "## Other\n\nThe decoy ZQ-900 costs what a part costs, and clause 2 and chapter 3 say so.\n"
 
 
-def best(text, query):
-    index, document = Index(), read_markdown(text)
+def index_of(document):
+    index, source = Index(), source_of(document)
     with index.writing() as writer:
-        writer.add_passages("0", Source(None, 0), placed_passages(document.text, None, source_of(document)))
-    found = search(index, query, 1, by_meaning=os.environ["KVPACK_RETRIEVER"] == "hybrid")
+        writer.add_passages("0", Source(None, 0), passages_of(document.text, None, source), title_words(source))
+    return index
+
+
+def best(text, query):
+    found = search(index_of(read_markdown(text)), query, 1, by_meaning=os.environ["KVPACK_RETRIEVER"] == "hybrid")
     return (found[0].source.passages[0].text, found[0].relevance >= LEAST_RELEVANCE) if found else ("", False)
 
 
@@ -101,6 +106,14 @@ def test_the_names_of_files_and_folders_count(retriever, library_of):
     )
     questions = ["When does Ardmore pay?", "when does belcoo pay", "Cost in offer_cavan.md?", "When does Derry pay?"]
     assert [library.search(question)[0].name for question in questions] == names
+
+
+def test_a_passage_is_indexed_under_its_path_title_and_headings():
+    def context(document):
+        return index_of(document).by_words("pay", 1, Scope())[0].context
+
+    assert context(read_markdown("# Ferry\n\n## Fares\n\nPay 14.")) == "Ferry Fares"
+    assert context(kvpack.Document("1. Rent\n\n1.1 Pay monthly.", "flats/lease.txt")) == "flats lease 1. Rent"
 
 
 def test_two_codes_find_a_document_each(retriever, library_of):

@@ -3,7 +3,7 @@
 import pytest
 
 import kvpack
-from kvpack.search.versions import Member, Versions, edition_of
+from kvpack.search.versions import Version, Versions, edition_of
 
 BODY = "A desk may cost up to {} euros. The office manager orders it, and it is delivered within a week or two."
 DESKS = {f"desk-policy-{year}.md": f"# Desks\n\n{BODY.format(year - 1900)}" for year in (2019, 2021, 2023)}
@@ -11,7 +11,7 @@ DESKS = {f"desk-policy-{year}.md": f"# Desks\n\n{BODY.format(year - 1900)}" for 
 
 def kept(names, query="What may a desk cost?", openings=("", "", "")):
     members = [
-        Member(edition_of(name, None, [f"{opening}\n{BODY.format(at)}"]), (name,))
+        Version(edition_of(name, None, [f"{opening}\n{BODY.format(at)}"]), (name,))
         for at, (name, opening) in enumerate(zip(names, openings, strict=False))
     ]
     passed = {each.edition.name for _, others in Versions(members).choose(query, None) for each in others}

@@ -1,14 +1,16 @@
-"""Restrict a question to some documents, by their path or by the user's own fields."""
+"""What a user can choose about a search: the retriever, and a filter on the documents' paths and fields."""
 
 import json
 import os
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from kvpack.documents.selection import matches
 from kvpack.errors import OptionError, some_of
 
+WORDS, HYBRID = "words", "hybrid"
 PATH = "path"
 MAX_CONDITIONS = 64
 # Each pattern is tried on every document. Compiling one takes time with its length, and up to 3 ms for each range.
@@ -17,8 +19,35 @@ MAX_PATTERNS, MAX_PATTERN_CHARACTERS, MAX_RANGES = 16, 1000, 32
 Where = Mapping[str, Any]
 
 
-class Listed(NamedTuple):
-    """One document of a library or a composition."""
+@dataclass(frozen=True)
+class Match:
+    """What a retriever found."""
+
+    name: str
+    """The document's name, as a Source has it, or the path of its pack."""
+    text: str | None = None
+    """The words that matched, if the retriever knows them. They choose the part, and the passage to focus on."""
+
+
+@runtime_checkable
+class Retriever(Protocol):
+    def retrieve(self, query: str, count: int) -> Iterable[Match]:
+        """Up to count matches, the best first. None at all if the documents do not hold the answer."""
+
+
+def chosen_retriever(retriever: str | Retriever | None) -> str | Retriever:
+    """The retriever that the call or the environment names, checked."""
+    chosen = (os.environ.get("KVPACK_RETRIEVER") or HYBRID) if retriever is None else retriever
+    if not (chosen in (WORDS, HYBRID) or isinstance(chosen, Retriever)):
+        raise OptionError(
+            f'A retriever is "{HYBRID}", "{WORDS}", or in Python an object with a method retrieve(query, count); '
+            f"got {chosen!r:.80}."
+        )
+    return chosen
+
+
+class ListedDocument(NamedTuple):
+    """One document of a library or a composition, with all that a filter or a retriever can name it by."""
 
     key: Hashable
     name: str | None
@@ -33,7 +62,7 @@ class Listed(NamedTuple):
 
 
 def check_where(where: object) -> None:
-    values = [value for each in where.values() for value in _listed(each)] if isinstance(where, Mapping) else []
+    values = [value for each in where.values() for value in _as_list(each)] if isinstance(where, Mapping) else []
     if not (
         isinstance(where, Mapping)
         and all(isinstance(name, str) for name in where)
@@ -56,7 +85,7 @@ def check_where(where: object) -> None:
         )
 
 
-def select(documents: Sequence[Listed], where: Where) -> list[Listed]:
+def select(documents: Sequence[ListedDocument], where: Where) -> list[ListedDocument]:
     """The documents that have, in each of the fields, one of its values."""
     known = {PATH, *(name for document in documents for name in document.fields)}
     if unknown := where.keys() - known:
@@ -65,16 +94,16 @@ def select(documents: Sequence[Listed], where: Where) -> list[Listed]:
     return [each for each in documents if all(_has(each, name, texts) for name, texts in wanted.items())]
 
 
-def _has(document: Listed, name: str, texts: set[str]) -> bool:
+def _has(document: ListedDocument, name: str, texts: set[str]) -> bool:
     if name == PATH:
         return matches(document.name or "", list(texts))
     return name in document.fields and not texts.isdisjoint(_texts(document.fields[name]))
 
 
-def _listed(value: Any) -> Iterable[Any]:
+def _as_list(value: Any) -> Iterable[Any]:
     return value if isinstance(value, list | tuple | set | frozenset) else [value]
 
 
 def _texts(value: Any) -> set[str]:
     """Values compare as text, since a command line and front matter cannot tell 2024 from "2024"."""
-    return {each if isinstance(each, str) else json.dumps(each) for each in _listed(value)}
+    return {each if isinstance(each, str) else json.dumps(each) for each in _as_list(value)}
