@@ -1,4 +1,4 @@
-"""Tell whether a pack still says what its source file says. docs/documents.md has the rules.
+"""Tell whether a pack still says what its source file says.
 
 A build notes each pack's source in a ledger beside the packs. Anyone can write a pack's header, so kvpack never opens
 the path in it. It opens only a path from the ledger, and only if the entry is sealed with this user's own key, which
@@ -163,7 +163,7 @@ class Follower:
         self._ledger = functools.cache(self._read_ledger)
         self._rules = functools.cache(lambda root: IgnoreRules(Path(root), self._look))
         self._records = functools.lru_cache(1)(_records_in)
-        self._roots: dict[tuple[str, SourceRoot, bool], str | None] = {}
+        self._root = functools.cache(self._find_root)
         self._has_documents = functools.cache(self._find_documents)
 
     def link(self, pack: str) -> SourceLink | None:
@@ -224,9 +224,7 @@ class Follower:
         if entry.kind == "excluded":
             return SourceLink(entry.name, "excluded", "its source is left out of the folder")
         is_sealed, file = self._key.has_sealed(entry), unescape(entry.file)
-        if (place := (folder, entry.root, is_sealed)) not in self._roots:
-            self._roots[place] = self._find_root(folder, entry, is_sealed)
-        if (root := self._roots[place]) is None:
+        if (root := self._root(folder, entry.root, entry.file.count("/"), is_sealed)) is None:
             return None
         if is_sealed and entry.kind == "found" and (reason := self._rules(root).why_skipped(file)):
             return SourceLink(entry.name, "excluded", f"its source is {reason}")
@@ -238,22 +236,24 @@ class Follower:
             return SourceLink(entry.name, None, None, stamp, proof, root, file, entry.kind == "named")
         # Someone else built this pack, so its source is never opened, and only the stamps can tell.
         if stamp is not None and not _looks_unchanged(stamp, entry, is_copy=self._inode(root) != entry.root.inode):
-            return SourceLink(
-                entry.name, "changed", "its source has changed, and another user built it. Build it again"
-            )
+            problem = "its source has changed, and another user built it. Build it again"
+            return SourceLink(entry.name, "changed", problem)
         return SourceLink(entry.name, "unchecked")
 
-    def _find_root(self, folder: str, entry: LedgerEntry, is_sealed: bool) -> str | None:
-        """The folder of documents, if it is there. An empty mount point, or another folder in its place, is not it."""
-        root, absolute = str(decode_path(entry.root.relative, Path(folder))), unescape(entry.root.absolute)
-        if self._inode(root) == entry.root.inode:
+    def _find_root(self, folder: str, noted: SourceRoot, depth: int, is_sealed: bool) -> str | None:
+        """The folder of documents, if it is there. An empty mount point, or another folder in its place, is not it.
+
+        depth is how many subfolders deep the source lies in it.
+        """
+        root, absolute = str(decode_path(noted.relative, Path(folder))), unescape(noted.absolute)
+        if self._inode(root) == noted.inode:
             return root
-        if self._inode(folder or ".") == entry.root.packs_inode and self._inode(absolute) == entry.root.inode:
+        if self._inode(folder or ".") == noted.packs_inode and self._inode(absolute) == noted.inode:
             return absolute  # The packs were moved, not copied, and the documents stayed.
         # Otherwise the documents may have been copied together with the packs.
-        home = real_path(Path(folder)).joinpath(*[".."] * entry.file.count("/"))
+        home = real_path(Path(folder)).joinpath(*[".."] * depth)
         is_copy = os.path.isdir(root) and os.path.realpath(root) == root
-        return root if is_copy and self._has_documents(root, real_path(home), entry.root.inode, is_sealed) else None
+        return root if is_copy and self._has_documents(root, real_path(home), noted.inode, is_sealed) else None
 
     def _find_documents(self, root: str, home: Path, inode: int, is_sealed: bool) -> bool:
         """Whether root has a source of any pack under home. For another user's packs, its size must match too."""

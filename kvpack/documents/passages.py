@@ -150,7 +150,8 @@ def _ends_clause(text: str, first: int, place: int) -> bool:
 
 def locate(passage: Passage, text: str, start: int = 0) -> tuple[int, int] | None:
     """Where a passage stands in its part's text, without a table's header."""
-    own = Tables(passage.text).without_header()
+    tables = Tables(passage.text).all
+    own = passage.text[tables[0].first_row :] if tables and tables[0].start == 0 else passage.text
     return (found, found + len(own)) if (found := text.find(own, start)) >= 0 else None
 
 
@@ -189,7 +190,3 @@ class Tables:
         """The table's header and the rule under it, if a row of a table starts here."""
         table = self.at(place)
         return self._text[table.start : table.first_row] if table and self.is_clean_cut(place) else ""
-
-    def without_header(self) -> str:
-        """The text without a table's header at its start, if it has one."""
-        return self._text[self.all[0].first_row :] if self.all and self.all[0].start == 0 else self._text

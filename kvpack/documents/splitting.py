@@ -42,7 +42,7 @@ class TokenCounter(Protocol):
     def document(self, text: str, /) -> tuple[Sized, Sequence[int]]: ...
 
 
-class Splitter:
+class DocumentSplitter:
     """Cuts one document into parts of at most `limit` tokens. ends has the character at which each of its tokens ends.
 
     A part opens with the title and the headings above it. Unless it starts at a heading, it then repeats the end of the
@@ -181,4 +181,4 @@ def split_roughly(document: Document, limit: int, bytes_per_token: int) -> list[
     ends = counter.document(document.text)[1]
     if len(ends) <= limit:
         return [(document.text, (0, len(document.text)))]
-    return list(Splitter(document, counter, ends, limit).split())
+    return list(DocumentSplitter(document, counter, ends, limit).split())

@@ -103,6 +103,12 @@ def is_foreign(path: Path) -> bool:
         return False
 
 
+class Listing(NamedTuple):
+    files: list[str]
+    unreadable: dict[str, str]
+    """The folders that could not be listed, each with a message."""
+
+
 def find_packs(folder: StrPath, *, recursive: bool = True) -> Iterator[Path]:
     """The packs in a folder and those below it, whole or damaged, by name. Other safetensors files are passed over."""
     files, _ = list_tensor_files(os.fspath(folder), recursive=recursive)
@@ -111,8 +117,8 @@ def find_packs(folder: StrPath, *, recursive: bool = True) -> Iterator[Path]:
 
 def list_tensor_files(
     folder: str, on_folder: Callable[[str], None] = lambda folder: None, *, recursive: bool = True
-) -> tuple[list[str], dict[str, str]]:
-    """The safetensors files, and a message for each folder that cannot be listed. This opens no file.
+) -> Listing:
+    """The safetensors files in a folder. This opens none of them.
 
     on_folder is called with each folder before it is listed. Hidden and linked folders are left out.
     """
@@ -133,7 +139,7 @@ def list_tensor_files(
                 files.append(entry.path)
 
     visit(folder)
-    return files, unreadable
+    return Listing(files, unreadable)
 
 
 class Stamp(NamedTuple):

@@ -120,11 +120,11 @@ def _levels(codes: Codes, bits: int) -> Floats:
 # Deflate. The build chooses smaller steps where an error would cost more. A slot has C = 2D channels: those of its key,
 # and then those of its value.
 
-BIAS_STEP = 1 / 32
+_BIAS_STEP = 1 / 32
 STEPS_PER_OCTAVE = 4
 MEAN_STEP = 0.5  # Of the channel's step.
 # A stream is padded to one byte for this many numbers, so that a small file cannot expand to fill a reader's memory.
-MOST_NUMBERS_PER_BYTE = 32
+_MOST_NUMBERS_PER_BYTE = 32
 _ESCAPE = 15  # A half byte with this value says that the rest of its number follows later.
 
 
@@ -156,7 +156,7 @@ def encode_stream(grid: Grid, codes: Numbers, bias: Floats, origins: Integers, o
     totals[has_slots] = np.add.reduceat(abs(codes) * _size(scales), offsets[:-1][has_slots])
     spreads = np.log2(totals / np.maximum(np.diff(offsets), 1)[:, None] + 0.25).round().astype(np.int32)
     steps = np.diff(grid.steps, axis=1, prepend=0)
-    labels = [(bias / BIAS_STEP).round(), np.diff(origins, prepend=0), *grid.scales.T]
+    labels = [(bias / _BIAS_STEP).round(), np.diff(origins, prepend=0), *grid.scales.T]
     ordered = codes.ravel()[_order(spreads[heads], scales)]
     # Random numbers have no repeated strings to find, and Deflate is many times faster when it looks only for runs.
     packer = zlib.compressobj(9, wbits=-15, memLevel=8, strategy=zlib.Z_RLE)
@@ -165,14 +165,14 @@ def encode_stream(grid: Grid, codes: Numbers, bias: Floats, origins: Integers, o
         for numbers in (grid.means, steps, spreads, *labels, ordered)
         for piece in _as_bytes(numbers.astype(np.int32).ravel())
     )
-    data = (data + packer.flush()).ljust(codes.size // MOST_NUMBERS_PER_BYTE, b"\0")
+    data = (data + packer.flush()).ljust(codes.size // _MOST_NUMBERS_PER_BYTE, b"\0")
     return np.frombuffer(data, np.uint8)
 
 
 def decode_stream(data: Codes, offsets: Integers, head_size: int) -> SlotArrays:
     """Raises ValueError if the bytes are not a valid stream."""
     heads, num_channels = heads_of(offsets), 2 * head_size
-    if len(data) < len(heads) * num_channels // MOST_NUMBERS_PER_BYTE:
+    if len(data) < len(heads) * num_channels // _MOST_NUMBERS_PER_BYTE:
         raise ValueError("The stream is too short.")
     reader = _StreamReader(data.tobytes())
     means, steps, spreads = (reader.numbers(len(offsets) - 1, num_channels) for _ in range(3))
@@ -182,7 +182,7 @@ def decode_stream(data: Codes, offsets: Integers, head_size: int) -> SlotArrays:
     codes.ravel()[_order(spreads[heads], _by_channel(grid.scales, num_channels))] = reader.numbers(codes.size)
     states = codes * grid.spacing(heads) + grid.centres(heads)
     keys, values = states[:, :head_size], states[:, head_size:]
-    return SlotArrays(keys, values, bias.astype(np.float32) * BIAS_STEP, gaps.cumsum(dtype=np.int64), offsets)
+    return SlotArrays(keys, values, bias.astype(np.float32) * _BIAS_STEP, gaps.cumsum(dtype=np.int64), offsets)
 
 
 def _size(exponents: Numbers) -> Floats:

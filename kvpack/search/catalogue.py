@@ -224,12 +224,11 @@ class Catalogue:
                 self._read_entries(index)
                 old, files = self._entries, self._files
                 new = {key: entry for key, entry in old.items() if key in files and entry.version == files[key].version}
-                for key in old.keys() - new.keys():
+                for key in (old.keys() | files.keys()) - new.keys():
                     writer.remove(key)
                 changed = [key for key in files if key not in new]
                 for done, key in enumerate(changed):
                     self._progress("Indexing", done, len(changed))
-                    writer.remove(key)
                     new[key] = self._add(writer, key, follower)
                     writer.note(key, msgspec.json.encode(new[key]))
                     self._progress("Indexing", done + 1, len(changed))
@@ -239,7 +238,7 @@ class Catalogue:
             if "LockBusy" in str(error):
                 return False
             raise
-        if has_lost_text or not old:
+        if has_lost_text or not old:  # The file of vectors may be older than a new index.
             index.forget_vectors()
         self._read_entries(index)
         return True

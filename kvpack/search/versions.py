@@ -1,4 +1,8 @@
-"""Tell which documents are versions of one another, and which of them a query means. docs/asking.md has the rules."""
+"""Tell which documents are versions of one another, and which of them a query means.
+
+Two documents are versions if their names differ only in a date, a number or a word such as "old", and their texts are
+alike. Minutes, invoices and other records of different dates are a series, and are all kept.
+"""
 
 import datetime
 import heapq
@@ -27,7 +31,7 @@ _NEW = r"new|current|latest|final|updated|revised|neu"
 _MARK = re.compile(rf"\b(?:{_OLD}|{_NEW}|drafts?|copy|versions?|edition)\b")
 _VERSION = re.compile(r"\b(?:v|ver|version|rev|revision|edition)[ .:*]{0,4}(\d{1,3}(?:\.\d{1,3}){0,3})\b(?!-\d)")
 _MONTH = "|".join(f"{month[:3]}(?:{month[3:]})?".lower() for month in MONTHS)
-_DATE = re.compile(
+_DATE = re.compile(  # "2 May 2023", "May 2, 2023", "02.05.2023", "2023-05-02", "FY2023", or a year alone.
     rf"(?<![^\W_])(?:(?:(?P<day>\d\d?)(?:st|nd|rd|th)? )?(?P<name>{_MONTH})\.? (?:(?P<after>\d\d?)\w{{0,2}}, )?"
     r"|(?P<first>\d\d?)[./](?P<second>\d\d?)[./]|fy)?"
     rf"(?P<year>{YEAR})(?:[-. ]?(?P<month>0[1-9]|1[0-2])(?:[-. ]?(?P<last>[0-3]\d))?)?(?!\d)"
@@ -82,6 +86,11 @@ class Edition(msgspec.Struct, array_like=True, frozen=True):
     """Whether its opening says that it replaces another document."""
     sketch: tuple[int, ...]
 
+    @property
+    def words(self) -> str:
+        """The words of its file name and title together, in a fixed order."""
+        return " ".join(sorted({*self.stem.split(), *self.title.split()}))
+
 
 class Version(NamedTuple):
     """A document that may be one of several versions, with the keys that its passages have in the index."""
@@ -135,8 +144,7 @@ class Versions:
         # A document is compared only with the families that are filed under its file's name, its title or their words.
         families, places = list[list[Version]](), dict[tuple[str, ...], list[list[Version]]]()
         for version in sorted(versions, key=lambda each: (each.edition.stage == _RETIRED_STAGE, each.edition.name)):
-            own = version.edition
-            words = " ".join(sorted({*own.stem.split(), *own.title.split()}))
+            own, words = version.edition, version.edition.words
             shared = [("stem", own.folder, own.stem), ("words", own.folder, words), ("title", own.folder, own.title)]
             anywhere = [("stem", own.stem), ("words", words)]  # An archive may gather files from any folder.
             near = (
@@ -165,14 +173,14 @@ class Versions:
 
 
 def _are_versions(one: Edition, other: Edition) -> bool:
+    """The weaker the signs in their names and openings, the more alike two texts must be."""
     folders = sorted((set(one.folder.split()), set(other.folder.split())), key=len)
     if not folders[0] <= folders[1]:
         return False
     likeness = _likeness(one, other)
     is_restated = one.is_date_stated and other.is_date_stated and one.date != other.date
     is_renumbered = bool(one.number and other.number) and one.number != other.number
-    words = [{*each.stem.split(), *each.title.split()} for each in (one, other)]
-    if one.stem != other.stem and words[0] != words[1]:  # Only the titles agree, as those of two clients' terms do.
+    if one.stem != other.stem and one.words != other.words:  # Only the titles agree, as those of two clients' terms do.
         is_replaced = one.replaces != other.replaces or (one.stage == _RETIRED_STAGE) != (other.stage == _RETIRED_STAGE)
         return (is_restated or is_renumbered) and is_replaced and likeness >= _NEAR_EQUAL / 2
     kind = _kind(one.folder, one.stem, one.title)
