@@ -110,11 +110,8 @@ def readable_entries(folder: Path) -> dict[str, LedgerEntry]:
 
 def edit_ledger(folder: Path, changes: Mapping[str, LedgerEntry | None]) -> None:
     """changes has the new entries by the names of their packs' files. None removes an entry."""
-    path = folder / LEDGER_FILE
-    if path.is_symlink():  # A guard would write through it, to wherever whoever made the folder pointed it.
-        Guard.begin(path).remove()
     while True:
-        guard, old = Guard.begin(path), readable_entries(folder)
+        guard, old = Guard.begin(folder / LEDGER_FILE).without_link(), readable_entries(folder)
         new = {name: entry for name, entry in sorted({**old, **changes}.items()) if entry is not None}
         with suppress(ConflictError):  # Another build has just changed the ledger, so try again.
             if new and new != old:

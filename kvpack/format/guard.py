@@ -104,6 +104,13 @@ class Guard:
     def begin(cls, path: StrPath) -> "Guard":
         return cls(Path(path), stamp_of(path))
 
+    def without_link(self) -> "Guard":
+        """For a hidden file of kvpack's own. A link in its place is removed, since a write would follow it."""
+        if not self.path.is_symlink():
+            return self
+        self.remove()
+        return Guard(self.path, None)
+
     def write(
         self,
         write: Callable[[BinaryIO], object],

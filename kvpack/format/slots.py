@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
@@ -69,6 +68,8 @@ class KeyCodes(NamedTuple):
 
 def encode_keys(slots: SlotArrays) -> KeyCodes:
     """The ranges are kept in bfloat16, and rounded outward so that every key stays inside."""
+    from ml_dtypes import bfloat16  # Its import takes most of a second, and many modules need only the types above.
+
     lows, highs = np.zeros((2, len(slots.counts), slots.keys.shape[1]), np.float32)
     starts, has_slots = slots.offsets[:-1], slots.counts > 0
     lows[has_slots] = np.minimum.reduceat(slots.keys, starts[has_slots])
@@ -91,6 +92,8 @@ def decode_keys(keys: KeyCodes, heads: Integers, bits: int = 8) -> Floats:
 
 def encode_values(values: Floats) -> tuple[Codes, Array]:
     """values [S, D] -> their codes, and a step for each slot [S]."""
+    from ml_dtypes import bfloat16
+
     steps = (abs(values).max(axis=1) / (_MAX_CODE / 2)).astype(bfloat16)
     return _codes(values / _divisor(steps)[:, None] + _MAX_CODE / 2), steps
 

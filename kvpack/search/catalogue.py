@@ -26,7 +26,7 @@ from kvpack.format.header import Header
 from kvpack.progress import Progress
 from kvpack.readers.markdown import front_matter
 from kvpack.search.index import CACHE_FOLDER, Index, Vectors, Writer, make_cache_folder, remove_stale_vectors
-from kvpack.search.ranking import Hit, search
+from kvpack.search.ranking import Found, search
 from kvpack.search.versions import Edition, Version, Versions, edition_of
 
 INDEX_FOLDER = Path(CACHE_FOLDER, "index-7")  # The number changes with the way that text is indexed.
@@ -125,8 +125,8 @@ class Catalogue:
             entry = self._entries[key]
             return self._files[key].link if entry.withdrawal or entry.hashes[1:] else None
 
-    def search(self, query: str, count: int, by_meaning: bool, keys: Collection[str] | None) -> list[Hit]:
-        def find() -> list[Hit]:
+    def search(self, query: str, count: int, by_meaning: bool, keys: Collection[str] | None) -> list[Found]:
+        def find() -> list[Found]:
             index = self._refresh()
             self._versions = versions = self._versions or Versions(
                 Version(entry.edition, (key,)) for key, entry in self._entries.items() if entry.edition
@@ -144,7 +144,7 @@ class Catalogue:
                 hits = find()
             return [self._with_path_and_fields(hit) for hit in hits if hit.key in self._files]
 
-    def _with_path_and_fields(self, hit: Hit) -> Hit:
+    def _with_path_and_fields(self, hit: Found) -> Found:
         path, fields = Path(self._files[hit.key].path), copy.deepcopy(self._entries[hit.key].fields)
         return hit._replace(source=dataclasses.replace(hit.source, path=path, fields=fields))
 
@@ -326,7 +326,7 @@ class _Watch:
         suspects = self._notifier.suspects() if self._notifier else None
         if not self._has_tried and len(self._stamps) > ALWAYS_POLLED and sys.platform == "linux":
             self._has_tried = True
-            with suppress(OSError):  # The system allows only so many watches.
+            with suppress(OSError, ImportError):  # The system's watches may run out, or inotify-simple be missing.
                 self._notifier = _Notifier(list(self._stamps))
         stamps = self._stamps
         paths = stamps if suspects is None else filter(stamps.__contains__, suspects)

@@ -407,9 +407,7 @@ class Vectors:
         data = safetensors.numpy.save({"digests": digests, "vectors": vectors, "checksum": checksum}, self._packs)
         with suppress(OSError, PackError):
             make_cache_folder(self._path.parent)
-            if self._path.is_symlink():  # A guard would write through it.
-                self._path.unlink()
-            Guard.begin(self._path).write(methodcaller("write", data), OWNER, lambda: True)
+            Guard.begin(self._path).without_link().write(methodcaller("write", data), OWNER, lambda: True)
 
 
 def make_cache_folder(folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""From a query to its ranked Hits. `search` has the steps, and the functions below it follow in the same order."""
+"""From a query to the ranked parts. `search` has the steps, and the functions below it follow in the same order."""
 
 import math
 import re
@@ -45,7 +45,7 @@ _PASSAGES_PER_PART = 3
 _SECOND_PASSAGE = 0.2  # A part scores its best passage, and this share of its second-best.
 
 
-class Hit(NamedTuple):
+class Found(NamedTuple):
     """A part that a search found."""
 
     key: str
@@ -83,7 +83,7 @@ def search(
     keys: Collection[str] | None = None,
     progress: Progress = silent,
     versions: Versions | None = None,
-) -> list[Hit]:
+) -> list[Found]:
     """The count best parts, of all in the index or of those under these keys."""
     # 1. Leave out the versions of a document that the query does not mean, and mend the query's spelling.
     choices = _choose_versions(index, query, keys, versions) if versions else []
@@ -104,7 +104,7 @@ def search(
     if any(map(named.is_look_alike, ranked[:_MAX_RERANKED])):
         relevances = [min(each, _LOOK_ALIKE_RELEVANCE) for each in relevances]
     # 4. Gather the passages by their parts.
-    return _hits(ranked, relevances, choices)[:count]
+    return _by_part(ranked, relevances, choices)[:count]
 
 
 # 1. Versions and spelling
@@ -357,8 +357,8 @@ def _rerank(query: str, fused: list[Candidate], winners: list[Candidate]) -> tup
 # 4. From passages to parts
 
 
-def _hits(ranked: Sequence[Candidate], relevances: Sequence[float], choices: Iterable[VersionChoice]) -> list[Hit]:
-    """A Hit for each part that has one of the ranked passages, the best first. relevances are for the first few."""
+def _by_part(ranked: Sequence[Candidate], relevances: Sequence[float], choices: Iterable[VersionChoice]) -> list[Found]:
+    """The parts that the ranked passages are in, the best first. relevances are those of the first few passages."""
     other_versions = {
         key: tuple(each.edition.name for each in others)
         for meant, others in choices
@@ -381,5 +381,5 @@ def _hits(ranked: Sequence[Candidate], relevances: Sequence[float], choices: Ite
             is_pending=best.is_pending,
             other_versions=other_versions.get(key, ()),
         )
-        hits.append(Hit(key, source, relevances[own[0]] if own[0] < len(relevances) else -math.inf, passages))
+        hits.append(Found(key, source, relevances[own[0]] if own[0] < len(relevances) else -math.inf, passages))
     return sorted(hits, key=lambda hit: -(hit.source.score or 0))
