@@ -1,24 +1,115 @@
-"""Store a conversation's history as the contents of a pack."""
+"""The exchanges of a conversation that an engine has read, and how they are stored as a pack. This needs no torch."""
 
-import dataclasses
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import msgspec
 from tokenizers.decoders import DecodeStream
 
-from kvpack.compact.assembly import assemble, finish_part
-from kvpack.compact.exchanges import Exchanges
-from kvpack.compact.layout import Layout
-from kvpack.engines.prompt import Prompt
+from kvpack.compact.parts import FittedPart, PartTokens, assemble
+from kvpack.engines.guests.context import Context
+from kvpack.engines.guests.decoding import Decoder
+from kvpack.engines.prompt import Message, Prompt
+from kvpack.errors import ModelError
 from kvpack.format.document import Document
 from kvpack.format.file import Contents
-from kvpack.format.header import ConversationInfo, ModelIdentity, Settings
+from kvpack.format.header import ConversationInfo, Estimate, ModelIdentity, Settings
+from kvpack.format.slots import Floats, SlotArrays
 from kvpack.format.tensors import PartTensors
 from kvpack.format.text import source_of
+from kvpack.progress import Progress
+
+_EXACT = Estimate(fidelity=1.0, kl=0, kl_without_document=0, probes=0)
 
 
-def stored(
+@dataclass(frozen=True, kw_only=True)
+class Exchanges(ABC):
+    """A conversation's tokens, to which a subclass adds their cache. Each turn may put them behind other documents."""
+
+    token_ids: Sequence[int] = ()
+    ends: tuple[int, ...] = ()
+    """For each exchange that has been read, the number of tokens up to its end."""
+    num_compacted_exchanges: int = 0
+    estimate: Estimate = _EXACT
+
+    @property
+    def first_live(self) -> int:
+        """The first token that has not been compacted."""
+        return (0, *self.ends)[self.num_compacted_exchanges]
+
+    @property
+    def num_live(self) -> int:
+        return len(self.token_ids) - self.first_live
+
+    def unread(self, token_ids: Sequence[int]) -> list[int]:
+        """Given all the tokens that follow the document, return those that the history has not read yet."""
+        if list(token_ids[: len(self.token_ids)]) != list(self.token_ids):
+            raise ModelError(
+                "This model's chat template rewrites old turns, so their cache cannot be kept. Use ask with messages."
+            )
+        return list(token_ids[len(self.token_ids) :])
+
+    @property
+    @abstractmethod
+    def num_slots(self) -> int: ...
+
+    @abstractmethod
+    def stored(self) -> tuple[SlotArrays, Floats | None]:
+        """The slots, with origins that count from the conversation's first token, and a hybrid model's state."""
+
+    @abstractmethod
+    def behind(self, documents: Any) -> Any:
+        """The engine's context of these documents, followed by the exchanges."""
+
+    @abstractmethod
+    def read(self, model: Any, documents: Any, token_ids: list[int]) -> Self:
+        """These exchanges and one more, which the tokens complete."""
+
+    def held_to(
+        self,
+        max_live_tokens: int,
+        model: Any,
+        documents: Any,
+        prompt: Prompt,
+        messages: Sequence[Message],
+        settings: Settings,
+        progress: Progress,
+    ) -> Self:
+        """Past the limit, compact the older exchanges. That needs transformers, so other engines keep all exact."""
+        return self
+
+
+@dataclass(frozen=True, kw_only=True)
+class GuestHistory(Exchanges):
+    """A conversation's cache in llama.cpp or MLX. appending.History is the one for transformers."""
+
+    slots: SlotArrays
+
+    @classmethod
+    def of(cls, model: Decoder, saved: PartTensors | None, **exchanges: Any) -> "GuestHistory":
+        return cls(
+            slots=saved.slots(model.architecture.head_size) if saved else model.nothing_read.slots(), **exchanges
+        )
+
+    @property
+    def num_slots(self) -> int:
+        return len(self.slots.bias)
+
+    def stored(self) -> tuple[SlotArrays, None]:
+        return self.slots, None
+
+    def behind(self, documents: Context) -> Context:
+        return documents.then(self.slots, len(self.token_ids))
+
+    def read(self, model: Decoder, documents: Context, token_ids: list[int]) -> "GuestHistory":
+        new = model.read(self.behind(documents), token_ids).slots()
+        slots, ids = self.slots.followed_by(new, len(self.token_ids)), [*self.token_ids, *token_ids]
+        return replace(self, slots=slots, token_ids=ids, ends=(*self.ends, len(ids)))
+
+
+def conversation_pack(
     history: Exchanges,
     info: ConversationInfo,
     documents: Sequence[Contents],
@@ -27,7 +118,7 @@ def stored(
     settings: Settings,
     tokenizer: Any,
 ) -> Contents:
-    """The prefix, and what made it, are those of `first`. The text is what the model read, template and all."""
+    """The prefix and the system prompt are those of the pack `first`. The text includes the template's own tokens."""
     own = first.header.settings
     settings = msgspec.structs.replace(
         settings, system=own.system, template_args=own.template_args, bits=32 if own.bits == 32 else 16
@@ -35,9 +126,9 @@ def stored(
     decoder = DecodeStream(skip_special_tokens=False)
     pieces = [decoder.step(tokenizer.backend_tokenizer, token) or "" for token in history.token_ids]
     document = Document("".join(pieces), "conversation")
-    layout = Layout(document.text, None, Prompt(tokenizer), [], list(history.token_ids), list(map(len, pieces)), 0)
+    part = PartTokens(document.text, list(history.token_ids), list(map(len, pieces)), Prompt(tokenizer))
     slots, state = history.stored()
     tensors = PartTensors.of(slots, settings.bits, state)
-    part = finish_part(tensors, layout, history.estimate, settings.ratio, kind="conversation")
-    contents = assemble(model, settings, document, source_of(document), first.prefix, [part], info)
-    return dataclasses.replace(contents, documents=documents)
+    fitted = FittedPart.of(part, tensors, history.estimate, settings.ratio, kind="conversation")
+    contents = assemble(model, settings, document, source_of(document), first.prefix, [fitted], info)
+    return replace(contents, documents=documents)

@@ -1,19 +1,32 @@
-"""A rough forecast of a build's time, from a few seconds of timing on this machine."""
+"""What a build will cost in disk, memory and time. A dry run shows these, and max_size chooses its ratio by them."""
 
+import math
 import time
-from collections.abc import Callable
+from bisect import bisect_right
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
+import msgspec
 import torch
 from transformers import PreTrainedModel
 
-from kvpack.compact.effort import effort_for
+from kvpack.compact.parts import PartTokens
+from kvpack.compact.settings import effort_for
+from kvpack.engines.architecture import Architecture
 from kvpack.engines.transformers.architecture import architecture_of
 from kvpack.engines.transformers.decoding import decode
 from kvpack.engines.transformers.evaluating import evaluating
 from kvpack.engines.transformers.prefill import prefill
 from kvpack.engines.turns import Sampling
-from kvpack.format.header import Settings
+from kvpack.errors import OptionError
+from kvpack.format.coded import coded_bytes
+from kvpack.format.header import ModelIdentity, Settings, SourceInfo, stores_prefix
+from kvpack.format.tensors import stored_integers
+from kvpack.matching.score import ratio_of, slots_per_head
+
+# More than the safetensors table and the header's counts, checksums and estimates can take.
+_PACK_BYTES, _PART_BYTES = 700, 1500
 
 _TRIAL_TOKENS, _TRIAL_STEPS, _TRIAL_BATCH = 256, 3, 16
 _QUESTION_TOKENS, _BEGUN_TOKENS = 22, 10
@@ -23,13 +36,66 @@ _REFINE_STEP, _FIT = 16, 400
 _SEARCH_FITS = 6
 
 
+def size_by_ratio(
+    parts: Sequence[PartTokens], model: ModelIdentity, settings: Settings, source: SourceInfo, fields: Mapping[str, Any]
+) -> Callable[[float], int]:
+    """A close upper bound on the file's bytes at each ratio."""
+    num_heads, num_prefix = len(model.windows) * model.heads, len(parts[0].prefix_ids)
+    pooled, size = model.windows.count(None) * model.heads, model.head_size
+
+    # The header is JSON inside a JSON string.
+    header = msgspec.json.encode([model, msgspec.structs.replace(settings, max_size=None), [source, fields]]).decode()
+    fixed = _PACK_BYTES + len(msgspec.json.encode(header)) + 4 * num_prefix
+    if stores_prefix(model, settings):
+        fixed += model.cache_bytes(num_prefix, 0) * (2 if settings.bits == 32 else 1)
+    shrinking = []  # For each part, its tokens and the bytes of one more slot in every head.
+    for part in parts:
+        count = len(part.token_ids)
+        slot = 2 * size * settings.bits // 8 + 4 + stored_integers([count - 1]).nbytes
+        fixed += _PART_BYTES + 4 * (num_heads + 1) + model.state_bytes
+        if settings.is_coded:
+            fixed += coded_bytes(0, num_heads, size, settings.bits)
+            slot = coded_bytes(1, 0, size, settings.bits) - coded_bytes(0, 0, size, settings.bits)
+        elif settings.bits == 8:  # The scales of values and keys.
+            slot += 2
+            fixed += 4 * num_heads * size
+        fixed += slot * (model.full_slots(count) - pooled * count)  # Sliding layers do not shrink with the ratio.
+        if source.has_text:
+            fixed += len(part.text.encode())
+            fixed += stored_integers(part.token_ids).nbytes + stored_integers(part.token_lengths).nbytes
+        shrinking.append((count, pooled * slot))
+    return lambda ratio: fixed + sum(slots_per_head(ratio, count) * size for count, size in shrinking)
+
+
+def ratio_for_size(parts: Sequence[PartTokens], size_at: Callable[[float], int], max_size: int) -> float:
+    """The largest ratio whose file fits."""
+    longest, last = max(len(part.token_ids) for part in parts), parts[-1]
+    fewest = max(1, math.ceil(last.num_recent * longest / len(last.token_ids)))
+    per_head = bisect_right(range(1, longest + 1), max_size, key=lambda count: size_at(ratio_of(count, longest)))
+    if per_head < fewest:
+        raise OptionError(
+            f"No pack of this document fits in {max_size:,} bytes. The smallest takes "
+            f"{size_at(ratio_of(fewest, longest)):,}, and keeps next to nothing"
+            f"{' but the recent tokens' if last.num_recent else ''}. Allow more."
+        )
+    return ratio_of(per_head, longest)
+
+
+def working_bytes(architecture: Architecture, num_tokens: int, itemsize: int) -> tuple[int, int]:
+    """Lower bounds on the memory that a part's full cache and its reference queries take during its build."""
+    numbers = architecture.num_heads * architecture.head_size * num_tokens
+    return architecture.num_layers * numbers * 2 * itemsize, len(architecture.full_layers) * numbers * 3 * 2
+
+
 @dataclass(frozen=True)
 class Pace:
+    """A model's speed on this machine, from a few seconds of timing. It gives a rough forecast of a build's time."""
+
     token_seconds: float
     step_seconds: float
     """The time to decode one token for a batch."""
     crossover: float
-    """The context at which attention costs as much as the weights."""
+    """The length of context at which attention costs as much as the weights."""
 
     @classmethod
     def measure(cls, model: PreTrainedModel) -> "Pace":

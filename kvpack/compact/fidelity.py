@@ -12,11 +12,14 @@ from kvpack.engines.transformers.context import Context
 from kvpack.engines.transformers.decoding import Batch
 from kvpack.engines.transformers.inputs import inputs_for
 from kvpack.engines.turns import Sampling, run, turns_behind
+from kvpack.format.header import Estimate
 
 ANSWER_TOKENS = 32
 LESSON_TOKENS = 64
 # Below this KL the document makes almost no difference to the model, and a ratio of two KLs would be noise.
 MEASURABLE_KL = 0.02
+# People's questions lose about this much more than the probes do. docs/benchmarks.md sets the two side by side.
+MARGIN = 1.4
 
 
 @dataclass(frozen=True)
@@ -30,7 +33,7 @@ class Exchange:
 
 @dataclass(frozen=True)
 class Lesson:
-    """An exchange cut to the likeliest tokens and their log-probabilities [answer, LESSON_TOKENS], to save memory."""
+    """An exchange to distil from. To save memory it keeps only the likeliest tokens [answer, LESSON_TOKENS]."""
 
     turn: list[int]
     answer: list[int]
@@ -60,14 +63,14 @@ def write_answers(
     **sampling: Any,
 ) -> list[Exchange]:
     """Answer the turns in one batch, greedily by default, and return the exchanges of those from first_kept on."""
-    seated = turns_behind(contexts, turns, Sampling(stop, max_new_tokens, **sampling))
+    running = turns_behind(contexts, turns, Sampling(stop, max_new_tokens, **sampling))
     kept = range(first_kept, len(turns))
     log_probs: dict[int, list[Tensor]] = {row: [] for row in kept}
-    for step in run(Batch(model), seated):
+    for step in run(Batch(model), running):
         for row in log_probs.keys() & step.keys():
             log_probs[row].append(step[row].log_softmax(dim=-1))
         on_step()
-    return [Exchange(turns[row], seated[row].answer, torch.stack(log_probs.pop(row))) for row in kept]
+    return [Exchange(turns[row], running[row].answer, torch.stack(log_probs.pop(row))) for row in kept]
 
 
 def follow(model: PreTrainedModel, context: Context, exchanges: Sequence[Exchange | Lesson]) -> Iterator[Tensor]:
@@ -95,3 +98,18 @@ def mean_kl(model: PreTrainedModel, context: Context, exchanges: Sequence[Exchan
 
 def fidelity_of(kl: float, kl_without_document: float) -> float | None:
     return None if kl_without_document < MEASURABLE_KL else 1 - kl / kl_without_document
+
+
+def estimate_with_margin(kl: float, without: float, num_probes: int) -> Estimate:
+    """A part's estimate, from its KL on the probes and the KL without it. The margin takes no fidelity below 0."""
+    kl = max(kl, min(MARGIN * kl, without))
+    return Estimate(fidelity=fidelity_of(kl, without), kl=kl, kl_without_document=without, probes=num_probes)
+
+
+def mean_estimate(*weighted: tuple[Estimate, int]) -> Estimate:
+    """One estimate for several runs of tokens, each weighted by its length."""
+    total = sum(count for _, count in weighted)
+    kl = sum(estimate.kl * count for estimate, count in weighted) / total
+    without = sum(estimate.kl_without_document * count for estimate, count in weighted) / total
+    probes = sum(estimate.probes for estimate, _ in weighted)
+    return Estimate(fidelity=fidelity_of(kl, without), kl=kl, kl_without_document=without, probes=probes)

@@ -1,17 +1,19 @@
-"""The settings of a build. Checking them needs no torch, so a mistake is reported at once."""
+"""What a user can choose for a build, and how much work each effort stands for.
+
+This imports neither torch nor NumPy, so a mistake in the options is reported at once.
+"""
 
 import hashlib
 import numbers
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, TypedDict, Unpack, cast
+from dataclasses import dataclass, replace
+from typing import Any, TypedDict, Unpack
 
 import msgspec
 
 from kvpack.checks import check_count, check_question, check_seed, check_text, given
-from kvpack.compact.effort import EFFORTS
-from kvpack.compact.limits import FEWEST_PART_TOKENS
 from kvpack.documents.questions import Question
+from kvpack.engines.architecture import Architecture
 from kvpack.errors import DocumentError, OptionError
 from kvpack.format.document import Document, check_length
 from kvpack.format.header import Settings
@@ -19,6 +21,8 @@ from kvpack.format.limits import MAX_DEPTH, MAX_FIELDS_BYTES, MAX_HEADING_LEVEL,
 
 DEFAULT_RATIO = 0.2
 MAX_EXPECTED = 1000
+FEWEST_PART_TOKENS, DEFAULT_PART_TOKENS, MAX_PART_TOKENS = 64, 1024, 32_768
+SPARE_POSITIONS = 384  # Positions that a part leaves free for a question and its answer.
 
 
 class BuildOptions(TypedDict, total=False):
@@ -39,35 +43,38 @@ class BuildOptions(TypedDict, total=False):
     keep_text: bool | None
 
 
-@dataclass(frozen=True)
-class Recipe:
-    """The options of a build, after they have been checked."""
-
-    settings: Settings
-    questions: Sequence[str] = ()
-    keep_text: bool = True
-
-
-def make_recipe(**options: Unpack[BuildOptions]) -> Recipe:
-    keep_text = options.get("keep_text")
-    return Recipe(
-        make_settings(**options), expected_questions(options.get("questions")), keep_text is None or bool(keep_text)
-    )
-
-
 def make_settings(**options: Unpack[BuildOptions]) -> Settings:
-    """With max_size or min_fidelity the ratio starts at 1, for the build to lower."""
+    """Check the options, and fill in the defaults."""
     if others := options.keys() - BuildOptions.__annotations__.keys():
         raise TypeError(f"A build got an unexpected keyword argument {min(others)!r}")
-    chosen = given(**options)
-    ratio, max_size, min_fidelity = (chosen.get(name) for name in ("ratio", "max_size", "min_fidelity"))
-    effort, bits, seed = (
-        chosen.get("effort", "standard"),
-        chosen.get("bits", default_bits(ratio)),
-        chosen.get("seed", 0),
+    defaults = {"effort": "standard", "bits": default_bits(options.get("ratio")), "seed": 0, "keep_recent": 0}
+    chosen: dict[str, Any] = dict.fromkeys(BuildOptions.__annotations__) | defaults | given(**options)
+    size = _checked_size(chosen["ratio"], chosen["max_size"], chosen["min_fidelity"])
+    if not isinstance(bits := chosen["bits"], int) or bits not in (2, 3, 4, 8, 16, 32):
+        raise OptionError(f"bits must be 2, 3, 4, 8, 16 or 32; got {bits!r}.")
+    if not isinstance(effort := chosen["effort"], str) or effort not in EFFORTS:
+        raise OptionError(f"effort must be fast, standard or best; got {effort!r}.")
+    check_count(chosen["keep_recent"], "keep_recent", "tokens", 0)
+    if chosen["part_tokens"] is not None:
+        check_count(chosen["part_tokens"], "part_tokens", "tokens", FEWEST_PART_TOKENS)
+    if (count := len(expected_questions(chosen["questions"]))) > MAX_EXPECTED:
+        raise OptionError(f"A build takes up to {MAX_EXPECTED:,} questions; got {count:,}. Keep the likeliest.")
+    check_seed(chosen["seed"])
+    if chosen["system"] is not None:
+        check_text(chosen["system"], "The system prompt")
+    if reserved := RESERVED_TEMPLATE_ARGS & set(chosen["template_args"] or ()):
+        raise OptionError(f"{min(reserved)} is not a variable of the chat template. Leave it out.")
+    return Settings(
+        **size,
+        **{name: chosen[name] for name in ("bits", "effort", "keep_recent", "part_tokens", "seed", "system")},
+        template_args=_as_json(chosen["template_args"], "template_args"),
+        portable=bool(chosen["portable"]),
+        questions_sha256=questions_digest(chosen["questions"]),
     )
-    keep_recent, part_tokens = chosen.get("keep_recent", 0), chosen.get("part_tokens")
-    questions, system, template_args = (chosen.get(name) for name in ("questions", "system", "template_args"))
+
+
+def _checked_size(ratio: Any, max_size: Any, min_fidelity: Any) -> dict[str, Any]:
+    """The three settings that decide a pack's size. With either goal the ratio starts at 1, and the build lowers it."""
     has_goal = max_size is not None or min_fidelity is not None
     if ratio is None:
         ratio = 1 if has_goal else DEFAULT_RATIO
@@ -82,39 +89,31 @@ def make_settings(**options: Unpack[BuildOptions]) -> Settings:
         raise OptionError(f"max_size is a number of bytes, above 0; got {max_size!r}.")
     if min_fidelity is not None and not (_is_number(min_fidelity) and 0 < min_fidelity < 1):
         raise OptionError(f"min_fidelity is above 0 and below 1; got {min_fidelity!r}. For 98%, use 0.98.")
-    if not isinstance(bits, int) or bits not in (2, 3, 4, 8, 16, 32):
-        raise OptionError(f"bits must be 2, 3, 4, 8, 16 or 32; got {bits!r}.")
-    if not isinstance(effort, str) or effort not in EFFORTS:
-        raise OptionError(f"effort must be fast, standard or best; got {effort!r}.")
-    check_count(keep_recent, "keep_recent", "tokens", 0)
-    if part_tokens is not None:
-        check_count(part_tokens, "part_tokens", "tokens", FEWEST_PART_TOKENS)
-    if len(expected := expected_questions(questions)) > MAX_EXPECTED:
-        raise OptionError(f"A build takes up to {MAX_EXPECTED:,} questions; got {len(expected):,}. Keep the likeliest.")
-    check_seed(seed)
-    if system is not None:
-        check_text(system, "The system prompt")
-    if reserved := RESERVED_TEMPLATE_ARGS & set(template_args or ()):
-        raise OptionError(f"{min(reserved)} is not a variable of the chat template. Leave it out.")
-    return Settings(
-        ratio=float(ratio),
-        bits=cast(Literal[2, 3, 4, 8, 16, 32], bits),
-        seed=seed,
-        system=system,
-        template_args=as_json(template_args, "template_args"),
-        effort=cast(Literal["fast", "standard", "best"], effort),
-        portable=bool(chosen.get("portable")),
-        keep_recent=keep_recent,
-        part_tokens=part_tokens,
-        questions_sha256=questions_digest(questions),
-        max_size=None if max_size is None else int(max_size),
-        min_fidelity=None if min_fidelity is None else float(min_fidelity),
+    return given(
+        ratio=float(ratio), max_size=max_size and int(max_size), min_fidelity=min_fidelity and float(min_fidelity)
     )
 
 
+def _is_number(value: object) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
 def default_bits(ratio: object) -> int:
-    """Users choose ratio 1 in order to lose nothing."""
+    """Users choose ratio 1 in order to lose nothing, so it is stored more precisely."""
     return 16 if ratio == 1 else 8
+
+
+def make_sweep_settings(ratios: Sequence[float], **settings: Any) -> list[Settings]:
+    """The settings for each distinct ratio, the largest first."""
+    by_ratio = {checked.ratio: checked for checked in (make_settings(ratio=ratio, **settings) for ratio in ratios)}
+    if not by_ratio:
+        raise OptionError("Give at least one ratio, such as 0.2.")
+    return [by_ratio[ratio] for ratio in sorted(by_ratio, reverse=True)]
+
+
+def room_for(architecture: Architecture, num_prefix: int, num_tokens: int) -> int:
+    """The most tokens that a part may have. With LongRoPE the limit depends on how long the part is, num_tokens."""
+    return min(MAX_PART_TOKENS, architecture.position_limit(num_prefix + num_tokens) - SPARE_POSITIONS - num_prefix)
 
 
 def check_questions(questions: Sequence[str | Question] | None) -> list[Question] | None:
@@ -129,7 +128,7 @@ def check_questions(questions: Sequence[str | Question] | None) -> list[Question
 
 
 def expected_questions(questions: Sequence[str | Question] | None) -> list[str]:
-    """All that a build takes from them: not their order, their repeats or their gold answers."""
+    """The questions' texts. A pack does not depend on their order, their repeats or their gold answers."""
     return sorted({entry.question for entry in check_questions(questions) or ()})
 
 
@@ -137,19 +136,7 @@ def questions_digest(questions: Sequence[str | Question] | None) -> str | None:
     return None if questions is None else hashlib.sha256(msgspec.json.encode(expected_questions(questions))).hexdigest()
 
 
-def _is_number(value: object) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)
-
-
-def make_sweep_settings(ratios: Sequence[float], **settings: Any) -> list[Settings]:
-    """The settings for each distinct ratio, the largest first."""
-    by_ratio = {checked.ratio: checked for checked in (make_settings(ratio=ratio, **settings) for ratio in ratios)}
-    if not by_ratio:
-        raise OptionError("Give at least one ratio, such as 0.2.")
-    return [by_ratio[ratio] for ratio in sorted(by_ratio, reverse=True)]
-
-
-def as_json(mapping: Mapping[str, Any] | None, name: str) -> dict[str, Any]:
+def _as_json(mapping: Mapping[str, Any] | None, name: str) -> dict[str, Any]:
     """The mapping as it will come back from a pack's header."""
     try:
         values = msgspec.json.decode(encoded := msgspec.json.encode(dict(mapping or {}), order="sorted"))
@@ -161,7 +148,7 @@ def as_json(mapping: Mapping[str, Any] | None, name: str) -> dict[str, Any]:
 
 
 def as_document(text: str | Document, name: str | None = None, fields: Mapping[str, Any] | None = None) -> Document:
-    """Checked. A name or fields that are given replace the document's own."""
+    """The text as a checked document. A name or fields that are given replace the document's own."""
     document = text if isinstance(text, Document) else Document(text)
     check_text(document.text, "The document", DocumentError)
     check_length(len(document.text), "The document")
@@ -175,5 +162,135 @@ def as_document(text: str | Document, name: str | None = None, fields: Mapping[s
         raise OptionError(f"A heading's level is at most {MAX_HEADING_LEVEL}, with 1 for the outermost.")
     pages, headings = tuple(document.pages), tuple(document.headings)
     return msgspec.structs.replace(
-        document, name=name, pages=pages, headings=headings, fields=as_json(fields, "fields")
+        document, name=name, pages=pages, headings=headings, fields=_as_json(fields, "fields")
     )
+
+
+@dataclass(frozen=True)
+class Effort:
+    """How much work goes into each step. probes.Probes explains the kinds of probe that are counted here."""
+
+    passage_tokens: int
+    """The fewest tokens in a passage. Each passage costs a probe, so longer passages make a build cheaper."""
+    quoted_share: float
+    """The share of the passages that are quoted, those with the most names and numbers first."""
+    quotes_every_fact: bool
+    """Whether a passage with a name or number of its own is quoted even beyond that share."""
+    num_answered: int
+    num_sampled: int
+    answer_tokens: int
+    """The longest answer to a probe, a held-back one included."""
+    num_checks: int
+    num_held_back: int
+    prior: float
+    """The share of a head's typical energy that every token is given, for the questions that no probe foresaw."""
+    references: int
+    """The reference queries kept for each head, unless more tokens than that are quoted."""
+    refine_steps: int
+    distil_steps: int
+    max_damping_factor: float = 1
+    """The most that the default damping is multiplied by. With sparse probes, many slots would learn their noise."""
+    key_step: float = 1
+    """The share of their usual step that keys take. With few probes, larger steps would overfit to them."""
+    batch_share: float = 1
+    """The share of the usual number of queries that a step of refining takes."""
+    begins_answers: bool = False
+    """Whether a probe is given the first words of its answer. Reading them takes one pass, and generating many."""
+
+
+EFFORTS = {
+    "fast": Effort(
+        passage_tokens=32,
+        quoted_share=0.5,
+        quotes_every_fact=False,
+        num_answered=4,
+        num_sampled=0,
+        answer_tokens=6,
+        num_checks=0,
+        num_held_back=6,
+        prior=0.2,
+        references=1536,
+        refine_steps=10,
+        distil_steps=0,
+        begins_answers=True,
+    ),
+    "standard": Effort(
+        passage_tokens=64,
+        quoted_share=1,
+        quotes_every_fact=True,
+        num_answered=4,
+        num_sampled=0,
+        answer_tokens=4,
+        num_checks=0,
+        num_held_back=6,
+        prior=0.1,
+        references=3072,
+        refine_steps=48,
+        distil_steps=0,
+        key_step=0.5,
+        batch_share=2 / 3,
+        begins_answers=True,
+    ),
+    "best": Effort(
+        passage_tokens=24,
+        quoted_share=1,
+        quotes_every_fact=True,
+        num_answered=32,
+        num_sampled=48,
+        answer_tokens=32,
+        num_checks=12,
+        num_held_back=12,
+        prior=0.01,
+        references=8192,
+        refine_steps=200,
+        distil_steps=24,
+    ),
+}
+
+# A long text compacts better, and each of its probes costs more.
+LONG_TOKENS = 2048
+_WHEN_LONG = {
+    "fast": replace(EFFORTS["fast"], quoted_share=1 / 6, prior=0.3, max_damping_factor=4),
+    "standard": replace(
+        EFFORTS["standard"],
+        passage_tokens=48,
+        quoted_share=0.7,
+        num_answered=6,
+        answer_tokens=6,
+        refine_steps=24,
+        max_damping_factor=4,
+    ),
+    "best": EFFORTS["best"],
+}
+
+# The fewer the slots, the more each gains from more probes and steps.
+SMALL_RATIO, TINY_RATIO = 0.08, 0.04
+_STANDARD_WHEN_SMALL = replace(
+    EFFORTS["standard"],
+    passage_tokens=24,
+    num_answered=20,
+    answer_tokens=16,
+    begins_answers=False,
+    num_checks=4,
+    num_held_back=10,
+    prior=0.05,
+    refine_steps=60,
+    key_step=0.75,
+    batch_share=1,
+)
+_WHEN_TINY = {
+    "standard": replace(
+        EFFORTS["best"], num_answered=24, num_sampled=40, num_checks=8, references=6144, refine_steps=120
+    ),
+    "best": replace(EFFORTS["best"], num_sampled=224, distil_steps=176),
+}
+
+
+def effort_for(settings: Settings, num_tokens: int) -> Effort:
+    name, is_long = settings.effort, num_tokens > LONG_TOKENS
+    if settings.ratio < TINY_RATIO and name in _WHEN_TINY:
+        return _WHEN_TINY[name]
+    # A search for the smallest pack, and a portable one, need the same care as a small ratio.
+    if name == "standard" and (settings.ratio < SMALL_RATIO or settings.min_fidelity or settings.portable):
+        return replace(_STANDARD_WHEN_SMALL, passage_tokens=48) if is_long else _STANDARD_WHEN_SMALL
+    return (_WHEN_LONG if is_long else EFFORTS)[name]

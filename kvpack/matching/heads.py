@@ -25,20 +25,22 @@ class Heads(NamedTuple):
 
 
 class Group(NamedTuple):
-    """Where some heads' slots lie among flat slots. Both tensors are [H, S] and on the CPU."""
+    """Heads that are fitted together. The tensors are on the CPU."""
 
-    places: Tensor
-    is_real: Tensor
+    rows: Tensor  # [H], the heads' rows in the references
+    places: Tensor  # [H, S], the indices of their slots among a part's flat slots
+    is_real: Tensor  # [H, S], false for padding
+    device: torch.device  # Where they are fitted
 
     @classmethod
-    def of(cls, starts: Tensor, counts: Tensor) -> "Group":
+    def of(cls, rows: Tensor, starts: Tensor, counts: Tensor, device: torch.device) -> "Group":
         """Each head has so many slots from its start on, and at least one."""
         steps = torch.arange(int(counts.max()))
-        return cls(starts[:, None] + torch.minimum(steps, counts[:, None] - 1), steps < counts[:, None])
+        return cls(rows, starts[:, None] + torch.minimum(steps, counts[:, None] - 1), steps < counts[:, None], device)
 
-    def read(self, slots: Slots, device: torch.device) -> Heads:
+    def read(self, slots: Slots) -> Heads:
         tensors = (slots.keys[self.places], slots.values[self.places], slots.bias[self.places], self.is_real)
-        return Heads(*(tensor.to(device) for tensor in tensors))
+        return Heads(*(tensor.to(self.device) for tensor in tensors))
 
     def write(self, slots: Slots, heads: Heads) -> None:
         """Write the fitted heads into these slots, in place."""

@@ -25,7 +25,8 @@ class Descent:
     direction. And a key's step leaves the mean query's logit as it was, since queries share a large mean, and moving
     along it would only disturb the bias.
 
-    Slots that may have no bias still descend on one, which their keys carry.
+    A portable pack cannot store a bias. Without has_bias, each step in the bias is added to the key instead, along
+    the direction that bias_carrier finds.
     """
 
     def __init__(

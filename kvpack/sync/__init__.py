@@ -1,1 +1,5 @@
-"""From files to files: one document, an append, or a folder of them, here or on a Ray cluster."""
+"""Keep packs on disk up to date with their documents.
+
+files.py and folders.py have the commands. Both use an Update to decide what each document needs, and give those that
+need a fit to a Worker, in this process or on a Ray cluster. Only the worker needs torch.
+"""

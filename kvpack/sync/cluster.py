@@ -1,14 +1,16 @@
 """Spread the documents of a build over a Ray cluster, with one model in each worker."""
 
-import dataclasses
 import logging
 import os
 import tempfile
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from kvpack.engines.models import ModelSpec
 from kvpack.engines.transformers.origin import portable_name
@@ -17,11 +19,10 @@ from kvpack.extras import require_extra
 from kvpack.format.header import ModelIdentity, Settings
 from kvpack.machine import num_cores
 from kvpack.progress import Progress
-from kvpack.sync.results import FileResult
-from kvpack.sync.tasks import Task
+from kvpack.sync.tasks import FileResult, Task
 from kvpack.sync.worker import Worker
 
-ATTEMPTS = 3  # For a document whose worker dies. It may be the document that kills it.
+ATTEMPTS = 3  # How often a document is tried if its worker dies. The document itself may be the cause.
 CORES_PER_WORKER = 8
 
 _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DISABLE_IMPORT_WARNING": "1", "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0"}
@@ -31,43 +32,43 @@ _LOCAL["RAY_worker_niceness"] = "0"  # At Ray's 15, any other busy program would
 
 
 class RemoteWorker:
-    """Loads the model on first use, so that an error in that reaches the user as it is."""
+    """A Ray actor. It makes its Worker on first use, and returns errors, which Ray would otherwise wrap in its own."""
 
-    def __init__(self, loading: ModelSpec, threads: int) -> None:
+    def __init__(self, spec: ModelSpec, threads: int) -> None:
         import torch
 
         torch.set_num_threads(threads)
-        self._loading = loading
-        self._worker: Worker | None = None
+        self._spec = spec
+
+    @cached_property
+    def _worker(self) -> Worker:
+        return Worker(self._spec)
 
     def start(self, settings: Settings, marker: Path) -> ModelIdentity | KvpackError:
         if not marker.exists():
             return OptionError(f"A worker cannot see {marker.parent}. Use a folder that every node shares.")
         try:
-            self._worker = self._worker or Worker(self._loading)
             return self._worker.start(settings)
         except KvpackError as error:
             return error
 
     def run(self, task: Task) -> FileResult | KvpackError:
-        # Ray may have restarted this worker since its last task.
         try:
-            self._worker = self._worker or Worker(self._loading)
-        except KvpackError as error:
+            return self._worker.run(task)
+        except KvpackError as error:  # Ray has restarted this actor, and it cannot load the model again.
             return error
-        return self._worker.run(task)
 
 
 class Cluster(ExitStack):
     """Stands in for one Worker. The workers are sent the documents, and write the packs themselves."""
 
     def __init__(
-        self, loading: ModelSpec, address: str, num_workers: int | None, packs: Sequence[Path], progress: Progress
+        self, spec: ModelSpec, address: str, num_workers: int | None, packs: Sequence[Path], progress: Progress
     ) -> None:
         super().__init__()
-        # Workers have another working folder.
-        name, adapter = (each and portable_name(str(each)) for each in (loading.name, loading.adapter))
-        self._loading = dataclasses.replace(loading, name=name, adapter=adapter)
+        # Workers have another working folder, so they get absolute paths.
+        name, adapter = (each and portable_name(str(each)) for each in (spec.name, spec.adapter))
+        self._spec = replace(spec, name=name, adapter=adapter)
         self._address, self._num_workers, self._packs, self._progress = address, num_workers, packs, progress
         self._starting: dict[Any, Any] = {}  # Each worker that is loading its model, by Ray's reference to that call.
 
@@ -76,10 +77,10 @@ class Cluster(ExitStack):
         self._progress("Starting Ray" if self._address == "local" else f"Connecting to Ray at {self._address}", 0, 0)
         self._ray = ray = self.enter_context(_connected(self._address, self._num_workers))
         marker = self.enter_context(_marker(self._packs))
-        count, resources = _plan(ray, self._loading, self._num_workers)
+        count, resources = _plan(ray, self._spec, self._num_workers)
         actor = ray.remote(RemoteWorker).options(max_restarts=-1, **resources)
         for _ in range(count := min(count, len(self._packs))):
-            self.callback(ray.kill, worker := actor.remote(self._loading, resources["num_cpus"]))
+            self.callback(ray.kill, worker := actor.remote(self._spec, resources["num_cpus"]))
             self._starting[worker.start.remote(settings, marker)] = worker
         self._progress(f"Loading the model in {count} worker{'s' if count > 1 else ''}", 0, 0)
         return self._started(ray.wait([*self._starting])[0][0])
@@ -94,9 +95,9 @@ class Cluster(ExitStack):
         running: dict[Any, tuple[Any, Task, int]] = {}
         while True:
             while idle and (entry := again.popleft() if again else next(fresh, None)):
-                guard = dataclasses.replace(entry[0].guard, path=entry[0].guard.path.absolute())
-                worker = idle.pop()
-                running[worker.run.remote(dataclasses.replace(entry[0], guard=guard))] = worker, *entry
+                (task, attempt), worker = entry, idle.pop()
+                absolute = replace(task, guard=replace(task.guard, path=task.path.absolute()))
+                running[worker.run.remote(absolute)] = worker, task, attempt
             if idle and not running:
                 return
             (done,), _ = ray.wait([*running, *self._starting])
@@ -118,10 +119,10 @@ class Cluster(ExitStack):
                 outcome = ModelError(
                     f"{task.name}: its worker died {ATTEMPTS} times. Give it more memory, or use fewer workers."
                 )
-            is_result = isinstance(outcome, FileResult)
-            yield task, dataclasses.replace(outcome, path=task.guard.path) if is_result else outcome
+            yield task, replace(outcome, path=task.path) if isinstance(outcome, FileResult) else outcome
 
     def _started(self, call: Any) -> Any:
+        """The result of a call that starts a worker. A worker that cannot start ends the build."""
         try:
             outcome = self._ray.get(call)
         except (self._ray.exceptions.RayActorError, self._ray.exceptions.OutOfMemoryError) as error:
@@ -142,13 +143,13 @@ def _marker(packs: Sequence[Path]) -> Iterator[Path]:
         yield Path(file.name)
 
 
-def _plan(ray: Any, loading: ModelSpec, num_workers: int | None) -> tuple[int, dict[str, int]]:
+def _plan(ray: Any, spec: ModelSpec, num_workers: int | None) -> tuple[int, dict[str, int]]:
     """The number of workers, and the resources that each reserves."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
     cores, gpus = (sum(int(node.get(kind, 0)) for node in nodes) for kind in ("CPU", "GPU"))
     if not cores:
         raise OptionError("This Ray cluster has no node with a CPU for workers. Start one, and try again.")
-    if gpus and loading.device != "cpu":
+    if gpus and spec.device != "cpu":
         return min(num_workers or gpus, gpus), {"num_cpus": 1, "num_gpus": 1}
     smallest = min(int(node["CPU"]) for node in nodes) or 1
     threads = max(1, min(smallest, cores // num_workers if num_workers else min(CORES_PER_WORKER, cores // 2)))
@@ -159,7 +160,7 @@ def _plan(ray: Any, loading: ModelSpec, num_workers: int | None) -> tuple[int, d
 def _connected(address: str, num_workers: int | None) -> Iterator[Any]:
     require_extra("ray", "--ray")
     is_local = address == "local"
-    with _environment(_QUIET | (_LOCAL if is_local else {})):
+    with patch.dict(os.environ, _QUIET | (_LOCAL if is_local else {})):
         import ray
         from ray._private import node, ray_constants
 
@@ -171,9 +172,10 @@ def _connected(address: str, num_workers: int | None) -> Iterator[Any]:
             if is_local:
                 # Even without dashboard or usage statistics, Ray 2.61 starts a server that asks the cloud providers'
                 # metadata addresses where it runs. No setting stops that, and a build does not need the server.
+                # patch.object raises if a new Ray has no such name, so Ray never starts without these replacements.
                 with (
-                    _replaced(node.Node, "start_api_server", lambda *args, **kwargs: None),
-                    _replaced(ray_constants, "ENABLE_RAY_CLUSTER", False),
+                    patch.object(node.Node, "start_api_server", lambda *args, **kwargs: None),
+                    patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
                 ):
                     ray.init(
                         "local",
@@ -194,25 +196,3 @@ def _connected(address: str, num_workers: int | None) -> Iterator[Any]:
             yield ray
         finally:
             ray.shutdown()
-
-
-@contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """getattr raises if a new Ray has no such name, so that Ray never starts without the replacement."""
-    original = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)
-
-
-@contextmanager
-def _environment(variables: dict[str, str]) -> Iterator[None]:
-    original = dict(os.environ)
-    os.environ.update(variables)
-    try:
-        yield
-    finally:
-        os.environ.clear()
-        os.environ.update(original)

@@ -1,9 +1,10 @@
-"""From a pack's file to a state that llama-server restores. All that can be refused early is."""
+"""Export a pack as a state that llama-server restores. Mistakes are refused before the model is loaded."""
 
 import re
 import shlex
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Unpack
 
 import msgspec
 
@@ -11,16 +12,20 @@ from kvpack.ask.llama_state import STATE_SUFFIX, Manifest, manifest_path
 from kvpack.documents.sources import destination
 from kvpack.engines.llama_cpp.client import LlamaServer
 from kvpack.engines.llama_cpp.families import FAMILIES
+from kvpack.engines.models import Loading, ModelSpec
 from kvpack.errors import ExportError, OptionError
+from kvpack.extras import require_extra
 from kvpack.format.container import SUFFIX, StrPath, read_header
 from kvpack.format.destination import check_destination
 from kvpack.format.guard import Guard
 from kvpack.format.header import Header, require_document, require_finished
 from kvpack.progress import Progress, silent
 
-# What llama-server's fs_validate_filename refuses.
+# The characters that llama-server refuses in a file's name (fs_validate_filename).
 _UNFIT = re.compile(r"""[\x00-\x1f\x7f-\x9f\ud800-\udfff\uff0e\u2215\u2216\ufffd\ufeff:*?"<>|\\]|\.(?=\.)|^ """)
-_PROBE = "The ferry leaves at 7:40 from pier two, and a return ticket costs 14 crowns. In fog it stays in port. " * 2
+_TRIAL_TEXT = (
+    "The ferry leaves at 7:40 from pier two, and a return ticket costs 14 crowns. In fog it stays in port. " * 2
+)
 _UNCHECKED = "No GGUF was checked, and another model of this shape would answer wrongly. Give --server or --gguf."
 
 
@@ -41,23 +46,26 @@ def export_file(
     server: str | None = None,
     part: int | None = None,
     model: str | None = None,
-    revision: str | None = None,
-    dtype: str = "auto",
     force: bool = False,
     progress: Progress = silent,
+    **loading: Unpack[Loading],
 ) -> ExportResult:
     """Write a portable pack as a state for the engine `to`, which is "llama.cpp", with a manifest beside it.
 
     gguf is the model's file, to check against the pack. server is a running llama-server that saves its slots where
-    the output goes: its layout is followed, and its model is checked.
+    the output goes: its layout is followed, and its model is checked. The model loads on the CPU, so of the loading
+    options this takes only revision and dtype.
     """
+    require_extra("export", "Exporting")
+    spec = ModelSpec(model, **loading)
+    if others := set(spec.chosen) - {"revision", "dtype"}:
+        raise OptionError(f"An export loads the model on the CPU, just as it is stored. Leave out {min(others)}.")
     if to != "llama.cpp":
         raise OptionError(f"kvpack exports to llama.cpp alone; got {to!r}. vLLM reads a portable pack as it is.")
     source, header = Path(pack), read_header(pack)
     _check_pack(source, header, part)
-    name = (
-        source.name.removesuffix(SUFFIX) + (f".part-{(part or 0) + 1}" if len(header.parts) > 1 else "") + STATE_SUFFIX
-    )
+    index = part or 0
+    name = source.name.removesuffix(SUFFIX) + (f".part-{index + 1}" if len(header.parts) > 1 else "") + STATE_SUFFIX
     path = destination(source.with_name(_UNFIT.sub("_", name)), output)
     _check_output(path, force)
     engine = None if server is None else LlamaServer(server)
@@ -76,27 +84,25 @@ def export_file(
     from kvpack.packs.pack import load
 
     opened = load(source)
-    header, index = opened.header, part or 0
+    header, chosen = opened.header, opened.parts[index]
     loaded, tokenizer = opened.load_model(
-        model, revision=revision, device="cpu", dtype=dtype, quantize="none", progress=progress
+        model, revision=spec.revision, device="cpu", dtype=spec.dtype, quantize="none", progress=progress
     )
     check_identity(header.model, identify(loaded, tokenizer))
     prompt = Prompt(tokenizer, header.settings.system, header.settings.template_args)
-    context = opened.parts[index].context(loaded)
+    context = chosen.context(loaded)
     layout, notes = StateLayout(), [] if weights or engine else [_UNCHECKED]
     if weights is not None:
         progress(f"Checking {weights.name}", 0, 0)
         notes += check_gguf(weights, loaded, tokenizer, header.model)
     if engine is not None:
         layout, more = check_server(
-            engine, path.parent, loaded, header.model, opened.prefix_ids[:32] + prompt.text(_PROBE)
+            engine, path.parent, loaded, header.model, opened.prefix_ids[:32] + prompt.text(_TRIAL_TEXT)
         )
         notes += more
-    contents = opened.parts[index].pack.contents
-    prefix_keys, prefix_values = prefix_of(contents, loaded)
-    keys, values = as_states(
-        header.model.family, *cells_of(contents, index, (prefix_keys.numpy(), prefix_values.numpy()))
-    )
+    prefix_keys, prefix_values = prefix_of(chosen.pack.contents, loaded)
+    cells = cells_of(chosen.pack.contents, index, (prefix_keys.numpy(), prefix_values.numpy()))
+    keys, values = as_states(header.model.family, *cells)
     before, after, closing = around_question(prompt)
     checked = running or weights
     manifest = Manifest(
@@ -112,7 +118,7 @@ def export_file(
         closing=closing,
         room=context.room,
     )
-    readers = opened.parts[index].pack.readers(path)
+    readers = chosen.pack.readers(path)
     Guard.begin(manifest_path(path)).write(lambda file: file.write(msgspec.json.encode(manifest)), readers)
     Guard.begin(path).write(lambda file: file.writelines(encode(layout, manifest.stand_ins, keys, values)), readers)
     return ExportResult(path, keys.shape[1], tuple(notes))

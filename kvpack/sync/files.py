@@ -1,31 +1,32 @@
-"""From a document's file to a pack's file."""
+"""The commands for one pack's file: build it, append to it, compare it with its source, or cut it loose from that."""
 
-import dataclasses
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Unpack
 
 import msgspec
 
-from kvpack.checks import given
+from kvpack.documents.following import Follower, Freshness
+from kvpack.documents.ledger import edit_ledger
 from kvpack.documents.sources import Job, collection_of, destination, names_folder
-from kvpack.engines.models import ModelSpec, Quantize
-from kvpack.errors import PackError
+from kvpack.engines.models import Loading, ModelSpec
+from kvpack.errors import KvpackError, PackError
 from kvpack.format.container import SUFFIX, StrPath, find_packs, read_header, settled_stamp
 from kvpack.format.destination import check_destination, make_folder, remove_old_drafts
-from kvpack.format.guard import Guard, taking_turns
+from kvpack.format.guard import ConflictError, taking_turns
 from kvpack.format.header import FORMAT_VERSION, require_document
-from kvpack.format.provenance import located, real, source_path
+from kvpack.format.provenance import is_gone, located, real, source_path
 from kvpack.format.readers import EVERYONE, Readers
 from kvpack.format.text import read_texts
 from kvpack.progress import Progress, silent
 from kvpack.readers.reading import STDIN, is_pack, read_document, storable
 from kvpack.sync.places import enclosing_home, find_place
-from kvpack.sync.stored import survey
-from kvpack.sync.updating import Request, Update
+from kvpack.sync.stored import StoredPack, survey
+from kvpack.sync.tasks import FileResult, Task
+from kvpack.sync.update import Update, UpdateOptions, split_options
 
 if TYPE_CHECKING:
     from kvpack.packs.pack import Pack
@@ -49,11 +50,6 @@ def build_file(
     output: StrPath | None = None,
     *,
     model: str | None = None,
-    revision: str | None = None,
-    adapter: str | None = None,
-    device: str = "auto",
-    dtype: str = "auto",
-    quantize: Quantize = None,
     encoding: str | None = None,
     force: bool = False,
     discard: bool = False,
@@ -61,70 +57,93 @@ def build_file(
     early: bool = True,
     progress: Progress = silent,
     confirm: Callable[[str], bool] = lambda change: True,
-    **settings: Any,
+    **options: Unpack[UpdateOptions],
 ) -> BuildResult:
     """Read a document ("-" is standard input), load the model, build the pack and save it.
 
-    The pack goes beside the document, unless output names a file or a folder. The settings are those of build, such as
-    ratio, bits and system. In a folder of packs, those that are not given are the folder's, and so is the model.
+    The pack goes beside the document, unless output names a file or a folder. The options are those of load_model and
+    of build, such as dtype and ratio. In a folder of packs, the model and the settings default to the folder's.
 
     force fits again what has not changed. discard lets go of text that may have no other copy.
 
     Given a pack, this rebuilds it from its own text and in its place, with its model and settings where none are given.
     One of an older format is only upgraded, which needs no model, unless anything else is given.
     """
-    notes: list[str] = []
-    request = Request(
-        loading=ModelSpec(model, revision, adapter, device, dtype, quantize),
-        settings=given(**settings),
+    spec, given = split_options(model, options)
+    if is_pack(document):
+        require_document((old := StoredPack.at(Path(document))).header, document)
+        asks_for_more = output is not None or spec != ModelSpec(device=spec.device) or given or force or reset
+        if old.header.format < FORMAT_VERSION and not asks_for_more:
+            return _upgrade(old)
+        job = _rebuild_job(old, output, drops_text=given.get("keep_text") is False and not discard)
+        neighbours = [old.path]
+    else:
+        job, neighbours = file_job(document, output)
+        job = replace(job, content=job.read(encoding))  # Standard input can be read only once.
+        if job.collection is not None:  # The file may be the first document of a new subfolder.
+            make_folder(job.pack.parent, job.folder)
+    replaced = check_destination(job.pack, force=discard or (force and job.is_pack_named), option="--discard")
+
+    update = Update(
+        jobs=[job],
+        neighbours=neighbours,
+        root=None,
+        spec=spec,
+        options=given,
+        encoding=encoding,
         force=force,
         discard=discard,
         reset=reset,
         early=early,
         progress=progress,
-        on_note=notes.append,
         confirm=confirm,
     )
-    if is_pack(document):
-        require_document(header := read_header(document), document)
-        is_plain = request.loading == ModelSpec(None, None, None, device, "auto") and not (
-            request.settings or force or reset
-        )
-        if header.format < FORMAT_VERSION and output is None and is_plain:
-            return _upgraded(Path(document))
-        job, neighbours = _rebuild_job(Path(document), output, request), [Path(document)]
-    else:
-        job, neighbours = file_job(document, output)
-        job = dataclasses.replace(job, content=job.read(encoding))  # Standard input can be read only once.
-        if job.collection is not None:  # It may be the first document of a new subfolder.
-            make_folder(job.pack.parent, job.folder)
-    replaced = check_destination(job.pack, force=discard or (force and job.is_pack_named), option="--discard")
-    with Update(request, [job], neighbours, root=None, encoding=encoding) as update:
-        (result,) = update.run()
+    task, notes = update.task_for(job), list[str]()
+    if update.packs:  # Otherwise the weights can wait until the worker has seen that the document fits.
+        update.accept_model(update.worker.start(update.usual_settings))
+    with update.writing():
+        result = _reuse(update, task) or update.worker.run(task, progress)
+        if isinstance(result, KvpackError):
+            raise result
+        update.finish(job, result)
+        update.store_moved_model(notes.append)
     if result.status == "reused":
         notes.append("A stored pack had the same text, model and settings, so its slots were reused.")
-
-    from kvpack.packs.pack import load
-
-    return BuildResult(load(job.pack), job.pack, replaced, result.seconds, (*result.notes, *notes), result.kept_parts)
+    return BuildResult(_load(job.pack), job.pack, replaced, result.seconds, (*result.notes, *notes), result.kept_parts)
 
 
-def _upgraded(path: Path) -> BuildResult:
+def _reuse(update: Update, task: Task) -> FileResult | None:
+    """Someone who names one file wants it fitted. Stored slots serve only for new labels, or a model that has moved."""
+    donor = update.donor_for(task)
+    if donor is None or update.spec.dtype not in ("auto", donor.header.model.dtype):
+        return None
+    if update.change(task, donor) != "labels" and not donor.model_has_moved:
+        return None
+    try:
+        return update.reuse(task, donor)
+    except ConflictError:
+        raise
+    except KvpackError:  # The donor is damaged.
+        return None
+
+
+def _load(path: Path) -> "Pack":
+    from kvpack.packs.pack import load  # A command that only shows a mistake needs no NumPy.
+
+    return load(path)
+
+
+def _upgrade(old: StoredPack) -> BuildResult:
     """Only the format's number changes, so this needs neither the text nor the model."""
-    from kvpack.format.file import open_contents
-    from kvpack.format.writing import write_contents
-    from kvpack.packs.pack import load
-
-    start, guard, old = time.perf_counter(), Guard.begin(path), open_contents(path)
-    header = msgspec.structs.replace(old.header, format=FORMAT_VERSION)
-    # Format 3 holds slots of 8 bits or fewer in memory in another rounding, which would change the answers.
-    if is_alike := header.settings.bits >= 16:
-        guard.write(partial(write_contents, dataclasses.replace(old, header=header)), EVERYONE)
-        note = f"Upgraded from format {old.header.format} to {FORMAT_VERSION}, with every number as it was."
+    start, header = time.perf_counter(), old.header
+    # Format 3 rounds slots of 8 bits or fewer in another way when it loads them, which would change the answers.
+    if is_upgraded := header.settings.bits >= 16:
+        old.edit_header(format=FORMAT_VERSION)
+        note = f"Upgraded from format {header.format} to {FORMAT_VERSION}, with every number as it was."
     else:
-        note = f"It stays in format {old.header.format}, since an upgrade would round its slots anew."
+        note = f"It stays in format {header.format}, since an upgrade would round its slots anew."
     notes = (f"{note} --force fits it anew.",)
-    return BuildResult(load(path), path, is_alike, time.perf_counter() - start, notes, len(header.parts))
+    return BuildResult(_load(old.path), old.path, is_upgraded, time.perf_counter() - start, notes, len(header.parts))
 
 
 def file_job(document: StrPath, output: StrPath | None) -> tuple[Job, list[Path]]:
@@ -138,10 +157,11 @@ def file_job(document: StrPath, output: StrPath | None) -> tuple[Job, list[Path]
     stamp = settled_stamp(file) if file else None
     job = Job(storable(source.name), pack, document, file, is_pack_named=is_named, stamp=stamp)
 
+    # If the file belongs to a folder that was built into this output, its pack goes where that build would put it.
     place = find_place(source.parent, pack.parent)
     if file and place.selections and (not is_named or located(pack) == located(place.output / (source.name + SUFFIX))):
         name = storable((place.subfolder / source.name).as_posix())
-        job = dataclasses.replace(job, name=name, pack=place.output / pack.name, collection=collection_of(place.root))
+        job = replace(job, name=name, pack=place.output / pack.name, collection=collection_of(place.root))
     if (home := enclosing_home(job.pack.parent)) is not None:
         return job, list(find_packs(home))
     # Packs that only happen to stand beside the document are no folder of packs.
@@ -150,14 +170,17 @@ def file_job(document: StrPath, output: StrPath | None) -> tuple[Job, list[Path]
     return job, [each.path for each in beside if is_chosen or each.header.source.collection is not None]
 
 
-def _rebuild_job(path: Path, output: StrPath | None, request: Request) -> Job:
-    header, document, target = read_header(path), read_document(path), destination(path, output)
-    if real(target) == real(path) and request.settings.get("keep_text") is False and not request.discard:
+def _rebuild_job(old: StoredPack, output: StrPath | None, *, drops_text: bool) -> Job:
+    """The job that builds a pack again from the text that it holds."""
+    path, source = old.path, old.header.source
+    document, target = read_document(path), destination(path, output)
+    is_in_place = real(target) == real(path)
+    if is_in_place and drops_text:
         raise PackError(f"This would remove the text from {path} for good. Name another pack, or use --discard.")
-    is_named = real(target) == real(path) or not names_folder(output or "")
-    name, file = document.name or storable(path.name), source_path(path, header)
-    source = header.source
-    return Job(name, target, document, file, source.collection, is_pack_named=is_named, rebuilds=source, read_from=path)
+    name, is_named = document.name or storable(path.name), is_in_place or not names_folder(output or "")
+    return Job(
+        name, target, document, old.source, source.collection, is_pack_named=is_named, rebuilds=source, read_from=path
+    )
 
 
 def append_file(
@@ -165,13 +188,9 @@ def append_file(
     document: StrPath,
     *,
     model: str | None = None,
-    revision: str | None = None,
-    adapter: str | None = None,
-    device: str = "auto",
-    dtype: str = "auto",
-    quantize: Quantize = None,
     encoding: str | None = None,
     progress: Progress = silent,
+    **loading: Unpack[Loading],
 ) -> BuildResult:
     """Add a document's text ("-" is standard input) to a pack, and replace the pack's file, whole or not at all."""
     path = Path(pack)
@@ -182,20 +201,46 @@ def append_file(
 
     from kvpack.compact.appending import append_document
     from kvpack.format.writing import write_contents
-    from kvpack.packs.pack import load
 
-    loaded = load(path).load_model(
-        model, revision=revision, adapter=adapter, device=device, dtype=dtype, quantize=quantize, progress=progress
-    )
+    loaded = _load(path).load_model(model, progress=progress, **loading)
     with taking_turns(path, progress) as guard:
-        start, old = time.perf_counter(), load(path)
+        start, old = time.perf_counter(), _load(path).parts[0].pack
         require_document(old.header, path)
-        old.parts[0].pack.require_text()
-        new = append_document(
-            old.parts[0].pack.contents, *loaded, addition, spool_folder=path.parent, progress=progress
-        )
+        old.require_text()
+        new = append_document(old.contents, *loaded, addition, spool_folder=path.parent, progress=progress)
         guard.write(partial(write_contents, new), EVERYONE if document == STDIN else Readers.of(Path(document), path))
         notes, settings = addition.notes, old.header.settings
         if settings.max_size is not None or settings.min_fidelity is not None:
             notes += (f"The pack keeps its ratio, {settings.ratio:g}, and no longer the size or fidelity behind it.",)
-        return BuildResult(load(path), path, True, time.perf_counter() - start, notes)
+        return BuildResult(_load(path), path, True, time.perf_counter() - start, notes)
+
+
+def check_sources(packs: Iterable[StrPath]) -> dict[Path, Freshness]:
+    """Read each pack's source again, and compare. Text that was appended to a pack does not count as a change.
+
+    A source that is empty or cannot be read has "changed". It is "unchecked" where no build by this user has noted the
+    source, which is then not opened, and "unknown" where the pack has no source or cannot be read.
+    """
+    follower = Follower()
+
+    def check(pack: Path) -> Freshness:
+        try:
+            header = read_header(pack)
+            freshness = follower.standing(follower.link(str(pack)), header, rereads=True).freshness
+        except KvpackError:
+            return "unknown"
+        if freshness != "unknown" or header.source.file is None or (file := source_path(pack, header)) is None:
+            return freshness
+        return "gone" if is_gone(file) else "unchecked"
+
+    return {pack: check(pack) for pack in map(Path, packs)}
+
+
+def keep(pack: StrPath) -> None:
+    """Let a pack stand on its own. It stays in its library whatever becomes of its source, and is never pruned."""
+    stored = StoredPack.at(Path(pack))
+    require_document(stored.header, pack)
+    source = msgspec.structs.replace(stored.header.source, file=None, collection=None)
+    if source != stored.header.source:
+        stored.edit_header(source=source)
+    edit_ledger(real(stored.path.parent), {stored.path.name: None})

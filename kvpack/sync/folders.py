@@ -1,28 +1,43 @@
-"""Build a pack for each document of a folder, or for each record of a file."""
+"""Build a pack for each document of a folder, or for each record of a file, and deal with the packs left over."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
-from itertools import chain
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Unpack
 
-from kvpack.checks import given
+from kvpack.documents.ignoring import SECRET, Rules, SecretError
 from kvpack.documents.selection import Selection
-from kvpack.documents.sources import Job, collection_of, folder_jobs, record_jobs, records_folder
-from kvpack.engines.models import ModelSpec, Quantize
-from kvpack.errors import DocumentError, OptionError, some_of
-from kvpack.format.container import StrPath, find_packs
-from kvpack.format.destination import check_destination, make_folder
-from kvpack.format.provenance import located, real
-from kvpack.progress import Progress, silent
-from kvpack.readers.reading import STDIN
+from kvpack.documents.sources import (
+    Job,
+    collection_of,
+    folder_jobs,
+    record_file,
+    record_jobs,
+    records_folder,
+    why_left_out,
+)
+from kvpack.errors import DocumentError, KvpackError, OptionError, PackError, some_of
+from kvpack.format.container import SUFFIX, StrPath, find_packs
+from kvpack.format.destination import check_destination, make_folder, unfinished_path
+from kvpack.format.guard import ConflictError, Guard
+from kvpack.format.provenance import is_gone, located, real
+from kvpack.progress import PARTS_STAGE, Progress, silent
+from kvpack.readers.reading import STDIN, storable
 from kvpack.readers.text import check_encoding
 from kvpack.sync.files import file_job
-from kvpack.sync.orphans import find_orphans, settle
 from kvpack.sync.places import Place, enclosing_home, find_place
-from kvpack.sync.results import FileResult
-from kvpack.sync.updating import Request, Update
+from kvpack.sync.stored import StoredPack
+from kvpack.sync.tasks import FileResult, Status, Task, result_of
+from kvpack.sync.update import Update, UpdateOptions, split_options
+
+if TYPE_CHECKING:
+    from kvpack.format.file import Contents
+    from kvpack.sync.cluster import Cluster
+    from kvpack.sync.worker import Worker
+
+_GONE, _LEFT_OUT = "its source is gone", "its source is left out"
 
 
 def build_folder(
@@ -38,11 +53,6 @@ def build_folder(
     ray: str | None = None,
     workers: int | None = None,
     model: str | None = None,
-    revision: str | None = None,
-    adapter: str | None = None,
-    device: str = "auto",
-    dtype: str = "auto",
-    quantize: Quantize = None,
     encoding: str | None = None,
     force: bool = False,
     discard: bool = False,
@@ -52,34 +62,19 @@ def build_folder(
     on_result: Callable[[FileResult], None] = lambda result: None,
     on_note: Callable[[str], None] = lambda note: None,
     confirm: Callable[[str], bool] = lambda change: True,
-    **settings: Any,
+    **options: Unpack[UpdateOptions],
 ) -> list[FileResult]:
-    """Build the packs that are missing or out of date, with the settings of build. A bad file fails alone.
+    """Build the packs that are missing or out of date, with the options of build_file. A bad file fails alone.
 
     The packs mirror the folder's tree in output, or stand beside their documents. The model, settings and patterns
     that are not given stay as the packs have them; reset takes the default settings and patterns instead. confirm
     is told of a change of model, and can decline it.
 
-    force fits again what has not changed. discard lets go of text that may have no other copy.
-
     With early, each new document's pack is first saved with its text alone, so that it can be asked at once.
 
     With records, the source is JSON Lines, or a folder of such files. ray is the address of a Ray cluster, or "local".
     """
-    request = Request(
-        loading=ModelSpec(model, revision, adapter, device, dtype, quantize),
-        settings=given(**settings),
-        force=force,
-        discard=discard,
-        reset=reset,
-        early=early,
-        progress=progress,
-        on_note=on_note,
-        confirm=confirm,
-        dry_run=dry_run,
-        ray=ray,
-        workers=workers,
-    )
+    spec, given = split_options(model, options)
     check_encoding(encoding)
     if any(isinstance(patterns, str) for patterns in (include, exclude, also)):
         raise OptionError('include, exclude and also are lists of patterns, such as ["*.pdf"].')
@@ -95,7 +90,7 @@ def build_folder(
         selection, to_remember = place.selection(chosen, reset=reset)
         jobs, ignored = _find_jobs(source, place, selection, chosen)
         neighbours = list(find_packs(place.home)) or list(find_packs(enclosing_home(place.home) or place.home))
-    else:
+    else:  # One file, for a dry run or for Ray.
         job, neighbours = file_job(STDIN if str(source) == STDIN else source, output)
         place, selection, jobs, ignored = Place(located(source), job.pack.parent), chosen, [job], []
     if not (jobs or (is_many and neighbours)):
@@ -103,32 +98,63 @@ def build_folder(
         raise DocumentError(
             f"{source} has no document to build.{passed_over} Check the folder, or name more files with --also."
         )
+    is_mirrored = is_many and str(source) != STDIN
     if not dry_run:
         make_folder(place.home.parent)
-        make_folder(place.output, source if is_many and str(source) != STDIN else None)
+        make_folder(place.output, source if is_mirrored else None)
         check_destination(place.output / ".kvpack-trial")
 
-    def start() -> None:
-        if is_many and str(source) != STDIN:
+    update = Update(
+        jobs=jobs,
+        neighbours=neighbours,
+        root=place.root,
+        spec=spec,
+        options=given,
+        encoding=selection.encoding,
+        force=force,
+        discard=discard,
+        reset=reset,
+        early=early,
+        progress=progress,
+        confirm=confirm,
+        dry_run=dry_run,
+    )
+    results = [FileResult(name, None, "ignored", notes=(reason,)) for name, reason in ignored]
+    secret: set[Path] = set()  # The packs of the documents that turn out to hold a private key.
+
+    def report(job: Job, outcome: FileResult | KvpackError) -> None:
+        if isinstance(outcome, SecretError):
+            secret.add(job.pack)
+            outcome = FileResult(job.name, None, "ignored", notes=(SECRET,))
+        elif isinstance(outcome, KvpackError):
+            outcome = FileResult(job.name, job.pack, "failed", error=str(outcome))
+        else:
+            update.finish(job, outcome)
+        results.append(outcome)
+        on_result(outcome)
+
+    with ExitStack() as stack:
+        is_here = ray is None or dry_run or not jobs
+        runner = update.worker if is_here else stack.enter_context(_cluster(update, str(ray), workers))
+        update.accept_model(runner.start(update.usual_settings))
+        if is_mirrored and not dry_run:
             if jobs or place.selections:
                 place.remember(to_remember)
-            orphans = find_orphans(place, update.packs.values(), jobs, selection)
+            orphans = _find_orphans(update, place, selection, set())
             own = {located(each.pack.path): each.file for each in orphans if each.is_ours and each.is_certain}
-            update.recorder.review(real(place.output), selection, own)
-
-    def settle_orphans() -> Iterator[FileResult]:
-        documents = [job for job in jobs if job.pack not in update.secret]
-        orphans = find_orphans(place, update.packs.values(), documents, selection, update.secret) if is_many else ()
-        # A folder that is empty may only be a disk that is not mounted.
-        removes = prune and (bool(jobs) or discard)
-        yield from settle(orphans, results, update.digests, prune=removes, discard=discard, dry_run=dry_run)
-
-    results = [FileResult(name, None, "ignored", notes=(reason,)) for name, reason in ignored]
-    update = Update(request, jobs, neighbours, root=place.root, encoding=selection.encoding)
-    with update, closing(update.run(start)) as outcomes:
-        for result in chain(outcomes, settle_orphans()):
-            results.append(result)
-            on_result(result)
+            update.ledgers.review(real(place.output), selection, own)
+        stack.enter_context(update.writing())
+        # Slots are reused before any document is fitted, since a fit may overwrite the pack that has them.
+        unfitted = _reuse_all(update, report)
+        # On a cluster the largest go first, so that no worker is left alone with one at the end.
+        _fit_all(update, runner, unfitted if ray is None else sorted(unfitted, key=lambda job: -job.size), report)
+        update.store_moved_model(on_note)
+        if is_many:
+            # A folder that is empty may only be a disk that is not mounted.
+            removes = prune and (bool(jobs) or discard)
+            for result in _settle_orphans(update, _find_orphans(update, place, selection, secret), results, removes):
+                results.append(result)
+                on_result(result)
     order = {(job.name, job.pack): number for number, job in enumerate(jobs)}
     return sorted(results, key=lambda each: -1 if each.path is None else order.get((each.name, each.path), len(jobs)))
 
@@ -149,3 +175,179 @@ def _find_jobs(
     if source.is_dir():
         return folder_jobs(source, place.root, place.output, selection, chosen)
     return list(record_jobs(source, place.home, collection_of(source), selection.encoding)), []
+
+
+def _cluster(update: Update, address: str, num_workers: int | None) -> "Cluster":
+    from kvpack.sync.cluster import Cluster  # This imports torch.
+
+    return Cluster(update.model_to_load, address, num_workers, list(update.guards), update.progress)
+
+
+def _reuse_all(update: Update, report: Callable[[Job, FileResult | KvpackError], None]) -> list[Job]:
+    """Report each job that needs no fit, and return the others. Only one document is in memory at a time."""
+    unfitted, donors = list[Job](), dict[Job, StoredPack]()
+    for number, job in enumerate(update.jobs):
+        update.progress("Looking for changes", number, len(update.jobs))
+        try:
+            donor = update.donor_for(task := update.task_for(job))
+        except KvpackError as error:
+            report(job, error)
+            continue
+        if donor is None:
+            unfitted.append(job)
+            _save_text_early(update, job, task)
+        elif update.change(task, donor) == "nothing":
+            report(job, update.reuse(task, donor))
+        else:
+            donors[job] = donor
+    update.progress("Looking for changes", len(update.jobs), len(update.jobs))
+
+    # Where files took each other's names, a pack that another job needs is opened before it is overwritten.
+    needed_by, opened = {located(pack.path): job for job, pack in donors.items()}, dict[Path, "Contents"]()
+    for job in donors:
+        outcome: FileResult | KvpackError | None = None
+        try:
+            if needed_by.get(target := located(job.pack), job) is not job:
+                opened[target] = update.packs[target].open()
+            if donor := update.donor_for(task := update.task_for(job)):
+                outcome = update.reuse(task, donor, opened.get(located(donor.path)))
+        except ConflictError as error:
+            outcome = error
+        except KvpackError:
+            pass
+        if outcome is None:  # The donor is damaged, or the document has just changed.
+            unfitted.append(job)
+        else:
+            report(job, outcome)
+        opened.pop(located(donors[job].path), None)
+    return unfitted
+
+
+def _save_text_early(update: Update, job: Job, task: Task) -> None:
+    """Let a new document be searched and asked while it waits for its fit."""
+    if update.model is not None and task.is_early and task.guard.seen is None and not update.dry_run:
+        with suppress(KvpackError):  # The fit will meet the same fault, and report it.
+            update.guards[job.pack] = update.worker.save_text(task, update.model)
+            update.ledgers.note(job)
+
+
+def _fit_all(
+    update: Update, runner: "Worker | Cluster", jobs: list[Job], report: Callable[[Job, FileResult | KvpackError], None]
+) -> None:
+    """Fit these jobs' documents. They are one stage of progress, which counts their sizes."""
+    stage = f"{'Checking' if update.dry_run else 'Building'} {len(jobs):,} document{'s' if jobs[1:] else ''}"
+    by_pack, done, total = {job.pack: job for job in jobs}, 0, sum(job.size + 1 for job in jobs)
+
+    def tasks() -> Iterator[Task]:
+        for job in jobs:
+            try:
+                yield update.task_for(job)
+            except KvpackError as error:
+                report(job, error)
+
+    def progress_of(task: Task) -> Progress:
+        def report_parts(name: str, num_done: int, num_parts: int) -> None:
+            if name == PARTS_STAGE and num_parts:
+                update.progress(stage, done + (by_pack[task.path].size + 1) * num_done // num_parts, total)
+
+        update.progress(stage, done, total)
+        return report_parts
+
+    for task, outcome in runner.run_all(tasks(), progress_of) if jobs else ():
+        done += by_pack[task.path].size + 1
+        update.progress(stage, done, total)
+        report(by_pack[task.path], outcome)
+
+
+@dataclass(frozen=True)
+class _Orphan:
+    """A pack whose source is gone or left out. It may be the last copy of its text, so any doubt spares it."""
+
+    pack: StoredPack
+    file: Path
+    cause: str
+    is_ours: bool
+    """Whether a build of this source put it where it stands, as far as the pack can tell."""
+    is_certain: bool
+    """False where the pack knows only its folder's name, which another folder may have too."""
+
+
+def _find_orphans(update: Update, place: Place, selection: Selection, secret: set[Path]) -> Iterator[_Orphan]:
+    """secret has the packs of the documents that hold a private key."""
+    jobs = [job for job in update.jobs if job.pack not in secret]
+    records, secret, rules = selection.records, set(map(located, secret)), Rules(place.root)
+    wanted, output = {located(job.pack) for job in jobs}, real(place.output)
+    # A record that cannot be read may be any of those that seem to be gone.
+    broken = {job.file for job in jobs if isinstance(job.content, DocumentError)}
+    read = {job.file for job in jobs if job.is_record} - broken
+    names = {(job.file, job.name) for job in jobs}
+    for path, pack in update.packs.items():
+        source = pack.header.source
+        if path in wanted or not path.is_relative_to(output) or pack.header.conversation is not None:
+            continue
+        is_record = records if source.file is None else source.file.is_record
+        expected = _source_of_place(place, path, source.name or "", is_record)
+        if source.file is None:
+            file, is_certain = expected, real(place.home) in (place.root, records_folder(place.root))
+            is_ours = source.collection == collection_of(place.root)
+        else:
+            file, is_certain = pack.source, True
+            is_ours = file == expected and is_record == records and source.collection is not None
+        if file is None or not (is_ours or source.file):
+            continue
+        name = os.path.relpath(file, place.root)
+        if path in secret or (is_ours and name != "." and not is_gone(file) and why_left_out(name, rules, selection)):
+            yield _Orphan(pack, file, _LEFT_OUT, is_ours, is_certain)
+        elif is_gone(file) or (is_record and file in read and (file, source.name) not in names):
+            yield _Orphan(pack, file, _GONE, is_ours, is_certain)
+
+
+def _source_of_place(place: Place, path: Path, name: str, is_record: bool) -> Path | None:
+    """The file that a build of this source would have read, to put a pack of this name there."""
+    relative = path.relative_to(real(place.home))
+    if not is_record:
+        return place.root / relative.with_suffix("") if storable(relative.as_posix()).endswith(name + SUFFIX) else None
+    if path.name != record_file(name):
+        return None
+    if not place.root.is_dir():
+        return place.root if relative.parent == Path() else None
+    return place.root / relative.parent.with_suffix("") if relative.parent.suffix == ".packs" else None
+
+
+def _settle_orphans(
+    update: Update, orphans: Iterator[_Orphan], results: Sequence[FileResult], prune: bool
+) -> Iterator[FileResult]:
+    """Name each orphan, and remove those that may go. results are those of the documents."""
+    done = {each.path: each for each in results if each.status != "failed"}
+    copies = {sha256: done[path] for path, sha256 in update.digests.items() if path in done}
+    remedy = "--prune" if update.digests else "--prune --discard"
+    for orphan in orphans:
+        pack, source = orphan.pack, orphan.pack.header.source
+        copy, name = copies.get(source.sha256), source.name or str(pack.path)
+        status: Status
+        if copy and copy.status != "unchanged" and orphan.cause == _GONE and orphan.is_ours and orphan.is_certain:
+            status, reason = "pruned", f"its source is now {copy.name}"
+        elif doubt := _doubt(orphan, may_lose_text=copy is None and not update.discard):
+            status, reason = "orphaned", f"{orphan.cause}, and {doubt}"
+        elif prune:
+            status, reason = "pruned", orphan.cause
+        else:
+            status, reason = "orphaned", f"{orphan.cause}, and {remedy} removes it"
+        result = result_of(name, pack.path, status, pack.header, notes=(reason,))
+        try:
+            if status == "pruned" and not update.dry_run:
+                pack.guard.remove()
+                Guard.begin(unfinished_path(pack.path)).remove()
+        except PackError as error:
+            result = FileResult(name, pack.path, "failed", error=str(error))
+        yield result
+
+
+def _doubt(orphan: _Orphan, *, may_lose_text: bool) -> str | None:
+    if not orphan.is_ours:
+        return f"it came from {orphan.pack.source}, not from a build of this folder, so delete it yourself"
+    if may_lose_text and orphan.pack.header.source.is_appended:
+        return "it holds appended text, so delete it yourself, or use --prune --discard"
+    if may_lose_text and not orphan.is_certain:
+        return "it may come from another folder of this name, so delete it yourself, or use --prune --discard"
+    return None

@@ -1,21 +1,34 @@
-"""The packs that a build finds when it begins, and which of them it may replace."""
+"""The packs that a build finds on disk: which it may replace, and which model and settings it takes from them."""
 
 import os
-from collections.abc import Iterable
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+import msgspec
+
+from kvpack.compact.settings import default_bits
 from kvpack.documents.sources import Job
-from kvpack.errors import PackError
+from kvpack.engines.models import ModelSpec, default_model, has_moved, quantize_for
+from kvpack.errors import ModelMismatchError, PackError
 from kvpack.format.container import read_header
 from kvpack.format.destination import check_destination
 from kvpack.format.document import Document
 from kvpack.format.guard import Guard
 from kvpack.format.header import Header, NewerFormatError
+from kvpack.format.identity import describe_mix, group_by_model
 from kvpack.format.provenance import is_gone, located, source_path
-from kvpack.format.readers import Readers
+from kvpack.format.readers import EVERYONE, Readers
 from kvpack.format.text import digest, is_held_by
+
+if TYPE_CHECKING:
+    from kvpack.format.file import Contents
+
+_SIZE_OPTIONS = ("ratio", "max_size", "min_fidelity")
 
 
 @dataclass(frozen=True)
@@ -25,15 +38,39 @@ class StoredPack:
     source: Path | None
     """Where its source file is or was, if the pack records that."""
     readers: Readers
-    """Whom its own mode lets in."""
+    """Who may read the pack's file, by its mode."""
+
+    @classmethod
+    def at(cls, path: Path) -> "StoredPack":
+        guard, header = Guard.begin(path), read_header(path)
+        return cls(guard, header, source_path(path, header), Readers.of(path, path))
 
     @property
     def path(self) -> Path:
         return self.guard.path
 
+    @property
+    def model_has_moved(self) -> bool:
+        return has_moved(self.header.model.name) or has_moved(self.header.model.adapter)
+
     def belongs_to_another(self, job: Job) -> bool:
-        """Whether it is known to come from another file, which is still there."""
+        """Whether it is known to come from another file than the job's, which is still there."""
         return self.source not in (None, job.file) and os.path.lexists(str(self.source))
+
+    def open(self) -> "Contents":
+        from kvpack.format.file import open_contents
+
+        contents = open_contents(self.path)
+        if contents.header != self.header:
+            raise PackError(f"{self.path} was changed meanwhile, and is left as it is. Run the command again.")
+        return contents
+
+    def edit_header(self, **changes: Any) -> None:
+        """Write the pack again with these fields of its header changed."""
+        from kvpack.format.writing import write_contents
+
+        contents = replace(self.open(), header=msgspec.structs.replace(self.header, **changes))
+        self.guard.write(partial(write_contents, contents), EVERYONE)
 
 
 def survey(paths: Iterable[Path]) -> dict[Path, StoredPack]:
@@ -41,19 +78,31 @@ def survey(paths: Iterable[Path]) -> dict[Path, StoredPack]:
     found = {}
     for path in paths:
         with suppress(PackError):
-            guard, header = Guard.begin(path), read_header(path)
-            found[located(path)] = StoredPack(guard, header, source_path(path, header), Readers.of(path, path))
+            found[located(path)] = StoredPack.at(path)
     return found
+
+
+def without_link(guard: Guard) -> Guard:
+    """The guard for a hidden file of kvpack's own. A link in its place is removed, since a write would follow it."""
+    if not guard.path.is_symlink():
+        return guard
+    guard.remove()
+    return Guard(guard.path, None)
 
 
 def check_replaceable(job: Job, old: StoredPack | None, document: Document, *, force: bool) -> None:
     """Raise if a pack of this document would take the place of something that may have no other copy."""
-    if old is None:
-        if os.path.lexists(job.pack):
-            check_destination(job.pack, force=force and job.is_pack_named, option="--discard")
-            _refuse_newer(job.pack)
-    elif reason := loss(job, old, document):
-        raise PackError(f"{job.pack} {reason} To lose it, delete the pack or use --discard.")
+    if old is not None:
+        if reason := loss(job, old, document):
+            raise PackError(f"{job.pack} {reason} To lose it, delete the pack or use --discard.")
+    elif os.path.lexists(job.pack):
+        check_destination(job.pack, force=force and job.is_pack_named, option="--discard")
+        try:
+            read_header(job.pack)
+        except NewerFormatError:
+            raise
+        except PackError:
+            pass  # The pack is damaged, and building it again is the remedy.
 
 
 def loss(job: Job, old: StoredPack, document: Document) -> str | None:
@@ -73,10 +122,44 @@ def loss(job: Job, old: StoredPack, document: Document) -> str | None:
     return None
 
 
-def _refuse_newer(path: Path) -> None:
-    try:
-        read_header(path)
-    except NewerFormatError:
-        raise
-    except PackError:
-        pass  # Building it again is the remedy for damage.
+def inherited_model(spec: ModelSpec, packs: Sequence[StoredPack]) -> ModelSpec:
+    """The model to build with: the one that spec names, else that of the packs, else the default one."""
+    groups = group_by_model((pack.header.model, pack) for pack in packs)
+    if spec.name is not None:
+        # A model that has moved keeps its adapter.
+        adapters = [own.adapter for own, _ in groups if len(groups) == 1 and has_moved(own.name)]
+        same = [own for own, _ in groups if own.name == spec.name or has_moved(own.name)]
+        quantize = quantize_for(same[0], spec.quantize) if same else spec.quantize
+        return replace(spec, adapter=spec.adapter or next(iter(adapters), None), quantize=quantize)
+    if len(groups) > 1:
+        mix = describe_mix([(own, [pack.path for pack in members]) for own, members in groups])
+        raise ModelMismatchError(f"{mix} Choose one with -m.")
+    named = [pack.header.model for pack in packs if pack.header.model.name]
+    if not named:
+        return replace(spec, name=default_model())
+    return spec.for_pack(min(named, key=lambda model: has_moved(model.name)))
+
+
+def options_of(header: Header) -> dict[str, Any]:
+    """The options that would build this pack, but for the expected questions, which are not stored."""
+    options = msgspec.structs.asdict(header.settings) | {"keep_text": header.source.has_text}
+    del options["questions_sha256"]
+    if header.settings.max_size is not None or header.settings.min_fidelity is not None:
+        options["ratio"] = None
+    return options
+
+
+def inherited_options(header: Header | None, given: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that were given, and the pack's for the rest. A ratio, a size or a fidelity replaces all three."""
+    inherited = {} if header is None else options_of(header)
+    if header is not None and given.keys() & _SIZE_OPTIONS:
+        if header.format > 2 and inherited["bits"] == default_bits(inherited["ratio"]):
+            inherited["bits"] = None  # The pack has the default bits, and the default follows the ratio.
+        inherited |= dict.fromkeys(_SIZE_OPTIONS)
+    return inherited | dict(given)
+
+
+def commonest(packs: Sequence[StoredPack]) -> Header | None:
+    """The header of a pack with the settings that most packs have."""
+    keys = [msgspec.json.encode(options_of(pack.header), order="sorted") for pack in packs]
+    return packs[keys.index(Counter(keys).most_common(1)[0][0])].header if packs else None

@@ -1,80 +1,106 @@
-"""One pack to write: fitted by a worker, or made from the slots of another pack."""
+"""One pack to write, and what became of it. These are all that passes between a build and its workers."""
 
-import dataclasses
 import os
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, BinaryIO
+from pathlib import Path, PurePath
+from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
-from kvpack.compact.settings import Recipe
-from kvpack.errors import PackError
+from kvpack.compact.settings import make_settings
+from kvpack.format.container import stamp_of
 from kvpack.format.document import Document
 from kvpack.format.guard import Guard
-from kvpack.format.header import ModelIdentity, SourceInfo
-from kvpack.format.readers import EVERYONE, Readers
+from kvpack.format.header import Header, Settings, SourceInfo
+from kvpack.format.readers import Readers
 from kvpack.format.text import is_held_by
-from kvpack.sync.stored import StoredPack
+from kvpack.sync.stored import options_of
 
 if TYPE_CHECKING:
     from kvpack.format.file import Contents
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Task:
+    """A document that has been read, and how and where its pack is to be written."""
+
     name: str
     guard: Guard
+    readers: Readers
     document: Document
     source: SourceInfo
-    recipe: Recipe
-    readers: Readers
-    notes: tuple[str, ...] = ()
-    force: bool = False
+    settings: Settings
+    questions: Sequence[str]
+    notes: tuple[str, ...]
+    fit_notes: tuple[str, ...]
+    """Notes that the user gets only if the document is fitted, such as how it was read."""
+    force: bool
     """Whether every part is fitted, also those that the pack has already."""
-    is_early: bool = False
+    is_early: bool
     """Whether a new pack is saved with its text before it has all its slots."""
-    is_new: bool = False
+    is_new: bool
     """Whether there was no pack in its place when the build began."""
 
-    def save(self, write: Callable[[BinaryIO], object]) -> None:
-        self.guard.write(write, self.readers, self._loses_nothing)
+    @property
+    def path(self) -> Path:
+        return self.guard.path
 
-    def _loses_nothing(self) -> bool:
-        """Another writer may have removed the pack, or built it from the same text."""
-        path = self.guard.path
-        return not os.path.lexists(path) or is_held_by(path, self.document.text)
+    def has_settings_of(self, header: Header, *, any_questions: bool = False) -> bool:
+        """With any_questions, a task that expects no questions also matches a pack that was fitted to some."""
+        questions = None if any_questions and not self.questions else header.settings.questions_sha256
+        settings = msgspec.structs.replace(make_settings(**options_of(header)), questions_sha256=questions)
+        return (settings, header.source.has_text) == (self.settings, self.source.has_text)
 
+    def has_headings_of(self, header: Header) -> bool:
+        """Whether the parts would open as that pack's do. Each of several parts opens with the title and headings."""
+        old, new = header.source, self.document
+        old_name, new_name = PurePath(old.name or ""), PurePath(new.name or "")
+        if len(header.parts) == 1:
+            return True
+        if not old.has_text:  # The pack stores no title or headings, so compare what they come from.
+            return old_name.name == new_name.name and header.fields.get("title") == new.fields.get("title")
+        return (old.title or old_name.stem, old.headings) == (new.title or new_name.stem, new.headings)
 
-def open_stored(pack: StoredPack) -> "Contents":
-    from kvpack.format.file import open_contents
+    def save(self, contents: "Contents") -> None:
+        from kvpack.format.writing import write_contents
 
-    contents = open_contents(pack.path)
-    if contents.header != pack.header:
-        raise PackError(f"{pack.path} was changed meanwhile, and is left as it is. Run the command again.")
-    return contents
+        def loses_nothing() -> bool:
+            """Another writer may have removed the pack meanwhile, or built it from the same text."""
+            return not os.path.lexists(self.path) or is_held_by(self.path, self.document.text)
 
-
-def relabel(contents: "Contents", task: Task, model: ModelIdentity) -> None:
-    """Save these slots as the task's pack. Each part is checked against its checksum on the way."""
-    from kvpack.format.writing import file_size, write_contents
-
-    labels = {"source": task.source, "fields": task.document.fields, "model": _at(contents.header.model, model)}
-    contents = dataclasses.replace(contents, header=msgspec.structs.replace(contents.header, **labels))
-    if (most := task.recipe.settings.max_size) is not None and file_size(contents) > most:
-        raise PackError(f"With its new name and fields, {task.guard.path} would pass its size.")
-    task.save(partial(write_contents, contents))
-
-
-def point_to(pack: StoredPack, model: ModelIdentity) -> None:
-    """Store the place that the pack's model has moved to."""
-    from kvpack.format.writing import write_contents
-
-    contents = open_stored(pack)
-    header = msgspec.structs.replace(contents.header, model=_at(contents.header.model, model))
-    pack.guard.write(partial(write_contents, dataclasses.replace(contents, header=header)), EVERYONE)
+        self.guard.write(partial(write_contents, contents), self.readers, loses_nothing)
 
 
-def _at(own: ModelIdentity, loaded: ModelIdentity) -> ModelIdentity:
-    return msgspec.structs.replace(own, name=loaded.name, revision=loaded.revision, adapter=loaded.adapter)
+Status = Literal["built", "reused", "unchanged", "failed", "ignored", "orphaned", "pruned", "planned"]
+
+
+@dataclass(frozen=True)
+class FileResult:
+    """What a build did with one document, or with one pack that has no document."""
+
+    name: str
+    path: Path | None
+    """The pack's file."""
+    status: Status
+    """A dry run has "planned" for "built", with bytes and seconds estimated, and reuses and prunes nothing.
+
+    The seconds are 0 where the weights are not on this machine, or do not fit.
+    """
+    tokens: int = 0
+    parts: int = 0
+    bytes: int = 0
+    seconds: float = 0.0
+    fidelity: float | None = None
+    error: str | None = None
+    notes: tuple[str, ...] = ()
+    memory: int = 0
+    """In a dry run, the fewest bytes of memory that the build needs, the weights included."""
+    kept_parts: int = 0
+    """How many of its parts needed no fit, after an edit or a build that was cut off."""
+
+
+def result_of(name: str, path: Path, status: Status, header: Header, **more: Any) -> FileResult:
+    size = 0 if (stamp := stamp_of(path)) is None else stamp[2]
+    return FileResult(name, path, status, header.num_tokens, len(header.parts), size, fidelity=header.fidelity, **more)

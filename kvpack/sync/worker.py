@@ -1,154 +1,225 @@
-"""Fit documents and save their packs, with one model."""
+"""Fit documents with one model and save their packs, so that a build that is cut off can go on later."""
 
+import os
 import time
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import msgspec
 import torch
 
-from kvpack.compact.costs import Pace
-from kvpack.compact.document import Earlier, build_document, unfinished_pack
-from kvpack.compact.layout import Layout, lay_out
-from kvpack.compact.sizing import size_by_ratio
-from kvpack.compact.study import working_bytes
+from kvpack.compact.building import fit_document, split_into_parts, unfinished_pack
+from kvpack.compact.costs import Pace, size_by_ratio, working_bytes
+from kvpack.compact.parts import PartTokens, stored_parts
 from kvpack.engines.models import ModelSpec, check_quantize, default_model
 from kvpack.engines.transformers.architecture import architecture_of, unwrap
 from kvpack.engines.transformers.devices import check_dtype, choose_device, choose_dtype, free_bytes
 from kvpack.engines.transformers.identity import identify
 from kvpack.engines.transformers.loading import has_weights, load_tokenizer, load_weights
 from kvpack.engines.transformers.sizes import empty_model, weight_bytes
-from kvpack.errors import OUT_OF_MEMORY, KvpackError, ModelError, is_out_of_memory
+from kvpack.errors import OUT_OF_MEMORY, KvpackError, ModelError, PackError, is_out_of_memory
+from kvpack.format.container import read_header
+from kvpack.format.destination import unfinished_path
 from kvpack.format.document import Document
-from kvpack.format.guard import Guard
-from kvpack.format.header import ModelIdentity, Settings
+from kvpack.format.file import Contents, open_contents
+from kvpack.format.guard import ConflictError, Guard
+from kvpack.format.header import Header, ModelIdentity, Settings
+from kvpack.format.identity import difference
 from kvpack.format.writing import write_contents
 from kvpack.progress import Progress, silent
-from kvpack.sync.results import FileResult, result_of
-from kvpack.sync.resuming import Saver, earlier_work
-from kvpack.sync.tasks import Task
+from kvpack.sync.stored import without_link
+from kvpack.sync.tasks import FileResult, Task, result_of
+
+# Each save writes the whole pack, so saves are kept this far apart, and to this share of the build's time.
+SECONDS_BETWEEN_SAVES, SAVING_SHARE = 20.0, 0.03
 
 
-@dataclass
 class Worker:
-    """Loads the weights only when it needs them, so that a document that does not fit is refused before."""
+    """It loads the weights only when it needs them, so that a document that does not fit is refused before that."""
 
-    loading: ModelSpec
-    dry_run: bool = False
-    progress: Progress = silent
+    def __init__(self, spec: ModelSpec, progress: Progress = silent) -> None:
+        self._name = str(spec.name or default_model())
+        self._spec, self._progress = replace(spec, name=self._name), progress
+        self._config, self._tokenizer = load_tokenizer(self._name, spec.revision)
 
-    def __post_init__(self) -> None:
-        self._name = str(self.loading.name or default_model())
-        self._config, self._tokenizer = load_tokenizer(self._name, self.loading.revision)
+    @cached_property
+    def _model(self) -> Any:
+        return unwrap(load_weights(self._spec, self._config, self._progress))
 
     def start(self, settings: Settings) -> ModelIdentity:
         """Load the model. Settings that suit no document at all are refused here once, and not for each."""
-        lay_out(self._config, self._tokenizer, Document("a"), msgspec.structs.replace(settings, keep_recent=0))
+        split_into_parts(self._config, self._tokenizer, Document("a"), msgspec.structs.replace(settings, keep_recent=0))
         return identify(self._model, self._tokenizer)
+
+    def save_text(self, task: Task, model: ModelIdentity) -> Guard:
+        """Save the pack without any slots. This loads no weights."""
+        contents = unfinished_pack(model, task.document, self._split(task, None), task.source, task.settings, {})
+        return task.guard.write(partial(write_contents, contents), task.readers)
 
     def run_all(
         self, tasks: Iterable[Task], progress_of: Callable[[Task], Progress]
     ) -> Iterator[tuple[Task, FileResult | KvpackError]]:
         return ((task, self.run(task, progress_of(task))) for task in tasks)
 
-    def save_text(self, task: Task, model: ModelIdentity) -> Guard:
-        """Save the pack without any slots. This loads no weights."""
-        settings = task.recipe.settings
-        layouts = lay_out(self._config, self._tokenizer, task.document, settings)
-        contents = unfinished_pack(model, task.document, layouts, task.source, settings, {})
-        return task.guard.write(partial(write_contents, contents), task.readers)
-
     def run(self, task: Task, progress: Progress = silent) -> FileResult | KvpackError:
-        """Whatever is wrong with this one document is its result."""
-        saver = Saver(task)
+        """Build the task's pack. An error that concerns only this document is returned, not raised."""
         try:
-            earlier = earlier_work(task, lambda: identify(self._model, self._tokenizer))
-            pieces = earlier.pieces if earlier else ()
-            layouts = lay_out(self._config, self._tokenizer, task.document, task.recipe.settings, pieces)
-            if self.dry_run:
-                return self._forecast(task, layouts, earlier)
-            return self._build(saver, layouts, earlier, progress)
-        except BaseException as error:  # Ctrl-C too keeps the parts that are done.
-            is_result = isinstance(error, KvpackError) or (isinstance(error, Exception) and is_out_of_memory(error))
-            if not self.dry_run:
-                saver.stop(has_failed=is_result)
-            if not is_result:
+            return self._build(task, progress)
+        except Exception as error:
+            if not _is_failure(error):
                 raise
             return error if isinstance(error, KvpackError) else ModelError(OUT_OF_MEMORY)
 
-    def _build(self, saver: Saver, layouts: list[Layout], earlier: Earlier | None, progress: Progress) -> FileResult:
-        task, model, start = saver.task, self._model, time.perf_counter()
-        path, notes = task.guard.path, task.notes
-        contents, num_kept = build_document(
-            model,
-            task.document,
-            layouts,
-            task.source,
-            task.recipe,
-            earlier=earlier,
-            on_part=saver.note if task.recipe.keep_text else None,
-            spool_folder=path.parent,
-            progress=progress,
-        )
-        saver.finish(contents)
-        if len(layouts) > 1 and not task.recipe.keep_text:
+    def _build(self, task: Task, progress: Progress) -> FileResult:
+        with _Saver(task) as saver:
+            parts = self._split(task, earlier := self._earlier_pack(task))
+            model, start, notes = self._model, time.perf_counter(), task.notes + task.fit_notes
+            contents, num_kept = fit_document(
+                model,
+                task.document,
+                parts,
+                task.source,
+                task.settings,
+                task.questions,
+                earlier=earlier,
+                checkpoint=saver.checkpoint,
+                spool_folder=task.path.parent,
+                progress=progress,
+            )
+            saver.finish(contents)
+        if len(parts) > 1 and not task.source.has_text:
             notes += ("Without its text a pack of several parts cannot be searched. Ask it with --all.",)
-        seconds = time.perf_counter() - start
-        return result_of(task.name, path, "built", contents.header, seconds=seconds, notes=notes, kept_parts=num_kept)
+        seconds, header = time.perf_counter() - start, contents.header
+        return result_of(task.name, task.path, "built", header, seconds=seconds, notes=notes, kept_parts=num_kept)
 
-    def _forecast(self, task: Task, layouts: list[Layout], earlier: Earlier | None) -> FileResult:
-        known = {part.text for part in earlier.parts if not part.info.is_pending} if earlier else ()
-        unfitted = [layout for layout in layouts if layout.text not in known]
-        settings, labels = task.recipe.settings, [task.source, task.document.fields]
-        identity, pace, architecture = identify(self._model, self._tokenizer), self._pace, architecture_of(self._config)
-        longest = max(len(layout.prefix_ids) + len(layout.token_ids) for layout in layouts)
-        size = size_by_ratio(layouts, identity, settings, keep_text=task.recipe.keep_text, labels=labels)
-        return FileResult(
-            task.name,
-            task.guard.path,
-            "planned",
-            tokens=sum(len(layout.token_ids) for layout in layouts),
-            parts=len(layouts),
-            bytes=min(size(settings.ratio), settings.max_size or size(settings.ratio)),
-            seconds=sum(pace.build_seconds(len(layout.token_ids), settings) for layout in unfitted if pace),
-            kept_parts=len(layouts) - len(unfitted),
-            memory=self._weight_bytes + sum(working_bytes(architecture, longest, self._dtype.itemsize)),
-            notes=task.notes,
-        )
+    def _split(self, task: Task, earlier: Contents | None) -> list[PartTokens]:
+        pieces = [(part.text, part.info.span) for part in stored_parts(earlier) if part.info.span] if earlier else []
+        return split_into_parts(self._config, self._tokenizer, task.document, task.settings, pieces)
+
+    def _earlier_pack(self, task: Task) -> Contents | None:
+        """A pack whose parts may be kept: that of a build that was cut off, or else the one from before an edit."""
+        for path in (unfinished_path(task.path), task.path):
+            with suppress(PackError):
+                header = (contents := open_contents(path)).header
+                is_wanted = header.num_pending or not (task.force or header.source.sha256 == task.source.sha256)
+                if is_wanted and self._would_fit_alike(header, task):
+                    contents.texts()  # This raises if they are damaged.
+                    return contents
+        return None
+
+    def _would_fit_alike(self, header: Header, task: Task) -> bool:
+        if len(header.parts) == 1 or not header.source.has_text or not task.has_settings_of(header):
+            return False
+        own, model = header.model, identify(self._model, self._tokenizer)
+        is_loaded_alike = (own.frequencies, own.quantization) == (model.frequencies, model.quantization)
+        return is_loaded_alike and difference(own, model) is None
+
+
+def _is_failure(error: BaseException) -> bool:
+    """Whether the error fails only one document. Any other, such as Ctrl-C, ends the build."""
+    return isinstance(error, KvpackError) or (isinstance(error, Exception) and is_out_of_memory(error))
+
+
+class _Saver:
+    """Saves one task's pack: now and then during the fit, when the fit is cut off, and at its end.
+
+    An unfinished pack has the text of all its parts, and slots for some. It is saved in the pack's own place, where it
+    can be asked. But a finished pack there stays until the new one is whole, and the work then goes to a hidden file.
+    """
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        self._unsaved: Callable[[], Contents] | None = None
+        is_free = not os.path.lexists(task.path)
+        self._is_in_place = task.is_early and (is_free or any(_pending_parts(task.path)))
+        self._due = 0.0 if self._is_in_place and is_free else time.monotonic() + SECONDS_BETWEEN_SAVES
+
+    def __enter__(self) -> "_Saver":
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """After an error, keep the parts that are done. A new document that failed before its first leaves no pack."""
+        if error is not None:
+            with suppress(PackError):
+                self._save_unfinished()
+                pending = _pending_parts(self._task.path)
+                if _is_failure(error) and self._task.is_new and self._is_in_place and pending and all(pending):
+                    self._task.guard.remove()
+
+    def checkpoint(self, unfinished: Callable[[], Contents]) -> None:
+        if self._task.source.has_text:  # Parts are recognised by their text, so without it none could be taken up.
+            self._unsaved = unfinished
+            if time.monotonic() >= self._due:
+                self._save_unfinished()
+
+    def finish(self, contents: Contents) -> None:
+        self._unsaved = None
+        self._task.save(contents)
+
+    def _save_unfinished(self) -> None:
+        start, task, unfinished, self._unsaved = time.monotonic(), self._task, self._unsaved, None
+        if unfinished is None:
+            return
+        write = partial(write_contents, contents := unfinished())
+        if self._is_in_place:
+            try:
+                self._task = replace(task, guard=task.guard.write(write, task.readers))
+            except ConflictError:  # Another build of this document may have finished it.
+                self._is_in_place = False
+        if not self._is_in_place and contents.header.num_pending < len(contents.header.parts):
+            without_link(Guard.begin(unfinished_path(task.path))).write(write, task.readers, lambda: True)
+        self._due = time.monotonic() + max(SECONDS_BETWEEN_SAVES, (time.monotonic() - start) / SAVING_SHARE)
+
+
+def _pending_parts(path: Path) -> list[bool]:
+    """For each part of the pack at this path, whether it lacks its slots. Empty if there is no pack."""
+    try:
+        return [part.is_pending for part in read_header(path).parts]
+    except PackError:
+        return []
+
+
+class DryWorker(Worker):
+    """Forecasts each pack and writes nothing. It loads weights only to time them, if they are here and fit."""
+
+    def __init__(self, spec: ModelSpec, progress: Progress) -> None:
+        super().__init__(spec, progress)
+        check_dtype(spec.dtype)
+        self._empty, bits = empty_model(self._config), check_quantize(spec.quantize)
+        device = choose_device("auto" if spec.device == "spread" else spec.device)
+        self._dtype = choose_dtype(spec.dtype, device, weight_bytes(self._empty, torch.float32, bits))
+        self._weight_bytes = weight_bytes(self._empty, self._dtype, bits)
+        self._loads_weights = has_weights(self._name, spec.revision) and self._weight_bytes < free_bytes(device)
 
     @cached_property
     def _model(self) -> Any:
-        if not self._loads_weights:
-            return self._empty
-        return unwrap(load_weights(replace(self.loading, name=self._name), self._config, self.progress))
-
-    @cached_property
-    def _loads_weights(self) -> bool:
-        """A dry run downloads no weights, and loads them only to time them, where they fit."""
-        if not self.dry_run:
-            return True
-        return has_weights(self._name, self.loading.revision) and self._weight_bytes < free_bytes(self._device)
-
-    @cached_property
-    def _empty(self) -> Any:
-        return empty_model(self._config)
-
-    @cached_property
-    def _device(self) -> torch.device:
-        return choose_device("auto" if self.loading.device == "spread" else self.loading.device)
-
-    @cached_property
-    def _dtype(self) -> torch.dtype:
-        check_dtype(self.loading.dtype)
-        widest = weight_bytes(self._empty, torch.float32, check_quantize(self.loading.quantize))
-        return choose_dtype(self.loading.dtype, self._device, widest)
-
-    @cached_property
-    def _weight_bytes(self) -> int:
-        return weight_bytes(self._empty, self._dtype, check_quantize(self.loading.quantize))
+        return super()._model if self._loads_weights else self._empty
 
     @cached_property
     def _pace(self) -> Pace | None:
         return Pace.measure(self._model) if self._loads_weights else None
+
+    def _build(self, task: Task, progress: Progress) -> FileResult:
+        parts, settings, pace = self._split(task, earlier := self._earlier_pack(task)), task.settings, self._pace
+        fitted = {part.text for part in stored_parts(earlier) if not part.info.is_pending} if earlier else ()
+        unfitted = [part for part in parts if part.text not in fitted]
+        identity = identify(self._model, self._tokenizer)
+        size = size_by_ratio(parts, identity, settings, task.source, task.document.fields)(settings.ratio)
+        longest = max(len(part.prefix_ids) + len(part.token_ids) for part in parts)
+        return FileResult(
+            task.name,
+            task.path,
+            "planned",
+            tokens=sum(len(part.token_ids) for part in parts),
+            parts=len(parts),
+            bytes=min(size, settings.max_size or size),
+            seconds=sum(pace.build_seconds(len(part.token_ids), settings) for part in unfitted if pace),
+            kept_parts=len(parts) - len(unfitted),
+            memory=self._weight_bytes
+            + sum(working_bytes(architecture_of(self._config), longest, self._dtype.itemsize)),
+            notes=task.notes + task.fit_notes,
+        )

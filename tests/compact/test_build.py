@@ -7,10 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import kvpack
-from kvpack.compact import study
-from kvpack.compact.effort import EFFORTS
+from kvpack.compact import probing
 from kvpack.compact.fidelity import fidelity_of, mean_kl, write_answers
-from kvpack.compact.settings import make_settings
+from kvpack.compact.settings import EFFORTS, make_settings
 from kvpack.engines.transformers.prefill import prefill
 from kvpack.evaluation.evaluate import only_part
 from tests.tiny import TEXT, next_logits, tiny_model
@@ -38,33 +37,33 @@ def test_keeping_more_gives_more_fidelity(pack, exact, model, tokenizer):
 
 def test_held_back_probes_leave_no_trace_in_what_is_fitted(model, tokenizer, monkeypatch):
     """They share a batch with the others, whose order they can change. So all queries are kept here, and sorted."""
-    make_probes = study.make_probes
+    make_probes = probing.make_probes
 
     def with_other_held_back(*args, **kwargs):
         probes = make_probes(*args, **kwargs)
         probes.held_back[:] = [turn[:2] + turn[2:8][::-1] + turn[8:] for turn in probes.held_back]
         return probes
 
-    layout = only_part(model.config, tokenizer, kvpack.Document(TEXT), make_settings())
+    part = only_part(model.config, tokenizer, kvpack.Document(TEXT), make_settings())
     effort = dataclasses.replace(EFFORTS["standard"], references=10**6, num_checks=4)
-    one = study.study_part(model, layout, make_settings(), effort=effort)
-    monkeypatch.setattr(study, "make_probes", with_other_held_back)
-    other = study.study_part(model, layout, make_settings(), effort=effort)
+    one = probing.probe_part(model, part, make_settings(), effort=effort)
+    monkeypatch.setattr(probing, "make_probes", with_other_held_back)
+    other = probing.probe_part(model, part, make_settings(), effort=effort)
     assert other.kl_without_document != one.kl_without_document
     learnt = ((each.scores, each.references.lse.sort().values, each.checks.lse.sort().values) for each in (one, other))
     torch.testing.assert_close(*learnt, atol=1e-4, rtol=0)
 
 
 def test_the_probes_that_judge_a_refinement_leave_no_trace_in_what_is_fitted(model, tokenizer, monkeypatch):
-    make_probes, made = study.make_probes, []
-    layout = only_part(model.config, tokenizer, kvpack.Document(TEXT), make_settings())
+    make_probes, made = probing.make_probes, []
+    part = only_part(model.config, tokenizer, kvpack.Document(TEXT), make_settings())
     effort = dataclasses.replace(EFFORTS["best"], references=10**6, num_sampled=0)
-    monkeypatch.setattr(study, "make_probes", lambda *a, **k: made.append(make_probes(*a, **k)) or made[0])
-    one, (probes,) = study.study_part(model, layout, make_settings(), effort=effort), made
+    monkeypatch.setattr(probing, "make_probes", lambda *a, **k: made.append(make_probes(*a, **k)) or made[0])
+    one, (probes,) = probing.probe_part(model, part, make_settings(), effort=effort), made
     fitted = probes.quoted + probes.answered + probes.held_back
     assert probes.checks and not any(turn[: len(check)] == check for check in probes.checks for turn in fitted)
     probes.checks.clear()
-    other = study.study_part(model, layout, make_settings(), effort=effort)
+    other = probing.probe_part(model, part, make_settings(), effort=effort)
     assert one.checks is not None and other.checks is None
     learnt = ((each.scores, each.references.lse.sort().values) for each in (one, other))
     torch.testing.assert_close(*learnt, atol=1e-4, rtol=0)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import kvpack
-from kvpack.compact import compaction, distillation
+from kvpack.compact import fitting
 from kvpack.compact.fidelity import LESSON_TOKENS, Exchange, Lesson, divergence, mean_kl
 from tests.tiny import QUESTIONS, TEXT, slots_of, tiny_model
 
@@ -20,15 +20,15 @@ def test_the_best_effort_loses_least(pack, model, tokenizer, kernels):
 
 @pytest.mark.parametrize(("family", "bits"), [("gemma2", 16), ("gpt_oss", 4)])
 def test_distilling_lowers_the_kl_even_in_inference_mode_and_leaves_no_gradient(tokenizer, family, bits, monkeypatch):
-    monkeypatch.setattr(distillation, "ENOUGH", 1)
-    model, distil, kls = tiny_model(family), compaction.distil, []
+    monkeypatch.setattr(fitting, "DISTIL_BELOW_FIDELITY", 1)
+    model, distil, kls = tiny_model(family), fitting.distil, []
 
-    def judged(study, slots, *arguments):
-        moved = distil(study, slots, *arguments)
-        kls.extend(mean_kl(model, study.context_with(each), study.answers.held_back) for each in (slots, moved))
+    def judged(probed, slots, *arguments):
+        moved = distil(probed, slots, *arguments)
+        kls.extend(mean_kl(model, probed.context_with(each), probed.answers.held_back) for each in (slots, moved))
         return moved
 
-    monkeypatch.setattr(compaction, "distil", judged)
+    monkeypatch.setattr(fitting, "distil", judged)
     with torch.inference_mode():
         kvpack.build(model, tokenizer, TEXT, ratio=0.05, effort="best", bits=bits)
     before, after = kls

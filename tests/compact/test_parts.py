@@ -4,8 +4,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kvpack
-from kvpack.compact.assembly import MARGIN
-from kvpack.compact.layout import lay_out
+from kvpack.compact.building import split_into_parts
+from kvpack.compact.fidelity import estimate_with_margin, mean_kl
+from kvpack.compact.probing import probe_part
 from kvpack.compact.settings import make_settings
 from kvpack.readers.markdown import read_markdown
 from tests.tiny import TEXT, tiny_config
@@ -15,7 +16,7 @@ CONFIG = tiny_config()
 
 def parts_of(document, tokenizer, part_tokens=None):
     document = kvpack.Document(document) if isinstance(document, str) else document
-    return lay_out(CONFIG, tokenizer, document, make_settings(part_tokens=part_tokens))
+    return split_into_parts(CONFIG, tokenizer, document, make_settings(part_tokens=part_tokens))
 
 
 PIECES = st.sampled_from(
@@ -52,7 +53,7 @@ def test_each_part_of_a_long_table_has_its_header_and_whole_rows(tokenizer):
 
 
 def test_a_long_text_is_tokenized_in_chunks(tokenizer, monkeypatch):
-    monkeypatch.setattr("kvpack.compact.layout._CHUNK_CHARACTERS", 50)
+    monkeypatch.setattr("kvpack.compact.building._CHUNK_CHARACTERS", 50)
     (whole,) = parts_of(TEXT, tokenizer)
     assert tokenizer.decode(whole.token_ids) == TEXT.strip() and sum(whole.token_lengths) == len(TEXT)
     assert max(len(part.token_ids) for part in parts_of(TEXT * 5, tokenizer, 100)) <= 100
@@ -81,9 +82,24 @@ def test_a_pack_of_parts_is_plain_safetensors_and_gives_its_document_back(model,
     assert kvpack.read_document(path) == document
     assert safetensors.torch.load_file(path)["parts.2.token_ids"].tolist() == pack.parts[2].token_ids
     assert [part.source.pages for part in (pack.parts[0], pack.parts[-1])] == [(1,), (2,)]
-    # The estimate has a margin, and follows only the first tokens of each answer.
+    # The estimate has a margin of 1.4, and follows only the first tokens of each answer.
     loss = 1 - kvpack.evaluate(model, tokenizer, pack).packs[0].fidelity
-    assert loss < 1 - pack.fidelity < 2 * MARGIN * loss
+    print("RATIO", (1 - pack.fidelity) / loss)
+    assert loss < 1 - pack.fidelity < 2.8 * loss
+
+
+def test_the_estimate_counts_the_kl_of_the_held_back_probes_as_the_manual_says(model, tokenizer):
+    settings = make_settings(effort="fast")
+    probed = probe_part(model, parts_of(TEXT, tokenizer)[0], settings)
+    pack = kvpack.build(model, tokenizer, TEXT, effort="fast")
+    kl, estimate = mean_kl(model, pack.parts[0].context(model), probed.answers.held_back), pack.header.parts[0].estimate
+    assert estimate.kl == pytest.approx(1.4 * kl, rel=1e-3)
+    assert estimate.fidelity == pytest.approx(1 - 1.4 * kl / probed.kl_without_document, rel=1e-3)
+
+
+@pytest.mark.parametrize(("kl", "fidelity"), [(0.1, 0.86), (0.9, 0), (1.5, -0.5)])
+def test_the_margin_alone_takes_no_fidelity_below_zero(kl, fidelity):
+    assert estimate_with_margin(kl, 1.0, 6).fidelity == pytest.approx(fidelity)
 
 
 def test_a_size_or_a_fidelity_holds_over_all_parts(model, tokenizer):

@@ -1,8 +1,7 @@
 import pytest
 
-from kvpack.compact.effort import EFFORTS
-from kvpack.compact.probe_texts import make_probes, split_passages
-from kvpack.compact.settings import make_settings
+from kvpack.compact.probes import make_probes, split_passages
+from kvpack.compact.settings import EFFORTS, make_settings
 from kvpack.engines.prompt import Prompt
 from tests.tiny import TEXT
 
@@ -25,7 +24,7 @@ def test_passages_cover_the_text_in_any_script(tokenizer, text):
 @pytest.mark.parametrize("text", [*SCRIPTS.values(), "Hi", "?", "🙂" * 200], ids=[*SCRIPTS, "word", "mark", "emoji"])
 @pytest.mark.parametrize("effort", ["fast", "standard", "best"])
 def test_the_fit_never_sees_a_held_back_question(tokenizer, text, effort):
-    probes = make_probes(text, Prompt(tokenizer), end=[2], room=384, settings=make_settings(), effort=EFFORTS[effort])
+    probes = make_probes(text, Prompt(tokenizer), make_settings(), EFFORTS[effort])
     assert probes.quoted and probes.answered and probes.held_back
     for turn in probes.quoted + probes.answered + probes.sampled + probes.checks:
         assert len(turn) <= 384 and "\ufffd" not in tokenizer.decode(turn)
@@ -33,15 +32,13 @@ def test_the_fit_never_sees_a_held_back_question(tokenizer, text, effort):
 
 
 def test_a_chinese_document_is_asked_in_chinese(tokenizer):
-    probes = make_probes(
-        SCRIPTS["chinese"], Prompt(tokenizer), end=[2], room=384, settings=make_settings(), effort=EFFORTS["standard"]
-    )
+    probes = make_probes(SCRIPTS["chinese"], Prompt(tokenizer), make_settings(), EFFORTS["standard"])
     assert all("？" in tokenizer.decode(turn) for turn in probes.held_back)
 
 
 def test_the_fast_effort_quotes_the_passages_with_names_and_numbers(tokenizer):
     text = "and then it rained all day long. the code of the gate is 4711 now."
-    probes = make_probes(text, Prompt(tokenizer), end=[2], room=384, settings=make_settings(), effort=EFFORTS["fast"])
+    probes = make_probes(text, Prompt(tokenizer), make_settings(), EFFORTS["fast"])
     assert [tokenizer.decode(turn).split("assistant\n")[1] for turn in probes.quoted] == [
         "the code of the gate is 4711 now.<|end|>"
     ]
@@ -49,8 +46,6 @@ def test_the_fast_effort_quotes_the_passages_with_names_and_numbers(tokenizer):
 
 def test_every_row_of_a_long_table_is_quoted(tokenizer):
     text = "\n".join(f"| clerk | {1000 + 7 * row} | in the office by the river |" for row in range(80))
-    probes = make_probes(
-        text, Prompt(tokenizer), end=[2], room=384, settings=make_settings(), effort=EFFORTS["standard"]
-    )
+    probes = make_probes(text, Prompt(tokenizer), make_settings(), EFFORTS["standard"])
     answers = " ".join(tokenizer.decode(turn).split("assistant\n")[1] for turn in probes.quoted)
     assert len(text) > 2048 and all(str(1000 + 7 * row) in answers for row in range(80))

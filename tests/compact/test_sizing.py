@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 import kvpack
-from kvpack.compact.sizing import smallest_reaching
+from kvpack.compact.building import smallest_reaching
 from tests.tiny import TEXT, tiny_model
 
 
@@ -35,8 +35,8 @@ def test_the_search_ends_within_a_tenth_of_the_smallest_pack(needed):
         estimate = SimpleNamespace(fidelity=0.99 if ratio >= needed / 1000 else 0.5)
         return SimpleNamespace(info=SimpleNamespace(estimate=estimate), ratio=ratio)
 
-    layout = SimpleNamespace(token_ids=[0] * 1000, num_recent=0)
-    assert needed / 1000 <= smallest_reaching(0.9, 1, layout, make).ratio <= 1.1 * needed / 1000
+    part = SimpleNamespace(token_ids=[0] * 1000, num_recent=0)
+    assert needed / 1000 <= smallest_reaching(0.9, 1, part, make).ratio <= 1.1 * needed / 1000
     assert len(tried) == len(set(tried)) <= 10
 
 

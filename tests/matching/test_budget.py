@@ -1,8 +1,7 @@
 import pytest
 import torch
 
-from kvpack.matching.budget import keep_best, slots_per_head
-from kvpack.matching.score import output_norms, token_scores
+from kvpack.matching.score import keep_best, output_norms, slots_per_head, token_scores
 
 
 @pytest.mark.parametrize(("ratio", "tokens", "slots"), [(0.07, 100, 7), (0.2, 101, 21), (0.001, 1, 1), (1e-9, 5, 1)])

@@ -4,7 +4,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from kvpack.attention.attention import Partial, attend, merge
 from kvpack.matching import fit, refine
-from kvpack.matching.cluster import cluster_heads
+from kvpack.matching.fit import cluster_heads
 from kvpack.matching.heads import Heads, group_by_size
 from kvpack.matching.references import References, Reservoir
 from tests.matching.per_head import cluster as head_cluster

@@ -9,8 +9,8 @@ from kvpack.sync import worker
 @pytest.fixture
 def fits(monkeypatch):
     """The name of each document that has been fitted."""
-    names, build = [], worker.build_document
-    monkeypatch.setattr(worker, "build_document", lambda *a, **k: names.append(a[1].name) or build(*a, **k))
+    names, build = [], worker.fit_document
+    monkeypatch.setattr(worker, "fit_document", lambda *a, **k: names.append(a[1].name) or build(*a, **k))
     return names
 
 

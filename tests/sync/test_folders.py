@@ -125,6 +125,7 @@ def test_a_pack_is_rebuilt_from_its_own_text_with_its_own_settings(docs, model_f
 
 
 def test_two_ray_workers_match_a_serial_build_though_one_is_killed(build, tmp_path):
+    pytest.importorskip("ray")
     (docs := tmp_path / "docs").mkdir()
     for number in range(6):
         (docs / f"{number}.txt").write_text(f"{number} {TEXT * (2 if number else 12)}")
@@ -133,7 +134,7 @@ def test_two_ray_workers_match_a_serial_build_though_one_is_killed(build, tmp_pa
 
     def kill_a_busy_worker(result):
         deadline = time.monotonic() + 60
-        while not killed and time.monotonic() < deadline:
+        while result.status == "built" and not killed and time.monotonic() < deadline:
             for process in psutil.Process().children(recursive=True):
                 with suppress(psutil.Error):
                     connections = process.net_connections()
@@ -154,3 +155,12 @@ def test_two_ray_workers_match_a_serial_build_though_one_is_killed(build, tmp_pa
         [path.read_bytes() for path in kvpack.find_packs(tmp_path / name)] for name in ("spread", "serial")
     )
     assert len(spread) == 6 and spread == serial
+
+
+@pytest.mark.parametrize("value", [4, None])
+def test_an_unknown_keyword_is_refused(run, pack_path, value):
+    for command in (kvpack.build_file, kvpack.build_folder):
+        with pytest.raises(TypeError, match="quantise"):
+            command("doc.txt", quantise=value)
+    with pytest.raises(TypeError, match="quantise"):
+        kvpack.append_file(pack_path, "doc.txt", quantise=value)

@@ -52,8 +52,8 @@ def test_an_edited_source_is_answered_from_its_present_text_until_it_is_built(li
         assert session.ask("Fee?", **options).sources[0].is_pending and found("nine", library) == []
 
     check()
-    fit = worker.build_document
-    monkeypatch.setattr(worker, "build_document", lambda *a, **k: check() or fit(*a, **k))
+    fit = worker.fit_document
+    monkeypatch.setattr(worker, "fit_document", lambda *a, **k: check() or fit(*a, **k))
     assert build()["a.txt"] == "built" and not library.search("five")[0].is_pending
 
 

@@ -128,8 +128,8 @@ def test_saving_from_python_drops_no_appended_text_and_no_other_document(pack, p
 def test_a_build_leaves_an_append_that_ended_meanwhile(run, monkeypatch, source, options):
     write({"docs/a.txt": "First."})
     run("build", "docs", "-o", "packs")
-    build = worker.build_document
-    monkeypatch.setattr(worker, "build_document", lambda *a, **k: append(A, "Added.") or build(*a, **k))
+    build = worker.fit_document
+    monkeypatch.setattr(worker, "fit_document", lambda *a, **k: append(A, "Added.") or build(*a, **k))
     result = run("build", source, "-o", "packs", "--ratio", 0.5, *options)
     assert result.status == 1 and "meanwhile" in result.err and texts_in("packs") == {"a.txt": "First.\n\nAdded."}
 

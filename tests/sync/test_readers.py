@@ -8,8 +8,8 @@ import pytest
 
 import kvpack
 from kvpack.cli.request_log import RequestLog
-from kvpack.compact import document as building
-from kvpack.sync import resuming
+from kvpack.compact import building
+from kvpack.sync import worker
 from tests.sync.conftest import write
 from tests.tiny import TEXT
 
@@ -106,7 +106,7 @@ def test_unfinished_work_is_as_private_as_its_document(loaded, monkeypatch, is_n
         return own(*arguments)
 
     monkeypatch.setattr(building, "_build_part", fit)
-    monkeypatch.setattr(resuming, "SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(worker, "SECONDS_BETWEEN_SAVES", 0)
     kvpack.build_folder("docs", "packs", ratio=1, part_tokens=120)
     assert modes == {0o600}
 

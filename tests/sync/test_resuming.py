@@ -8,10 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kvpack
-from kvpack.compact import document as building
-from kvpack.compact.layout import lay_out
+from kvpack.compact import building
+from kvpack.compact.building import split_into_parts
 from kvpack.compact.settings import make_settings
-from kvpack.sync import resuming
+from kvpack.format.destination import unfinished_path
+from kvpack.sync import worker
 from tests.sync.conftest import write
 from tests.tiny import TEXT, next_logits, tiny_config
 
@@ -48,7 +49,7 @@ def test_an_edit_of_one_paragraph_changes_at_most_three_of_thirty_parts(tokenize
         text = "\n\n".join(blocks)
         headings = [kvpack.Heading(text.index(each), 1, each[2:]) for each in blocks if each.startswith("#")]
         document = kvpack.Document(text, "rules.md", headings=tuple(headings))
-        layouts = lay_out(tiny_config(), tokenizer, document, make_settings(part_tokens=260), earlier)
+        layouts = split_into_parts(tiny_config(), tokenizer, document, make_settings(part_tokens=260), earlier)
         spans = [(0, 0), *(each.span for each in layouts)]
         assert all(start <= done < end for (_, done), (start, end) in pairwise(spans))
         assert all(each.text.endswith(text[slice(*each.span)]) and len(each.token_ids) <= 260 for each in layouts)
@@ -104,8 +105,8 @@ def test_a_build_that_was_cut_off_goes_on_and_gives_the_same_file(run, fitted, s
 
 
 def test_a_folder_can_be_asked_while_it_is_built(run, model, tokenizer, monkeypatch):
-    monkeypatch.setattr(resuming, "SECONDS_BETWEEN_SAVES", 0)
-    monkeypatch.setattr(resuming, "SAVING_SHARE", 1e9)
+    monkeypatch.setattr(worker, "SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(worker, "SAVING_SHARE", 1e9)
     write({"docs/a.txt": "\n\n".join(paragraphs(8)), "docs/z.txt": "Zebras graze by the river."})
     own, seen = building._build_part, []
 
@@ -184,3 +185,23 @@ def test_a_build_that_is_cut_off_leaves_the_pack_that_another_has_finished(run, 
     with pytest.raises(KeyboardInterrupt):
         kvpack.build_file("doc.txt", **OPTIONS)
     assert Path("doc.txt.safetensors").read_bytes() == finished
+
+
+def test_a_folder_takes_an_edit_that_leaves_no_part_to_fit(loaded):
+    write({"docs/a.txt": (text := "\n\n".join(paragraphs(12)))})
+    (old,) = kvpack.build_folder("docs", "packs", **OPTIONS)
+    write({"docs/a.txt": text[: kvpack.read_header(old.path).parts[-2].span[1]]})
+    (new,) = kvpack.build_folder("docs", "packs", **OPTIONS)
+    assert (new.status, new.parts, new.kept_parts) == ("built", old.parts - 1, old.parts - 1)
+
+
+def test_a_build_writes_through_no_link_in_the_place_of_its_hidden_files(loaded, fitted):
+    write({"docs/a.txt": "\n\n".join(paragraphs(12)), "diary": "Mine."})
+    Path("packs").mkdir()
+    Path("packs/.kvpack.json").symlink_to("../new")
+    unfinished_path(Path("packs/a.txt.safetensors")).symlink_to("../diary")
+    fitted.stop_after = 2
+    with pytest.raises(KeyboardInterrupt):
+        kvpack.build_folder("docs", "packs", early=False, **OPTIONS)
+    assert Path("diary").read_bytes() == b"Mine." and not Path("new").exists()
+    assert kvpack.build_folder("docs", "packs", **OPTIONS)[0].kept_parts == 2

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
-from kvpack.compact.effort import Effort, effort_for
+from kvpack.compact.settings import SPARE_POSITIONS, Effort, effort_for
 from kvpack.engines.prompt import Prompt
 from kvpack.errors import OptionError
 from kvpack.format.header import Settings
@@ -23,7 +23,7 @@ _SENTENCE_END = re.compile(r"""(?<=[.!?؟।])(?=\s)|(?<=[.!?]["'”’)])(?=\s)
 _HAN, _KANA = re.compile("[\u4e00-\u9fff]"), re.compile("[\u3040-\u30ff]")
 _PUNCTUATION = " .,;:!?\"'“”，。；：！？、"
 
-# Other languages get the English forms around their own words: the words do the looking up.
+# Other languages get these English forms too. It is the document's own words in a question that draw attention.
 _FORMS = (
     *("What {}?", "Who {}?", "When {}?", "Where {}?", "Why {}?", "How {}?", "How many {}?", "Which {}?"),
     *("What did {}?", "What was {}?", "What is {}?", "Who was {}?", "Why did {}?", "How did {}?", "When did {}?"),
@@ -49,14 +49,14 @@ _CHINESE_OVERVIEWS = ("请总结这篇文章。", "这篇文章讲的是什么�
 
 @dataclass(frozen=True)
 class Probes:
-    """Token ids of what follows the document."""
+    """Each probe is the token ids of a turn that follows the document."""
 
     quoted: list[list[int]] = field(default_factory=list)
     """A question on each passage, with the passage as its answer. These show where each token is looked up."""
     answered: list[list[int]] = field(default_factory=list)
-    """Questions that the model answers itself. These show how it really reads."""
+    """Questions that the model answers itself. These show where it looks while it generates."""
     sampled: list[list[int]] = field(default_factory=list)
-    """More of those, whose answers are drawn at random."""
+    """More questions that the model answers itself, by sampling."""
     expected: list[list[int]] = field(default_factory=list)
     """The user's own questions."""
     checks: list[list[int]] = field(default_factory=list)
@@ -65,17 +65,8 @@ class Probes:
     """Questions that measure fidelity, and that the fit never sees."""
 
 
-def make_probes(
-    text: str,
-    prompt: Prompt,
-    questions: Sequence[str] = (),
-    *,
-    end: list[int],
-    room: int,
-    settings: Settings,
-    effort: Effort,
-) -> Probes:
-    """end closes an answer, and room is the most tokens that a probe may have."""
+def make_probes(text: str, prompt: Prompt, settings: Settings, effort: Effort, questions: Sequence[str] = ()) -> Probes:
+    """questions are those that the user expects."""
     rng = random.Random(settings.seed)
     passages, unseen = _hold_back(text, prompt, settings, effort, rng)
     held_back = _distinct([prompt.question(question, begun) for question, begun in unseen.items()])
@@ -89,10 +80,12 @@ def make_probes(
     general = _CHINESE_OVERVIEWS if _is_chinese(text) else _OVERVIEWS
     overviews = [*map(prompt.question, general)]
     asked = [(_question(words, prompt, rng), words) for words in _to_quote(passages, effort)]
+    # A quoted probe must not ask a held-back question, so such a passage gets a general one.
     asked = [(general[0] if prompt.question(question) in held_back else question, words) for question, words in asked]
-    quoted = [(prompt.question(question, "".join(words).strip()) + end)[:room] for question, words in asked]
+    end = [] if prompt.tokenizer.eos_token_id is None else [prompt.tokenizer.eos_token_id]
+    quoted = [(prompt.question(question, "".join(words).strip()) + end)[:SPARE_POSITIONS] for question, words in asked]
     answered, sampled = overviews + ask_across(effort.num_answered - len(overviews)), ask_across(effort.num_sampled)
-    expected = [turn for turn in (_expect(question, prompt, room) for question in questions) if turn not in held_back]
+    expected = [turn for turn in (_expected_turn(question, prompt) for question in questions) if turn not in held_back]
     fitted = [*answered, *sampled, *expected, *(prompt.question(question) for question, _ in asked)]
     checks = [turn for turn in ask_across(effort.num_checks) if turn not in fitted]
     return Probes(sorted(quoted, key=len), answered, sampled, expected, checks, held_back)
@@ -119,11 +112,11 @@ def split_passages(text: str, prompt: Prompt, shortest: int) -> list[list[str]]:
     return [list(words) for words in dict.fromkeys(map(tuple, passages))]
 
 
-def _expect(question: str, prompt: Prompt, room: int) -> list[int]:
-    if len(turn := prompt.question(question)) >= room:
+def _expected_turn(question: str, prompt: Prompt) -> list[int]:
+    if len(turn := prompt.question(question)) >= SPARE_POSITIONS:
         raise OptionError(
             f"The question that starts {question[:40]!r} has {len(turn):,} tokens, and a build takes up to "
-            f"{room - 1}. Shorten it."
+            f"{SPARE_POSITIONS - 1}. Shorten it."
         )
     return turn
 
@@ -172,7 +165,7 @@ def _spread(passages: list[list[str]], count: int, rng: random.Random) -> list[l
 
 
 def _to_quote(passages: list[list[str]], effort: Effort) -> list[list[str]]:
-    """From each of some equal stretches, the passage with the most names and numbers that no other passage has."""
+    """The passages to quote: from each stretch of the text, the one with the most names and numbers of its own."""
     bare = [[word.strip().strip(_PUNCTUATION) for word in words] for words in passages]
     seen = Counter(word for words in bare for word in {word.casefold() for word in words})
 

@@ -1,0 +1,295 @@
+"""Steps 1 and 2: read a part once, run probes behind it, and record how they attend to it.
+
+What is recorded does not depend on the ratio, so one ProbedPart can be fitted at several.
+"""
+
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import count, groupby
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from kvpack.attention.attention import Partial, attend_in_tiles, merge
+from kvpack.attention.slots import Slots, concatenate
+from kvpack.compact.costs import working_bytes
+from kvpack.compact.fidelity import ANSWER_TOKENS, Exchange, Lesson, estimate_with_margin, mean_kl, write_answers
+from kvpack.compact.parts import PartTokens
+from kvpack.compact.probes import Probes, make_probes
+from kvpack.compact.settings import Effort, effort_for
+from kvpack.engines.architecture import Architecture
+from kvpack.engines.transformers.architecture import architecture_of
+from kvpack.engines.transformers.context import Context, Queries, Recording
+from kvpack.engines.transformers.devices import require_memory
+from kvpack.engines.transformers.evaluating import evaluating
+from kvpack.engines.transformers.identity import identify
+from kvpack.engines.transformers.inputs import input_device, inputs_for, stop_ids
+from kvpack.engines.transformers.prefill import FullCache, prefill
+from kvpack.engines.transformers.selfcheck import check_family
+from kvpack.errors import ModelError
+from kvpack.format.header import Estimate, ModelIdentity, Settings
+from kvpack.matching.references import References, Reservoir, stack_layers
+from kvpack.matching.score import output_norms, slots_per_head, token_energy, token_scores
+from kvpack.progress import Progress, silent
+
+BATCH_TOKENS = 512  # The tokens in a batch of quoted probes. Larger batches hold more padding.
+BATCH_ANSWERED = 48
+TEMPERATURE = 0.7
+EXPECTED_WEIGHT = 4.0  # How many made-up questions one of the user's own counts for.
+CHECK_QUERIES = 768  # The most queries that each head keeps for judging its fit.
+# Queries are gathered until there are this many. A decoding step alone brings too few to be worth the operations.
+_FLUSH_QUERIES = 1024
+
+
+class Answers(NamedTuple):
+    """The full cache's answers to the probes."""
+
+    lessons: list[Lesson]
+    """The answers to the probes that are fitted on. Empty unless the effort distils."""
+    checks: list[Exchange]
+    held_back: list[Exchange]
+
+
+@dataclass(frozen=True)
+class ProbedPart:
+    """A part's full cache, and what the probes have shown about it. Heads of sliding layers are not recorded."""
+
+    model: PreTrainedModel
+    identity: ModelIdentity
+    part: PartTokens
+    effort: Effort
+    full: FullCache
+    prefill_seconds: float
+    span: slice
+    """The positions in `full` to compact: the part, less its recent tokens."""
+    answers: Answers
+    kl_without_document: float
+    softcap: float | None
+    scores: Tensor
+    """[recorded layers, H, T]. Empty for a pack that loses nothing, which has no references either."""
+    output_scales: Tensor
+    """How much a unit of output counts, for each recorded head."""
+    references: References | None
+    checks: References | None
+    """The queries of the probes that only judge the fit. A very short text may have none."""
+
+    @property
+    def num_compacted(self) -> int:
+        return self.span.stop - self.span.start
+
+    def context_with(self, slots: Slots) -> Context:
+        """The full cache, with these slots in place of the part's tokens. Gradients flow back to them."""
+        full, start, end = self.full, self.span.start, self.span.start + len(self.part.token_ids)
+        before, after = (each.to(slots.keys.device) for each in (full.slots(0, start), full.slots(end)))
+        return full.before.then(concatenate(before, slots.shifted(start), after), full.num_tokens, full.state)
+
+    def estimate(self, context: Context) -> Estimate:
+        """The fidelity of a context that stands for the full cache, on the probes that the fit never saw."""
+        held_back = self.answers.held_back
+        return estimate_with_margin(mean_kl(self.model, context, held_back), self.kl_without_document, len(held_back))
+
+
+def probe_part(
+    model: PreTrainedModel,
+    part: PartTokens,
+    settings: Settings,
+    questions: Sequence[str] = (),
+    progress: Progress = silent,
+    *,
+    full: FullCache | None = None,
+    effort: Effort | None = None,
+) -> ProbedPart:
+    """Prefill the part behind its prefix, and probe it. questions are those that the user expects.
+
+    A part that was read behind earlier slots is not prefilled: pass as `full` a cache that starts with its tokens.
+    """
+    tokenizer, architecture = part.prompt.tokenizer, architecture_of(model.config)
+    num_prefix, num_tokens = len(part.prefix_ids) if full is None else 0, len(part.token_ids)
+    identity, effort = identify(model, tokenizer), effort or effort_for(settings, num_tokens)
+    _check_memory(model, architecture, num_prefix + num_tokens)
+    if effort.distil_steps and any(weight.is_inference() for weight in model.parameters()):
+        if settings.effort == "best":
+            raise ModelError("The best effort needs gradients. Load the model outside torch.inference_mode.")
+        effort = replace(effort, distil_steps=0)
+    probes = make_probes(part.text, part.prompt, settings, effort, questions)
+    keeps_all = slots_per_head(settings.ratio, num_tokens) == num_tokens and settings.min_fidelity is None
+    if is_lossless := keeps_all and not settings.is_coded:
+        probes = Probes(held_back=probes.held_back)
+    span = slice(num_prefix, num_prefix + max(1, num_tokens - part.num_recent))
+
+    def report_layer(layer: int) -> None:
+        progress("Reading the document", layer, architecture.num_layers)
+
+    with evaluating(model):
+        check_family(model, architecture)
+        started = time.perf_counter()
+        full = full or prefill(model, part.prefix_ids + part.token_ids, report_layer)
+        prefill_seconds = time.perf_counter() - started
+        report_layer(architecture.num_layers)
+
+        generator = torch.Generator().manual_seed(settings.seed)
+        capacity = max(effort.references, int(effort.quoted_share * num_tokens))
+        recorders = {
+            layer: LayerRecorder(full.keys[layer][:, span], full.values[layer][:, span], capacity, generator)
+            for layer in architecture.full_layers
+        }
+        # The recorders attend to the span themselves, so the context leaves it out.
+        context = replace(full.context(without=span), recording=Recording(recorders))
+        _run_quoted(model, context, probes.quoted, progress)
+        answers = _run_questions(model, context, probes, effort, stop_ids(model, tokenizer), generator, progress)
+        without = mean_kl(model, full.earlier or prefill(model, part.prefix_ids).context(), answers.held_back)
+
+        layers, references, checks = list(recorders.values()), None, None
+        scores = scales = torch.empty(0)
+        if not is_lossless:
+            scored = [layer.finish(architecture.num_query_heads, effort.prior) for layer in layers]
+            scores, scales = torch.stack([each[0] for each in scored]), torch.cat([each[1] for each in scored])
+            references = stack_layers([layer.fitted for layer in layers])
+            checks = None if layers[0].checks.is_empty else stack_layers([layer.checks for layer in layers])
+    recorded = layers[0].softcap, scores, scales, references, checks
+    return ProbedPart(model, identity, part, effort, full, prefill_seconds, span, answers, without, *recorded)
+
+
+def probe_for_each(
+    model: PreTrainedModel, part: PartTokens, all_settings: Sequence[Settings], progress: Progress = silent
+) -> Iterator[tuple[Settings, ProbedPart, float]]:
+    """Each of the settings, the part probed for it, and the seconds that took. Equal efforts in a row share one."""
+    for _, group in groupby(all_settings, lambda settings: effort_for(settings, len(part.token_ids))):
+        alike, start = list(group), time.perf_counter()
+        probed = probe_part(model, part, min(alike, key=lambda each: (each.ratio, each.bits)), progress=progress)
+        seconds = time.perf_counter() - start
+        yield from ((settings, probed, seconds) for settings in alike)
+
+
+def _check_memory(model: PreTrainedModel, architecture: Architecture, num_tokens: int) -> None:
+    """The check uses a lower bound of the memory, so that it refuses nothing that would have fitted."""
+    cache, references = working_bytes(architecture, num_tokens, model.dtype.itemsize)
+    device, what = input_device(model), f"A document of {num_tokens:,} tokens"
+    remedy = "Use --part-tokens 1024, choose a smaller model, or use --dtype bfloat16."
+    if device.type == "cuda":
+        devices = {parameter.device for parameter in model.parameters()}
+        require_memory(device, cache // len(devices), what, remedy)
+    require_memory(torch.device("cpu"), references + (0 if device.type == "cuda" else cache), what, remedy)
+
+
+def _run_quoted(model: PreTrainedModel, context: Context, turns: list[list[int]], progress: Progress) -> None:
+    """These probes come with their answers, so each batch takes a single pass."""
+    total, done = sum(map(len, turns)), 0
+    for batch in _batches(turns, max(1, BATCH_TOKENS * len(turns) // max(total, 1))):
+        progress("Probing the passages", done, total)
+        model.base_model(**inputs_for(model, _recorded_as(context, weight=1), batch), use_cache=True)
+        done += sum(map(len, batch))
+        progress("Probing the passages", done, total)
+
+
+def _run_questions(
+    model: PreTrainedModel,
+    context: Context,
+    probes: Probes,
+    effort: Effort,
+    stop: set[int],
+    generator: torch.Generator,
+    progress: Progress,
+) -> Answers:
+    """Let the model answer all the probes that are questions."""
+    sampled, expected = _batches(probes.sampled, BATCH_ANSWERED), _batches(probes.expected, BATCH_ANSWERED)
+    total, steps = effort.answer_tokens * (1 + len(sampled)) + ANSWER_TOKENS * len(expected), count()
+    lessons: list[Lesson] = []
+
+    def report() -> None:
+        progress("Answering probes", next(steps), total + 1)
+
+    def run(fitted: list[list[int]], weight: float, *, with_unseen: bool = False, **options: Any) -> list[Exchange]:
+        """with_unseen adds the checks and the held-back probes to the batch, and returns their answers."""
+        turns, contexts = list(fitted), [_recorded_as(context, weight=weight)] * len(fitted)
+        if with_unseen:
+            turns += probes.checks + probes.held_back
+            contexts += [_recorded_as(context, is_check=True)] * len(probes.checks)
+            contexts += [context] * len(probes.held_back)
+        first = 0 if effort.distil_steps else len(fitted)
+        exchanges = write_answers(model, contexts, turns, stop, first_kept=first, on_step=report, **options)
+        lessons.extend(map(Lesson.of, exchanges[: len(fitted) - first]))
+        return exchanges[len(fitted) - first :]
+
+    report()
+    # The questions that are not fitted on join the first batch, since more rows make a step little slower.
+    unseen = run(probes.answered, 1, with_unseen=True, max_new_tokens=effort.answer_tokens)
+    for batch in sampled:
+        run(batch, 1, max_new_tokens=effort.answer_tokens, temperature=TEMPERATURE, generator=generator)
+    for batch in expected:
+        run(batch, EXPECTED_WEIGHT)
+    progress("Answering probes", total + 1, total + 1)
+    return Answers(lessons, unseen[: len(probes.checks)], unseen[len(probes.checks) :])
+
+
+def _batches(turns: list[list[int]], size: int) -> list[list[list[int]]]:
+    return [turns[start : start + size] for start in range(0, len(turns), size)]
+
+
+def _recorded_as(context: Context, *, weight: float = 0.0, is_check: bool = False) -> Context:
+    """The context for probes that have this weight in the fit, or that check it. Other probes are not recorded."""
+    assert context.recording is not None
+    return replace(context, recording=Recording(context.recording.recorders, weight, is_check))
+
+
+class LayerRecorder:
+    """Attends to the tokens that will be compacted, and keeps each one's energy and a sample of the queries."""
+
+    def __init__(self, keys: Tensor, values: Tensor, capacity: int, generator: torch.Generator) -> None:
+        """keys and values [H, T, D]."""
+        self.keys, self.values = keys, values
+        self.fitted = Reservoir(capacity, generator)
+        self.checks = Reservoir(CHECK_QUERIES, torch.Generator().manual_seed(generator.initial_seed()))
+        self.energy = torch.zeros(keys.shape[:2], device=keys.device)
+        self.softcap: float | None = None
+        self._module: torch.nn.Module | None = None
+        # Queries that wait for a flush: q, then output and lse over the document and over the rest, each [H, Q, ...].
+        self._to_fit: list[list[Tensor]] = []
+        self._to_check: list[list[Tensor]] = []
+        self._weights: list[Tensor] = []
+
+    def attend(self, queries: Queries, rest: Partial) -> Partial:
+        """The engine calls this, with the queries' attention over all but the recorded tokens."""
+        self.softcap, self._module = queries.softcap, queries.module
+        document = attend_in_tiles(queries.q, self.keys, self.values, queries.softcap)
+        for waiting, index in ((self._to_fit, queries.fitted), (self._to_check, queries.checking)):
+            if len(index):
+                waiting.append([tensor.index_select(1, index) for tensor in (queries.q, *document, *rest)])
+        self._weights.append(queries.weights[queries.fitted])
+        if sum(map(len, self._weights)) >= _FLUSH_QUERIES:
+            self._flush()
+        return merge(rest, document)
+
+    def finish(self, num_query_heads: int, prior: float) -> tuple[Tensor, Tensor]:
+        """The score of each token in each head [H, T], and how much a unit of each head's output counts [H]."""
+        self._flush()
+        norms = output_norms(self.values, self._output_projection(num_query_heads * self.keys.shape[-1]))
+        scales = norms.mean(dim=1) / self.values.float().norm(dim=2).mean(dim=1).clamp(min=1e-20)
+        return token_scores(self.energy, norms, prior).cpu(), scales.cpu()
+
+    def _flush(self) -> None:
+        """Add the waiting queries to the energy and the samples."""
+        if self._to_fit:
+            (q, document, rest), weights = _joined(self._to_fit), torch.cat(self._weights)
+            lse = torch.logaddexp(document.lse, rest.lse)
+            self.energy += token_energy(q, self.keys, lse, (document.lse - lse).exp(), weights, self.softcap)
+            self.fitted.add(q, document, rest, weights)
+        if self._to_check:
+            self.checks.add(*_joined(self._to_check))
+        self._to_fit, self._to_check, self._weights = [], [], []
+
+    def _output_projection(self, size: int) -> Tensor | None:
+        """The matrix is found by running the module, which also works with adapters and with offloaded weights."""
+        for name in ("o_proj", "c_proj", "dense", "out_proj"):
+            if (projection := getattr(self._module, name, None)) is not None:
+                outputs = projection(torch.eye(size + 1, size, dtype=self.keys.dtype, device=self.keys.device))
+                return (outputs[:-1] - outputs[-1]).to(self.keys.device)  # The last row, from zeros, is its bias.
+        return None
+
+
+def _joined(waiting: list[list[Tensor]]) -> tuple[Tensor, Partial, Partial]:
+    q, *attention = (torch.cat(tensors, dim=1) for tensors in zip(*waiting, strict=True))
+    return q, Partial(*attention[:2]), Partial(*attention[2:])
