@@ -1,1 +1,1 @@
-"""Attention over flat slots, on plain tensors: a reference, and a fast path for each device."""
+"""Attention over slots: a plain reference, fast paths in torch for each device, and one for NumPy and MLX."""

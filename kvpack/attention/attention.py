@@ -1,21 +1,41 @@
-"""Attention over one set of keys at a time, in a form that can be merged with attention over another."""
+"""Attention in torch over one set of keys, in a form that can be merged with attention over another.
 
-from typing import NamedTuple
+It takes one path on a CPU and another on a GPU. KVPACK_KERNELS=gpu runs the GPU's path on a CPU, and
+KVPACK_KERNELS=torch never compiles the C kernel.
+"""
+
+import os
 
 import torch
 from torch import Tensor
 
-from kvpack.attention.device import takes_cpu_path, tile_rows
-
-# Stands for the log of zero. Unlike -inf it survives subtraction, so a query that sees no key yields no NaN.
-NEVER = -1e30
+from kvpack.attention.arrays import Partial
+from kvpack.errors import OptionError
 
 
-class Partial(NamedTuple):
-    """Attention over some of the keys: output [..., Q, D] and the log-sum-exp of the logits [..., Q], in float32."""
+def takes_cpu_path(device: torch.device) -> bool:
+    """A CPU is fastest with few copies and small tiles. A GPU is fastest with few operations, however large."""
+    return _chosen_kernels() != "gpu" and device.type == "cpu"
 
-    output: Tensor
-    lse: Tensor
+
+def takes_native_path(device: torch.device) -> bool:
+    return _chosen_kernels() == "auto" and device.type == "cpu"
+
+
+def _chosen_kernels() -> str:
+    chosen = os.environ.get("KVPACK_KERNELS") or "auto"
+    if chosen not in ("auto", "torch", "gpu"):
+        raise OptionError(f"KVPACK_KERNELS must be auto, torch or gpu; got {chosen!r}.")
+    return chosen
+
+
+def tile_elements(device: torch.device) -> int:
+    """How many logits to hold at once: a tile stays in a CPU's cache, and is large enough to keep a GPU busy."""
+    return 1 << 21 if takes_cpu_path(device) else 1 << 26
+
+
+def tile_rows(row_length: int, device: torch.device) -> int:
+    return max(64, tile_elements(device) // max(row_length, 1))
 
 
 def logits_of(q: Tensor, k: Tensor, softcap: float | None = None) -> Tensor:
@@ -34,7 +54,7 @@ def attend(
 
     A bias of log(m) lets one slot carry the mass of m similar tokens.
     """
-    if is_fused(q, k, v, bias, softcap):
+    if _can_fuse(q, k, v, bias, softcap):
         return _attend_fused(q, k, v, bias, scale)
     if bias is not None and softcap is None:
         logits = torch.baddbmm(bias, q.float(), k.float().mT, alpha=scale)
@@ -47,13 +67,13 @@ def attend(
 def attend_in_tiles(q: Tensor, k: Tensor, v: Tensor, softcap: float | None = None) -> Partial:
     """As attend does, without ever holding the logits of all the queries."""
     rows = tile_rows(k.shape[:2].numel(), q.device)
-    if rows >= q.shape[1] or is_fused(q, k, v, None, softcap):
+    if rows >= q.shape[1] or _can_fuse(q, k, v, None, softcap):
         return attend(q, k, v, softcap=softcap)
     tiles = [attend(tile, k, v, softcap=softcap) for tile in q.split(rows, dim=1)]
     return Partial(*(torch.cat(each, dim=1) for each in zip(*tiles, strict=True)))
 
 
-def is_fused(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, softcap: float | None) -> bool:
+def _can_fuse(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, softcap: float | None) -> bool:
     if torch.is_grad_enabled() and any(each is not None and each.requires_grad for each in (q, k, v, bias)):
         return False
     return softcap is None and q.dtype == k.dtype == v.dtype != torch.float64 and takes_cpu_path(q.device)

@@ -16,10 +16,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvpack.attention.attention import attend
-from kvpack.attention.device import takes_native_path
-from kvpack.attention.paged import SHARPNESS, PagedAttention, Read
-from kvpack.attention.pages import in_8_bits, paginate
+from kvpack.attention.arrays import SHARPNESS
+from kvpack.attention.attention import attend, takes_native_path
+from kvpack.attention.paged import PagedAttention, Read, in_8_bits, paginate
 from kvpack.attention.slots import Slots
 
 _HEAD_SIZE_STEP = 32  # The kernel takes two vectors of up to 16 numbers at a time.
@@ -40,7 +39,9 @@ class NativeAttention:
         rows, num_results = [np.zeros((0, 9), np.int64)], 0
         for product in paged.products:
             (pages,) = product.members
-            if pages.dtype != dtype or pages.keys.shape[2] != head_size:
+            if (pages.keys if pages.ranges is None else pages.ranges).dtype != dtype or pages.keys.shape[
+                2
+            ] != head_size:
                 raise ValueError("The pages do not suit the model.")
             numbers, readers = np.arange(len(pages.keys)), product.queries.view(len(pages.keys), -1)
             addresses = [
@@ -58,18 +59,18 @@ class NativeAttention:
         self._layer = (_INT * 12)(*pointers, *sizes, *shape)
 
     def attend(
-        self, query: Tensor, turned: Tensor | None, keys: Tensor, values: Tensor, mask: Tensor, scale: float
+        self, query: Tensor, rotated: Tensor | None, keys: Tensor, values: Tensor, mask: Tensor, scale: float
     ) -> Tensor:
         """query [B, H × G, 1, D], live keys and values [B, H, T, D] and their mask [B × H, 1, T] -> [B, 1, H × G, D].
 
-        turned has the rows' own queries for each of their reads, if they bring such.
+        With joined parts, rotated has the queries as each part expects them.
         """
         batch_size, num_heads, num_live, head_size = keys.shape
         stride = keys.stride(1)
         if not keys.stride() == values.stride() == (num_heads * stride, stride, head_size, 1):
             keys, values, stride = keys.contiguous(), values.contiguous(), num_live * head_size
         q = query.float().contiguous()
-        own = q if turned is None else turned.float().contiguous()
+        own = q if rotated is None else rotated.float().contiguous()
         output = q.new_empty((batch_size, 1, q.shape[1], head_size))
         live = keys.data_ptr(), values.data_ptr(), stride * keys.itemsize, mask.data_ptr(), num_live
         threads = torch.get_num_threads()
@@ -82,7 +83,7 @@ class NativeAttention:
 
 @functools.cache
 def _compiled_function() -> Any:
-    """Nothing is kept on disk, where a machine with another CPU could find it."""
+    """The library is not kept on disk, where a machine with another CPU could find it."""
     try:
         with tempfile.TemporaryDirectory() as folder:
             source, library = Path(__file__).with_name("decode.c"), Path(folder, "decode.so")

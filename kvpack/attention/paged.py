@@ -1,4 +1,4 @@
-"""One layer's attention for a whole batch, whose rows may read different pages.
+"""One layer's attention in torch for a whole batch, whose rows may read different pages.
 
 Every page is attended to on its own, all in one product. A table then lists, for each row and head, the pages that it
 read, and their results are merged by their log-sum-exps. So the number of operations depends neither on the heads, nor
@@ -8,7 +8,7 @@ R is the most rows that read one page, and M the most sets of pages that one row
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,12 +16,48 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvpack.attention.attention import NEVER, Partial, attend
-from kvpack.attention.device import takes_cpu_path
-from kvpack.attention.pages import Pages
+from kvpack.attention.arrays import NEVER, PAGE_SLOTS, SHARPNESS, SMALL_PAGE_SLOTS, Array, Pages, Partial, page_layout
+from kvpack.attention.attention import attend, takes_cpu_path
+from kvpack.attention.slots import Slots
 
-# Joined parts have the weighted power mean of their masses, with this power. docs/method.md gives the reasons.
-SHARPNESS = 4.0
+_SMALL_HEAD_SLOTS = 512
+
+
+def page_size(slots_per_head: float, device: torch.device) -> int:
+    """A CPU reads each pack on its own, so there a small pack can have smaller pages, which hold less padding."""
+    return SMALL_PAGE_SLOTS if slots_per_head < _SMALL_HEAD_SLOTS and takes_cpu_path(device) else PAGE_SLOTS
+
+
+def paginate(slots: Slots, size: int, dtype: torch.dtype) -> Pages:
+    """Cut one layer's slots into pages of this size. Gradients flow back to the slots."""
+    places, is_padding, pages_per_head = page_layout(slots.offsets.numpy(), size)
+    device, shape, index = slots.keys.device, (*places.shape, slots.keys.shape[1]), torch.from_numpy(places).flatten()
+    there = index.to(device)
+    keys, values = (states.index_select(0, there).to(dtype).view(shape) for states in (slots.keys, slots.values))
+    bias = slots.bias.index_select(0, there).view(shape[:2]).masked_fill(torch.from_numpy(is_padding).to(device), NEVER)
+    origins = slots.origins.index_select(0, index).to(device, torch.int32).view(shape[:2])
+    return Pages(keys, values, bias[:, None], origins[:, None], pages_per_head)
+
+
+def in_8_bits(pages: Pages, dtype: torch.dtype) -> Pages:
+    """Each page has its own range for each channel. The ranges are in this dtype, which the codes decode to."""
+    codes, ranges = [], []
+    for states in (pages.keys, pages.values):
+        low = states.amin(dim=1, keepdim=True).to(dtype)
+        step = ((states.amax(dim=1, keepdim=True) - low) / 255).to(dtype)
+        codes.append((states - low).div_(step.float().clamp(min=1e-30)).round_().clamp_(0, 255).to(torch.uint8))
+        ranges += [low, step]
+    return replace(pages, keys=codes[0], values=codes[1], ranges=torch.cat(ranges, dim=1))
+
+
+def _move(pages: Pages, device: torch.device) -> None:
+    # The keys move last, so a thread that finds them in place finds everything in place.
+    if pages.keys.device != device:
+        pages.values, pages.bias, pages.origins = (
+            each.to(device) for each in (pages.values, pages.bias, pages.origins)
+        )
+        pages.ranges = None if pages.ranges is None else pages.ranges.to(device)
+        pages.keys = pages.keys.to(device)
 
 
 class Read(NamedTuple):
@@ -29,8 +65,8 @@ class Read(NamedTuple):
 
     pages: Pages
     log_weight: float | None = None
-    """Its share among the row's joined parts. Without one, its mass simply adds to all the rest."""
-    gains: Tensor | None = None
+    """The log of their share among the row's joined parts. Without one, their mass simply adds to all the rest."""
+    gains: Array = None
     """What this row adds to each slot's logit, looked up by the slot's origin [positions]."""
 
 
@@ -51,23 +87,23 @@ class Product:
         return self.ranges[0].addcmul(keys, self.ranges[1]), self.ranges[2].addcmul(values, self.ranges[3])
 
     def joined(self, name: str) -> Tensor:
-        """Several packs are copied together anew each time, so that their slots stay in memory once."""
+        """One field of all members. They are copied together anew each time, so that slots stay in memory once."""
         tensors = [getattr(pages, name) for pages in self.members]
         return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
 
 
 class PagedAttention:
-    """Made once for a batch, and used at every step."""
+    """One layer's attention over the pages of a batch. It is made once, and used at every step."""
 
     @torch.inference_mode(False)  # It may outlive the caller's mode, and meet a pass that records gradients.
     def __init__(self, rows: Sequence[Sequence[Read]], num_heads: int, device: torch.device, has_own_queries: bool):
-        """With has_own_queries, a row brings other queries for each of its reads."""
+        """rows has what each row reads. With has_own_queries, a row brings other queries for each of its reads."""
         width = max(map(len, rows))
         readers: dict[Pages, list[tuple[int, int]]] = {}
         for row, reads in enumerate(rows):
             for number, read in enumerate(reads):
                 if len(read.pages.keys):
-                    read.pages.move_to(device)
+                    _move(read.pages, device)
                     readers.setdefault(read.pages, []).append((row, number))
         # On a CPU, copying packs together costs more than a product for each.
         groups: dict[object, list[Pages]] = {}
@@ -82,8 +118,8 @@ class PagedAttention:
             num_readers, queries = max(len(readers[pages]) for pages in group), []
             for pages in group:
                 counts, (own_rows, numbers) = pages.pages_per_head, np.array(readers[pages]).T
-                seats = np.resize(own_rows * width + numbers if has_own_queries else own_rows, num_readers)
-                queries.append(seats * num_heads + np.repeat(np.arange(num_heads), counts)[:, None])
+                sources = np.resize(own_rows * width + numbers if has_own_queries else own_rows, num_readers)
+                queries.append(sources * num_heads + np.repeat(np.arange(num_heads), counts)[:, None])
                 results = num_results + ((counts.cumsum() - counts)[:, None] + steps) * num_readers
                 results = results + np.arange(len(own_rows))[:, None, None]
                 table[own_rows, :, numbers] = np.where(steps < counts[:, None], results, -1)
@@ -104,7 +140,7 @@ class PagedAttention:
         if self._blend is None:
             table = np.sort(table)[:, : (table < padding).sum(axis=1).max()]
         self.table = torch.from_numpy(table).to(device)
-        self._bags: _Bags | None = None
+        self._merge_table: _MergeTable | None = None
         self.num_logits = sum(len(each.queries) * each.bias.shape[2] for each in self.products)
         """The logits that are computed for each query of a head, over the whole batch."""
 
@@ -118,7 +154,7 @@ class PagedAttention:
         first_seen: Tensor | None = None,
         is_decoding: bool = False,
     ) -> tuple[Tensor, Tensor]:
-        """Go on with the attention that began on the live tokens [B × H, Q, ...].
+        """Attend to the pages, and merge that with the attention over the live tokens [B × H, Q, ...].
 
         q is [B × H, Q, D], or with own queries [B × M × H, Q, D]. In a sliding layer, first_seen [..., Q] has the
         earliest origin that each query can see. Returns the output [B × H, Q, D], and logits [B × H, Q, ...] whose
@@ -137,19 +173,21 @@ class PagedAttention:
             output, lse = attend(own, *product.states(), bias, softcap, scale)
             outputs.append(output.reshape(-1, head_size))
             lses.append(lse.reshape(-1))
-        bags = self._bags
-        if bags is None or bags.num_queries != num_queries:
-            bags = _Bags.of(self.table, num_queries, head_size)
-        if is_decoding:  # The next step needs the same. Those of a whole question are large, and are needed once.
-            self._bags = bags
-        places = bags.results.view(-1)  # torch 2.13 has no Tensor.take for MPS.
-        logits = torch.cat([*lses, live.lse.reshape(-1), bags.no_mass]).index_select(0, places).view_as(bags.results)
+        merging = self._merge_table
+        if merging is None or merging.num_queries != num_queries:
+            merging = _MergeTable.of(self.table, num_queries, head_size)
+        if is_decoding:  # The next step needs the same table. That of a whole question is large, and is needed once.
+            self._merge_table = merging
+        places = merging.results.view(-1)  # torch 2.13 has no Tensor.take for MPS.
+        logits = (
+            torch.cat([*lses, live.lse.reshape(-1), merging.no_mass]).index_select(0, places).view_as(merging.results)
+        )
         if self._blend is not None:
             logits = self._blend.apply(logits)
-        results = torch.cat([*outputs, live.output.reshape(-1, head_size), bags.no_output])
+        results = torch.cat([*outputs, live.output.reshape(-1, head_size), merging.no_output])
         # A weighted sum of rows, which unlike index_add is repeatable on CUDA.
         weights = logits.softmax(dim=-1).view(-1)
-        output = torch.embedding_bag(results, places, bags.starts, per_sample_weights=weights)[0]
+        output = torch.embedding_bag(results, places, merging.starts, per_sample_weights=weights)[0]
         return output.view(-1, num_queries, head_size), logits
 
 
@@ -158,7 +196,7 @@ def _ranges(group: list[Pages]) -> tuple[Tensor, ...]:
     return (own[0] if len(own) == 1 else torch.cat(own)).split(1, dim=1) if own else ()
 
 
-def _biases(group: list[Pages], gains: list[list[Tensor | None]], num_readers: int) -> Tensor:
+def _biases(group: list[Pages], gains: list[list[Array]], num_readers: int) -> Tensor:
     """The bias of a product's pages. gains has those of each reader, for each member of the group."""
     if all(own is None for each in gains for own in each):
         return torch.cat([pages.bias for pages in group])
@@ -167,9 +205,9 @@ def _biases(group: list[Pages], gains: list[list[Tensor | None]], num_readers: i
     biases = []
     for pages, each in zip(group, gains, strict=True):
         table = torch.zeros(num_readers, max((len(own) for own in each if own is not None), default=0))
-        for seat, own in enumerate(each):
+        for reader, own in enumerate(each):
             if own is not None:
-                table[seat] = own
+                table[reader] = torch.as_tensor(own)
         if table.numel():
             biases.append(pages.bias + table.to(pages.bias.device)[:, pages.origins[:, 0]].transpose(0, 1))
         else:
@@ -177,8 +215,8 @@ def _biases(group: list[Pages], gains: list[list[Tensor | None]], num_readers: i
     return torch.cat(biases).contiguous()
 
 
-class _Bags(NamedTuple):
-    """The table, written out for each query."""
+class _MergeTable(NamedTuple):
+    """The table of the results that each row and head merges, written out for each query as embedding_bag takes it."""
 
     num_queries: int
     results: Tensor  # [B × H, Q, E], the results that each query merges
@@ -188,7 +226,7 @@ class _Bags(NamedTuple):
 
     @classmethod
     @torch.inference_mode(False)
-    def of(cls, table: Tensor, num_queries: int, head_size: int) -> "_Bags":
+    def of(cls, table: Tensor, num_queries: int, head_size: int) -> "_MergeTable":
         device = table.device
         results = torch.arange(num_queries, device=device)[:, None].add(table[:, None], alpha=num_queries)
         starts = torch.arange(0, results.numel(), table.shape[1], device=device)

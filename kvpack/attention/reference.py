@@ -8,8 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kvpack.attention.attention import NEVER, Partial
-from kvpack.attention.paged import SHARPNESS
+from kvpack.attention.arrays import NEVER, SHARPNESS, Partial
 from kvpack.attention.slots import Slots
 
 

@@ -1,1 +1,1 @@
-"""Each engine turns a plan into tokens."""
+"""From a plan to tokens: one decoding loop, and an adapter for each library that runs a model."""

@@ -1,11 +1,13 @@
-"""Which model to load. This needs no torch."""
+"""Which model to load, where its files are, and what kvpack knows of its design. This needs no torch or NumPy."""
 
+import json
 import os
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
-from kvpack.errors import ModelError, OptionError
+from kvpack.errors import GenerationError, ModelError, OptionError
 from kvpack.format.header import ModelIdentity
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -50,8 +52,14 @@ class ModelSpec:
 
     def for_pack(self, own: ModelIdentity) -> "ModelSpec":
         """The model to load for a pack: the one that it was built with, except where this names another."""
-        name, revision, adapter = locate_model(own, self.name, self.revision, self.adapter)
-        return replace(self, name=name, revision=revision, adapter=adapter, quantize=quantize_for(own, self.quantize))
+        if self.name is None:
+            check_not_moved(own)
+        if not (name := self.name or own.name):
+            raise ModelError("This pack's model was never saved under a name. Name its folder with -m, or pass it in.")
+        check_revision(name, self.revision)
+        revision = self.revision or (own.revision if name == own.name else None)
+        adapter, quantize = self.adapter or own.adapter, quantize_for(own, self.quantize)
+        return replace(self, name=name, revision=revision, adapter=adapter, quantize=quantize)
 
 
 def default_model() -> str:
@@ -76,20 +84,6 @@ def check_revision(name: str, revision: str | None) -> None:
         raise OptionError(f"The model in {name} is a folder, which has no revisions. Leave out --revision.")
 
 
-def locate_model(
-    own: ModelIdentity, name: str | None, revision: str | None, adapter: str | None
-) -> tuple[str, str | None, str | None]:
-    """The name, revision and adapter to load for a pack: its own, unless others are given."""
-    if name is None:
-        check_not_moved(own)
-    if not (name or own.name):
-        raise ModelError("This pack's model was never saved under a name. Name its folder with -m, or pass it in.")
-    check_revision(name or own.name, revision)
-    if name is None or name == own.name:
-        return own.name, revision or own.revision, adapter or own.adapter
-    return name, revision, adapter or own.adapter
-
-
 def check_quantize(quantize: Quantize) -> int | None:
     """The bits, or None for the weights as they are."""
     if str(quantize) not in ("8", "4", "none", "None"):
@@ -100,3 +94,105 @@ def check_quantize(quantize: Quantize) -> int | None:
 def quantize_for(own: ModelIdentity, quantize: Quantize) -> Quantize:
     """A pack's model is quantised as it was for the build, unless the user says otherwise."""
     return own.quantization if quantize is None and own.quantization in ("8", "4") else quantize
+
+
+def portable_name(name: str) -> str:
+    """A folder is made absolute, so that the pack finds it from anywhere."""
+    return str(Path(name).resolve()) if name and os.path.isdir(name) else name
+
+
+def cached_file(name: str, filename: str, revision: str | None) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+    from huggingface_hub.errors import HFValidationError
+
+    try:
+        found = None if os.path.isdir(name) else try_to_load_from_cache(name, filename, revision=revision)
+    except (HFValidationError, OSError):
+        return None
+    return Path(found) if isinstance(found, str) else None
+
+
+def local_file(name: str, filename: str, revision: str | None) -> Path | None:
+    """A model's file, in its folder or in the hub's cache."""
+    return Path(name, filename) if os.path.isfile(Path(name, filename)) else cached_file(name, filename, revision)
+
+
+def shards_of(name: str, revision: str | None) -> set[str]:
+    """The files that a checkpoint's index lists, if it has an index on this machine."""
+    if (index := local_file(name, "model.safetensors.index.json", revision)) is not None:
+        with suppress(ValueError, KeyError):
+            return set(json.loads(index.read_text())["weight_map"].values())
+    return set()
+
+
+def cached_commit(name: str, revision: str | None) -> str | None:
+    """The hub's cache keeps each file in a folder that is named after its commit."""
+    config = cached_file(name, "config.json", revision)
+    return None if config is None else config.parent.name
+
+
+def model_folder(name: str, revision: str | None, patterns: list[str]) -> Path:
+    """The model's own folder, or one in the hub's cache, to which the files that match are downloaded."""
+    from huggingface_hub import snapshot_download
+
+    return Path(name if os.path.isdir(name) else snapshot_download(name, revision=revision, allow_patterns=patterns))
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """What kvpack needs to know of a model's design, whichever engine runs it."""
+
+    family: str
+    num_heads: int
+    """The heads of keys and values in a layer."""
+    num_query_heads: int
+    head_size: int
+    windows: tuple[int | None, ...]
+    """For each layer with keys of its own: its sliding window, or None where it sees all and so can shrink."""
+    max_positions: int
+    rope_switch: int | None
+    """LongRoPE rotates all keys anew once a prompt is longer than this, which a stored cache cannot follow."""
+    cached_layers: tuple[int, ...]
+    """The model's own number for each layer that has keys of its own."""
+    reads: tuple[int, ...]
+    """For each attention in the order that they run, the layer whose keys it reads. Several may share one's keys."""
+    recurrent_layers: tuple[int, ...]
+
+    @property
+    def num_layers(self) -> int:
+        return len(self.windows)
+
+    @property
+    def full_layers(self) -> list[int]:
+        return [layer for layer, window in enumerate(self.windows) if window is None]
+
+    def position_limit(self, num_cached: int) -> int:
+        """How long a prompt and its answer may grow, once their first num_cached tokens have been cached."""
+        is_below_switch = self.rope_switch is not None and num_cached <= self.rope_switch
+        return min(self.rope_switch or 0, self.max_positions) if is_below_switch else self.max_positions
+
+    def room_behind(self, num_cached: int) -> int:
+        return self.position_limit(num_cached) - num_cached
+
+    def check_room(self, num_cached: int, num_live: int) -> None:
+        if num_live > (room := self.room_behind(num_cached)):
+            raise GenerationError(
+                f"The model allows {num_cached + room:,} positions here and the document takes {num_cached:,}, which "
+                f"leaves {room:,} for question and answer. Shorten one of them."
+            )
+
+
+class GgufFamily(NamedTuple):
+    architecture: str
+    """llama.cpp's name for the family."""
+    is_interleaved: bool
+    """Whether its GGUF puts side by side the two halves of a key that transformers rotates against each other."""
+
+
+# The families that llama.cpp, MLX and vLLM read packs of. The tests run each of them in the real engines.
+FAMILIES = {
+    "llama": GgufFamily("llama", True),
+    "mistral": GgufFamily("llama", True),
+    "qwen2": GgufFamily("qwen2", False),
+    "qwen3": GgufFamily("qwen3", False),
+}

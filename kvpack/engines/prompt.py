@@ -1,14 +1,15 @@
 """Turn a document and questions into tokens, through the model's chat template."""
 
 import re
+import tempfile
 import uuid
+import weakref
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
 from jinja2 import TemplateError
 
-from kvpack.engines.mistral import fast_tokenizer
 from kvpack.errors import ModelError, OptionError
 
 Message = Mapping[str, str]
@@ -18,14 +19,16 @@ _DOCUMENT = f"document{uuid.uuid4().hex}"
 _BREAK = f"break{uuid.uuid4().hex}"
 # SentencePiece puts a space before whatever it encodes. Behind a digit, which merges with nothing, it does not.
 _ANCHOR = "0"
-_STAND_INS = (("user", "Who?"), ("assistant", "Nobody."), ("user", "And then?"))
-_MERGING_TOKENS = 2  # Of the template's, right before a question. Its first characters can merge with them.
+_SAMPLE_TURNS = (("user", "Who?"), ("assistant", "Nobody."), ("user", "And then?"))
+_MERGING_TOKENS = 2  # A question's first characters can merge with this many of the template's tokens before it.
 
 THOUGHT_MARKS = {"<think>": "</think>", "[THINK]": "[/THINK]", "<|channel>thought": "<channel|>"}
 # gpt-oss writes messages on channels, of which this one is the answer. Its template leaves the choice to the model.
 FINAL_CHANNEL = "<|channel|>final<|message|>"
 # The template arguments by which a user asks for thinking. The first that is given decides.
 _THINKING_ARGS = ("enable_thinking", "thinking", "reasoning_effort")
+
+_converted: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
 
 class Prompt:
@@ -91,8 +94,8 @@ class Prompt:
         return self._encode(self._escape(text.rstrip()))
 
     def settled(self, messages: Sequence[Message]) -> list[int]:
-        """What follows the document in these exchanges, as far as no later turn will change it."""
-        first, answer, second = ({"role": role, "content": text} for role, text in _STAND_INS)
+        """The tokens that follow the document in these messages, up to the first that a later turn could change."""
+        first, answer, second = ({"role": role, "content": text} for role, text in _SAMPLE_TURNS)
         ids, longer = self.turn([*messages, second]), self.turn([*messages, first, answer, second])
         common = next((index for index, pair in enumerate(zip(ids, longer, strict=False)) if pair[0] != pair[1]), 0)
         return ids[: max(common - _MERGING_TOKENS, 0)]
@@ -173,11 +176,11 @@ class Prompt:
 
 
 class FollowUp(Prompt):
-    """Words each question as it would follow the settled tokens of a conversation."""
+    """A prompt whose questions come later in a conversation. Their tokens follow those that `settled` returns."""
 
     def __init__(self, prompt: Prompt) -> None:
         vars(self).update(vars(prompt))
-        self._earlier = [{"role": role, "content": text} for role, text in _STAND_INS[:2]]
+        self._earlier = [{"role": role, "content": text} for role, text in _SAMPLE_TURNS[:2]]
         self._num_settled = len(self.settled(self._earlier))
 
     def question(self, question: str, answer: str = "") -> list[int]:
@@ -187,3 +190,25 @@ class FollowUp(Prompt):
 def _starts_of(tokens: list[str]) -> re.Pattern[str]:
     """Matches the first character of each of the tokens, even where they overlap."""
     return re.compile(f"(?={'|'.join(re.escape(token.strip()) for token in tokens) or '(?!)'}).")
+
+
+def fast_tokenizer(tokenizer: Any) -> Any:
+    """Tokenizers from mistral-common give no offsets and have no template to render, so those are converted."""
+    if type(tokenizer).__name__ != "MistralCommonBackend":
+        return tokenizer
+    if tokenizer not in _converted:
+        from transformers import PreTrainedTokenizerFast
+
+        try:
+            with tempfile.TemporaryDirectory() as folder:
+                tokenizer.save_pretrained(folder, save_format="hf")
+                converted = PreTrainedTokenizerFast.from_pretrained(folder)
+            if not converted.chat_template:
+                raise ValueError("The template was not converted.")
+        except (OSError, ValueError, TypeError, KeyError) as error:
+            raise ModelError(
+                "transformers cannot convert this tokenizer from mistral-common, with its template. Upgrade both, or "
+                "pass the model's tokenizer.json: PreTrainedTokenizerFast.from_pretrained(NAME)."
+            ) from error
+        _converted[tokenizer] = converted
+    return _converted[tokenizer]

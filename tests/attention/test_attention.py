@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 
 from kvpack.attention import attention, reference
 from kvpack.attention.attention import attend, attend_in_tiles, merge
-from kvpack.attention.paged import PagedAttention, Read
-from kvpack.attention.pages import paginate
+from kvpack.attention.paged import PagedAttention, Read, paginate
 from kvpack.attention.slots import Slots, concatenate
 
 pytestmark = pytest.mark.usefixtures("kernels")

@@ -1,6 +1,7 @@
 """Hold each operation of the GPU's path to torch's own list of what MPS can run. The operations run on a CPU."""
 
 import functools
+import importlib.util
 import sys
 from importlib.resources import files
 from pathlib import Path
@@ -17,7 +18,7 @@ from tests.tiny import QUESTIONS, TEXT, tiny_model
 
 PACKAGE = str(Path(kvpack.__file__).parent)
 # These functions keep their float64 tensors on the CPU, whatever the model's device.
-ON_THE_CPU = {"feedback_of", "Rotation.of", "Rotation.move", "Seating.turning.<locals>.make", "_discover"}
+ON_THE_CPU = {"feedback_of", "Rotation.of", "Rotation.move", "BatchContexts.angles.<locals>.make", "_find_rotations"}
 # The model's own scaled_dot_product_attention, which takes another kernel on each device.
 CHOSEN_BY_DEVICE = "_scaled_dot_product_flash_attention_for_cpu"
 
@@ -116,7 +117,8 @@ def test_answering(faults, tokenizer, family, bits):
         session = kvpack.Session(pack, model, tokenizer)
         session.ask_many(QUESTIONS, top_k=2, **sampling)
         session.ask("Who is the captain? " * 15, top_k=1, max_new_tokens=3)
-        session.ask(QUESTIONS[0], json_schema={"type": "boolean"}, max_new_tokens=3)
+        if importlib.util.find_spec("llguidance"):
+            session.ask(QUESTIONS[0], json_schema={"type": "boolean"}, max_new_tokens=3)
         model.generate(**session.prepare(QUESTIONS[0]), num_beams=2, max_new_tokens=3)
         chat = kvpack.Session(pack, model, tokenizer).chat(max_live_tokens=64)
         for question in QUESTIONS:

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 import kvpack
 from kvpack.attention import native
-from kvpack.attention.attention import NEVER, attend
-from kvpack.attention.paged import PagedAttention, Read
-from kvpack.attention.pages import paginate
+from kvpack.attention.arrays import NEVER
+from kvpack.attention.attention import attend
+from kvpack.attention.paged import PagedAttention, Read, paginate
 from kvpack.attention.slots import Slots
 from tests.tiny import QUESTIONS, TEXT, tiny_model
 

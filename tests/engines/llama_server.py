@@ -7,12 +7,12 @@ import subprocess
 import time
 from contextlib import contextmanager
 
-import gguf
 import pytest
 
 import kvpack
-from kvpack.engines.llama_cpp.client import LlamaServer
+from kvpack.engines.llama_server import LlamaServer
 
+gguf = pytest.importorskip("gguf")
 needs_engine = pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama-server: make llama")
 
 

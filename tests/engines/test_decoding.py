@@ -1,16 +1,18 @@
 import dataclasses
 import gc
+import math
 import random
 import weakref
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 
 import kvpack
-from kvpack.engines.transformers.decoding import CHUNK_TOKENS, Batch
+from kvpack.engines.decoding import CHUNK_TOKENS, Batch, Sampling, Turn, choose_tokens, constrained
+from kvpack.engines.transformers.engine import TransformersRunner
 from kvpack.engines.transformers.prefill import prefill
-from kvpack.engines.transformers.sampling import choose_tokens
-from kvpack.engines.turns import Sampling, Turn
 from tests.tiny import QUESTIONS, tiny_model
 
 
@@ -27,7 +29,7 @@ def test_turns_that_come_and_go_behind_different_documents_get_the_stock_logits(
     # The step at which each joins, its document, and the lengths of its question and answer.
     plan = [(0, 0, 40, 3), (0, 1, 3, 12), (2, 2, 2 * CHUNK_TOKENS + 9, 5), (2, 0, 9, 7), (5, 1, 60, 2), (6, 2, 1, 6)]
     turns = [Turn(contexts[which], tokens(asked), Sampling((), length)) for _, which, asked, length in plan]
-    batch, seen = Batch(model), {turn: [] for turn in turns}
+    batch, seen = Batch(TransformersRunner(model)), {turn: [] for turn in turns}
     for step in range(14):
         for turn in (turn for turn, entry in zip(turns, plan, strict=True) if entry[0] == step):
             batch.add(turn)
@@ -42,7 +44,7 @@ def test_a_turn_that_left_holds_no_memory_and_one_that_overflows_fails_alone(mod
     contexts = [prefill(model, [5, 6, token]).context() for token in (7, 8)]
     contexts[0].runs[0].layers[0].values.fill_(torch.nan)
     turns = [Turn(context, [9], Sampling((), 9)) for context in contexts]
-    batch, layer = Batch(model), weakref.ref(contexts[0].runs[0].layers[0])
+    batch, layer = Batch(TransformersRunner(model)), weakref.ref(contexts[0].runs[0].layers[0])
     for turn in turns:
         batch.add(turn)
     batch.step()
@@ -52,13 +54,43 @@ def test_a_turn_that_left_holds_no_memory_and_one_that_overflows_fails_alone(mod
     assert layer() is None and len(batch.step()) == 1
 
 
-def test_top_p_keeps_the_fewest_tokens_that_reach_it():
-    logits = torch.tensor([0.1, 0.5, 0.15, 0.25]).log()
-    sampling = Sampling((), 1, 1.0, generator=torch.Generator().manual_seed(0))
+LIBRARIES = {
+    "torch": (torch.tensor, lambda: torch.Generator().manual_seed(0)),
+    "numpy": (lambda rows: np.array(rows, np.float32), lambda: np.random.default_rng(0)),
+}
+each_library = pytest.mark.parametrize(("array", "generator"), LIBRARIES.values(), ids=LIBRARIES)
+CHANCES = [0.1, 0.5, 0.15, 0.25]
+
+
+@each_library
+def test_top_p_keeps_the_fewest_tokens_that_reach_it(array, generator):
+    logits, sampling = array([np.log(CHANCES).tolist()] * 200), Sampling((), 1, 1.0, generator=generator())
     for top_p, expected in [(0, {1}), (0.49, {1}), (0.6, {1, 3}), (0.8, {1, 2, 3}), (1, {0, 1, 2, 3})]:
-        assert (
-            set(choose_tokens(logits.expand(200, -1), [dataclasses.replace(sampling, top_p=top_p)] * 200)) == expected
-        )
+        assert set(choose_tokens(logits, [dataclasses.replace(sampling, top_p=top_p)] * 200)) == expected
+
+
+@each_library
+def test_tokens_are_drawn_by_their_chances_at_the_temperature(array, generator):
+    tokens = choose_tokens(
+        array([np.log(CHANCES).tolist()] * 4000), [Sampling((), 1, 0.5, generator=generator())] * 4000
+    )
+    np.testing.assert_allclose(np.bincount(tokens) / 4000, np.square(CHANCES) / np.square(CHANCES).sum(), atol=0.025)
+
+
+@each_library
+@pytest.mark.filterwarnings("error")
+def test_only_a_row_that_is_not_finite_gets_no_token(array, generator):
+    logits = array([[0, math.nan], [math.inf, 0], [-math.inf, -math.inf], [-math.inf, 0]])
+    for temperature in (0, 1):
+        assert choose_tokens(logits, [Sampling((), 1, temperature, 0.9, generator())] * 4) == [-1, -1, -1, 1]
+
+
+@each_library
+def test_penalties_and_a_lean_add_up_on_a_copy_of_the_logits(array, generator):
+    sampling = Sampling((), 9, frequency_penalty=0.5, presence_penalty=1, lean=lambda answer: {0: 4, 2: 3})
+    turns = [SimpleNamespace(sampling=each, answer=[0, 1, 0]) for each in (Sampling((), 9), sampling)]
+    logits = array([[0.0] * 4] * 2)
+    assert constrained(logits, turns).tolist() == [[0, 0, 0, 0], [2, -1.5, 3, 0]] and not logits.any()
 
 
 def test_a_seeded_answer_is_the_same_in_a_batch(pack, model, tokenizer):
@@ -85,7 +117,7 @@ def test_long_answers_in_a_busy_batch_get_the_logits_that_they_get_alone(model, 
     rng = random.Random(seed)
     sound, broken = (prefill(model, [5, 6, token]).context() for token in (7, 8))
     broken.runs[0].layers[0].values.fill_(torch.nan)
-    batch, seen = Batch(model), {}
+    batch, seen = Batch(TransformersRunner(model)), {}
     for step in range(170):
         while step < 90 and rng.random() < 0.25:
             question = [rng.randrange(4, 260) for _ in range(rng.choice([1, 5, 50, 90]))]

@@ -1,4 +1,4 @@
-"""One suite for every engine that asks in process. Each is held to the transformers engine, on the same packs."""
+"""One suite for every engine that asks in process. Each is compared with the transformers engine, on the same packs."""
 
 import functools
 import importlib.util
@@ -18,7 +18,7 @@ from kvpack.ask.planning import Planner
 from kvpack.compact.document import unfinished_pack
 from kvpack.compact.layout import lay_out
 from kvpack.compact.settings import make_settings
-from kvpack.engines.turns import Sampling, Turn, run
+from kvpack.engines.decoding import Sampling, Turn, answers_of, run
 from kvpack.format.text import source_of
 from tests.engines.llama_server import write_gguf
 from tests.tiny import QUESTIONS, TEXT, tiny_model, tiny_tokenizer
@@ -36,12 +36,12 @@ KINDS = {
     "qwen2": ("qwen2", {"use_sliding_window": False, "sliding_window": None, "layer_types": None, "head_dim": 16}),
     "qwen3": ("qwen3", {}),
 }
-GUESTS = [
+ARRAY_ENGINES = [
     pytest.param(name, marks=pytest.mark.skipif(not importlib.util.find_spec(module), reason=f"needs {module}"))
     for name, module in (("llama.cpp", "llama_cpp"), ("mlx", "mlx_lm"))
 ]
-each_engine = pytest.mark.parametrize("engine", ["transformers", *GUESTS])
-each_guest = pytest.mark.parametrize("engine", GUESTS)
+each_engine = pytest.mark.parametrize("engine", ["transformers", *ARRAY_ENGINES])
+each_array_engine = pytest.mark.parametrize("engine", ARRAY_ENGINES)
 
 
 class Saved:
@@ -56,8 +56,9 @@ class Saved:
         tiny_tokenizer().save_pretrained(self.folder)
         self.model, self.tokenizer = kvpack.load_model(str(self.folder), dtype="float32")
         self.gguf = write_gguf(model, tiny_tokenizer(), folder / "model.gguf")
+        self.build = functools.cache(self._build)
 
-    def build(self, text=TEXT, **settings):
+    def _build(self, text=TEXT, **settings):
         return kvpack.build(self.model, self.tokenizer, text, effort="fast", **settings)
 
     def name(self, engine):
@@ -97,7 +98,7 @@ def assert_alike(saved, engine, documents, **options):
     np.testing.assert_allclose(own, expected, atol=0.02 if engine == "llama.cpp" else 2e-3)  # Its keys are float16.
 
 
-@each_guest
+@each_array_engine
 @pytest.mark.parametrize("kind", KINDS)
 def test_an_ordinary_pack_gives_the_logits_of_transformers(saved_as, engine, kind):
     saved = saved_as(kind)
@@ -113,7 +114,7 @@ def test_at_ratio_1_the_answers_are_those_from_the_whole_text(saved, engine):
     assert answers[0] == answers[1]
 
 
-@each_guest
+@each_array_engine
 @pytest.mark.parametrize("way", ["focus", "joined", "coded", "pending", "long question", "in turn"])
 def test_each_way_of_reading_agrees(saved, engine, way):
     pack, options = saved.build(bits=16), {}
@@ -140,7 +141,7 @@ def test_each_way_of_reading_agrees(saved, engine, way):
 
 
 @each_engine
-def test_sampling_stops_penalties_and_json(saved, engine):
+def test_sampling_and_penalties(saved, engine):
     session = saved.session(engine, saved.build())
     drawn = [session.ask("Why?", max_new_tokens=8, temperature=1.0, top_p=0.9, seed=each) for each in (1, 1, 2)]
     assert drawn[0] == drawn[1] != drawn[2]
@@ -149,10 +150,16 @@ def test_sampling_stops_penalties_and_json(saved, engine):
     assert "".join(session.stream("Why?", max_new_tokens=30)) == greedy.text
     varied = session.ask("Why?", max_new_tokens=30, presence_penalty=2, frequency_penalty=2)
     assert len(set(varied.token_ids)) >= len(set(greedy.token_ids))
+
+
+@each_engine
+def test_an_answer_follows_its_json_schema(saved, engine):
+    pytest.importorskip("llguidance")
+    session = saved.session(engine, saved.build())
     assert json.loads(session.ask("Why?", json_schema={"enum": ["fog", "tide"]}).text) in ("fog", "tide")
 
 
-@each_guest
+@each_array_engine
 def test_a_conversation_goes_on_in_another_engine(saved, engine, tmp_path):
     pack, options = saved.build(bits=16), {"focus": False, "max_new_tokens": 4}
     own, usual = (saved.session(each, pack).chat(**options) for each in (engine, "transformers"))
@@ -170,6 +177,19 @@ def test_a_conversation_goes_on_in_another_engine(saved, engine, tmp_path):
 
 
 @each_engine
+def test_more_turns_than_one_pass_holds_get_the_answers_that_they_get_alone(saved, engine):
+    session, options = saved.session(engine, saved.build()), {"max_new_tokens": 2, "focus": False}
+    alone = [session.ask(question, **options).token_ids for question in QUESTIONS]
+    planner = Planner(session.documents.part_source, session.engine, Options(**options))
+    plans = planner.plans([planner.request(question) for question in QUESTIONS]) * 22
+    turns = [
+        Turn(context, plan.turn, Sampling(session.engine.stop_ids, 2))
+        for context, plan in zip(session.engine.contexts(plans), plans, strict=True)
+    ]
+    assert list(map(tuple, answers_of(session.engine.batch(), turns))) == alone * 22
+
+
+@each_engine
 def test_threads_may_share_a_session(saved, engine):
     session = saved.session(engine, saved.build())
     with ThreadPoolExecutor(3) as threads:
@@ -177,8 +197,9 @@ def test_threads_may_share_a_session(saved, engine):
     assert answers == [session.ask(question, max_new_tokens=4) for question in QUESTIONS]
 
 
-@each_guest
+@each_array_engine
 def test_the_server_answers_and_keeps_earlier_turns(saved, engine, tmp_path):
+    pytest.importorskip("fastapi")
     import httpx
 
     saved.build(name="ferry").save(tmp_path / "ferry.safetensors")
@@ -212,7 +233,7 @@ def test_the_server_answers_and_keeps_earlier_turns(saved, engine, tmp_path):
     assert messages[1]["content"] == expected.text and cached[2] > cached[0] + len(QUESTIONS[0])
 
 
-@pytest.mark.parametrize("engine", GUESTS[:1])  # mlx-lm itself imports torch, where that is installed.
+@pytest.mark.parametrize("engine", ARRAY_ENGINES[:1])  # mlx-lm itself imports torch, where that is installed.
 def test_asking_and_chatting_import_no_torch(saved, engine, tmp_path):
     saved.build().save(tmp_path / "a.safetensors")
     script = (
@@ -227,7 +248,7 @@ def test_asking_and_chatting_import_no_torch(saved, engine, tmp_path):
     )
 
 
-@each_guest
+@each_array_engine
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -241,7 +262,7 @@ def test_another_model_is_refused(saved, saved_as, engine, changes, message):
         saved_as(**changes).session(engine, saved.build())
 
 
-@each_guest
+@each_array_engine
 def test_quantised_weights_pass_and_stay_close(saved, engine, tmp_path):
     if engine == "mlx":
         import mlx_lm
@@ -258,8 +279,8 @@ def test_quantised_weights_pass_and_stay_close(saved, engine, tmp_path):
     assert 0 < np.linalg.norm(own - exact) < 0.1 * np.linalg.norm(exact)
 
 
-@each_guest
-def test_what_a_guest_cannot_do_is_refused_with_the_remedy(saved, engine, tokenizer, tmp_path):
+@each_array_engine
+def test_what_an_array_engine_cannot_do_is_refused_with_the_remedy(saved, engine, tokenizer, tmp_path):
     pack = saved.build()
     with pytest.raises(kvpack.OptionError, match="Use ask or stream"):
         saved.session(engine, pack).prepare("Why?")

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import kvpack
-from kvpack.engines.llama_cpp import client
-from kvpack.engines.llama_cpp.state import StateLayout, decode, encode
+from kvpack.engines import llama_server as client
+from kvpack.engines.export import StateLayout, decode, encode
 from tests.engines.llama_server import llama_server, needs_engine, write_gguf
 from tests.tiny import QUESTIONS, TEXT, next_logits, tiny_model
 

@@ -7,7 +7,7 @@ from transformers import AutoConfig
 
 import kvpack
 from kvpack.attention import paged
-from kvpack.engines.transformers import prefill, selfcheck
+from kvpack.engines.transformers import prefill
 from kvpack.engines.transformers.architecture import TESTED_FAMILIES, architecture_of
 from kvpack.format.tensors import stored_integers
 from tests.tiny import FAMILIES, QUESTIONS, TEXT, from_config, next_logits, tiny_config, tiny_model, whole_prompt
@@ -167,7 +167,7 @@ def test_an_unknown_family_that_fails_the_check_is_refused_and_left_as_it_was(to
 def test_a_window_that_the_model_does_not_use_is_caught_by_the_check(tokenizer):
     model = tiny_model("olmo", sliding_window=24, layer_types=["sliding_attention", "full_attention"])
     with pytest.raises(kvpack.ModelError, match="does not reproduce"):
-        selfcheck.check_family(model, architecture_of(model.config))
+        prefill.check_family(model, architecture_of(model.config))
 
 
 def test_a_document_that_will_not_fit_in_memory_is_refused_before_the_prefill(model, tokenizer, monkeypatch):

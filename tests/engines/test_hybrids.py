@@ -7,8 +7,7 @@ import torch
 from transformers import AttentionInterface, AutoConfig, Cache
 
 import kvpack
-from kvpack.engines.transformers.architecture import CHECKED_FAMILIES, architecture_of
-from kvpack.engines.transformers.sizes import loader_for
+from kvpack.engines.transformers.architecture import CHECKED_FAMILIES, architecture_of, loader_for
 from tests.tiny import QUESTIONS, TEXT, cache_of, next_logits, tiny_config, tiny_model, whole_prompt
 
 pytestmark = pytest.mark.skipif(not hasattr(Cache, "get_recurrent_state"), reason="needs the newest transformers")
@@ -96,11 +95,16 @@ def test_an_exact_pack_gives_the_stock_logits(family, tokenizer, tmp_path):
 
 
 @pytest.mark.parametrize("family", ALL)
-def test_a_compacted_pack_beats_no_document_and_joins_another(family, tokenizer):
+def test_a_compacted_pack_is_as_faithful_as_it_estimates_and_joins_another(family, tokenizer):
     model = make(family)
     pack = kvpack.build(model, tokenizer, TEXT, ratio=0.3)
-    assert kvpack.evaluate(model, tokenizer, pack, QUESTIONS).packs[0].fidelity > 0.3
     assert pack.header.num_slots < pack.header.full_slots
+    # Each loss is a share of what leaving out the document loses. The estimate comes from other questions than these,
+    # and errs on the safe side on purpose, so it has more room above the measured loss than below it.
+    measured = 1 - kvpack.evaluate(model, tokenizer, pack, QUESTIONS).packs[0].fidelity
+    estimate = pack.header.parts[0].estimate
+    assert measured < 0.7
+    assert measured - 0.14 < estimate.kl / estimate.kl_without_document < 1.5 * measured + 0.15
     other = kvpack.build(model, tokenizer, "The bakery's captain is Olo.", ratio=1, effort="fast")
     assert (
         len(kvpack.Session(kvpack.compose([pack, other]), model, tokenizer).ask("Captain?", max_new_tokens=2).sources)

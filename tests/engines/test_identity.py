@@ -2,19 +2,19 @@ import shutil
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
 
 import kvpack
 from tests.tiny import CHATML, QUESTIONS, TEXT, next_logits, tiny_model, tiny_tokenizer, whole_prompt
 
 
 def with_lora(seed=1, alpha=8):
-    config = LoraConfig(
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(
         r=2, lora_alpha=alpha, target_modules=["k_proj", "o_proj"], init_lora_weights=False, task_type="CAUSAL_LM"
     )
     model = tiny_model()
     torch.manual_seed(seed)
-    return get_peft_model(model, config).eval()
+    return peft.get_peft_model(model, config).eval()
 
 
 def test_other_weights_are_refused_with_both_names(tokenizer):

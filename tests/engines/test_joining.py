@@ -1,12 +1,14 @@
 import dataclasses
+import functools
 
 import pytest
 import torch
 
 import kvpack
+from kvpack.engines.context import join as join_parts
+from kvpack.engines.transformers.hooks import inputs_for
 from kvpack.engines.transformers.identity import identify
-from kvpack.engines.transformers.inputs import inputs_for
-from kvpack.engines.transformers.joining import join
+from kvpack.engines.transformers.placement import rotations_for
 from kvpack.engines.transformers.prefill import prefill
 from tests.engines.test_families import VARIANTS, longrope_model, make
 from tests.tiny import FAMILIES, tiny_model
@@ -14,6 +16,10 @@ from tests.tiny import FAMILIES, tiny_model
 pytestmark = pytest.mark.usefixtures("kernels")
 
 TURNS = [[40, 41, 42, 43], [50, 51]]
+
+
+def join(model, parts, weights, like=None):
+    return join_parts(parts, weights, functools.partial(rotations_for, model), like)
 
 
 def context_of(model, tokenizer, length):

@@ -8,7 +8,7 @@ from torch.utils._pytree import tree_leaves
 import kvpack
 from kvpack.engines.transformers import prefill, step
 from kvpack.engines.transformers.engine import TransformersEngine
-from kvpack.engines.transformers.inputs import inputs_for
+from kvpack.engines.transformers.hooks import inputs_for
 from kvpack.evaluation.rag import answer_prompts
 from tests.engines import test_hybrids
 from tests.engines.test_families import VARIANTS, longrope_model, make

@@ -1,4 +1,4 @@
-"""The cache that transformers is handed: the live tokens of one batch, each sequence behind a shared context."""
+"""The caches that a transformers model is handed: the live tokens of a batch, each sequence after its context."""
 
 import copy
 import inspect
@@ -11,17 +11,18 @@ from torch import Tensor
 from torch.nn.functional import pad
 from transformers import DynamicCache, GenerationMixin
 
-from kvpack.engines.architecture import Architecture
-from kvpack.engines.transformers.context import Context
+from kvpack.engines.context import Context
+from kvpack.engines.models import Architecture
 from kvpack.engines.transformers.recurrence import Recurrence
-from kvpack.engines.transformers.step import Seating, Step
+from kvpack.engines.transformers.step import BatchContexts, Step
 from kvpack.errors import GenerationError
 
 # transformers 5.27 renamed past_key_values to cache. 5.17 would silently ignore the new name.
 _GENERATION_PARAMETERS = inspect.signature(GenerationMixin.prepare_inputs_for_generation).parameters
 CACHE_ARGUMENT = "cache" if "cache" in _GENERATION_PARAMETERS else "past_key_values"
 
-ASK_AGAIN = "Call pack.prepare again: each call hands out a fresh cache."
+ASK_AGAIN = "Call session.prepare again: each call hands out a fresh cache."
+_SPARE_TOKENS = 32  # A buffer grows by this many at least.
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Handle:
 
 
 class LayerCache(DynamicCache):  # type: ignore[misc]
-    """Has only the layers with keys of their own, and all their tokens. Recurrent layers keep their state beside it."""
+    """Holds all tokens of the layers that have keys of their own. The state of recurrent layers is kept beside them."""
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()  # Given no configuration, it keeps every token of the sliding layers too.
@@ -64,6 +65,7 @@ class LayerCache(DynamicCache):  # type: ignore[misc]
         return self.get_seq_length(layer_idx) + query_length, 0
 
     def widened(self, states: Tensor) -> Tensor:
+        """Gemma 4's sliding layers have smaller heads, which are padded with zeros."""
         return states if states.shape[-1] >= self._head_size else pad(states, (0, self._head_size - states.shape[-1]))
 
 
@@ -71,16 +73,16 @@ class PackCache(LayerCache):
     """Holds and reports the live tokens alone. If it reported the logical length, generate would cut the question."""
 
     def __init__(self, contexts: Sequence[Context], owner: Any) -> None:
-        """Each question has its context. The model must turn the live tokens alike behind all of them."""
+        """There is a context for each question, all with the same rotation_key. owner is the model's base_model."""
         super().__init__(contexts[0].architecture)
-        # This outlives the first sequences of a batch, so it must not hold on to the slots of any.
-        self.like, self.owner = contexts[0].without_slots(), owner
+        # The architecture, dtype and frequencies of all rows. It outlives the first row, so it must not hold its slots.
+        self.shared, self.owner = contexts[0].without_slots(), owner
         self.modules = list(owner.modules())
         self.rotary_twins: dict[str, Any] = {}
         self.step: Step | None = None
         self.token_ids: Tensor | None = None  # [B, live tokens], with -1 for padding
         self.contexts = list(contexts)
-        self._questions, self._seating = self.contexts, Seating(contexts)
+        self._questions, self._batch = self.contexts, BatchContexts(contexts)
         self._num_padding: list[int] = []  # The padding of each sequence, kept on the host.
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PackCache":
@@ -117,7 +119,7 @@ class PackCache(LayerCache):
             if others:
                 raise GenerationError(f"This cache is for {len(self._questions)} questions. {ASK_AGAIN}")
             self.contexts = [context for context in self._questions for _ in range(repeats)]
-            if self.like.architecture.recurrent_layers:
+            if self.shared.architecture.recurrent_layers:
                 self.recurrence = Recurrence.of([context.state for context in self.contexts], self.owner)
         self.real_tokens = is_real[:, -num_new:].cpu() if self.recurrence and num_new > 1 else None
         if self.token_ids is None or num_new > 1:  # Decoding one more token reads nothing back from the device.
@@ -129,20 +131,20 @@ class PackCache(LayerCache):
             self._num_padding = (~is_real).sum(dim=1).tolist()
         for context, num_padding in zip(self.contexts, self._num_padding, strict=True):
             context.check_room(token_ids.shape[1] - num_padding)
-        if self._seating.contexts != self.contexts:
-            self._seating = Seating(self.contexts)
-        self.token_ids, positions = token_ids, live + self._seating.starts(live.device)
-        self.step = Step(self._seating, positions, is_real, num_new)
+        if self._batch.contexts != self.contexts:
+            self._batch = BatchContexts(self.contexts)
+        self.token_ids, positions = token_ids, live + self._batch.starts(live.device)
+        self.step = Step(self._batch, positions, is_real, num_new)
         return positions[:, -num_new:]
 
     def end(self) -> None:
         assert self.step is not None
-        if tuple(self.step.layers_read) != self.like.architecture.reads:
+        if tuple(self.step.layers_read) != self.shared.architecture.reads:
             raise GenerationError("Not every layer of this model read the pack, so its answer cannot be trusted.")
         self.step = None
 
     def check_continues(self, input_ids: Tensor) -> None:
-        """To generate, a used cache with a longer, unrelated question looks just like a next turn."""
+        """Refuse a used cache with a longer, unrelated question, which generate would take for a next turn."""
         if self.token_ids is None:
             return
         held = self.token_ids
@@ -191,3 +193,102 @@ class PackCache(LayerCache):
         self.token_ids, self.contexts = self.token_ids[rows], [self.contexts[row] for row in rows]
         self._num_padding = [self._num_padding[row] for row in rows]
         self.recurrence = self.recurrence and self.recurrence.rows(rows)
+
+
+class _States:
+    """One layer's keys or values [B, H, N, D], as a window on a larger buffer."""
+
+    def __init__(self, like: Tensor) -> None:
+        self._buffer, self._rows, self._start, self._end = like[:, :, :0], len(like), 0, 0
+
+    @property
+    def window(self) -> Tensor:
+        return self._buffer[: self._rows, :, self._start : self._end]
+
+    def add_tokens(self, new: Tensor) -> Tensor:
+        self._grow(right=new.shape[2])
+        window = self.window
+        window.narrow(2, -new.shape[2], new.shape[2]).copy_(new)
+        return window
+
+    def add_rows(self, new: Tensor) -> None:
+        """The shorter side is padded on the left, with zeros: a mask does not hide a NaN that was left there."""
+        rows, left = self._rows, max(0, new.shape[2] - self.window.shape[2])
+        self._grow(rows=len(new), left=left)
+        self.window[:rows, :, :left] = 0
+        self.window[rows:] = pad(new, (0, 0, self.window.shape[2] - new.shape[2], 0))
+
+    def keep(self, rows: Sequence[int], length: int) -> None:
+        """Each row either stays in its place, or comes from behind all that are kept."""
+        self._start = self._end - length
+        if targets := [target for target, source in enumerate(rows) if target != source]:
+            self.window[targets] = self.window[[rows[target] for target in targets]]
+        self._rows = len(rows)
+
+    def _grow(self, *, rows: int = 0, left: int = 0, right: int = 0) -> None:
+        if self._rows + rows > len(self._buffer) or left > self._start or self._end + right > self._buffer.shape[2]:
+            old = self.window
+            num_rows, num_heads, length, head_size = old.shape
+            self._start = left + _SPARE_TOKENS if left else 0
+            self._end = self._start + length
+            capacity = self._end + right + max(_SPARE_TOKENS, length // 8)
+            with torch.inference_mode(False):  # A stream can be begun in that mode, and finished outside it.
+                shape = (num_rows + rows + num_rows // 8, num_heads, capacity, head_size)
+                self._buffer = torch.empty(shape, dtype=old.dtype, device=old.device)
+            self.window.copy_(old)
+        self._rows, self._start, self._end = self._rows + rows, self._start - left, self._end + right
+
+
+class BatchCache(PackCache):
+    """The cache of a batch that kvpack decodes itself, which sequences can join and leave. No user is handed one.
+
+    It is changed in place. transformers copies its whole cache for every token, which makes each step slower.
+    """
+
+    def __init__(self, contexts: Sequence[Context], owner: Any) -> None:
+        super().__init__(contexts, owner)
+        self._states: dict[int, tuple[_States, _States]] = {}
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        layer = self._places.get(layer_idx, 0)
+        return self._states[layer][0].window.shape[2] if layer in self._states else 0
+
+    def _add(self, keys: Tensor, values: Tensor, layer: int) -> tuple[Tensor, Tensor]:
+        if layer not in self._states:
+            self._states[layer] = _States(keys), _States(values)
+        return self._states[layer][0].add_tokens(keys), self._states[layer][1].add_tokens(values)
+
+    def states_of(self, row: int) -> tuple[list[Tensor], list[Tensor]]:
+        """One sequence's keys and values [H, N, D], by layer."""
+        own = (row, slice(None), slice(self._num_padding[row], None))
+        keys, values = ([pair[kind].window[own] for _, pair in sorted(self._states.items())] for kind in (0, 1))
+        return keys, values
+
+    def drop(self, is_gone: Sequence[bool]) -> list[int]:
+        """Drop sequences, and the padding that only they needed. Returns the old row of each that is left."""
+        assert self.token_ids is not None
+        staying = [row for row, gone in enumerate(is_gone) if not gone]
+        last = reversed(staying)
+        rows = [next(last) if is_gone[row] else row for row in range(len(staying))]
+        self._keep_rows(rows)
+        unneeded = min(self._num_padding)
+        self.token_ids = self.token_ids[:, unneeded:]
+        self._num_padding = [each - unneeded for each in self._num_padding]
+        self._questions, self._batch = [], BatchContexts(self.contexts)  # Let go of the contexts that have left.
+        for pair in self._states.values():
+            for states in pair:
+                states.keep(rows, self.num_live)
+        return rows
+
+    def absorb(self, other: "BatchCache") -> None:
+        """Take over another batch's sequences, behind this one's."""
+        assert self.token_ids is not None and other.token_ids is not None
+        length = max(self.num_live, other.num_live)
+        padded = [pad(ids, (length - ids.shape[1], 0), value=-1) for ids in (self.token_ids, other.token_ids)]
+        self._num_padding = [each + length - cache.num_live for cache in (self, other) for each in cache._num_padding]
+        self.token_ids, self.contexts = torch.cat(padded), self.contexts + other.contexts
+        if self.recurrence is not None and other.recurrence is not None:
+            self.recurrence = self.recurrence.followed_by(other.recurrence)
+        for layer, pair in self._states.items():
+            for ours, theirs in zip(pair, other._states[layer], strict=True):
+                ours.add_rows(theirs.window)

@@ -1,15 +1,21 @@
-"""Choose a device and a dtype, and tell whether work will fit in memory."""
+"""Where and how a model runs: its device and dtype, the memory that it needs, and keeping dropout off."""
 
 import threading
-from contextlib import AbstractContextManager, nullcontext
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
+from transformers import PreTrainedModel
 
 from kvpack.errors import ModelError, OptionError
 from kvpack.machine import free_memory
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _mps_lock = threading.RLock()
+# How many threads need each module out of training mode. The last one to finish puts it back.
+_evaluating_threads: Counter[torch.nn.Module] = Counter()
+_mode_lock = threading.Lock()
 
 
 def choose_device(name: str) -> torch.device:
@@ -24,6 +30,12 @@ def choose_device(name: str) -> torch.device:
     if device.type != "cpu" and not (is_there and (device.index or 0) < torch.accelerator.device_count()):
         raise OptionError(f"This machine's torch has no device {name}. Use auto or cpu.")
     return device
+
+
+def input_device(model: PreTrainedModel) -> torch.device:
+    """Offloaded weights report the meta device; accelerate then moves the inputs itself."""
+    device = model.get_input_embeddings().weight.device
+    return torch.device("cpu") if device.type == "meta" else device
 
 
 def lock_of(device: torch.device) -> AbstractContextManager[object]:
@@ -61,3 +73,29 @@ def require_memory(device: torch.device, needed: int, what: str, remedy: str) ->
         raise ModelError(
             f"{what} needs about {needed / 1e9:.1f} GB on {device}, and {free / 1e9:.1f} GB is free. {remedy}"
         )
+
+
+@contextmanager
+def without_dropout(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
+    """For a model that was left in training mode."""
+    with _mode_lock:
+        held = [each for each in modules if each.training or (_evaluating_threads and each in _evaluating_threads)]
+        _evaluating_threads.update(held)
+        for module in held:
+            module.training = False
+    try:
+        yield
+    finally:
+        with _mode_lock:
+            _evaluating_threads.subtract(held)
+            for module in held:
+                if not _evaluating_threads[module]:
+                    module.training = True
+                    del _evaluating_threads[module]
+
+
+@contextmanager
+def evaluating(model: torch.nn.Module) -> Iterator[None]:
+    """No dropout and no gradients, though distilling can turn those on again."""
+    with without_dropout(model.modules()), torch.inference_mode(False), torch.no_grad():
+        yield

@@ -1,51 +1,63 @@
 """Load a model and its tokenizer, refusing early what will not work."""
 
-import json
+import importlib.util
+import logging
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import astuple
 from typing import Any, Unpack
 
 import torch
 from huggingface_hub import try_to_load_from_cache
 from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
 from safetensors import SafetensorError
-from transformers import (
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
-    AutoConfig,
-    AutoTokenizer,
-    PreTrainedConfig,
-)
+from transformers import AutoConfig, AutoTokenizer, BitsAndBytesConfig, PreTrainedConfig, TorchAoConfig
 
-from kvpack.engines.mistral import fast_tokenizer
-from kvpack.engines.models import GGUF_SUFFIX, Loading, ModelSpec, check_quantize, check_revision, default_model
-from kvpack.engines.transformers.architecture import architecture_of, unsupported, unwrap
-from kvpack.engines.transformers.devices import check_dtype, choose_device, choose_dtype, require_memory
-from kvpack.engines.transformers.hub_kernels import refuse_hub_kernels, without_hub_kernels
-from kvpack.engines.transformers.origin import Origin, cached_commit, cached_file, local_file, portable_name
-from kvpack.engines.transformers.quantised import (
-    import_bitsandbytes,
-    method_of,
-    quantization_config,
-    remember_originals,
+from kvpack.engines.models import (
+    GGUF_SUFFIX,
+    Loading,
+    ModelSpec,
+    cached_commit,
+    cached_file,
+    check_quantize,
+    check_revision,
+    default_model,
+    local_file,
+    portable_name,
+    shards_of,
 )
-from kvpack.engines.transformers.sizes import empty_model, loader_for, weight_bytes
+from kvpack.engines.prompt import fast_tokenizer
+from kvpack.engines.transformers.architecture import (
+    check_config,
+    empty_model,
+    loader_for,
+    method_of,
+    unwrap,
+    weight_bytes,
+    without_hub_kernels,
+)
+from kvpack.engines.transformers.devices import check_dtype, choose_device, choose_dtype, lock_of, require_memory
+from kvpack.engines.transformers.identity import remember_originals
 from kvpack.errors import OUT_OF_MEMORY, ModelError, OptionError, is_out_of_memory
 from kvpack.extras import require_extra
 from kvpack.progress import Progress, silent
 
-_INDEX = "model.safetensors.index.json"
-_WEIGHT_FILES = ("model.safetensors", _INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
 _TEMPLATE_FILES = ("tokenizer_config.json", "chat_template.jinja")
 
 
 def load_model(name: str | None = None, *, progress: Progress = silent, **loading: Unpack[Loading]) -> tuple[Any, Any]:
     """A stock transformers model and its tokenizer, from the hub or a folder. It never runs code from the hub."""
     spec = ModelSpec(name := str(name or default_model()), **loading)
-    config, tokenizer = load_tokenizer(name, spec.revision)
-    return load_weights(spec, config, progress), tokenizer
+    with lock_of(_first_device(spec)):
+        config, tokenizer = load_tokenizer(name, spec.revision)
+        return load_weights(spec, config, progress), tokenizer
 
 
 def load_config(name: str, revision: str | None) -> PreTrainedConfig:
@@ -58,27 +70,16 @@ def load_config(name: str, revision: str | None) -> PreTrainedConfig:
         return _fetch(AutoConfig, name, revision)
 
 
-def check_config(config: PreTrainedConfig) -> None:
-    """Refuse all that can be refused without the weights."""
-    architecture_of(config)
-    refuse_hub_kernels(config)
-    if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING and type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-        raise unsupported(config, "it is not a causal language model")
-
-
 def load_tokenizer(name: str, revision: str | None) -> tuple[PreTrainedConfig, Any]:
     """The small files of a model: enough to tell whether it is supported and whether a document fits."""
     check_config(config := load_config(name, revision))
     with _explained(name, revision):
         tokenizer = fast_tokenizer(_fetch(AutoTokenizer, name, revision))
         # Without its files, transformers makes a tokenizer of nothing but special tokens, or one without its template.
-        if not os.path.isdir(name) and not (
-            _has_words(tokenizer) and (tokenizer.chat_template or _knows_files(name, revision))
-        ):
+        if not (os.path.isdir(name) or _is_whole(tokenizer, name, revision)):
             with suppress(OSError):
-                tokenizer = fast_tokenizer(
-                    AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
-                )
+                downloaded = AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+                tokenizer = fast_tokenizer(downloaded)
     if not _has_words(tokenizer):
         remedy = (
             "Copy its tokenizer's files there." if os.path.isdir(name) else "Connect, so that its download can finish."
@@ -91,21 +92,20 @@ def _has_words(tokenizer: Any) -> bool:
     return len(tokenizer) - len(tokenizer.added_tokens_decoder) > 20
 
 
-def _knows_files(name: str, revision: str | None) -> bool:
-    """Whether the hub's cache has each file that can hold the template, or knows that the model has none."""
-    return all(try_to_load_from_cache(name, file, revision=revision) is not None for file in _TEMPLATE_FILES)
+def _is_whole(tokenizer: Any, name: str, revision: str | None) -> bool:
+    """A tokenizer may lack a template only if the hub's cache knows about every file that could hold one."""
+    are_known = (try_to_load_from_cache(name, file, revision=revision) is not None for file in _TEMPLATE_FILES)
+    return _has_words(tokenizer) and bool(tokenizer.chat_template or all(are_known))
 
 
 def load_weights(spec: ModelSpec, config: PreTrainedConfig, progress: Progress = silent) -> Any:
-    name, revision, adapter, device, dtype, quantize = astuple(spec)
-    check_dtype(dtype)
-    is_spread = device == "spread"
-    target = choose_device("auto" if is_spread else device)
-    if target.type == "mps":  # transformers would copy the weights there from several threads, which MPS cannot take.
+    name, revision, adapter, bits = str(spec.name), spec.revision, spec.adapter, check_quantize(spec.quantize)
+    check_dtype(spec.dtype)
+    is_spread, device = spec.device == "spread", _first_device(spec)
+    if device.type == "mps":  # transformers would copy the weights there from several threads, which MPS cannot take.
         os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
-    bits = check_quantize(quantize)
     if bits or adapter is not None or method_of(config):
-        import_bitsandbytes()  # Before transformers or peft do.
+        _import_bitsandbytes()  # Before transformers or peft do.
     if adapter is not None:
         _check_adapter(adapter, progress)
     if bits:
@@ -114,31 +114,28 @@ def load_weights(spec: ModelSpec, config: PreTrainedConfig, progress: Progress =
         require_extra("quantize", "Quantising")
     with _explained(name, revision):
         empty = empty_model(config)
-        chosen = choose_dtype(dtype, target, weight_bytes(empty, torch.float32, bits))
+        dtype = choose_dtype(spec.dtype, device, weight_bytes(empty, torch.float32, bits))
         if not is_spread:
             remedy = "Choose a smaller model, --quantize 4, or --device spread to use several GPUs."
-            require_memory(target, weight_bytes(empty, chosen, bits), name, remedy)
+            require_memory(device, weight_bytes(empty, dtype, bits), name, remedy)
         if not has_weights(name, revision):
-            progress(
-                f"Downloading {name} ({empty.num_parameters() / 1e6:,.0f} million weights) from Hugging Face, once",
-                0,
-                0,
-            )
+            millions = empty.num_parameters() / 1e6
+            progress(f"Downloading {name} ({millions:,.0f} million weights) from Hugging Face, once", 0, 0)
         progress(f"Loading {name}", 0, 0)
-        options = {"quantization_config": quantization_config(bits, chosen)} if bits else {}
+        options = {"quantization_config": _quantization_config(bits, dtype)} if bits else {}
         model, report = _fetch(
             loader_for(config),
             name,
             revision,
             config=without_hub_kernels(config),
             use_kernels=False,  # transformers 5.27 would replace layers with kernels from the hub.
-            dtype=chosen,
-            device_map="auto" if is_spread else target,
+            dtype=dtype,
+            device_map="auto" if is_spread else device,
             output_loading_info=True,
             **options,
         )
         if bits:
-            remember_originals(model, lambda file: local_file(name, file, revision))
+            remember_originals(model, name, revision)
     if report["missing_keys"]:  # transformers would fill them with random numbers.
         raise ModelError(f"{name} lacks weights such as {min(report['missing_keys'])}. Choose a causal language model.")
     if adapter is not None:
@@ -146,9 +143,14 @@ def load_weights(spec: ModelSpec, config: PreTrainedConfig, progress: Progress =
 
         with _explained(adapter, None):
             model = PeftModel.from_pretrained(model, adapter)
-    origin = Origin(portable_name(name), cached_commit(name, revision), adapter and portable_name(adapter), bits)
-    unwrap(model)._kvpack_origin = origin
+    # A pack records this, to load the same model again.
+    commit, adapter = cached_commit(name, revision), adapter and portable_name(adapter)
+    unwrap(model)._kvpack_spec = ModelSpec(portable_name(name), commit, adapter, quantize=bits)
     return model.eval()
+
+
+def _first_device(spec: ModelSpec) -> torch.device:
+    return choose_device("auto" if spec.device == "spread" else spec.device)
 
 
 def _fetch(loader: Any, name: str, revision: str | None, **options: Any) -> Any:
@@ -165,12 +167,9 @@ def _is_downloaded(name: str, revision: str | None) -> bool:
 
 
 def has_weights(name: str, revision: str | None) -> bool:
-    """Whether they are on this machine, with every shard."""
-    if (index := local_file(name, _INDEX, revision)) is not None:
-        with suppress(ValueError, KeyError):
-            return all(
-                local_file(name, file, revision) for file in set(json.loads(index.read_text())["weight_map"].values())
-            )
+    """Whether a model's weights are on this machine, with every shard."""
+    if shards := shards_of(name, revision):
+        return all(local_file(name, file, revision) for file in shards)
     return any(local_file(name, file, revision) for file in _WEIGHT_FILES)
 
 
@@ -182,6 +181,30 @@ def _check_adapter(adapter: str, progress: Progress) -> None:
         progress(f"Downloading the adapter {adapter}", 0, 0)
     with _explained(adapter, None):
         PeftConfig.from_pretrained(adapter)
+
+
+def _import_bitsandbytes() -> None:
+    """On some CPUs, bitsandbytes 0.51 fetches a kernel from the hub on import, unless `kernels` is missing."""
+    if "bitsandbytes" in sys.modules or importlib.util.find_spec("bitsandbytes") is None:
+        return
+    modules: dict[str, Any] = sys.modules
+    log, kernels = logging.getLogger("bitsandbytes.backends.cpu.ops"), modules.get("kernels")
+    log.disabled, modules["kernels"] = True, None
+    try:
+        importlib.import_module("bitsandbytes.backends.cpu.ops")
+    finally:
+        log.disabled, modules["kernels"] = False, kernels
+        if kernels is None:
+            del modules["kernels"]
+
+
+def _quantization_config(bits: int, dtype: torch.dtype) -> BitsAndBytesConfig | TorchAoConfig:
+    """Only the weights are rounded. bitsandbytes' 8 bits also round the activations, whose noise no pack can follow."""
+    if bits == 8:
+        from torchao.quantization import Int8WeightOnlyConfig
+
+        return TorchAoConfig(Int8WeightOnlyConfig(set_inductor_config=False))
+    return BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
 
 
 @contextmanager

@@ -1,6 +1,8 @@
-"""Read a prompt with the model's own attention, and keep its whole cache."""
+"""Read tokens with a transformers model and keep their whole cache, and make contexts of such caches."""
 
-from collections.abc import Callable, Sequence
+import math
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,31 +10,55 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from kvpack.attention.arrays import Pages
+from kvpack.attention.paged import in_8_bits, page_size, paginate
 from kvpack.attention.slots import Slots, concatenate, stack_heads
-from kvpack.engines.architecture import Architecture
-from kvpack.engines.transformers.architecture import architecture_of, unsupported
+from kvpack.engines.context import Context
+from kvpack.engines.identity import check_tokens
+from kvpack.engines.models import Architecture
+from kvpack.engines.transformers.architecture import TESTED_FAMILIES, architecture_of, method_of, unsupported
 from kvpack.engines.transformers.cache import CACHE_ARGUMENT, LayerCache
-from kvpack.engines.transformers.context import Context, Run
-from kvpack.engines.transformers.evaluating import evaluating
-from kvpack.engines.transformers.hooks import attach
-from kvpack.engines.transformers.inputs import input_device, inputs_for
+from kvpack.engines.transformers.devices import evaluating, input_device
+from kvpack.engines.transformers.hooks import attach, detach, inputs_for
 from kvpack.engines.transformers.recurrence import Recurrence, mixers_of, resumes_token_by_token
-from kvpack.errors import ModelError, PackError
+from kvpack.errors import ModelError
 
 # The tokens in one pass. That bounds its activations, and keeps attention's logits and mask linear in the prompt.
 _READ_TOKENS = 512
+_CHECK_TOKENS = 6  # The length of the turn in the check of an untested family.
+
+_checked_models: weakref.WeakSet[PreTrainedModel] = weakref.WeakSet()
+
+
+def empty_context(architecture: Architecture, dtype: torch.dtype, **fields: Any) -> Context:
+    return Context(architecture, _paginate_after, dtype=dtype, **fields)
+
+
+def _paginate_after(context: Context, slots: Slots) -> list[Pages]:
+    layers = slots.shifted(context.num_tokens).split(context.architecture.num_heads)
+    return paginate_layers(layers, len(slots) / len(slots.counts), context.dtype, slots.keys.device)
+
+
+def paginate_layers(
+    layers: Iterable[Slots], slots_per_head: float, dtype: torch.dtype, device: torch.device, bits: int = 16
+) -> list[Pages]:
+    """Slots that were stored in 8 bits or fewer are held in 8."""
+    size = page_size(slots_per_head, device)
+    if bits <= 8:
+        return [in_8_bits(paginate(slots, size, torch.float32), dtype) for slots in layers]
+    return [paginate(slots, size, dtype) for slots in layers]
 
 
 @dataclass(frozen=True)
 class FullCache:
-    """For each layer, keys and values [H, P + T, D]."""
+    """The exact keys and values [H, N, D] of some tokens, for each layer."""
 
     architecture: Architecture
     keys: list[Tensor]
     values: list[Tensor]
     dtype: torch.dtype
     earlier: Context | None = None
-    """What stands before these tokens, if they are not the first."""
+    """The context that these tokens follow, if they are not the first."""
     state: Tensor | None = None
     """The recurrent layers' state after them."""
 
@@ -54,7 +80,7 @@ class FullCache:
         return replace(self, earlier=earlier)
 
     def then(self, keys: Sequence[Tensor], values: Sequence[Tensor]) -> "FullCache":
-        """These tokens and more, behind nothing in particular."""
+        """These tokens and more. The result refers to no earlier context, so it holds none in memory."""
         keys, values = list(map(_joined, self.keys, keys)), list(map(_joined, self.values, values))
         return replace(self, keys=keys, values=values, earlier=None)
 
@@ -69,10 +95,10 @@ class FullCache:
 
     @property
     def before(self) -> Context:
-        return self.earlier or Context(self.architecture, (), 0, self.dtype)
+        return self.earlier or empty_context(self.architecture, self.dtype)
 
     def context(self, without: slice = slice(0, 0)) -> Context:
-        """without names tokens to leave out of the layers that can shrink."""
+        """The earlier context and then these tokens. `without` leaves some out of the layers that can shrink."""
         if not self.num_tokens:
             return self.before
 
@@ -82,8 +108,9 @@ class FullCache:
             return concatenate(self.layer_slots(layer, 0, without.start), self.layer_slots(layer, without.stop))
 
         layers = (slots_of(*each).shifted(self.before.num_tokens) for each in enumerate(self.architecture.windows))
-        run = Run.of(layers, self.num_tokens - (without.stop - without.start), self.dtype, self.keys[0].device)
-        return self.before.followed_by(run, self.num_tokens, self.state)
+        per_head = self.num_tokens - (without.stop - without.start)
+        pages = paginate_layers(layers, per_head, self.dtype, self.keys[0].device)
+        return self.before.followed_by(pages, self.num_tokens, self.state)
 
 
 class _ReportingCache(LayerCache):
@@ -115,13 +142,14 @@ def first_pass_tokens(model: PreTrainedModel, num_tokens: int) -> int:
 def prefill(
     model: PreTrainedModel, token_ids: list[int], on_layer: Callable[[int], None] = lambda layer: None
 ) -> FullCache:
+    """Read the start of a prompt with the model's own attention."""
     architecture = architecture_of(model.config)
     device = input_device(model)
     if not token_ids:
         shape = (architecture.num_heads, 0, architecture.head_size)
         empty = [torch.empty(shape, dtype=model.dtype, device=device)] * architecture.num_layers
         return FullCache(architecture, empty, empty, model.dtype)
-    check_tokens(model, token_ids)
+    check_tokens(token_ids, model.get_input_embeddings().num_embeddings)
     cache = _ReportingCache(architecture, len(token_ids), on_layer)
     if architecture.recurrent_layers:
         attach(model)
@@ -143,11 +171,6 @@ def prefill(
     return FullCache(architecture, keys, values, model.dtype, state=state)
 
 
-def check_tokens(model: PreTrainedModel, token_ids: Sequence[int]) -> None:
-    if max(token_ids, default=0) >= model.get_input_embeddings().num_embeddings:
-        raise PackError("This pack holds a token that its model does not have. Rebuild it from its document.")
-
-
 @torch.no_grad()
 def read_on(model: PreTrainedModel, full: FullCache, token_ids: Sequence[int]) -> FullCache:
     """The cache with these tokens added."""
@@ -166,3 +189,47 @@ def _state_of(cache: LayerCache) -> Tensor | None:
 
 def _joined(old: Tensor, new: Tensor) -> Tensor:
     return torch.cat([old.to(new.device), new], dim=1)
+
+
+def check_family(model: PreTrainedModel, architecture: Architecture) -> None:
+    """Try a model of an untested family against itself, before trusting it with a document."""
+    attach(model)
+    if architecture.family in TESTED_FAMILIES or model in _checked_models:
+        return
+    try:
+        error = _relative_error(model, architecture)
+    except Exception as cause:  # Code that was not written with packs in mind can fail in any way.
+        detach(model)
+        if isinstance(cause, ModelError):
+            raise
+        reason = f"it failed a quick check with an exact pack ({type(cause).__name__})"
+        raise unsupported(model.config, reason) from cause
+    if not error < (1e-3 if model.dtype == torch.float32 and not method_of(model.config) else 0.1):
+        detach(model)
+        raise unsupported(model.config, "an exact pack does not reproduce its own output")
+    _checked_models.add(model)
+
+
+@torch.no_grad()
+def _relative_error(model: PreTrainedModel, architecture: Architecture) -> float:
+    """The error of an exact context, as a share of the difference that another document makes."""
+    past_every_window = max(window or 0 for window in architecture.windows) + 32
+    length = min(past_every_window, architecture.position_limit(0) - _CHECK_TOKENS)
+    generator = torch.Generator().manual_seed(0)
+    vocabulary = min(model.get_input_embeddings().num_embeddings, 1000)
+    ids = torch.randint(vocabulary // 2, vocabulary, (2, length + _CHECK_TOKENS), generator=generator)
+    ids[1, length:] = ids[0, length:]
+    stock = model.base_model(input_ids=ids.to(input_device(model))).last_hidden_state[:, -_CHECK_TOKENS:].float()
+
+    full = prefill(model, ids[0, :length].tolist())
+    context = full.before.then(_doubled(full.slots(), architecture), length, full.state)
+    inputs = inputs_for(model, context, [ids[0, length:].tolist()])
+    packed = model.base_model(**inputs, use_cache=True).last_hidden_state[0].float()
+    return float((packed - stock[0]).norm() / (stock[1] - stock[0]).norm())
+
+
+def _doubled(slots: Slots, architecture: Architecture) -> Slots:
+    """Store some keys twice at half the weight, a different number in each head. Only a working bias undoes that."""
+    is_doubled = slots.origins % (2 + slots.heads % architecture.num_heads) == 0
+    halved = replace(slots, bias=torch.where(is_doubled, -math.log(2), 0.0))
+    return concatenate(halved, halved.where(is_doubled))

@@ -1,6 +1,6 @@
 """The recurrent layers of a hybrid model. Their state stands for all earlier tokens, and is kept exact.
 
-A state travels as one float32 vector: each layer's convolution window and then its recurrent state, flattened.
+Outside a batch, a state is one float32 vector: each layer's convolution window and then its recurrent state, flattened.
 """
 
 import functools
@@ -110,22 +110,20 @@ class Recurrence:
         return output
 
 
-def take_over(model: PreTrainedModel) -> list[Callable[[], None]]:
+def attach_recurrent_layers(model: PreTrainedModel) -> list[Callable[[], None]]:
     """Make the recurrent layers keep their state in kvpack's caches. Returns what undoes that."""
     templates_of(model)
     undoing = []
     for number, mixer in enumerate(mixers_of(model)):
-        undoing.append(functools.partial(_give_back, mixer, vars(mixer).get("forward")))
-        own = (
-            functools.partial(_token_by_token, mixer.forward, mixer.layer_idx)
-            if resumes_token_by_token(mixer)
-            else mixer.forward
-        )
-        mixer.forward = functools.partial(_forward, mixer.forward, own, number, mixer.layer_idx)
+        undoing.append(functools.partial(_restore_forward, mixer, vars(mixer).get("forward")))
+        resuming = mixer.forward
+        if resumes_token_by_token(mixer):
+            resuming = functools.partial(_token_by_token, mixer.forward, mixer.layer_idx)
+        mixer.forward = functools.partial(_forward, mixer.forward, resuming, number, mixer.layer_idx)
     return list(undoing)
 
 
-def _give_back(mixer: Any, forward: Any) -> None:
+def _restore_forward(mixer: Any, forward: Any) -> None:
     del mixer.forward
     if forward is not None:
         mixer.forward = forward
@@ -142,9 +140,8 @@ def _forward(
     cache = next((each for each in (*args, *kwargs.values()) if hasattr(each, "recurrence")), None)
     if cache is None:
         return own(*args, **kwargs)
-    return cache.recurrence.advance(
-        number, layer, resuming, args[0] if args else kwargs["hidden_states"], cache.real_tokens
-    )
+    hidden = args[0] if args else kwargs["hidden_states"]
+    return cache.recurrence.advance(number, layer, resuming, hidden, cache.real_tokens)
 
 
 def _run(forward: Callable[..., Tensor], index: int, hidden: Tensor, pair: _Pair) -> tuple[Tensor, _Pair]:
@@ -159,6 +156,7 @@ def _run(forward: Callable[..., Tensor], index: int, hidden: Tensor, pair: _Pair
 
 @functools.cache
 def _layer_class() -> Any:
+    """Made on first use, since older versions of transformers lack its base class."""
     from transformers.cache_utils import LinearAttentionLayer
 
     class Layer(LinearAttentionLayer):  # type: ignore[misc]

@@ -1,17 +1,18 @@
-"""One forward pass of a batch: all that its layers share, worked out once. Nothing is read back from the device."""
+"""kvpack's attention for one forward pass of a transformers model. Nothing is read back from the device."""
 
 import math
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from kvpack.attention.attention import NEVER, Partial, attend, merge
+from kvpack.attention.arrays import NEVER, Partial
+from kvpack.attention.attention import attend, merge
 from kvpack.attention.native import NativeAttention, is_available
 from kvpack.attention.paged import PagedAttention, Read
-from kvpack.attention.rotation import turn
-from kvpack.engines.transformers.context import Context, Queries
+from kvpack.engines.context import Context
 
 T = TypeVar("T")
 
@@ -19,7 +20,62 @@ T = TypeVar("T")
 TILE_ELEMENTS = 1 << 25
 
 
-class _Remembering:
+class Queries(NamedTuple):
+    """One layer's scaled queries, with batch, group and token folded into one axis."""
+
+    q: Tensor  # [H, Q, D]
+    weights: Tensor  # [Q], how much each counts in the fit
+    fitted: Tensor  # The indices of those with a weight above 0.
+    checking: Tensor  # The indices of the queries that judge the fit.
+    softcap: float | None
+    module: torch.nn.Module
+
+
+class Recorder(Protocol):
+    def attend(self, queries: Queries, rest: Partial) -> Partial:
+        """Take note of the queries, attend to the tokens being compacted, and merge that with rest [H, Q, ...]."""
+
+
+class Recording(NamedTuple):
+    """During a build: the recorder of each layer that can shrink, and what a probe behind this context is for."""
+
+    recorders: Mapping[int, Recorder]
+    weight: float = 0.0
+    is_check: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Rotation:
+    """One layer's rotary positions. Dimensions rotate in pairs, and the first of a pair has the negative frequency."""
+
+    frequencies: Tensor  # [D], in float64 on the CPU; 0 where a dimension does not rotate
+    partners: Tensor  # [D]
+
+    @classmethod
+    def of(cls, frequencies: Tensor, head_size: int, *, is_interleaved: bool = False) -> "Rotation":
+        """frequencies [F], with 2F <= D."""
+        pairs = torch.arange(2 * len(frequencies))
+        first, second = (pairs[0::2], pairs[1::2]) if is_interleaved else pairs.view(2, len(frequencies))
+        signed, partners = torch.zeros(head_size, dtype=torch.float64), torch.arange(head_size)
+        signed[first], signed[second] = -frequencies.double(), frequencies.double()
+        partners[first], partners[second] = second, first
+        return cls(signed, partners)
+
+    def move(self, x: Tensor, num_positions: int) -> Tensor:
+        """x [..., D] as it would be so many positions later. Unlike the model's own rotation, this never scales."""
+        angles = num_positions * self.frequencies
+        cos, sin = (each.float().to(x.device) for each in (angles.cos(), angles.sin()))
+        return _rotate(x, cos, sin, self.partners.to(x.device))
+
+
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor, partners: Tensor) -> Tensor:
+    """x [..., D], with cos and sin that broadcast against it."""
+    return torch.addcmul(x * cos, x.index_select(-1, partners), sin)
+
+
+class _Memo:
+    """Keeps what all layers share, so that it is worked out once."""
+
     def __init__(self) -> None:
         self._known: dict[Hashable, Any] = {}
 
@@ -29,8 +85,8 @@ class _Remembering:
         return self._known[key]
 
 
-class Seating(_Remembering):
-    """The context that each row of a batch reads. It lasts until a row joins or leaves."""
+class BatchContexts(_Memo):
+    """The rows' contexts, and what attention derives from them. It lasts until a row joins or leaves."""
 
     def __init__(self, contexts: Sequence[Context]) -> None:
         super().__init__()
@@ -71,8 +127,8 @@ class Seating(_Remembering):
 
         return self.once(("shifts", device), make)
 
-    def turning(self, layer: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-        """A query at position p turns by start + p × rate [B, M, 1, 1, D] to meet each run. Then the partners [D].
+    def angles(self, layer: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+        """A query at position p rotates by start + p × rate [B, M, 1, 1, D] to meet each run. Also the partners [D].
 
         The rate is 0 unless a part has other frequencies, as one that was built in another dtype can.
         """
@@ -92,29 +148,31 @@ class Seating(_Remembering):
         return self.once((live, device), make)
 
 
-class Step(_Remembering):
-    def __init__(self, seating: Seating, positions: Tensor, is_real: Tensor, num_new: int) -> None:
+class Step(_Memo):
+    """The attention of all layers in one forward pass."""
+
+    def __init__(self, batch: BatchContexts, positions: Tensor, is_real: Tensor, num_new: int) -> None:
         """positions and is_real [B, live tokens] end with the new tokens."""
         super().__init__()
-        self._seating, self._positions, self._is_real, self._num_new = seating, positions, is_real, num_new
-        self._num_heads = seating.architecture.num_heads
-        self._group = seating.architecture.num_query_heads // self._num_heads
+        self._batch, self._positions, self._is_real, self._num_new = batch, positions, is_real, num_new
+        self._num_heads = batch.architecture.num_heads
+        self._group = batch.architecture.num_query_heads // self._num_heads
         self.layers_read: list[int] = []
 
     def attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, **options: Any) -> Tensor:
         """query [B, H × G, N, D], and the live keys and values [B, H, live tokens, D] -> [B, N, H × G, D]."""
         self.layers_read.append(layer)
         if query.shape[2] < self._num_new:  # Gemma 4 runs its last layers only for the tokens whose logits are wanted.
-            fewer = Step(self._seating, self._positions, self._is_real, query.shape[2])
+            fewer = Step(self._batch, self._positions, self._is_real, query.shape[2])
             return fewer.attend(layer, query, keys, values, **options)
         is_plain = self._num_new == 1 and options["softcap"] is None and options["sinks"] is None
         is_plain = is_plain and query.dtype == keys.dtype == values.dtype and not torch.is_grad_enabled()
-        if is_plain and (native := self._seating.native(layer, query)) is not None:
-            is_turned = self._seating.rotations is not None
-            turned = self._turned(layer, query.reshape(-1, self._group, query.shape[3])) if is_turned else None
+        if is_plain and (native := self._batch.native(layer, query)) is not None:
+            is_rotated = self._batch.rotations is not None
+            rotated = self._rotated(layer, query.reshape(-1, self._group, query.shape[3])) if is_rotated else None
             mask = self.once(("mask", None, query.device), lambda: self._mask(None).to(query.device))
-            return native.attend(query, turned, keys, values, mask, options["scale"])
-        paged = self._seating.paged(layer, query.device)
+            return native.attend(query, rotated, keys, values, mask, options["scale"])
+        paged = self._batch.paged(layer, query.device)
         rows = max(1, TILE_ELEMENTS // (self._group * (paged.num_logits + keys.shape[:3].numel())))
         if rows >= self._num_new:
             return self._attend(layer, paged, query, keys, values, **options)
@@ -122,7 +180,7 @@ class Step(_Remembering):
         for start in range(0, self._num_new, rows):
             tile = query[:, :, start : start + rows]
             seen = slice(keys.shape[2] - self._num_new + start + tile.shape[2])
-            step = Step(self._seating, self._positions[:, seen], self._is_real[:, seen], tile.shape[2])
+            step = Step(self._batch, self._positions[:, seen], self._is_real[:, seen], tile.shape[2])
             tiles.append(step.attend(layer, tile, keys[:, :, seen], values[:, :, seen], **options))
         return torch.cat(tiles, dim=1)
 
@@ -140,7 +198,7 @@ class Step(_Remembering):
         module: torch.nn.Module,
     ) -> Tensor:
         batch_size, num_query_heads, num_new, head_size = query.shape
-        window, device = self._seating.architecture.windows[layer], query.device
+        window, device = self._batch.architecture.windows[layer], query.device
         q = query.reshape(batch_size * self._num_heads, -1, head_size)
         mask = self.once(("mask", window, device), lambda: self._mask(window).to(device))
         live = attend(q, keys.flatten(0, 1), values.flatten(0, 1), mask, softcap, scale)
@@ -149,11 +207,11 @@ class Step(_Remembering):
             live = merge(live, Partial(torch.zeros_like(live.output), sink_lse))
 
         first_seen = None if window is None else self.once((window, device), lambda: self._first_seen(window, device))
-        turned = q if self._seating.rotations is None else self._turned(layer, q)
+        rotated = q if self._batch.rotations is None else self._rotated(layer, q)
         output, logits = paged.attend(
-            turned, live, scale=scale, softcap=softcap, first_seen=first_seen, is_decoding=num_new == 1
+            rotated, live, scale=scale, softcap=softcap, first_seen=first_seen, is_decoding=num_new == 1
         )
-        recording = self._seating.contexts[0].recording
+        recording = self._batch.contexts[0].recording
         if recording is not None and layer in recording.recorders:
             roles = self.once(("roles", device), lambda: self._roles(device))
             queries = Queries(self._by_head(q * scale), *roles, softcap, module)
@@ -180,25 +238,27 @@ class Step(_Remembering):
         return mask.repeat(1, self._num_heads, 1 if self._num_new == 1 else self._group, 1).flatten(0, 1)
 
     def _first_seen(self, window: int, device: torch.device) -> Tensor:
+        """The earliest origin that each query can see in a sliding layer."""
         first = self._new_positions(device) - (window - 1)
-        if self._seating.rotations is not None:
-            first = first - self._seating.shifts(device)
+        if self._batch.rotations is not None:
+            first = first - self._batch.shifts(device)
         return first.expand(-1, -1, self._num_heads, -1).flatten(0, 2)
 
-    def _turned(self, layer: int, q: Tensor) -> Tensor:
+    def _rotated(self, layer: int, q: Tensor) -> Tensor:
         """[B × H, G × N, D] -> as each run expects them [B × M × H, G × N, D]."""
-        start, rate, partners = self._seating.turning(layer, q.device)
+        start, rate, partners = self._batch.angles(layer, q.device)
 
         def make() -> tuple[Tensor, Tensor]:
             angles = torch.addcmul(start, self._new_positions(q.device)[..., None], rate)
             return angles.cos(), angles.sin()
 
-        cos, sin = self.once(("turning", id(start)), make)
-        return turn(q.view(len(start), 1, self._num_heads, *q.shape[1:]), cos, sin, partners).flatten(0, 2).to(q.dtype)
+        cos, sin = self.once(("angles", id(start)), make)
+        by_row = q.view(len(start), 1, self._num_heads, *q.shape[1:])
+        return _rotate(by_row, cos, sin, partners).flatten(0, 2).to(q.dtype)
 
     def _roles(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
         """Each query's weight in the fit [B × G × N], and the indices of those that are fitted and that check."""
-        recordings = [context.recording for context in self._seating.contexts]
+        recordings = [context.recording for context in self._batch.contexts]
         roles = torch.tensor([(each.weight, each.is_check) if each else (0, 0) for each in recordings], device=device)
         is_real = self._is_real[:, -self._num_new :].repeat(1, self._group).to(device)
         weights, is_check = torch.where(is_real, roles.T[..., None].float(), 0).flatten(1)

@@ -5,26 +5,59 @@ the place of the template's prefix, one for each cell, and reports them as compu
 the pack's cells into the blocks of those tokens.
 """
 
+import functools
+import os
 import secrets
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import msgspec
+import numpy as np
 import torch
+from safetensors import safe_open
 from vllm.distributed import get_tensor_model_parallel_rank, get_tensor_model_parallel_world_size
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorMetadata, KVConnectorRole
 from vllm.logger import init_logger
 from vllm.model_executor.models.utils import extract_layer_index
 from vllm.tokenizers.registry import cached_tokenizer_from_config
 
-from kvpack.engines.vllm.packs import Chosen, Packs, checkpoint_folder, read_cells
-from kvpack.errors import GenerationError, KvpackError, OptionError
+from kvpack.engines.export import cells_of, num_cells
+from kvpack.engines.identity import Weight, check_design, identify_checkpoint
+from kvpack.engines.models import model_folder
+from kvpack.engines.prompt import Prompt
+from kvpack.engines.transformers.architecture import empty_model
+from kvpack.engines.transformers.identity import identify
+from kvpack.errors import GenerationError, KvpackError, OptionError, PackError
+from kvpack.format.container import SUFFIX, Stamp, stamp_of
+from kvpack.format.file import Contents, open_contents
+from kvpack.format.header import require_document, require_finished
+from kvpack.format.identity import check_identity
+from kvpack.format.slots import Floats, Integers
 
+_PACKS_OPEN = 64
 _log = init_logger("vllm.kvpack")
 
 
+class _Params(msgspec.Struct):
+    """What a request's kv_transfer_params say."""
+
+    kvpack: str
+    part: int | None = None
+    """Counted from 1."""
+
+
+class _ChosenPart(NamedTuple):
+    path: str
+    part: int
+    checksum: str
+    num_cells: int
+    room: int
+    """The positions that the model has left behind the document."""
+
+
 class Load(NamedTuple):
-    chosen: Chosen | None
+    chosen: _ChosenPart | None
     """None for a request that was refused. A load that fails is the only way in which a connector can end one."""
     block_ids: list[int]
     start: int
@@ -46,12 +79,11 @@ class KvpackConnector(KVConnectorBase_V1):  # type: ignore[misc]
         if transfer.kv_load_failure_policy != "fail":
             raise OptionError('kvpack needs the kv_load_failure_policy "fail": vLLM cannot compute a pack again.')
         self._block_size, self._max_positions = vllm_config.cache_config.block_size, model.max_model_len
-        self._named: dict[str, Chosen | None] = {}
+        self._named: dict[str, _ChosenPart | None] = {}
         self._loads: list[Load] = []
         self._failed_blocks: set[int] = set()
         if role == KVConnectorRole.SCHEDULER:
-            weights = checkpoint_folder(model.model, model.revision)
-            self._packs = Packs(Path(folder).absolute(), model.hf_config, cached_tokenizer_from_config(model), weights)
+            self._packs = _Packs(Path(folder).absolute(), model)
             self._secret = secrets.token_hex()
 
     # In the scheduler.
@@ -59,7 +91,7 @@ class KvpackConnector(KVConnectorBase_V1):  # type: ignore[misc]
     def on_new_request(self, request: Any) -> None:
         if "kvpack" not in (request.kv_transfer_params or ()):
             return
-        chosen: Chosen | None
+        chosen: _ChosenPart | None
         try:
             if request.lora_request or request.mm_features or request.prompt_embeds is not None or request.resumable:
                 raise OptionError("A pack is asked with text alone, all at once, and without an adapter.")
@@ -85,7 +117,7 @@ class KvpackConnector(KVConnectorBase_V1):  # type: ignore[misc]
         return max(0, _num_cells(self._named[request.request_id]) - num_computed_tokens), False
 
     def update_state_after_alloc(self, request: Any, blocks: Any, num_external_tokens: int) -> None:
-        """This also comes when a request goes on after it was preempted."""
+        """vLLM also calls this when a request goes on after it was preempted."""
         if num_external_tokens:
             chosen = self._named[request.request_id]
             self._loads.append(Load(chosen, [*blocks.get_block_ids()[0]], _num_cells(chosen) - num_external_tokens))
@@ -110,9 +142,9 @@ class KvpackConnector(KVConnectorBase_V1):  # type: ignore[misc]
                 _log.error("A pack cannot be loaded: %s", error)
             self._failed_blocks.update(block_ids[start // self._block_size :])
 
-    def _write(self, layers: dict[str, Any], chosen: Chosen, block_ids: list[int], start: int) -> None:
+    def _write(self, layers: dict[str, Any], chosen: _ChosenPart, block_ids: list[int], start: int) -> None:
         """Each attention backend lays out its cache in its own way, so its own function does the writing."""
-        cells, places = read_cells(chosen), torch.arange(start, chosen.num_cells)
+        cells, places = _read_cells(chosen), torch.arange(start, chosen.num_cells)
         places = torch.tensor(block_ids)[places // self._block_size] * self._block_size + places % self._block_size
         first_head = get_tensor_model_parallel_rank() * cells[0].shape[1] // get_tensor_model_parallel_world_size()
         for name, layer in layers.items():
@@ -137,5 +169,79 @@ class KvpackConnector(KVConnectorBase_V1):  # type: ignore[misc]
         """Packs are only read."""
 
 
-def _num_cells(chosen: Chosen | None) -> int:
+def _num_cells(chosen: _ChosenPart | None) -> int:
     return 1 if chosen is None else chosen.num_cells
+
+
+class _Packs:
+    """The portable packs that the server may answer from."""
+
+    def __init__(self, folder: Path, model: Any) -> None:
+        """model is vLLM's ModelConfig."""
+        self._folder, self._tokenizer = folder, cached_tokenizer_from_config(model)
+        self._max_positions = model.hf_config.max_position_embeddings
+        without_weights = identify(empty_model(model.hf_config), self._tokenizer)
+        self._running = identify_checkpoint(without_weights, _weights_of(model.model, model.revision))
+        self._open = functools.lru_cache(_PACKS_OPEN)(self._checked)
+
+    def choose(self, params: dict[str, Any], token_ids: list[int]) -> tuple[_ChosenPart, list[int]]:
+        """The part that a request names, and the tokens that follow it: the request's own, less the prefix."""
+        try:
+            named = msgspec.convert(params, _Params)
+        except msgspec.ValidationError as error:
+            raise OptionError(f'kv_transfer_params name a pack as {{"kvpack": NAME, "part": N}}: {error}.') from error
+        name = Path(named.kvpack.removesuffix(SUFFIX) + SUFFIX)
+        if name.is_absolute() or ".." in name.parts or not os.path.isfile(path := self._folder / name):
+            raise PackError(f"There is no pack {named.kvpack!r:.200} in {self._folder}.")
+        contents, prompt = self._open(path, stamp_of(path))
+        header, index = contents.header, (named.part or 1) - 1
+        if named.part not in range(1, len(header.parts) + 1) and (named.part is not None or len(header.parts) > 1):
+            raise OptionError(f'{path} has {len(header.parts):,} parts. Name one, as "part", from 1.')
+        # Some templates write today's date, so the request may start otherwise than the pack did.
+        for prefix in (contents.prefix.token_ids.tolist(), prompt.prefix_ids()):
+            if token_ids[: len(prefix)] == prefix:
+                info = header.parts[index]
+                room = self._max_positions - header.prefix.tokens - info.tokens
+                chosen = _ChosenPart(str(path), index, info.checksum, num_cells(header, index), room)
+                return chosen, prompt.text("\n\nA")[: -len(prompt.text("A"))] + token_ids[len(prefix) :]
+        raise OptionError(f"The request does not start as {path} does. Send the system prompt that it was built with.")
+
+    def _checked(self, path: Path, stamp: Stamp | None) -> tuple[Contents, Prompt]:
+        """The stamp is only part of the cache's key, so that a changed file is opened anew."""
+        contents = open_contents(path)
+        header, own = contents.header, contents.header.model
+        require_document(header, path)
+        require_finished(header, path)
+        check_design(own, "vLLM")
+        if not header.settings.portable:
+            raise PackError(f"{path} is not portable, and vLLM holds no bias. Rebuild it with --portable.")
+        check_identity(own, self._running, path)
+        if not np.allclose([*own.frequencies.values()], [*self._running.frequencies.values()], rtol=1e-4, atol=0):
+            raise PackError(f"{path} comes from a model that was cast after loading. Rebuild it with kvpack build.")
+        return contents, Prompt(self._tokenizer, header.settings.system, header.settings.template_args)
+
+
+def _read_cells(chosen: _ChosenPart) -> tuple[Floats, Floats]:
+    contents = open_contents(Path(chosen.path))
+    parts, prefix = contents.header.parts, contents.prefix
+    if chosen.part >= len(parts) or parts[chosen.part].checksum != chosen.checksum:
+        raise PackError(f"{chosen.path} was replaced while it was being asked. Ask again.")
+    if prefix.keys is None or prefix.values is None:
+        raise PackError(f"{chosen.path} lacks its prefix's keys. Rebuild it with --portable.")
+    return cells_of(contents, chosen.part, (prefix.keys, prefix.values))
+
+
+def _weights_of(name: str, revision: str | None) -> dict[str, Weight]:
+    """The checkpoint's weights, since the running ones are fused and may be spread over several processes."""
+    pattern, weights = f"model*{SUFFIX}", {}
+    for path in model_folder(name, revision, [pattern]).glob(pattern):
+        file = safe_open(path, "pt")
+        for key in file.keys():  # noqa: SIM118 (It is no dict.)
+            own = file.get_slice(key)
+            weights[key] = Weight(tuple(own.get_shape()), 16, functools.partial(_sample, own))
+    return weights
+
+
+def _sample(tensor: Any, places: Integers) -> Floats:
+    indices = zip(*(each.tolist() for each in np.unravel_index(places, tensor.get_shape())), strict=True)
+    return torch.stack([tensor[index] for index in indices]).float().numpy()

@@ -1,28 +1,84 @@
-"""An mlx-lm model as a guest. Its layers are handed a cache that leads their attention to kvpack."""
+"""The layers of an mlx-lm model. They are handed a cache that leads their attention to kvpack."""
 
 import functools
 import sys
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 import numpy as np
-from huggingface_hub import snapshot_download
 from mlx.utils import tree_flatten
 from mlx_lm.models.base import scaled_dot_product_attention
 from mlx_lm.utils import load_config, load_model
 
-from kvpack.engines.guests.layers import Array, Attend, Row, Weight
+from kvpack.attention.arrays import Array
+from kvpack.engines.array_engine import Attend, Row
+from kvpack.engines.identity import Weight
+from kvpack.engines.models import ModelSpec, model_folder
 from kvpack.errors import ModelError
 from kvpack.format.slots import Floats, Integers
+
+_FILES = ["*.json", "model*.safetensors", "*.jinja", "merges.txt", "tokenizer.model"]
+
+
+class MlxLayers:
+    """Threads may share it, and run one after another."""
+
+    xp: Any = mx
+
+    def __init__(self, spec: ModelSpec) -> None:
+        self.label = name = str(spec.name)
+        self._lock, self._device = threading.Lock(), mx.cpu if spec.device == "cpu" else mx.default_device()
+        try:
+            self.folder = model_folder(name, spec.revision, _FILES)
+            self.model, config = load_model(self.folder, model_config=_rope_settings(load_config(self.folder)))
+        except (OSError, ValueError, KeyError, TypeError, RuntimeError) as error:
+            cause = str(error).strip().splitlines()[0]
+            raise ModelError(f"mlx-lm cannot load {name}: {cause}. Check the name, and the connection.") from error
+        mx.eval(self.model.state)
+        ends = config.get("eos_token_id")
+        self.max_positions = config.get("max_position_embeddings", 0)
+        self.stop_ids = set(ends) if isinstance(ends, list) else {ends} - {None}
+        sys.modules[type(self.model).__module__].scaled_dot_product_attention = _attention  # type: ignore[attr-defined]
+
+    def weights(self) -> dict[str, Weight]:
+        modules, weights = dict(self.model.named_modules()), {}
+        for name, array in tree_flatten(self.model.parameters()):
+            owner, _, kind = name.rpartition(".")
+            module = modules[owner]
+            if kind == "weight" and "scales" in module:
+                shape = (len(array), array.shape[1] * 32 // module.bits)
+                weights[name] = Weight(shape, module.bits, functools.partial(_sample_quantised, module, shape[1]))
+            elif kind in ("weight", "bias"):
+                weights[name] = Weight(array.shape, 16, functools.partial(_sample, array))
+        return weights
+
+    def run(self, rows: Sequence[Row], attend: Attend) -> list[Floats | None]:
+        """Rows of the same length share a pass, so all the rows that are writing an answer take one."""
+        logits: list[Floats | None] = [None] * len(rows)
+        with self._lock, mx.stream(self._device):
+            for length in {len(row.token_ids) for row in rows}:
+                alike = [number for number, row in enumerate(rows) if len(row.token_ids) == length]
+                offset = mx.array([rows[number].position for number in alike])
+                caches = [_Cache(offset, layer, alike, attend) for layer in range(len(self.model.layers))]
+                states = self.model.model(mx.array([list(rows[number].token_ids) for number in alike]), caches)
+                if any(rows[number].wants_logits for number in alike):
+                    head = self.model.get("lm_head", self.model.model.embed_tokens.as_linear)
+                    for number, own in zip(alike, np.array(head(states[:, -1]).astype(mx.float32)), strict=True):
+                        logits[number] = own if rows[number].wants_logits else None
+        return logits
+
+    def compute(self, arrays: Sequence[Array]) -> None:
+        """Only the thread that made an array can compute it."""
+        with self._lock:
+            mx.eval(arrays)
 
 
 @dataclass(frozen=True)
 class _Cache:
-    """One layer's, for one pass. It holds nothing: it places the rows, and leads their attention to kvpack."""
+    """One layer's cache for one pass. It holds nothing: it gives the rows their positions, and carries `attend`."""
 
     offset: Any
     layer: int
@@ -47,68 +103,11 @@ def _attention(
     return mx.stack(outputs).astype(queries.dtype)
 
 
-class MlxLayers:
-    """Threads may share it, and take turns."""
-
-    xp: Any = mx
-
-    def __init__(self, name: str, revision: str | None, *, on_cpu: bool) -> None:
-        self.label, self._lock, self._device = name, threading.Lock(), mx.cpu if on_cpu else mx.default_device()
-        try:
-            self.path = Path(name) if Path(name).is_dir() else _downloaded(name, revision)
-            self.model, config = load_model(self.path, model_config=_rope_settings(load_config(self.path)))
-        except (OSError, ValueError, KeyError, TypeError, RuntimeError) as error:
-            cause = str(error).strip().splitlines()[0]
-            raise ModelError(f"mlx-lm cannot load {name}: {cause}. Check the name, and the connection.") from error
-        mx.eval(self.model.state)
-        ends = config.get("eos_token_id")
-        self.max_positions = config.get("max_position_embeddings", 0)
-        self.stop_ids = set(ends) if isinstance(ends, list) else {ends} - {None}
-        sys.modules[type(self.model).__module__].scaled_dot_product_attention = _attention  # type: ignore[attr-defined]
-
-    def weights(self) -> dict[str, Weight]:
-        modules, weights = dict(self.model.named_modules()), {}
-        for name, array in tree_flatten(self.model.parameters()):
-            owner, _, kind = name.rpartition(".")
-            module = modules[owner]
-            if kind == "weight" and "scales" in module:
-                shape = (len(array), array.shape[1] * 32 // module.bits)
-                weights[name] = Weight(shape, module.bits, functools.partial(_sample_quantised, module, shape[1]))
-            elif kind in ("weight", "bias"):
-                weights[name] = Weight(array.shape, 16, functools.partial(_sample, array))
-        return weights
-
-    def run(self, rows: Sequence[Row], attend: Attend) -> list[Floats | None]:
-        """Rows of one length share a pass, so all that are writing do."""
-        logits: list[Floats | None] = [None] * len(rows)
-        with self._lock, mx.stream(self._device):
-            for length in {len(row.token_ids) for row in rows}:
-                alike = [number for number, row in enumerate(rows) if len(row.token_ids) == length]
-                offset = mx.array([rows[number].position for number in alike])
-                caches = [_Cache(offset, layer, alike, attend) for layer in range(len(self.model.layers))]
-                states = self.model.model(mx.array([list(rows[number].token_ids) for number in alike]), caches)
-                if any(rows[number].wants_logits for number in alike):
-                    head = self.model.get("lm_head", self.model.model.embed_tokens.as_linear)
-                    for number, own in zip(alike, np.array(head(states[:, -1]).astype(mx.float32)), strict=True):
-                        logits[number] = own if rows[number].wants_logits else None
-        return logits
-
-    def settle(self, arrays: Sequence[Array]) -> None:
-        """Only the thread that made an array can compute it."""
-        with self._lock:
-            mx.eval(arrays)
-
-
 def _rope_settings(config: dict[str, Any]) -> dict[str, Any]:
-    """mlx-lm 0.32 does not look where transformers 5 saves them, and would take its defaults."""
+    """mlx-lm 0.32 does not look where transformers 5 saves the rotary settings, and would take its defaults."""
     if not (own := config.get("rope_parameters")):
         return {}
     return {"rope_theta": own["rope_theta"], "rope_scaling": None if own.get("rope_type") == "default" else own}
-
-
-def _downloaded(name: str, revision: str | None) -> Path:
-    patterns = ["*.json", "model*.safetensors", "*.jinja", "merges.txt", "tokenizer.model"]
-    return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
 
 
 def _sample(array: Array, places: Integers) -> Floats:

@@ -1,4 +1,4 @@
-"""Calls to a llama-server."""
+"""A client for llama-server. This needs neither torch nor NumPy."""
 
 import os
 from typing import Any
@@ -6,9 +6,15 @@ from typing import Any
 import msgspec
 
 from kvpack.errors import ExportError, OptionError
+from kvpack.extras import require_extra
 
-DEFAULT_SERVERS = ("http://127.0.0.1:8080", "http://127.0.0.1:9931")  # Of older builds, and of current ones.
-_SECONDS = 3600  # A large model on a CPU can take this long over one answer.
+DEFAULT_SERVERS = ("http://127.0.0.1:8080", "http://127.0.0.1:9931")  # The ports of older and of current builds.
+_TIMEOUT_SECONDS = 3600  # A large model on a CPU can take this long over one answer.
+_REMEDIES = {
+    "save": "Start it with --slot-save-path.",
+    "restore": "Its --slot-save-path must be this file's folder, and its context large enough. If so, its layout "
+    "differs: export again with --server.",
+}
 
 
 class LlamaServer:
@@ -17,6 +23,7 @@ class LlamaServer:
     def __init__(self, url: str) -> None:
         if not url.startswith(("http://", "https://")):
             raise OptionError(f"A server is a URL such as {DEFAULT_SERVERS[-1]}; got {url!r}.")
+        require_extra("export", "Talking to llama-server")
         self.url = url.rstrip("/").removesuffix("/v1")
 
     def get(self, route: str) -> Any:
@@ -36,9 +43,9 @@ class LlamaServer:
         key = os.environ.get("LLAMA_API_KEY")
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         try:
-            # The environment's proxy has no way to loopback.
+            # trust_env is off because a proxy from the environment could not reach this machine's loopback.
             reply = httpx.request(
-                method, self.url + route, json=body, headers=headers, timeout=_SECONDS, trust_env=False
+                method, self.url + route, json=body, headers=headers, timeout=_TIMEOUT_SECONDS, trust_env=False
             )
             if reply.is_success:
                 return msgspec.json.decode(reply.content, type=dict)
@@ -64,10 +71,3 @@ def default_server() -> LlamaServer:
         except ExportError as error:
             failures.append(str(error))
     raise ExportError("\n".join(["Found no llama-server to ask. Name one with --server.", *failures]))
-
-
-_REMEDIES = {
-    "save": "Start it with --slot-save-path.",
-    "restore": "Its --slot-save-path must be this file's folder, and its context large enough. If so, its layout "
-    "differs: export again with --server.",
-}

@@ -1,4 +1,4 @@
-"""llama.cpp in process, as a guest.
+"""The layers of a model in llama.cpp, which runs in this process.
 
 llama.cpp has no bias, and one length for all heads. But it can stop at any node of its graph. So it stops after each
 layer's attention, and kvpack writes its own result over that node's. llama.cpp's cache holds only one pass.
@@ -9,21 +9,22 @@ import functools
 import logging
 import os
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import gguf
 import llama_cpp as llama
 import numpy as np
 import psutil
+from numpy.typing import NDArray
 
-from kvpack.engines.guests.attention import attend_causally
-from kvpack.engines.guests.layers import MAX_ROWS, MAX_TOKENS, Array, Attend, Row, Weight
-from kvpack.engines.llama_cpp import ggml
-from kvpack.engines.llama_cpp.families import FAMILIES
+from kvpack.attention.arrays import Array, attend_causally
+from kvpack.engines.array_engine import MAX_ROWS, MAX_TOKENS, Attend, Row
+from kvpack.engines.identity import Weight
+from kvpack.engines.models import FAMILIES
 from kvpack.errors import ModelError
 from kvpack.format.slots import Floats, Integers
 from kvpack.machine import num_cores
@@ -34,18 +35,20 @@ _INNER = {"attn_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm"
 _INNER |= {f"attn_{each}": f"self_attn.{each}_proj" for each in "qkv"}
 _INNER |= {f"attn_{each}_norm": f"self_attn.{each}_norm" for each in "qk"}
 _INNER |= {f"ffn_{each}": f"mlp.{each}_proj" for each in ("gate", "up", "down")}
-_TOLERANCE = 0.03  # Of an attention's output. llama.cpp sums it in float16.
+_TOLERANCE = 0.03  # The error allowed in an attention's output, which llama.cpp sums in float16.
+_POINTER, _INT, _SIZE = ctypes.c_void_p, ctypes.c_int64, ctypes.c_size_t
+_FLOATS = {0: np.float32, 1: np.float16}
 
 
 class LlamaLayers:
-    """Runs on the CPU. Threads may share it, and take turns."""
+    """Runs on the CPU. Threads may share it, and run one after another."""
 
     xp: Any = np
 
     def __init__(self, path: Path) -> None:
         if not os.path.isfile(path):
             raise ModelError(f"Cannot read {path}: there is no such file. Name a GGUF of the pack's model.")
-        self.path, self.label = path, path.name
+        self._path, self.folder, self.label = path, path.parent, path.name
         # All passes run in one thread, which is not the main one: Ctrl-C would be lost within a callback.
         self._thread = ThreadPoolExecutor(1, "kvpack-llama.cpp")
         logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL + 1)  # It would print hundreds of lines.
@@ -73,11 +76,11 @@ class LlamaLayers:
         self._thread.submit(self._check_hook).result()
 
     def weights(self) -> dict[str, Weight]:
-        file, weights = np.memmap(self.path, mode="r"), {}
-        for stored in ggml.stored_tensors(self.path):
+        file, weights = np.memmap(self._path, mode="r"), {}
+        for stored in _stored_tensors(self._path):
             *layer, own, kind = stored.name.split(".")
             name = f"model.layers.{layer[-1]}.{_INNER.get(own)}" if layer else _OUTER.get(own)
-            if name is not None:  # The other, rope_freqs, shows in how the keys turn.
+            if name is not None:  # Only rope_freqs has no name. The engine's check of the rotation covers it.
                 is_mixed = self._is_interleaved and own in ("attn_q", "attn_k")
                 sample = functools.partial(_sample, file, stored, self._head_size if is_mixed else 0)
                 weights[f"{name}.{kind}"] = Weight(stored.shape, 8 * stored.row_bytes // stored.shape[-1], sample)
@@ -100,8 +103,8 @@ class LlamaLayers:
 
         return self._thread.submit(run_pass).result()
 
-    def settle(self, arrays: Sequence[Array]) -> None:
-        pass
+    def compute(self, arrays: Sequence[Array]) -> None:
+        """NumPy computes at once."""
 
     def _decode(self, rows: Sequence[Row], on_attention: Any) -> None:
         batch = self._batch
@@ -111,7 +114,7 @@ class LlamaLayers:
                 at, batch.n_tokens = batch.n_tokens, batch.n_tokens + 1
                 batch.token[at], batch.pos[at], batch.logits[at] = token, row.position + offset, False
                 batch.n_seq_id[at], batch.seq_id[at][0] = 1, number
-            batch.logits[batch.n_tokens - 1] = True  # Without any, it would leave out the last layer.
+            batch.logits[batch.n_tokens - 1] = True  # Without logits, llama.cpp would leave out the last layer.
         llama.llama_memory_clear(llama.llama_get_memory(self._context), False)
         self._hook.begin(on_attention)
         status = llama.llama_decode(self._context, batch)
@@ -142,14 +145,10 @@ class LlamaLayers:
 
 
 class _Hook:
-    """Is called by llama.cpp for every node: first to ask whether to stop there, and then once it has been computed."""
+    """llama.cpp calls this for every node: first to ask whether to stop there, and then once it has been computed."""
 
     def __init__(self) -> None:
-        attention, offset, number_at = (
-            ggml.operation("FLASH_ATTN_EXT"),
-            ggml.Tensor.op.offset,
-            ctypes.c_int.from_address,
-        )
+        attention, offset, number_at = _operation(b"FLASH_ATTN_EXT"), _Tensor.op.offset, ctypes.c_int.from_address
 
         def visit(address: int, is_asking: bool, _: object) -> bool:
             return number_at(address + offset).value == attention if is_asking else self._computed(address)
@@ -169,7 +168,7 @@ class _Hook:
     def _computed(self, address: int) -> bool:
         """An exception cannot pass through C, so it is kept for the end, and the pass is stopped."""
         try:
-            node = ggml.Tensor.from_address(address)
+            node = _Tensor.from_address(address)
             q, k, v = (source.contents.array() for source in node.src[:3])
             q = np.concatenate(q * np.float32(node.op_params[0]), axis=1)
             k, v = (each[0, :, : q.shape[1]].astype(np.float32) for each in (k, v))
@@ -199,8 +198,8 @@ def _free(model: Any, context: Any, batch: Any, hook: _Hook) -> None:
     llama.llama_model_free(model)
 
 
-def _sample(file: Any, stored: ggml.Stored, head_size: int, places: Integers) -> Floats:
-    """With a head size, the file has the two halves of each head's rows interleaved."""
+def _sample(file: Any, stored: "_Stored", head_size: int, places: Integers) -> Floats:
+    """head_size is 0, unless the file has the two halves of each head's rows interleaved."""
 
     def in_file(index: Integers) -> Integers:
         half, within = head_size // 2, index % max(head_size, 1)
@@ -215,3 +214,73 @@ def _sample(file: Any, stored: ggml.Stored, head_size: int, places: Integers) ->
         raise ModelError(
             f"kvpack cannot check the weights of {stored.name}. Use a GGUF of a usual type, such as Q8_0."
         ) from error
+
+
+# What follows is the little of ggml's C interface that llama-cpp-python does not bind.
+
+
+class _Tensor(ctypes.Structure):
+    """The start of ggml_tensor, in ggml.h. LlamaLayers checks on loading that it still has this layout."""
+
+    def array(self) -> NDArray[Any]:
+        """A view of its numbers, with the axes in NumPy's order. It must be in the host's memory."""
+        shape, strides, dtype = self.ne[::-1], self.nb[::-1], np.dtype(_FLOATS[self.type])
+        size = sum((count - 1) * stride for count, stride in zip(shape, strides, strict=True)) + dtype.itemsize
+        return np.ndarray(shape, dtype, memoryview((ctypes.c_char * size).from_address(self.data)), strides=strides)
+
+
+_Tensor._fields_ = [
+    ("type", ctypes.c_int),
+    ("buffer", _POINTER),
+    ("ne", _INT * 4),
+    ("nb", _SIZE * 4),
+    ("op", ctypes.c_int),
+    ("op_params", ctypes.c_float * 16),
+    ("flags", ctypes.c_int32),
+    ("src", ctypes.POINTER(_Tensor) * 10),
+    ("view_src", _POINTER),
+    ("view_offs", _SIZE),
+    ("data", _POINTER),
+]
+
+
+class _OpenParams(ctypes.Structure):
+    _fields_ = (("no_alloc", ctypes.c_bool), ("ctx", ctypes.POINTER(_POINTER)))
+
+
+class _Stored(NamedTuple):
+    """A tensor in a GGUF file."""
+
+    name: str
+    kind: int
+    shape: tuple[int, ...]
+    start: int
+    row_bytes: int
+
+
+def _call(name: str, result: Any, *arguments: Any) -> Any:
+    """The arguments are ctypes values. libllama links ggml, so its handle finds ggml's functions too."""
+    return ctypes.CFUNCTYPE(result, *map(type, arguments))((name, llama.llama_cpp._lib))(*arguments)
+
+
+def _operation(name: bytes) -> int:
+    """The number of one of ggml's operations, which changes from one version to the next."""
+    return next(each for each in range(256) if _call("ggml_op_name", ctypes.c_char_p, ctypes.c_int(each)) == name)
+
+
+def _stored_tensors(path: Path) -> Iterator[_Stored]:
+    """The gguf package would first parse the whole vocabulary, which takes seconds."""
+    tensors = _POINTER()
+    options = _OpenParams(True, ctypes.pointer(tensors))
+    file = _POINTER(_call("gguf_init_from_file", _POINTER, ctypes.c_char_p(bytes(path)), options))
+    try:
+        first = _call("gguf_get_data_offset", _SIZE, file)
+        for index in map(_INT, range(_call("gguf_get_n_tensors", _INT, file))):
+            name = _call("gguf_get_tensor_name", ctypes.c_char_p, file, index)
+            start = first + _call("gguf_get_tensor_offset", _SIZE, file, index)
+            own = _call("ggml_get_tensor", ctypes.POINTER(_Tensor), tensors, ctypes.c_char_p(name)).contents
+            shape = (own.ne[1], own.ne[0]) if own.ne[1] > 1 else (own.ne[0],)
+            yield _Stored(name.decode(errors="replace"), own.type, shape, start, own.nb[1])
+    finally:
+        _call("gguf_free", None, file)
+        _call("ggml_free", None, tensors)

@@ -1,1 +1,0 @@
-"""Guest engines lend their layers, and kvpack takes over each attention: on NumPy's arrays, or on MLX's. No torch."""

@@ -1,0 +1,142 @@
+"""Is the running model the pack's own? Slots fit any model of the same shape, which would then answer wrongly.
+
+Every engine describes its model as a `ModelIdentity`, by the hashes and samples that are taken here, and
+one comparison in kvpack.format sets that against the pack's. This needs no torch.
+"""
+
+import hashlib
+import math
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from ml_dtypes import bfloat16
+
+from kvpack.engines.models import FAMILIES
+from kvpack.errors import ModelError, ModelMismatchError, PackError
+from kvpack.format.header import ModelIdentity
+from kvpack.format.identity import difference
+from kvpack.format.slots import Floats, Integers
+
+EMBEDDING = "model.embed_tokens.weight"
+SAMPLES_PER_TENSOR = 16
+_SAMPLE_STRIDE = 2_654_435_761  # A large prime spreads the samples over rows and columns alike.
+_TOKENIZER_SAMPLE = " The café's 12,345 prices—\n\n\tUP 6% 价格 Цена ﬁx 🙂  end"
+
+_vocabulary_hashes: weakref.WeakKeyDictionary[Any, tuple[int, str]] = weakref.WeakKeyDictionary()
+
+
+class Weight(NamedTuple):
+    """One tensor of a checkpoint, in any format."""
+
+    shape: tuple[int, ...]
+    bits: int
+    """About how many bits a number has."""
+    sample: Callable[[Integers], Floats]
+    """The numbers at these places of the flattened weight, in transformers' order."""
+
+
+def sample_places(size: int) -> Integers:
+    return np.arange(1, SAMPLES_PER_TENSOR + 1) * _SAMPLE_STRIDE % size
+
+
+def weight_label(name: str, shape: tuple[int, ...]) -> str:
+    return f"{name} {','.join(map(str, shape))}"
+
+
+def json_hash(value: Any) -> str:
+    return hashlib.sha256(msgspec.json.encode(value, order="sorted")).hexdigest()
+
+
+def tokenizer_hash(tokenizer: Any) -> str:
+    size, vocabulary = _vocabulary_hashes.get(tokenizer, (None, ""))
+    if size != len(tokenizer):
+        size = len(tokenizer)
+        vocabulary = json_hash(tokenizer.convert_ids_to_tokens(list(range(size))))
+        _vocabulary_hashes[tokenizer] = size, vocabulary
+    return json_hash([vocabulary, tokenizer.encode(_TOKENIZER_SAMPLE), tokenizer.chat_template])
+
+
+def identify_checkpoint(base: ModelIdentity, weights: Mapping[str, Weight]) -> ModelIdentity:
+    """base, with the layout and samples of these weights, which have their names in transformers.
+
+    A quantised checkpoint keeps base's samples if rounding explains the difference. Norms are never quantised, and so
+    still tell most fine-tunes apart.
+    """
+    tied = {"lm_head.weight": weights[EMBEDDING]} if EMBEDDING in weights else {}
+    labelled = dict(sorted((weight_label(name, each.shape), each) for name, each in {**tied, **weights}.items()))
+    if (layout := json_hash(list(labelled))) != base.weight_layout:
+        return msgspec.structs.replace(base, weight_layout=layout)
+    samples = np.array([each.sample(sample_places(math.prod(each.shape))) for each in labelled.values()])
+    expected = np.frombuffer(base.weight_samples, bfloat16).astype(np.float32).reshape(samples.shape)
+    errors = np.square(samples - expected).sum(axis=1) / (np.square(expected).sum(axis=1) + 1e-12)
+    by_kind: dict[tuple[int, int], list[float]] = {}
+    for weight, error in zip(labelled.values(), errors, strict=True):
+        by_kind.setdefault((len(weight.shape), min(weight.bits, 16)), []).append(error)
+    if all(np.sqrt(np.mean(each)) <= rounding_error(bits) for (_, bits), each in by_kind.items()):
+        return base
+    return msgspec.structs.replace(base, weight_samples=samples.astype(bfloat16).tobytes())
+
+
+def rounding_error(bits: int) -> float:
+    """The most that storing weights in so many bits moves them, as a share of their size."""
+    # bfloat16 alone moves a weight by up to 0.4%. Rounding to a range of six deviations errs by 1.7 / 2^bits, and three
+    # times that leaves room for outliers.
+    return 0.006 + min(5 / 2**bits, 0.7)
+
+
+def check_checkpoint(own: ModelIdentity, weights: Mapping[str, Weight], name: str) -> None:
+    """For engines that do not run a transformers model, whose weights are all that can be read from them."""
+    found = identify_checkpoint(msgspec.structs.replace(own, name=name, revision=None), weights)
+    if difference(own, found):
+        raise mismatch(
+            own, name, "other weights" if found.weight_layout == own.weight_layout else "other layers or sizes"
+        )
+
+
+def mismatch(own: ModelIdentity, name: str, what: str) -> ModelMismatchError:
+    return ModelMismatchError(
+        f"This pack was built with {own.label}, and {name} has {what}. Use weights of that model, or rebuild the pack "
+        "with the model behind these."
+    )
+
+
+def check_design(own: ModelIdentity, engine: str) -> None:
+    """Refuse the pack of a model that only transformers can run."""
+    if own.family not in FAMILIES:
+        raise ModelError(
+            f"{engine} reads packs of {', '.join(FAMILIES)} models, and this is {own.family}. Use transformers."
+        )
+    is_scaled = own.attention.get("rope_type", "llama3") != "llama3"
+    if any(own.windows) or own.adapter or is_scaled or own.quantization not in (None, "8", "4"):
+        raise ModelError(
+            f"{engine} cannot read the pack of a model with sliding layers, an adapter, scaled positions or a "
+            "quantised checkpoint. Use transformers."
+        )
+
+
+def check_tokens(token_ids: Sequence[int], vocabulary_size: int) -> None:
+    if max(token_ids, default=0) >= vocabulary_size:
+        raise PackError("This pack holds a token that its model does not have. Rebuild it from its document.")
+
+
+def own_tokenizer(own: ModelIdentity, folder: Path) -> Any:
+    """The tokenizer that the pack was built with: from the folder of the weights, the hub's cache, or the hub."""
+    import transformers
+
+    places = [(own.name, own.revision, is_local) for is_local in (True, False) if own.name]
+    if (folder / "tokenizer.json").is_file():
+        places.insert(0, (str(folder), None, True))
+    # AutoTokenizer imports torch, so it is asked only where the plain class gives another tokenizer.
+    for kind in ("PreTrainedTokenizerFast", "AutoTokenizer"):
+        for name, revision, is_local in places:
+            with suppress(OSError, ValueError, TypeError):
+                options = {"revision": revision, "local_files_only": is_local, "trust_remote_code": False}
+                tokenizer = getattr(transformers, kind).from_pretrained(name, **options)
+                if tokenizer_hash(tokenizer) == own.tokenizer:
+                    return tokenizer
+    raise ModelError(f"Cannot get the tokenizer of {own.label}. Connect, or copy its tokenizer's files to {folder}.")

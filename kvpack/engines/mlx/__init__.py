@@ -1,1 +1,0 @@
-"""The layers of an mlx-lm model, as a guest engine."""
