@@ -1,6 +1,6 @@
 """Attention over flat slots in the plainest way: one head at a time, in float64 on the CPU.
 
-The tests and kvpack doctor hold the fast kernels to it.
+The tests and kvpack doctor compare the fast kernels with it.
 """
 
 from collections.abc import Sequence

@@ -228,11 +228,14 @@ def _draw(xp: Any, gaps: Array, samplings: Sequence[Sampling]) -> Array:
     weights = xp.exp(gaps / column([-max(each.temperature, 1e-6) for each in samplings]))
     if any(each.top_p < 1 for each in samplings):
         top_p = column([each.top_p if each.top_p < 1 else math.inf for each in samplings])
-        by_rank = xp.arange(len(gaps), device=gaps.device)[:, None], gaps.argsort(axis=1)
-        ranked = weights[by_rank]
+        order = gaps.argsort(axis=1)
+        ranked = np.take_along_axis(weights, order, 1) if xp is np else weights.gather(1, order)
         totals, after_first = ranked.cumsum(axis=1), ranked[:, 1:]
         after_first *= totals[:, :-1] < top_p * totals[:, -1:]
-        weights[by_rank] = ranked
+        if xp is np:
+            np.put_along_axis(weights, order, ranked, 1)
+        else:
+            weights.scatter_(1, order, ranked)
     # The token whose weight over an exponential draw is largest has just the chance that its weight gives it. The
     # draws are made on the CPU, so that one generator serves every device.
     noise = xp.empty(gaps.shape, dtype=xp.float32)
@@ -245,7 +248,7 @@ def _draw(xp: Any, gaps: Array, samplings: Sequence[Sampling]) -> Array:
 
 
 def _library_of(logits: Array) -> Any:
-    """The sampler uses only the operations that NumPy and torch share, so logits stay on their device."""
+    """NumPy or torch. The sampler works in the library that made the logits, so they stay on their device."""
     if isinstance(logits, np.ndarray):
         return np
     import torch

@@ -1,4 +1,4 @@
-"""Hold each operation of the GPU's path to torch's own list of what MPS can run. The operations run on a CPU."""
+"""Check each operation of the GPU's path against torch's own list of what MPS can run. The operations run on a CPU."""
 
 import functools
 import importlib.util
@@ -10,7 +10,6 @@ import pytest
 import torch
 import yaml
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import kvpack
 from tests.engines import test_hybrids
@@ -30,6 +29,7 @@ def declarations():
     return {each["func"].partition("(")[0]: each for each in loaded}
 
 
+@functools.cache
 def runs_on_mps(name):
     """An operation that the list does not have raises, so that none goes unchecked."""
     own = declarations()[name]
@@ -54,10 +54,15 @@ class Faults(TorchDispatchMode):
         is_missing = operation.namespace == "aten" and not runs_on_mps(name)
         if is_missing and (name != CHOSEN_BY_DEVICE or caller() == "_attend_fused"):
             self.found.add(f"{name} in {caller()}")
-        is_double = any(getattr(each, "dtype", None) == torch.float64 for each in tree_leaves((args, result)))
-        if is_double and caller() not in ON_THE_CPU:
+        if has_float64((args, result)) and caller() not in ON_THE_CPU:
             self.found.add(f"float64 in {caller()}")
         return result
+
+
+def has_float64(value):
+    if isinstance(value, list | tuple):
+        return any(map(has_float64, value))
+    return getattr(value, "dtype", None) is torch.float64
 
 
 def caller():

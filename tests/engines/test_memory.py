@@ -3,7 +3,6 @@
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import kvpack
 from kvpack.engines.transformers import prefill, step
@@ -25,7 +24,8 @@ class Largest(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         result = operation(*args, **kwargs or {})
-        sizes = [each.untyped_storage().nbytes() for each in tree_leaves(result) if isinstance(each, torch.Tensor)]
+        results = result if isinstance(result, list | tuple) else [result]
+        sizes = [each.untyped_storage().nbytes() for each in results if isinstance(each, torch.Tensor)]
         self.size = max([self.size, *sizes])
         return result
 
