@@ -1,6 +1,6 @@
 """Attention over flat slots in the plainest way: one head at a time, in float64 on the CPU.
 
-The tests and kvpack doctor hold the fast kernels to it.
+The tests and kvpack doctor compare the fast kernels with it.
 """
 
 from collections.abc import Sequence
@@ -8,8 +8,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kvpack.attention.attention import NEVER, Partial
-from kvpack.attention.paged import SHARPNESS
+from kvpack.attention.arrays import NEVER, SHARPNESS, Partial
 from kvpack.attention.slots import Slots
 
 

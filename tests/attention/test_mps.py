@@ -1,6 +1,7 @@
-"""Hold each operation of the GPU's path to torch's own list of what MPS can run. The operations run on a CPU."""
+"""Check each operation of the GPU's path against torch's own list of what MPS can run. The operations run on a CPU."""
 
 import functools
+import importlib.util
 import sys
 from importlib.resources import files
 from pathlib import Path
@@ -9,7 +10,6 @@ import pytest
 import torch
 import yaml
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import kvpack
 from tests.engines import test_hybrids
@@ -17,7 +17,7 @@ from tests.tiny import QUESTIONS, TEXT, tiny_model
 
 PACKAGE = str(Path(kvpack.__file__).parent)
 # These functions keep their float64 tensors on the CPU, whatever the model's device.
-ON_THE_CPU = {"feedback_of", "Rotation.of", "Rotation.move", "Seating.turning.<locals>.make", "_discover"}
+ON_THE_CPU = {"feedback_of", "Rotation.of", "Rotation.move", "BatchContexts.angles.<locals>.make", "_find_rotations"}
 # The model's own scaled_dot_product_attention, which takes another kernel on each device.
 CHOSEN_BY_DEVICE = "_scaled_dot_product_flash_attention_for_cpu"
 
@@ -29,6 +29,7 @@ def declarations():
     return {each["func"].partition("(")[0]: each for each in loaded}
 
 
+@functools.cache
 def runs_on_mps(name):
     """An operation that the list does not have raises, so that none goes unchecked."""
     own = declarations()[name]
@@ -53,10 +54,15 @@ class Faults(TorchDispatchMode):
         is_missing = operation.namespace == "aten" and not runs_on_mps(name)
         if is_missing and (name != CHOSEN_BY_DEVICE or caller() == "_attend_fused"):
             self.found.add(f"{name} in {caller()}")
-        is_double = any(getattr(each, "dtype", None) == torch.float64 for each in tree_leaves((args, result)))
-        if is_double and caller() not in ON_THE_CPU:
+        if has_float64((args, result)) and caller() not in ON_THE_CPU:
             self.found.add(f"float64 in {caller()}")
         return result
+
+
+def has_float64(value):
+    if isinstance(value, list | tuple):
+        return any(map(has_float64, value))
+    return getattr(value, "dtype", None) is torch.float64
 
 
 def caller():
@@ -116,7 +122,8 @@ def test_answering(faults, tokenizer, family, bits):
         session = kvpack.Session(pack, model, tokenizer)
         session.ask_many(QUESTIONS, top_k=2, **sampling)
         session.ask("Who is the captain? " * 15, top_k=1, max_new_tokens=3)
-        session.ask(QUESTIONS[0], json_schema={"type": "boolean"}, max_new_tokens=3)
+        if importlib.util.find_spec("llguidance"):
+            session.ask(QUESTIONS[0], json_schema={"type": "boolean"}, max_new_tokens=3)
         model.generate(**session.prepare(QUESTIONS[0]), num_beams=2, max_new_tokens=3)
         chat = kvpack.Session(pack, model, tokenizer).chat(max_live_tokens=64)
         for question in QUESTIONS:

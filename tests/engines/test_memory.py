@@ -3,12 +3,11 @@
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import kvpack
 from kvpack.engines.transformers import prefill, step
 from kvpack.engines.transformers.engine import TransformersEngine
-from kvpack.engines.transformers.inputs import inputs_for
+from kvpack.engines.transformers.hooks import inputs_for
 from kvpack.evaluation.rag import answer_prompts
 from tests.engines import test_hybrids
 from tests.engines.test_families import VARIANTS, longrope_model, make
@@ -25,7 +24,8 @@ class Largest(TorchDispatchMode):
 
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         result = operation(*args, **kwargs or {})
-        sizes = [each.untyped_storage().nbytes() for each in tree_leaves(result) if isinstance(each, torch.Tensor)]
+        results = result if isinstance(result, list | tuple) else [result]
+        sizes = [each.untyped_storage().nbytes() for each in results if isinstance(each, torch.Tensor)]
         self.size = max([self.size, *sizes])
         return result
 
