@@ -22,15 +22,13 @@ from library import build, build_from
 from report import print_table
 
 import kvpack
-from kvpack.ask.messages import checked
-from kvpack.ask.options import Options
+from kvpack.ask.options import Options, checked
 from kvpack.ask.routing import Router
-from kvpack.cli.report import exam_rows
+from kvpack.cli.evaluate import exam_rows
 from kvpack.documents.questions import Question, check_gold, figures_in
-from kvpack.evaluation.accuracy import examine, summarise
-from kvpack.evaluation.exam import Reply
+from kvpack.evaluation.exam import Reply, examine, summarise
 from kvpack.evaluation.rag import answer_from_texts, prompt_of
-from kvpack.sync.updating import Update
+from kvpack.sync import folders
 
 FIGURE_CELL = re.compile(r"[^\w|]*\d[\d,.]*[^\w|]*(?:million|billion|thousand|bn|[mkp])?\W*")
 YEAR = re.compile(r"(?:19|20)\d\d")
@@ -92,13 +90,12 @@ def sample(documents: list[Document], every: int) -> list[tuple[Document, Questi
 @contextmanager
 def fitting_only(paths: Collection[Path]) -> Iterator[None]:
     """A build first saves every new document's text as a pack. Within this, it then fits only these packs."""
-    fit_all = Update._fit_all
+    fit_all = folders._fit_all
 
-    def fit_some(update: Update, jobs: list, tasks: None) -> Iterator[kvpack.FileResult]:
-        # This must be a generator, since the list of jobs is filled only after the call.
-        yield from fit_all(update, [job for job in jobs if job.pack.resolve() in paths], tasks)
+    def fit_some(update, runner, jobs, report) -> None:
+        fit_all(update, runner, [job for job in jobs if job.pack.resolve() in paths], report)
 
-    with mock.patch.object(Update, "_fit_all", fit_some):
+    with mock.patch.object(folders, "_fit_all", fit_some):
         yield
 
 
@@ -117,9 +114,9 @@ def whole_library(questions: list[Question], arguments: argparse.Namespace) -> k
         return kvpack.Library(arguments.packs)
     with fitting_only(()):
         update()
-    router = Router(kvpack.Library(arguments.packs).part_source, Options())
+    router = Router(kvpack.Library(arguments.packs), Options())
     routes = [router.route(checked(each.messages, each.question)) for each in questions]
-    if pending := {each.source.path.resolve() for route in routes for each in route.choices if each.source.is_pending}:
+    if pending := {each.source.path.resolve() for route in routes for each in route.hits if each.source.is_pending}:
         print(f"Fitting {len(pending)} packs", flush=True)
         with fitting_only(pending):
             update()
@@ -153,7 +150,7 @@ def ask_own(cases: list[tuple[Document, Question]], arguments: argparse.Namespac
     for same in zip(*rounds, strict=True):
         seconds = None if arguments.no_timing else median(way.first_token_seconds for way in same)
         ways.append(summarise(same[0].label, same[0].passages, [each for way in same for each in way.marks], seconds))
-    prompt = prompt_of(session.engine, session.documents.part_source)
+    prompt = prompt_of(session.engine, session.documents)
     text_of = {id(each): document.text for document, each in cases}
 
     def from_text(asked: Sequence[Question], longest: int) -> list[Reply]:

@@ -17,9 +17,9 @@ from documents import make_parser, print_conditions, read_documents
 from fidelity import head_shares, layout_of
 
 import kvpack
-from kvpack.compact.effort import EFFORTS
+from kvpack.compact.settings import EFFORTS
 from kvpack.engines.transformers.prefill import prefill
-from kvpack.matching.budget import slots_per_head
+from kvpack.matching.score import slots_per_head
 
 
 def seconds_of(function: Callable[[], object]) -> float:

@@ -10,7 +10,7 @@ import kvpack
 from kvpack.compact.fidelity import write_answers
 from kvpack.engines.prompt import Prompt
 from kvpack.engines.transformers.cache import CACHE_ARGUMENT
-from kvpack.engines.transformers.inputs import stop_ids
+from kvpack.engines.transformers.hooks import stop_ids
 
 FLAGGED = 0.25  # The share of the answers that a fallback would give again.
 

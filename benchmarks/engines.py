@@ -15,9 +15,8 @@ import torch
 from documents import Document, make_parser, print_conditions, read_documents
 
 import kvpack
-from kvpack.engines.engine import Engine
-from kvpack.engines.plan import Plan, Segment
-from kvpack.engines.turns import Sampling, Turn, run
+from kvpack.engines.decoding import Sampling, Turn, run
+from kvpack.engines.engine import Engine, Plan, Segment
 
 ANSWER_TOKENS = 32
 Stock = Callable[[list[int]], Iterator[int]]

@@ -19,19 +19,17 @@ from documents import SAMPLES, Document, make_parser, print_conditions, read_doc
 from report import Row, print_details
 
 import kvpack
-from kvpack.compact.assembly import assemble_one
-from kvpack.compact.compaction import choose_tokens, kept_slots
-from kvpack.compact.effort import EFFORTS
-from kvpack.compact.layout import Layout
-from kvpack.compact.settings import make_settings
-from kvpack.compact.study import study_for_each, study_part
+from kvpack.compact.building import assemble_one
+from kvpack.compact.fitting import choose_tokens, kept_slots
+from kvpack.compact.parts import PartTokens
+from kvpack.compact.probing import probe_for_each, probe_part
+from kvpack.compact.settings import EFFORTS, make_settings
+from kvpack.engines.context import Context
 from kvpack.engines.transformers.cache import CACHE_ARGUMENT
-from kvpack.engines.transformers.context import Context
 from kvpack.engines.transformers.identity import identify
 from kvpack.engines.transformers.prefill import prefill
-from kvpack.evaluation.comparison import Contender, compare
-from kvpack.evaluation.evaluate import only_part
-from kvpack.matching.budget import slots_per_head
+from kvpack.evaluation.fidelity import Contender, compare, only_part
+from kvpack.matching.score import slots_per_head
 
 PEERS = ("h2o", "paper", "paper-budgets", "kvzip", "expected-attention")
 # Where "paper-budgets" learns its fixed budget for each head. No benchmark asks about it.
@@ -74,7 +72,7 @@ def widen(model: torch.nn.Module) -> None:
             layer.forward = partial(forward, layer.weight.float(), None if layer.bias is None else layer.bias.float())
 
 
-def layout_of(model: Any, tokenizer: Any, text: str) -> Layout:
+def layout_of(model: Any, tokenizer: Any, text: str) -> PartTokens:
     return only_part(model.config, tokenizer, kvpack.Document(text), make_settings())
 
 
@@ -89,7 +87,7 @@ def packs(subject: peers.Subject, effort: str, mixes: list[Mix], portable: bool,
     tokenizer = document.prompt.tokenizer
     all_settings = [make_settings(ratio=ratio, bits=bits, effort=effort, portable=portable) for ratio, bits in mixes]
     with tempfile.TemporaryDirectory() as folder:
-        for settings, study, study_seconds in study_for_each(model, document, all_settings):
+        for settings, study, study_seconds in probe_for_each(model, document, all_settings):
             contents, seconds = timed(assemble_one, study, settings)
             ratio, bits = settings.ratio, settings.bits
             kvpack.Pack(contents).save(path := Path(folder, "pack.safetensors"))
@@ -109,7 +107,7 @@ def packs(subject: peers.Subject, effort: str, mixes: list[Mix], portable: bool,
 
 def head_shares(model: Any, tokenizer: Any, ratios: list[float]) -> dict[float, torch.Tensor]:
     """The authors publish no head budgets for these models, so the paper's method gets kvpack's from another text."""
-    study = study_part(model, layout_of(model, tokenizer, (SAMPLES / CALIBRATION).read_text()), make_settings())
+    study = probe_part(model, layout_of(model, tokenizer, (SAMPLES / CALIBRATION).read_text()), make_settings())
     return {ratio: choose_tokens(study, make_settings(ratio=ratio)).sum(dim=-1).flatten() for ratio in ratios}
 
 

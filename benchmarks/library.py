@@ -16,11 +16,11 @@ from report import print_table
 
 import kvpack
 from kvpack.compact.fidelity import ANSWER_TOKENS
+from kvpack.engines.decoding import Sampling
 from kvpack.engines.prompt import Prompt
-from kvpack.engines.transformers.decoding import decode
-from kvpack.engines.transformers.inputs import stop_ids
+from kvpack.engines.transformers.engine import decode
+from kvpack.engines.transformers.hooks import stop_ids
 from kvpack.engines.transformers.prefill import prefill
-from kvpack.engines.turns import Sampling
 
 WAYS = ("alone", "library", "long", "joined")
 

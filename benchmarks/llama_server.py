@@ -12,7 +12,7 @@ import torch
 from documents import Document, make_parser, print_conditions, read_documents
 
 import kvpack
-from kvpack.engines.llama_cpp.client import LlamaServer
+from kvpack.engines.llama_server import LlamaServer
 
 ANSWER_TOKENS = 32
 GREEDY = {"temperature": 0, "n_predict": ANSWER_TOKENS}

@@ -13,12 +13,13 @@ from fidelity import layout_of, timed
 from report import print_table
 
 import kvpack
-from kvpack.cli.report import exam_rows
-from kvpack.compact.assembly import assemble_one
+from kvpack.ask.parts import context_of
+from kvpack.cli.evaluate import exam_rows
+from kvpack.compact.building import assemble_one
 from kvpack.compact.fidelity import Exchange, mean_kl, write_answers
+from kvpack.compact.probing import probe_part
 from kvpack.compact.settings import make_settings
-from kvpack.compact.study import study_part
-from kvpack.engines.transformers.inputs import stop_ids
+from kvpack.engines.transformers.hooks import stop_ids
 from kvpack.engines.transformers.prefill import prefill
 
 
@@ -35,7 +36,7 @@ class Run:
 
     def __init__(self, model: Any, tokenizer: Any, document: Document, ratios: list[float]) -> None:
         layout = layout_of(model, tokenizer, document.text)
-        study, seconds = timed(study_part, model, layout, make_settings())
+        study, seconds = timed(probe_part, model, layout, make_settings())
         fits = [timed(assemble_one, study, make_settings(ratio=ratio)) for ratio in ratios]
         self.model, self.packs = model, [kvpack.Pack(contents) for contents, _ in fits]
         self.seconds, self.num_tokens = seconds + fits[0][1], len(layout.token_ids)
@@ -45,7 +46,7 @@ class Run:
 
     def kl(self, pack: kvpack.Pack, model: Any) -> float:
         """From this run's answers, of that model behind that pack."""
-        return mean_kl(model, pack.parts[0].context(model), self.answers)
+        return mean_kl(model, context_of(pack.parts[0], model), self.answers)
 
 
 def tokens_a_second(session: kvpack.Session, question: str) -> float:

@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import kvpack
-from kvpack.doctor.shapes import byte_tokenizer
+from kvpack.doctor.checkup import byte_tokenizer
 
 TEXT = " ".join(f"Crate {number} of salt came from pier {number % 7}." for number in range(20))
 QUESTION = "Which crate?"

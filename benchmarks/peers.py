@@ -17,13 +17,14 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor
 
-from kvpack.attention.attention import Partial
+from kvpack.attention.arrays import Partial
 from kvpack.attention.slots import Slots, concatenate, stack_heads
-from kvpack.compact.layout import Layout
-from kvpack.engines.transformers.context import Context, Queries, Recording
-from kvpack.engines.transformers.inputs import inputs_for
+from kvpack.compact.parts import PartTokens
+from kvpack.engines.context import Context
+from kvpack.engines.transformers.hooks import inputs_for
 from kvpack.engines.transformers.prefill import FullCache, prefill
-from kvpack.matching.budget import keep_best
+from kvpack.engines.transformers.step import Queries, Recording
+from kvpack.matching.score import keep_best
 
 # Each peer's settings are the best of those that docs/benchmarks.md lists.
 H2O_RECENT_SHARE = 0.5
@@ -39,7 +40,7 @@ Head = tuple[Tensor, Tensor, Tensor]  # Keys and values [S, D], and a bias [S].
 @dataclass(frozen=True)
 class Subject:
     model: Any
-    document: Layout
+    document: PartTokens
     full: FullCache
     prefill_seconds: float
 

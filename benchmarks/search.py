@@ -20,9 +20,8 @@ from msgspec.structs import replace
 import kvpack
 from kvpack.ask.options import Options
 from kvpack.ask.routing import Router
-from kvpack.format.file import Contents
-from kvpack.format.text import source_of
-from kvpack.format.writing import write_contents
+from kvpack.format.contents import Contents, write_contents
+from kvpack.format.document import source_of
 from kvpack.readers.reading import read_document
 from kvpack.search.models import forget_queries
 
@@ -70,7 +69,7 @@ def write_packs(texts: Mapping[str, str | kvpack.Document], folder: Path, title:
 def read_by(library: kvpack.Library, *turns: str) -> list[str | None]:
     """The documents that the last of these turns would read, with an empty answer to each earlier one."""
     messages = [{"role": role, "content": text} for turn in turns for role, text in (("user", turn), ("assistant", ""))]
-    return [each.source.name for each in Router(library.part_source, Options()).route(messages[:-1]).choices]
+    return [each.source.name for each in Router(library, Options()).route(messages[:-1]).hits]
 
 
 def show(what: str, outcomes: Iterable[bool]) -> None:
@@ -119,10 +118,8 @@ def measure_needs(library: kvpack.Library, asked: list[Asked]) -> None:
     """A question of the kind "open" has no answer, and is counted apart."""
     routed = []
     for each in asked:
-        route = Router(library.part_source, Options()).route(
-            [*each.messages, {"role": "user", "content": each.question}]
-        )
-        routed.append((each, [choice.source.name for choice in route.choices]))
+        route = Router(library, Options()).route([*each.messages, {"role": "user", "content": each.question}])
+        routed.append((each, [choice.source.name for choice in route.hits]))
     answerable = [(set(each.needs), names) for each, names in routed if each.kind != "open"]
     show("A needed document is read first", (not needs.isdisjoint(names[:1]) for needs, names in answerable))
     show("All needed documents are read", (needs.issubset(names) for needs, names in answerable))

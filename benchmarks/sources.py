@@ -14,7 +14,7 @@ from statistics import median
 from documents import make_parser, read_documents
 
 import kvpack
-from kvpack.search import watch
+from kvpack.search import catalogue
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.tiny import tiny_model, tiny_tokenizer
@@ -72,9 +72,9 @@ def main() -> None:
             spent = milliseconds(partial(library.search, "zebras", retriever="words"))
             assert library.search("zebras", retriever="words")[0].passages[0].text == text
             print(f"The first search after {label}: {spent:,.0f} ms", flush=True)
-        usual, watch.ALWAYS_POLLED = watch.ALWAYS_POLLED, sys.maxsize
+        usual, catalogue.ALWAYS_POLLED = catalogue.ALWAYS_POLLED, sys.maxsize
         show_searches("Without inotify", packs, questions)
-        watch.ALWAYS_POLLED = usual
+        catalogue.ALWAYS_POLLED = usual
 
 
 if __name__ == "__main__":

@@ -18,9 +18,9 @@ from fidelity import layout_of
 from transformers import DynamicCache
 
 import kvpack
-from kvpack.compact.assembly import assemble_one
+from kvpack.compact.building import assemble_one
+from kvpack.compact.probing import probe_part
 from kvpack.compact.settings import make_settings
-from kvpack.compact.study import study_part
 from kvpack.engines.prompt import Prompt
 from kvpack.engines.transformers.cache import CACHE_ARGUMENT
 
@@ -112,7 +112,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         paths = {ratio: Path(arguments.packs or scratch, f"{document.id}-{ratio}.safetensors") for ratio in RATIOS}
         if not all(path.exists() for path in paths.values()):
-            study = study_part(
+            study = probe_part(
                 model, layout_of(model, tokenizer, document.text), make_settings(effort=arguments.effort)
             )
             for ratio, path in paths.items():

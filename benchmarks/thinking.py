@@ -5,9 +5,10 @@ from documents import make_parser, print_conditions, read_documents
 from report import print_table
 
 import kvpack
+from kvpack.ask.parts import context_of
 from kvpack.compact.fidelity import divergence, follow, write_answers
 from kvpack.engines.prompt import Prompt
-from kvpack.engines.transformers.inputs import stop_ids
+from kvpack.engines.transformers.hooks import stop_ids
 from kvpack.engines.transformers.prefill import prefill
 
 
@@ -28,7 +29,7 @@ def main() -> None:
         answers = write_answers(model, full, turns, stop_ids(model, tokenizer), max_new_tokens=arguments.tokens)
         print(repr(tokenizer.decode(answers[0].answer)), flush=True)
         for own, context in zip(
-            kls, (pack.parts[0].context(model), prefill(model, pack.prefix_ids).context()), strict=True
+            kls, (context_of(pack.parts[0], model), prefill(model, pack.prefix_ids).context()), strict=True
         ):
             own += [divergence(each.log_probs, next(follow(model, context, [each]))) for each in answers]
     lines, step = [], max(1, arguments.tokens // 4)

@@ -11,11 +11,10 @@ from kvpack.ask.focusing import Evidence
 from kvpack.ask.planning import AnswerPlan
 from kvpack.ask.reasoning import Piece, Splitter, text_of
 from kvpack.ask.wording import Form, is_small_talk
+from kvpack.engines.decoding import Grammar, Sampling, Turn, run
 from kvpack.engines.engine import Engine
-from kvpack.engines.grammar import Grammar
 from kvpack.engines.prompt import Prompt
-from kvpack.engines.turns import Sampling, Turn, run
-from kvpack.search.sentences import split_sentences
+from kvpack.search.words import split_sentences
 
 MAX_CITED_PARTS = 32  # An answer from more parts than this has no citations.
 
@@ -108,7 +107,7 @@ class AnswerWriter:
     def _finished(self, text: str, reasoning: str, reason: FinishReason) -> Answer:
         """The answer with its citations and marks."""
         route, evidence, sources = self.plan.route, self.plan.evidence or Evidence([]), self.plan.route.sources
-        texts = self.plan.texts if 0 < len(sources) <= MAX_CITED_PARTS else ()
+        texts = self.plan.read if 0 < len(sources) <= MAX_CITED_PARTS else ()
         # A term can be called unsupported only if the text of all that was read is known.
         can_check = 0 < len(texts) == len(sources) and not is_small_talk(route.question)
         unsupported = unsupported_terms(texts, text) if can_check else ()

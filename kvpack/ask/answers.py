@@ -9,8 +9,7 @@ from typing import Literal, NamedTuple
 
 from kvpack.documents.passages import Citation, Passage, Source, locate, passages_of
 from kvpack.format.header import Header
-from kvpack.search.sentences import rank_sentences, split_sentences
-from kvpack.search.words import words_of
+from kvpack.search.words import rank_sentences, split_sentences, words_of
 
 MAX_CITATIONS = 3
 _MAX_CLAIMS = 12  # This many of an answer's sentences are looked up in the documents.

@@ -17,20 +17,16 @@ from kvpack.ask.parts import Part, check_joinable
 from kvpack.ask.planning import AnswerPlan, Planner
 from kvpack.ask.routing import Documents, Router
 from kvpack.checks import check_count
-from kvpack.compact.exchanges import Exchanges, GuestHistory
+from kvpack.compact.conversation import ArrayHistory, Exchanges
 from kvpack.compact.settings import make_settings
+from kvpack.engines.array_engine import Decoder
 from kvpack.engines.engine import Engine
-from kvpack.engines.guests.decoding import Decoder
 from kvpack.engines.prompt import Prompt
 from kvpack.errors import GenerationError, NoMatchError, OptionError
-from kvpack.format.container import StrPath, read_header
-from kvpack.format.destination import check_destination
-from kvpack.format.file import Contents
-from kvpack.format.guard import ConflictError, Guard
-from kvpack.format.header import ConversationInfo
-from kvpack.format.identity import check_identity
-from kvpack.format.readers import OWNER
-from kvpack.format.writing import write_contents
+from kvpack.format.contents import Contents, write_contents
+from kvpack.format.files import StrPath, read_header
+from kvpack.format.guard import OWNER, ConflictError, Guard, check_destination
+from kvpack.format.header import ConversationInfo, check_identity
 from kvpack.progress import Progress
 
 
@@ -158,10 +154,12 @@ class Chat:
             is_searched=named_packs is None or len(named_packs) == 1,
             documents=tuple(document.header for document in documents),
         )
-        from kvpack.compact.conversation import stored
+        from kvpack.compact.conversation import conversation_pack
 
         model = msgspec.structs.replace(first.header.model, frequencies=self._start.frequencies)
-        contents = stored(self._history, info, documents, first, model, self._settings, self._engine.tokenizer)
+        contents = conversation_pack(
+            self._history, info, documents, first, model, self._settings, self._engine.tokenizer
+        )
         guard.write(partial(write_contents, contents), OWNER, lambda: self._continues(guard.path))
 
     def _would_drop_text(self, path: Path) -> bool:
@@ -256,8 +254,8 @@ def _history_of(engine: Engine, saved: Contents | None = None) -> Exchanges:
         exchanges = {"token_ids": part.token_ids.tolist(), "ends": info.ends}
         exchanges |= {"num_compacted_exchanges": info.compacted, "estimate": saved.header.parts[0].estimate}
     if isinstance(engine.model, Decoder):
-        return GuestHistory.of(engine.model, part, **exchanges)
-    from kvpack.compact.history import History
+        return ArrayHistory.of(engine.model, part, **exchanges)
+    from kvpack.compact.appending import History
 
     with engine.lock:
         return History.of(engine.model, part, **exchanges)

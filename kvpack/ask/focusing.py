@@ -15,12 +15,18 @@ from kvpack.ask.hits import Hit
 from kvpack.ask.wording import Form
 from kvpack.documents.passages import locate
 from kvpack.documents.splitting import Span
-from kvpack.engines.plan import Focus
+from kvpack.engines.context import Focus
 from kvpack.search import models
-from kvpack.search.cells import find_cell
-from kvpack.search.search import LEAST_RELEVANCE
-from kvpack.search.sentences import highest_score, rank_sentences, sentence_at, split_sentences
-from kvpack.search.words import is_english, words_of
+from kvpack.search.ranking import LEAST_RELEVANCE
+from kvpack.search.words import (
+    find_cell,
+    highest_score,
+    is_english,
+    rank_sentences,
+    sentence_at,
+    split_sentences,
+    words_of,
+)
 
 NUM_SENTENCES = 3
 # What is added to the logits of the best sentence's slots. A gain of 4, or one on the whole passage too, is no better.

@@ -11,15 +11,14 @@ from kvpack.ask.hits import Hit
 from kvpack.ask.parts import Part, PartCache
 from kvpack.ask.routing import Documents
 from kvpack.checks import check_count
-from kvpack.documents.following import Follower, Link
+from kvpack.documents.following import Follower, SourceLink
 from kvpack.documents.passages import source_of_part
 from kvpack.errors import OptionError, PackError
-from kvpack.format.container import Stamp, StrPath, read_header, stamp_of
-from kvpack.format.header import ModelIdentity
-from kvpack.format.identity import group_by_model
+from kvpack.format.files import Stamp, StrPath, read_header, stamp_of
+from kvpack.format.header import ModelIdentity, group_by_model
 from kvpack.progress import Progress, silent
 from kvpack.search.catalogue import Catalogue
-from kvpack.search.filters import Listed
+from kvpack.search.options import ListedDocument
 
 if TYPE_CHECKING:  # A search opens no pack, and starts sooner without the code that does.
     from kvpack.ask.pack import Pack
@@ -104,9 +103,11 @@ class Library(Documents):
                 return read_header(path).model
         raise PackError(f"No pack in {', '.join(map(str, self._roots))}. Make some with `kvpack build`.")
 
-    def _listing(self) -> list[Listed]:
+    def _listing(self) -> list[ListedDocument]:
         return [
-            Listed(entry.key, entry.name, entry.title, Path(path), entry.front_matter | entry.fields, entry.num_parts)
+            ListedDocument(
+                entry.key, entry.name, entry.title, Path(path), entry.front_matter | entry.fields, entry.num_parts
+            )
             for path, entry in self._catalogue.entries()
             if entry.num_parts
         ]
@@ -135,10 +136,10 @@ class Library(Documents):
         return parts[hit.source.part]
 
 
-def _open_pack(cache: PartCache, path: Path, stamp: Stamp | None, link: Link | None) -> "Pack":
+def _open_pack(cache: PartCache, path: Path, stamp: Stamp | None, link: SourceLink | None) -> "Pack":
     """The file's stamp is in the keys of both caches, so that a file that has changed is opened and loaded anew."""
     from kvpack.ask.pack import following_source
-    from kvpack.format.file import open_contents
+    from kvpack.format.contents import open_contents
 
     contents = open_contents(path)
-    return following_source(contents, Follower().standing(link, contents.header), path, cache, (path, stamp))
+    return following_source(contents, Follower().status(link, contents.header), path, cache, (path, stamp))

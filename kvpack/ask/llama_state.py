@@ -10,11 +10,11 @@ from kvpack.ask.answers import Answer
 from kvpack.ask.options import Answering, Options
 from kvpack.checks import check_question
 from kvpack.documents.passages import Source
-from kvpack.engines.llama_cpp.client import LlamaServer, default_server
-from kvpack.engines.plan import Plan, Segment
+from kvpack.engines.engine import Plan, Segment
+from kvpack.engines.llama_server import LlamaServer, default_server
 from kvpack.errors import ExportError, GenerationError, ModelMismatchError, OptionError
 from kvpack.extras import require_extra
-from kvpack.format.container import StrPath
+from kvpack.format.files import StrPath
 
 # Whenever a request starts, the server may clear its idle slots, such as one that has just been restored.
 _TRIES = 4

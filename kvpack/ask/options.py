@@ -8,8 +8,7 @@ from typing import Any, TypedDict
 from kvpack.checks import TooLongError, check_question, check_seed
 from kvpack.errors import OptionError
 from kvpack.progress import Progress, silent
-from kvpack.search.filters import Where, check_where
-from kvpack.search.retriever import Retriever, chosen_retriever
+from kvpack.search.options import Retriever, Where, check_where, chosen_retriever
 
 DEFAULT_MAX_NEW_TOKENS = 256
 DEFAULT_MAX_LIVE_TOKENS = 2048

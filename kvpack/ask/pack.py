@@ -15,28 +15,21 @@ import msgspec
 from kvpack.ask.hits import Hit
 from kvpack.ask.parts import Part, PartCache, check_joinable, require_text
 from kvpack.ask.routing import Documents
-from kvpack.compact.settings import BuildOptions, as_document, make_recipe
-from kvpack.documents.following import Follower, Standing, with_present_text
+from kvpack.compact.settings import BuildOptions, as_document
+from kvpack.documents.following import Follower, SourceStatus, with_present_text
 from kvpack.errors import OptionError, PackError
-from kvpack.format.container import StrPath, read_header, stamp_of
-from kvpack.format.destination import check_destination
-from kvpack.format.document import Document
-from kvpack.format.file import Contents, check_whole, open_contents
-from kvpack.format.guard import ConflictError, Guard
-from kvpack.format.header import Header, ModelIdentity, require_document
-from kvpack.format.identity import check_identity
-from kvpack.format.provenance import encode_path, located, real
-from kvpack.format.readers import EVERYONE, Readers
+from kvpack.format.contents import Contents, check_whole, file_size, open_contents, write_contents
+from kvpack.format.document import Document, document_of, is_held_by
+from kvpack.format.files import StrPath, encode_path, located, read_header, real_path, stamp_of
+from kvpack.format.guard import EVERYONE, ConflictError, Guard, Permissions, check_destination
+from kvpack.format.header import Header, ModelIdentity, check_identity, require_document
 from kvpack.format.tensors import PartTensors, checksum, named, text_tensors, token_lengths
-from kvpack.format.text import document_of, is_held_by, source_of
-from kvpack.format.writing import file_size, write_contents
 from kvpack.progress import Progress, silent
-from kvpack.readers.markdown import front_matter
-from kvpack.search.filters import Listed
-from kvpack.search.index import Index
-from kvpack.search.search import search
-from kvpack.search.vectors import CACHE_FOLDER, Vectors, remove_stale_vectors
-from kvpack.search.versions import Member, Versions, edition_of
+from kvpack.readers.text import front_matter
+from kvpack.search.index import CACHE_FOLDER, Index, Vectors, remove_stale_vectors
+from kvpack.search.options import ListedDocument
+from kvpack.search.ranking import search
+from kvpack.search.versions import Version, Versions, edition_of
 
 if TYPE_CHECKING:
     from kvpack.engines.prompt import Prompt
@@ -71,12 +64,12 @@ class Composition(Documents):
     def _model_identity(self) -> ModelIdentity:
         return self.parts[0]._header.model
 
-    def _listing(self) -> list[Listed]:
+    def _listing(self) -> list[ListedDocument]:
         listing = []
         for key, part in {part._pack_key: part for part in self.parts}.items():
             header, source = part._header, part._header.source
             fields = front_matter(part._contents.texts()[0] if source.has_text else "") | header.fields
-            listing.append(Listed(key, source.name, source.title, part._path, fields, len(header.parts)))
+            listing.append(ListedDocument(key, source.name, source.title, part._path, fields, len(header.parts)))
         return listing
 
     def _parts_of(self, document: Hashable) -> list[Hit]:
@@ -118,7 +111,7 @@ class Composition(Documents):
         for own in numbers.values() if len(numbers) > 1 else ():
             contents = self.parts[own[0]]._contents
             edition = edition_of(contents.header.source.name, contents.header.source.title, contents.texts())
-            members.append(Member(edition, tuple(map(str, own))))
+            members.append(Version(edition, tuple(map(str, own))))
         return Versions(members)
 
     def _vectors(self) -> Vectors:
@@ -205,7 +198,7 @@ class Pack(Composition):
         """
         check_destination(path, force=force)
         guard = Guard.begin(path)
-        is_own_file = self._loaded_from is not None and self._loaded_from.path == real(guard.path) and guard.seen
+        is_own_file = self._loaded_from is not None and self._loaded_from.path == real_path(guard.path) and guard.seen
         readers = EVERYONE if is_own_file else self._readers_of_copy(guard.path)  # Its own file keeps its readers.
         if not force and self._would_drop_text(guard.path):
             raise ConflictError(
@@ -216,11 +209,11 @@ class Pack(Composition):
             partial(write_contents, self._contents), readers, lambda: force or not self._would_drop_text(guard.path)
         )
 
-    def _readers_of_copy(self, destination: Path) -> Readers:
+    def _readers_of_copy(self, destination: Path) -> Permissions:
         """Who may read a copy: those who can read the file that it was loaded from, if that is unchanged."""
         path, loaded_from = self._path, self._loaded_from
         is_unchanged = path is not None and loaded_from is not None and stamp_of(path) == loaded_from.seen
-        return Readers.of(path if is_unchanged else None, destination)
+        return Permissions.of(path if is_unchanged else None, destination)
 
     def _would_drop_text(self, path: Path) -> bool:
         """Whether the pack at this path has appended text or a conversation that this one lacks."""
@@ -257,14 +250,9 @@ def build(
     system replaces the template's own system prompt, and template_args are variables for the template. name is the
     source's name, and fields are any JSON values of your own; both are stored in the header.
     """
-    from kvpack.compact.document import build_document
-    from kvpack.compact.layout import lay_out
-    from kvpack.engines.transformers.architecture import unwrap
+    from kvpack.compact.building import build_contents
 
-    recipe, document, model = make_recipe(**options), as_document(text, name, fields), unwrap(model)
-    layouts = lay_out(model.config, tokenizer, document, recipe.settings)
-    source = source_of(document, keep_text=recipe.keep_text)
-    return Pack(build_document(model, document, layouts, source, recipe, progress=progress).contents)
+    return Pack(build_contents(model, tokenizer, as_document(text, name, fields), options, progress))
 
 
 def load(path: StrPath, *, follow: bool = False) -> Pack:
@@ -272,10 +260,10 @@ def load(path: StrPath, *, follow: bool = False) -> Pack:
 
     With follow, a pack whose source has changed answers from the source's present text, as it does in a library.
     """
-    loaded_from, contents = Guard.begin(real(Path(path))), open_contents(Path(path))
+    loaded_from, contents = Guard.begin(real_path(Path(path))), open_contents(Path(path))
     if follow:
         follower = Follower()
-        standing = follower.standing(follower.link(os.fspath(path)), contents.header)
+        standing = follower.status(follower.link(os.fspath(path)), contents.header)
         if standing.freshness == "changed":
             return following_source(contents, standing, Path(path))
     pack = Pack(contents, Path(path), loaded_from=loaded_from)
@@ -285,7 +273,7 @@ def load(path: StrPath, *, follow: bool = False) -> Pack:
 
 
 def following_source(
-    contents: Contents, standing: Standing, path: Path, cache: PartCache | None = None, key: Hashable = None
+    contents: Contents, standing: SourceStatus, path: Path, cache: PartCache | None = None, key: Hashable = None
 ) -> Pack:
     """The pack as its source is now. If that has changed, its present text is read in place of the stored slots."""
     if standing.problem is not None:

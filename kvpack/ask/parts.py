@@ -15,13 +15,12 @@ from cachetools import LRUCache
 
 from kvpack.documents.passages import Source, source_of_part
 from kvpack.errors import ModelMismatchError, PackError
-from kvpack.format.header import Header
-from kvpack.format.identity import difference
+from kvpack.format.header import Header, model_difference
 
 if TYPE_CHECKING:  # These import ml_dtypes, which would more than double the time to open a library for a search.
-    from kvpack.engines.plan import Placer
+    from kvpack.engines.engine import Placer
     from kvpack.engines.prompt import Prompt
-    from kvpack.format.file import Contents
+    from kvpack.format.contents import Contents
     from kvpack.format.slots import Integers
     from kvpack.format.tensors import PartTensors
 
@@ -110,7 +109,7 @@ def check_joinable(parts: Sequence[Part]) -> None:
     first = parts[0]._header
     for part in parts[1:]:
         ours, theirs = (str(each._path or each._header.source.name or "another pack") for each in (parts[0], part))
-        if mismatch := difference(first.model, part._header.model):
+        if mismatch := model_difference(first.model, part._header.model):
             raise ModelMismatchError(
                 f"{ours} cannot be joined with {theirs}: it was built with {mismatch}. Rebuild them with one model."
             )

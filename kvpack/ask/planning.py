@@ -11,15 +11,12 @@ from kvpack.ask.parts import CachedSlots, Part, check_joinable
 from kvpack.ask.reasoning import answer_text
 from kvpack.ask.routing import Documents
 from kvpack.ask.wording import instructed
-from kvpack.compact.limits import room_for
-from kvpack.engines.engine import Engine
-from kvpack.engines.grammar import Grammar
-from kvpack.engines.plan import Plan, Segment
+from kvpack.compact.settings import room_for
+from kvpack.engines.decoding import Grammar, Sampling, answers_of, turns_behind
+from kvpack.engines.engine import Engine, Plan, Segment
 from kvpack.engines.prompt import Prompt
-from kvpack.engines.turns import Sampling, answers_of, turns_behind
 from kvpack.errors import OptionError
-from kvpack.format.header import require_document
-from kvpack.format.identity import check_identity
+from kvpack.format.header import check_identity, require_document
 from kvpack.search import models
 
 NUM_QUOTES = 2
@@ -39,7 +36,7 @@ class AnswerPlan(Plan):
     route: Route
     options: Options
     prompt: Prompt
-    texts: tuple[ReadText, ...]
+    read: tuple[ReadText, ...]
     """The texts of the route's parts, except those that hold none."""
     evidence: Evidence | None = None
     """None if the answer is not guided."""
@@ -126,7 +123,7 @@ class Planner:
             route=route,
             options=self._options,
             prompt=prompt,
-            texts=texts,
+            read=texts,
             evidence=evidence,
         )
         room = self._engine.room(plan)
@@ -194,14 +191,14 @@ class Planner:
             self._options.progress("Asking each part", index, num_parts)
             plans = [self._plan_of_hit(route, index) for route in routes] if index else firsts
             notes_by_part.append(self._write_notes(plans, longest))
-            texts += plans[0].texts
+            texts += plans[0].read
         self._options.progress("Asking each part", num_parts, num_parts)
         plans, size = [], max(2, room // longest)
         for route, first, notes in zip(routes, firsts, map(list, zip(*notes_by_part, strict=True)), strict=True):
             while len(notes) > 1 and sum(map(len, notes)) > room:
                 groups = (notes[start : start + size] for start in range(0, len(notes), size))
                 notes = [self._write_notes([reading(first, group)], longest)[0] for group in groups]
-            plans.append(replace(reading(first, notes), route=route, texts=tuple(texts), evidence=None))
+            plans.append(replace(reading(first, notes), route=route, read=tuple(texts), evidence=None))
         return plans
 
     def _write_notes(self, plans: Sequence[AnswerPlan], longest: int) -> list[list[int]]:
@@ -219,12 +216,10 @@ def _linking_sentences(plan: AnswerPlan) -> list[str]:
     Each pack was made without the other, so a small model mixes them up unless it reads these sentences together.
     """
     hits, evidence = plan.route.hits, plan.evidence
-    if evidence is None or len(plan.texts) < len(hits) or not any(hit.is_second_document for hit in hits):
+    if evidence is None or len(plan.read) < len(hits) or not any(hit.is_second_document for hit in hits):
         return []
     spans = [max(focus, key=lambda span: span.gain, default=None) for focus in evidence.focus[:2]]
-    sentences = [
-        read.text[span.start : span.end].strip() for read, span in zip(plan.texts, spans, strict=False) if span
-    ]
+    sentences = [read.text[span.start : span.end].strip() for read, span in zip(plan.read, spans, strict=False) if span]
     return sorted(sentences, key=lambda sentence: sentence not in evidence.text)
 
 

@@ -33,9 +33,8 @@ from kvpack.engines.models import Loading, ModelSpec
 from kvpack.errors import OptionError
 from kvpack.format.header import ModelIdentity
 from kvpack.progress import Progress, silent
-from kvpack.search.filters import Listed, Where, select
-from kvpack.search.retriever import HYBRID, WORDS, Match, Retriever, chosen_retriever
-from kvpack.search.search import LEAST_RELEVANCE, PLAIN_RELEVANCE
+from kvpack.search.options import HYBRID, WORDS, ListedDocument, Match, Retriever, Where, chosen_retriever, select
+from kvpack.search.ranking import LEAST_RELEVANCE, PLAIN_RELEVANCE
 from kvpack.search.words import words_of
 
 # The reranker gives low logits to many right passages if the question has other words than they do. Such a passage
@@ -95,9 +94,11 @@ class Documents(ABC):
 
     def declined(self, question: str | None = None, **options: Unpack[Reading]) -> Answer | None:
         """The "no_match" answer that asking would give, with the nearest passages and the reason, or else None."""
-        reading = Options(**options)
-        route = Router(self, reading).route(checked(reading.messages, question))
+        route = self._route(question, Options(**options))
         return None if route.hits else route.declined
+
+    def _route(self, question: str | None, options: Options) -> Route:
+        return Router(self, options).route(checked(options.messages, question))
 
     @property
     def _named_packs(self) -> Sequence[Sequence[Hit]] | None:
@@ -109,7 +110,7 @@ class Documents(ABC):
         """The model that the first pack was built with."""
 
     @abstractmethod
-    def _listing(self) -> list[Listed]:
+    def _listing(self) -> list[ListedDocument]:
         """Each document's key, name and fields."""
 
     @abstractmethod
@@ -400,7 +401,7 @@ class Router:
     # Searching, with the retriever and the filter of the options.
 
     @cached_property
-    def _filtered(self) -> list[Listed]:
+    def _filtered(self) -> list[ListedDocument]:
         """The documents that the filter lets through."""
         listing = self._documents._listing()
         return select(listing, self._options.where) if self._options.where else listing

@@ -14,11 +14,10 @@ from kvpack.ask.planning import AnswerPlan, Planner
 from kvpack.ask.routing import Documents, Router
 from kvpack.documents.passages import Source
 from kvpack.engines.models import Loading, ModelSpec
-from kvpack.engines.starting import TRANSFORMERS, check_compacting, start_engine, transformers_engine
+from kvpack.engines.starting import TRANSFORMERS, check_compacting, start_engine
 from kvpack.errors import NoMatchError, OptionError
 from kvpack.progress import Progress, silent
-from kvpack.search.filters import Where
-from kvpack.search.retriever import Retriever
+from kvpack.search.options import Retriever, Where
 
 MAX_BATCH = 64
 
@@ -57,7 +56,9 @@ class Session:
                 f"A loaded model is used as it is. Leave out {', '.join(spec.chosen)}, or give the model's name."
             )
         else:
-            self.engine = transformers_engine(model, tokenizer)
+            from kvpack.engines.transformers.engine import TransformersEngine
+
+            self.engine = TransformersEngine(model, tokenizer)
         self.model = self.engine.model if is_named else model
         self.tokenizer = self.engine.tokenizer if is_named else tokenizer
 

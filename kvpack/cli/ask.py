@@ -11,17 +11,16 @@ from rich.text import Text
 from typer import Argument, Exit, Option
 
 import kvpack
-from kvpack.ask.llama_state import STATE_SUFFIX
+from kvpack.ask.options import STATE_SUFFIX, Options
 from kvpack.checks import check_question
 from kvpack.cli.options import AskFlags, Engine, Json, LoadFlags, Model, Retriever, Where, split_question
 from kvpack.cli.summary import count_of, one_line, warn_if_low
 from kvpack.cli.terminal import out, print_json, printable, progress_bars, show, tell, warn
 from kvpack.errors import some_of
-from kvpack.format.header import require_document
-from kvpack.format.identity import describe_mix
+from kvpack.format.header import describe_mix, require_document
 from kvpack.progress import Progress
 
-_ROUTING = ("top_k", "all_parts", "quote", "exact", "where", "retriever")  # The options that choose what is read.
+ROUTING = ("top_k", "all_parts", "quote", "exact", "where", "retriever")  # The options that choose what is read.
 _SOURCES_SHOWN = _PROBLEMS_SHOWN = 5
 _NEAREST_CHARACTERS = 200
 _PASSAGE_LINES = 3
@@ -64,7 +63,7 @@ def ask(
     is_streamed = not (is_list or as_json)
 
     if server is not None or paths[0].endswith(STATE_SUFFIX):
-        others = [paths[1:], *asking.only(*_ROUTING).values(), explain, model, engine != "auto", loading != LoadFlags()]
+        others = [paths[1:], *asking.only(*ROUTING).values(), explain, model, engine != "auto", loading != LoadFlags()]
         if any(others) or not paths[0].endswith(STATE_SUFFIX):
             raise kvpack.OptionError(f"llama-server answers from one {STATE_SUFFIX} file as it is. Leave out the rest.")
         state, sampling = kvpack.LlamaState(paths[0], server), asking.only("max_new_tokens", "temperature", "seed")
@@ -75,17 +74,19 @@ def ask(
 
     with progress_bars() as progress:
         documents = open_documents(paths, progress)
-        if is_streamed and (declined := route_before_loading(documents, questions[0], asking, progress)):
-            _explain([declined] if explain else [])
-            tell_evidence(declined)
+        options = Options(progress=progress, **asking.keywords)
+        # The search comes first, so that a question that is declined does not wait for the model to load.
+        if is_streamed and not (route := documents._route(questions[0], options)).hits:
+            _explain([route.declined] if explain else [])
+            tell_evidence(route.declined)
             _no_match(1, 1)
         session = kvpack.Session(documents, model, engine=engine, progress=progress, **loading.keywords)
         if is_streamed:
-            stream = session.stream(questions[0], progress=progress, **asking.keywords)
+            stream = session._stream(route, options)
         else:
             answers = session.ask_many(questions, progress=progress, **asking.keywords)
     if is_streamed:
-        answers = [StreamPrinter().print(stream)] if stream.answer is None else _no_match(1, 1)
+        answers = [StreamPrinter().print(stream)]
         for line in source_lines(answers[0], documents.num_parts, asking.quote):
             tell(line, "dim")
         tell_evidence(answers[0])
@@ -162,13 +163,6 @@ def _open_library(paths: list[str], progress: Progress) -> "kvpack.Library":
     if len(problems) > _PROBLEMS_SHOWN:
         warn(f"{len(problems) - _PROBLEMS_SHOWN:,} more packs are left out.")
     return library
-
-
-def route_before_loading(
-    documents: "kvpack.Library | kvpack.Composition | kvpack.Pack", question: str, asking: AskFlags, progress: Progress
-) -> "kvpack.Answer | None":
-    """Search without the model, which is slow to load. Returns the answer that declines the question, if any."""
-    return documents.declined(question, progress=progress, **asking.only(*_ROUTING))
 
 
 class StreamPrinter:

@@ -15,8 +15,7 @@ from kvpack.cli import options, summary
 from kvpack.cli.options import Encoding, FitFlags, Flags, Json, LoadFlags, Model, parse_ratio, parse_size
 from kvpack.cli.summary import count_of, fidelity_text, size_of
 from kvpack.cli.terminal import ask_yes, print_json, print_rows, progress_bars, show, tell, warn
-from kvpack.documents.ignoring import IGNORED
-from kvpack.documents.selection import NOT_MATCHED, OTHER_TYPE
+from kvpack.documents.selection import IGNORED, NOT_MATCHED, OTHER_TYPE
 from kvpack.errors import some_of
 from kvpack.readers.reading import is_pack
 

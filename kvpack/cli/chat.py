@@ -12,15 +12,14 @@ from typer import Argument, Exit, Option
 
 import kvpack
 from kvpack.checks import check_count, given
-from kvpack.cli.ask import StreamPrinter, open_documents, route_before_loading, source_lines, tell_cuts, tell_evidence
+from kvpack.cli.ask import ROUTING, StreamPrinter, open_documents, source_lines, tell_cuts, tell_evidence
 from kvpack.cli.options import AskFlags, Effort, Engine, LoadFlags, Model, parse_ratio
 from kvpack.cli.summary import count_of, warn_if_low
 from kvpack.cli.terminal import complain, progress_bars, tell, warn
 from kvpack.compact.settings import make_settings
 from kvpack.engines.models import ModelSpec
-from kvpack.format.container import stamp_of
-from kvpack.format.destination import check_destination
-from kvpack.format.guard import ConflictError
+from kvpack.format.files import stamp_of
+from kvpack.format.guard import ConflictError, check_destination
 from kvpack.readers.reading import is_pack
 
 _FEW_POSITIONS = 256
@@ -73,7 +72,7 @@ def chat(
         resume, others = kvpack.load(resumed[0]) if resumed else None, [path for path in paths if path not in resumed]
         documents = resume if resume and not others else open_documents(others, progress)
         if others:  # A trial question builds the index and checks --where now, and not within the first answer.
-            route_before_loading(documents, "Is this searched?", asking, progress)
+            documents.declines("Is this searched?", progress=progress, **asking.only(*ROUTING))
         session = kvpack.Session(documents, model, engine=engine, progress=progress, **loading.keywords)
     screen = _Screen(asking, documents.num_parts)
     talk = session.chat(resume=resume, progress=screen.report_compacting, **compacting, **asking.keywords)

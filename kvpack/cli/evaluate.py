@@ -8,7 +8,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import kvpack
-from kvpack.ask.messages import checked
+from kvpack.ask.options import checked
 from kvpack.cli.ask import open_documents
 from kvpack.cli.options import Encoding, FitFlags, Json, LoadFlags, Model, parse_ratio
 from kvpack.cli.summary import count_of, fidelity_text, one_line, percent, size_of
@@ -17,7 +17,7 @@ from kvpack.compact.settings import make_sweep_settings, questions_digest
 from kvpack.documents.questions import Question, check_gold
 from kvpack.engines.models import ModelSpec, default_model
 from kvpack.extras import require_extra
-from kvpack.format.container import SUFFIX
+from kvpack.format.files import SUFFIX
 from kvpack.progress import Progress
 from kvpack.readers.reading import is_pack
 
@@ -115,7 +115,7 @@ def evaluate(
 def _load_for_sweep(spec: ModelSpec, document: "kvpack.Document", settings: Any, progress: Progress) -> tuple[Any, Any]:
     """The model and its tokenizer. A document too long for one part is refused before the weights are loaded."""
     from kvpack.engines.transformers.loading import load_tokenizer, load_weights
-    from kvpack.evaluation.evaluate import only_part
+    from kvpack.evaluation.fidelity import only_part
 
     config, tokenizer = load_tokenizer(str(spec.name), spec.revision)
     only_part(config, tokenizer, document, settings)

@@ -24,7 +24,7 @@ from kvpack.cli.terminal import (
     warn,
 )
 from kvpack.engines.models import ModelSpec
-from kvpack.format.container import SUFFIX, is_foreign, list_tensor_files, may_be_pack
+from kvpack.format.files import SUFFIX, is_foreign, list_tensor_files, may_be_pack
 from kvpack.readers.reading import is_pack
 
 _SOURCE_FAULTS = {

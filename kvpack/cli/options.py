@@ -16,7 +16,7 @@ from kvpack.ask.options import DEFAULT_MAX_NEW_TOKENS, Options
 from kvpack.checks import given
 from kvpack.engines.models import DEFAULT_MODEL
 from kvpack.errors import OptionError
-from kvpack.format.container import SUFFIX
+from kvpack.format.files import SUFFIX
 from kvpack.readers.reading import is_pack
 
 Model = Annotated[

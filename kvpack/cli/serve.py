@@ -15,7 +15,7 @@ from typer import Argument, Option
 import kvpack
 from kvpack.cli.options import Engine, Flags, LoadFlags, Model, Retriever, parse_size
 from kvpack.cli.terminal import progress_bars, tell, warn
-from kvpack.format.readers import OWNER
+from kvpack.format.guard import OWNER
 from kvpack.serving.limits import DEFAULT_HOST, DEFAULT_PORT, Limits
 
 _MAX_WAITING_LINES = 10_000

@@ -19,23 +19,20 @@ from kvpack.compact.fitting import fit_slots
 from kvpack.compact.parts import FittedPart, PartTokens, assemble, stored_parts
 from kvpack.compact.probing import probe_part
 from kvpack.compact.settings import SPARE_POSITIONS, as_document, effort_for, room_for
-from kvpack.engines.architecture import Architecture
+from kvpack.engines.context import Context
+from kvpack.engines.models import Architecture
 from kvpack.engines.prompt import FollowUp, Message, Prompt
 from kvpack.engines.transformers.architecture import architecture_of, unwrap
-from kvpack.engines.transformers.context import Context
-from kvpack.engines.transformers.evaluating import evaluating
+from kvpack.engines.transformers.devices import evaluating
 from kvpack.engines.transformers.identity import identify
 from kvpack.engines.transformers.placement import as_arrays, as_slots, place_part, state_array, state_tensor
 from kvpack.engines.transformers.prefill import FullCache, prefill, read_on
 from kvpack.errors import ModelMismatchError
-from kvpack.format.document import Document, check_length, joined
-from kvpack.format.file import Contents
-from kvpack.format.header import Settings
-from kvpack.format.identity import check_identity
+from kvpack.format.contents import Contents, Spool
+from kvpack.format.document import Document, check_length, document_of, joined, source_of
+from kvpack.format.header import Settings, check_identity
 from kvpack.format.slots import Floats, SlotArrays
 from kvpack.format.tensors import PartTensors, token_lengths
-from kvpack.format.text import document_of, source_of
-from kvpack.format.writing import Spool
 from kvpack.matching.score import ratio_of, slots_per_head
 from kvpack.progress import Progress
 

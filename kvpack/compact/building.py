@@ -24,21 +24,18 @@ from kvpack.compact.settings import (
     make_settings,
     room_for,
 )
-from kvpack.documents.splitting import Piece, Span, split, split_around
-from kvpack.engines.architecture import Architecture
+from kvpack.documents.splitting import DocumentSplitter, PartText, Span
+from kvpack.engines.models import Architecture
 from kvpack.engines.prompt import Prompt
 from kvpack.engines.transformers.architecture import architecture_of, unwrap
-from kvpack.engines.transformers.evaluating import evaluating
+from kvpack.engines.transformers.devices import evaluating
 from kvpack.engines.transformers.identity import identify
 from kvpack.engines.transformers.placement import place
 from kvpack.errors import DocumentError, ModelError, OptionError, PackError
-from kvpack.format.document import Document
-from kvpack.format.file import Contents
-from kvpack.format.header import UNMEASURED, ModelIdentity, Settings, SourceInfo, stores_prefix
-from kvpack.format.limits import MAX_PARTS
+from kvpack.format.contents import Contents, Spool
+from kvpack.format.document import Document, source_of
+from kvpack.format.header import MAX_PARTS, UNMEASURED, ModelIdentity, Settings, SourceInfo, stores_prefix
 from kvpack.format.tensors import PartTensors, PrefixTensors, stored_floats, stored_integers, token_lengths
-from kvpack.format.text import source_of
-from kvpack.format.writing import Spool
 from kvpack.matching.score import ratio_of, slots_per_head
 from kvpack.progress import PARTS_STAGE, Progress, silent
 
@@ -62,7 +59,7 @@ def build_contents(
 
 
 def split_into_parts(
-    config: PreTrainedConfig, tokenizer: Any, document: Document, settings: Settings, earlier: Sequence[Piece] = ()
+    config: PreTrainedConfig, tokenizer: Any, document: Document, settings: Settings, earlier: Sequence[PartText] = ()
 ) -> list[PartTokens]:
     """earlier has the parts from before an edit. Where the document still has one of them, it stays a part."""
     architecture, prompt = architecture_of(config), Prompt(tokenizer, settings.system, settings.template_args)
@@ -79,7 +76,7 @@ def split_into_parts(
     else:
         limit = part_limit(architecture, len(prefix_ids), settings.part_tokens)
         check_num_parts(len(ends) / limit)
-        parts = _tokenized(split_around(earlier, document, prompt, ends, limit), prompt, prefix_ids)
+        parts = _tokenized(DocumentSplitter(document, prompt, ends, limit).split_around(earlier), prompt, prefix_ids)
     highest = max(max(prefix_ids + part.token_ids, default=0) for part in parts)
     if highest >= config.get_text_config(decoder=True).vocab_size:
         raise ModelError("The tokenizer gives tokens that the model does not have. Use the model's own tokenizer.")
@@ -99,7 +96,7 @@ def split_after(
     """Parts for the text after the span of a pack's last part. As many recent tokens stay as the ratio allows."""
     ends = _rough_ends(prompt, document.text, last[0])
     limit = part_limit(architecture, len(prefix_ids), settings.part_tokens)
-    *others, final = _tokenized(split(document, prompt, ends, limit, last), prompt, prefix_ids)
+    *others, final = _tokenized(DocumentSplitter(document, prompt, ends, limit).split(last), prompt, prefix_ids)
     budget = slots_per_head(settings.ratio, len(final.token_ids))
     return [*others, replace(final, num_recent=min(settings.keep_recent, budget))]
 
@@ -112,7 +109,7 @@ def _rough_ends(prompt: Prompt, text: str, start: int) -> Sequence[int]:
     return ends
 
 
-def _tokenized(pieces: Iterable[Piece], prompt: Prompt, prefix_ids: list[int]) -> list[PartTokens]:
+def _tokenized(pieces: Iterable[PartText], prompt: Prompt, prefix_ids: list[int]) -> list[PartTokens]:
     parts: list[PartTokens] = []
     shared: dict[int, int] = {}  # Equal ids share one int object, which takes the lists from 40 bytes a token to 8.
     for text, span in pieces:
@@ -262,7 +259,7 @@ def _share_out(questions: Sequence[str], parts: list[PartTokens]) -> list[list[s
     shares: list[list[str]] = [[] for _ in parts]
     if questions:
         from kvpack.search.index import index_texts
-        from kvpack.search.search import search
+        from kvpack.search.ranking import search
 
         index = index_texts([part.text for part in parts])
         for question in questions:

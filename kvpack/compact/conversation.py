@@ -9,16 +9,15 @@ import msgspec
 from tokenizers.decoders import DecodeStream
 
 from kvpack.compact.parts import FittedPart, PartTokens, assemble
-from kvpack.engines.guests.context import Context
-from kvpack.engines.guests.decoding import Decoder
+from kvpack.engines.array_engine import Decoder
+from kvpack.engines.context import Context
 from kvpack.engines.prompt import Message, Prompt
 from kvpack.errors import ModelError
-from kvpack.format.document import Document
-from kvpack.format.file import Contents
+from kvpack.format.contents import Contents
+from kvpack.format.document import Document, source_of
 from kvpack.format.header import ConversationInfo, Estimate, ModelIdentity, Settings
 from kvpack.format.slots import Floats, SlotArrays
 from kvpack.format.tensors import PartTensors
-from kvpack.format.text import source_of
 from kvpack.progress import Progress
 
 _EXACT = Estimate(fidelity=1.0, kl=0, kl_without_document=0, probes=0)
@@ -82,13 +81,13 @@ class Exchanges(ABC):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GuestHistory(Exchanges):
+class ArrayHistory(Exchanges):
     """A conversation's cache in llama.cpp or MLX. appending.History is the one for transformers."""
 
     slots: SlotArrays
 
     @classmethod
-    def of(cls, model: Decoder, saved: PartTensors | None, **exchanges: Any) -> "GuestHistory":
+    def of(cls, model: Decoder, saved: PartTensors | None, **exchanges: Any) -> "ArrayHistory":
         return cls(
             slots=saved.slots(model.architecture.head_size) if saved else model.nothing_read.slots(), **exchanges
         )
@@ -103,7 +102,7 @@ class GuestHistory(Exchanges):
     def behind(self, documents: Context) -> Context:
         return documents.then(self.slots, len(self.token_ids))
 
-    def read(self, model: Decoder, documents: Context, token_ids: list[int]) -> "GuestHistory":
+    def read(self, model: Decoder, documents: Context, token_ids: list[int]) -> "ArrayHistory":
         new = model.read(self.behind(documents), token_ids).slots()
         slots, ids = self.slots.followed_by(new, len(self.token_ids)), [*self.token_ids, *token_ids]
         return replace(self, slots=slots, token_ids=ids, ends=(*self.ends, len(ids)))

@@ -13,15 +13,15 @@ from transformers import PreTrainedModel
 
 from kvpack.compact.parts import PartTokens
 from kvpack.compact.settings import effort_for
-from kvpack.engines.architecture import Architecture
+from kvpack.engines.decoding import Sampling
+from kvpack.engines.models import Architecture
 from kvpack.engines.transformers.architecture import architecture_of
-from kvpack.engines.transformers.decoding import decode
-from kvpack.engines.transformers.evaluating import evaluating
+from kvpack.engines.transformers.devices import evaluating
+from kvpack.engines.transformers.engine import decode
 from kvpack.engines.transformers.prefill import prefill
-from kvpack.engines.turns import Sampling
 from kvpack.errors import OptionError
-from kvpack.format.coded import coded_bytes
 from kvpack.format.header import ModelIdentity, Settings, SourceInfo, stores_prefix
+from kvpack.format.slots import coded_bytes
 from kvpack.format.tensors import stored_integers
 from kvpack.matching.score import ratio_of, slots_per_head
 

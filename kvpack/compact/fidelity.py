@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from kvpack.engines.transformers.context import Context
-from kvpack.engines.transformers.decoding import Batch
-from kvpack.engines.transformers.inputs import inputs_for
-from kvpack.engines.turns import Sampling, run, turns_behind
+from kvpack.engines.context import Context
+from kvpack.engines.decoding import Batch, Sampling, run, turns_behind
+from kvpack.engines.transformers.engine import TransformersRunner
+from kvpack.engines.transformers.hooks import inputs_for
 from kvpack.format.header import Estimate
 
 ANSWER_TOKENS = 32
@@ -66,7 +66,7 @@ def write_answers(
     running = turns_behind(contexts, turns, Sampling(stop, max_new_tokens, **sampling))
     kept = range(first_kept, len(turns))
     log_probs: dict[int, list[Tensor]] = {row: [] for row in kept}
-    for step in run(Batch(model), running):
+    for step in run(Batch(TransformersRunner(model)), running):
         for row in log_probs.keys() & step.keys():
             log_probs[row].append(step[row].log_softmax(dim=-1))
         on_step()

@@ -8,16 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvpack.attention.device import tile_elements
+from kvpack.attention.attention import tile_elements
 from kvpack.attention.slots import Slots, stack_heads
 from kvpack.compact.fidelity import Lesson, follow, mean_kl
 from kvpack.compact.probing import ProbedPart
 from kvpack.compact.settings import SMALL_RATIO
 from kvpack.engines.transformers.placement import as_arrays, state_array
 from kvpack.errors import ModelError
-from kvpack.format.coded import MEAN_STEP, STEPS_PER_OCTAVE, Grid, coded_bytes, encode
 from kvpack.format.header import Settings
-from kvpack.format.tensors import Array, PartTensors, stored_integers
+from kvpack.format.slots import MEAN_STEP, STEPS_PER_OCTAVE, Array, Grid, coded_bytes, encode_stream
+from kvpack.format.tensors import PartTensors, stored_integers
 from kvpack.matching.fit import DAMPING, MASS_QUERIES, cluster_heads, fit_heads
 from kvpack.matching.heads import Group, Heads, group_by_size
 from kvpack.matching.references import References
@@ -316,7 +316,9 @@ class _Coder:
         grid = self._grid(key_level, value_level)
         centres, steps = (each[:, self._size :] for each in self._spaced(grid))
         codes = torch.cat([key_codes, ((values - centres) / steps).round()], dim=1).int()
-        return encode(grid, codes.numpy(), bias.numpy(), self._slots.origins.numpy(), self._slots.offsets.numpy())
+        return encode_stream(
+            grid, codes.numpy(), bias.numpy(), self._slots.origins.numpy(), self._slots.offsets.numpy()
+        )
 
     def _grid(self, key_level: float, value_level: float) -> Grid:
         levels = torch.tensor([key_level, value_level]).repeat_interleave(self._size)

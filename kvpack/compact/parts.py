@@ -6,8 +6,8 @@ from typing import Literal
 
 from kvpack.documents.splitting import Span
 from kvpack.engines.prompt import Prompt
+from kvpack.format.contents import Contents
 from kvpack.format.document import Document
-from kvpack.format.file import Contents
 from kvpack.format.header import (
     FORMAT_VERSION,
     ConversationInfo,

@@ -13,22 +13,22 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from kvpack.attention.attention import Partial, attend_in_tiles, merge
+from kvpack.attention.arrays import Partial
+from kvpack.attention.attention import attend_in_tiles, merge
 from kvpack.attention.slots import Slots, concatenate
 from kvpack.compact.costs import working_bytes
 from kvpack.compact.fidelity import ANSWER_TOKENS, Exchange, Lesson, estimate_with_margin, mean_kl, write_answers
 from kvpack.compact.parts import PartTokens
 from kvpack.compact.probes import Probes, make_probes
 from kvpack.compact.settings import Effort, effort_for
-from kvpack.engines.architecture import Architecture
+from kvpack.engines.context import Context
+from kvpack.engines.models import Architecture
 from kvpack.engines.transformers.architecture import architecture_of
-from kvpack.engines.transformers.context import Context, Queries, Recording
-from kvpack.engines.transformers.devices import require_memory
-from kvpack.engines.transformers.evaluating import evaluating
+from kvpack.engines.transformers.devices import evaluating, input_device, require_memory
+from kvpack.engines.transformers.hooks import inputs_for, stop_ids
 from kvpack.engines.transformers.identity import identify
-from kvpack.engines.transformers.inputs import input_device, inputs_for, stop_ids
-from kvpack.engines.transformers.prefill import FullCache, prefill
-from kvpack.engines.transformers.selfcheck import check_family
+from kvpack.engines.transformers.prefill import FullCache, check_family, prefill
+from kvpack.engines.transformers.step import Queries, Recording
 from kvpack.errors import ModelError
 from kvpack.format.header import Estimate, ModelIdentity, Settings
 from kvpack.matching.references import References, Reservoir, stack_layers

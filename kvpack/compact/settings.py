@@ -13,11 +13,17 @@ import msgspec
 
 from kvpack.checks import check_count, check_question, check_seed, check_text, given
 from kvpack.documents.questions import Question
-from kvpack.engines.architecture import Architecture
+from kvpack.engines.models import Architecture
 from kvpack.errors import DocumentError, OptionError
 from kvpack.format.document import Document, check_length
-from kvpack.format.header import Settings
-from kvpack.format.limits import MAX_DEPTH, MAX_FIELDS_BYTES, MAX_HEADING_LEVEL, RESERVED_TEMPLATE_ARGS, is_too_deep
+from kvpack.format.header import (
+    MAX_DEPTH,
+    MAX_FIELDS_BYTES,
+    MAX_HEADING_LEVEL,
+    RESERVED_TEMPLATE_ARGS,
+    Settings,
+    is_too_deep,
+)
 
 DEFAULT_RATIO = 0.2
 MAX_EXPECTED = 1000

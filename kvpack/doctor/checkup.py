@@ -15,25 +15,27 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from kvpack.ask.pack import build
 from kvpack.ask.session import Session
 from kvpack.attention import reference
-from kvpack.attention.attention import Partial, attend, merge
-from kvpack.attention.device import takes_cpu_path
+from kvpack.attention.arrays import PAGE_SLOTS, Partial
+from kvpack.attention.attention import attend, merge, takes_cpu_path
 from kvpack.attention.native import NativeAttention, is_available
-from kvpack.attention.paged import PagedAttention, Read
-from kvpack.attention.pages import PAGE_SLOTS, paginate
+from kvpack.attention.paged import PagedAttention, Read, paginate
 from kvpack.attention.slots import Slots
-from kvpack.engines.architecture import Architecture
-from kvpack.engines.models import Loading, ModelSpec, check_quantize
-from kvpack.engines.transformers.architecture import unwrap
+from kvpack.engines.models import Architecture, Loading, ModelSpec, check_quantize
+from kvpack.engines.transformers.architecture import empty_model, unwrap
 from kvpack.engines.transformers.cache import CACHE_ARGUMENT
-from kvpack.engines.transformers.devices import check_dtype, choose_device, choose_dtype, require_memory
-from kvpack.engines.transformers.evaluating import evaluating
-from kvpack.engines.transformers.inputs import input_device
+from kvpack.engines.transformers.devices import (
+    check_dtype,
+    choose_device,
+    choose_dtype,
+    evaluating,
+    input_device,
+    require_memory,
+)
 from kvpack.engines.transformers.loading import load_model
-from kvpack.engines.transformers.sizes import empty_model
 from kvpack.errors import OptionError
-from kvpack.packs.pack import build
 from kvpack.progress import Progress, silent
 
 QUESTION = "Who is the captain of the Orrin ferry?"

@@ -47,11 +47,17 @@ def check_model(name: str, **loading: Unpack[Loading]) -> ModelReport:
         raise OptionError(f"A model's report does not depend on {unused[0]}. Leave it out.")
     import torch
 
-    from kvpack.engines.transformers.architecture import CHECKED_FAMILIES, TESTED_FAMILIES, architecture_of
+    from kvpack.engines.transformers.architecture import (
+        CHECKED_FAMILIES,
+        TESTED_FAMILIES,
+        architecture_of,
+        check_config,
+        empty_model,
+        weight_bytes,
+    )
     from kvpack.engines.transformers.hooks import check_attachable
-    from kvpack.engines.transformers.loading import check_config, load_config
+    from kvpack.engines.transformers.loading import load_config
     from kvpack.engines.transformers.recurrence import state_size
-    from kvpack.engines.transformers.sizes import empty_model, weight_bytes
 
     config = load_config(name, spec.revision)
     try:

@@ -14,8 +14,7 @@ import msgspec
 from kvpack.errors import DocumentError
 from kvpack.format.document import Document
 from kvpack.format.files import Stamp, StrPath, stamp_of
-from kvpack.readers.choosing import SUFFIXES
-from kvpack.readers.reading import check_contents, display_name, read_text, storable
+from kvpack.readers.reading import SUFFIXES, check_contents, display_name, read_text, storable
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec

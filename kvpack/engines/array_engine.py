@@ -30,7 +30,7 @@ from kvpack.engines.engine import Engine
 from kvpack.engines.identity import EMBEDDING, Weight, check_checkpoint, check_tokens, mismatch, own_tokenizer
 from kvpack.engines.models import Architecture
 from kvpack.errors import ModelError
-from kvpack.format.file import Contents
+from kvpack.format.contents import Contents
 from kvpack.format.header import Header, ModelIdentity
 from kvpack.format.slots import Floats, SlotArrays
 from kvpack.format.tensors import PartTensors

@@ -11,7 +11,7 @@ from kvpack.engines.decoding import Batch, Runner
 from kvpack.engines.models import Architecture
 from kvpack.engines.prompt import Prompt
 from kvpack.errors import OptionError
-from kvpack.format.file import Contents
+from kvpack.format.contents import Contents
 from kvpack.format.header import Header, ModelIdentity, Settings
 from kvpack.format.tensors import PartTensors
 

@@ -25,7 +25,7 @@ from kvpack.engines.prompt import Prompt
 from kvpack.engines.transformers.prefill import prefill
 from kvpack.errors import ExportError, ModelMismatchError
 from kvpack.extras import require_extra
-from kvpack.format.file import Contents
+from kvpack.format.contents import Contents
 from kvpack.format.header import Header, ModelIdentity
 from kvpack.format.slots import Floats
 

@@ -18,8 +18,7 @@ from ml_dtypes import bfloat16
 
 from kvpack.engines.models import FAMILIES
 from kvpack.errors import ModelError, ModelMismatchError, PackError
-from kvpack.format.header import ModelIdentity
-from kvpack.format.identity import difference
+from kvpack.format.header import ModelIdentity, model_difference
 from kvpack.format.slots import Floats, Integers
 
 EMBEDDING = "model.embed_tokens.weight"
@@ -92,7 +91,7 @@ def rounding_error(bits: int) -> float:
 def check_checkpoint(own: ModelIdentity, weights: Mapping[str, Weight], name: str) -> None:
     """For engines that do not run a transformers model, whose weights are all that can be read from them."""
     found = identify_checkpoint(msgspec.structs.replace(own, name=name, revision=None), weights)
-    if difference(own, found):
+    if model_difference(own, found):
         raise mismatch(
             own, name, "other weights" if found.weight_layout == own.weight_layout else "other layers or sizes"
         )

@@ -11,27 +11,26 @@ import torch
 from kvpack.ask.pack import Pack
 from kvpack.ask.parts import context_of
 from kvpack.ask.reasoning import text_of
-from kvpack.compact.assembly import assemble_one
+from kvpack.compact.building import assemble_one, split_into_parts
 from kvpack.compact.fidelity import Exchange, divergence, fidelity_of, follow, write_answers
-from kvpack.compact.layout import Layout, lay_out
-from kvpack.compact.probe_texts import held_back_questions
+from kvpack.compact.parts import PartTokens
+from kvpack.compact.probes import held_back_questions
+from kvpack.compact.probing import probe_for_each
 from kvpack.compact.settings import as_document, check_questions, make_sweep_settings
-from kvpack.compact.study import study_for_each
 from kvpack.documents.questions import Question
+from kvpack.engines.context import Context
 from kvpack.engines.prompt import Prompt
 from kvpack.engines.transformers.architecture import unwrap
-from kvpack.engines.transformers.context import Context
-from kvpack.engines.transformers.evaluating import evaluating
+from kvpack.engines.transformers.devices import evaluating
+from kvpack.engines.transformers.hooks import stop_ids
 from kvpack.engines.transformers.identity import identify
-from kvpack.engines.transformers.inputs import stop_ids
 from kvpack.engines.transformers.prefill import prefill
 from kvpack.errors import DocumentError
 from kvpack.format.document import Document
-from kvpack.format.header import Settings, require_document, require_finished
-from kvpack.format.identity import check_identity
-from kvpack.matching.budget import slots_per_head
+from kvpack.format.header import Settings, check_identity, require_document, require_finished
+from kvpack.matching.score import slots_per_head
 from kvpack.progress import Progress, silent
-from kvpack.search.retriever import WORDS
+from kvpack.search.options import WORDS
 
 Kind = Literal["full", "pack", "cut", "none"]
 
@@ -145,7 +144,7 @@ def sweep(
     model = unwrap(model)
     layout = only_part(model.config, tokenizer, document, all_settings[-1])
     packs = []
-    for index, (one, study, study_seconds) in enumerate(study_for_each(model, layout, all_settings, progress)):
+    for index, (one, study, study_seconds) in enumerate(probe_for_each(model, layout, all_settings, progress)):
         progress("Fitting the packs", index, len(all_settings))
         start = time.perf_counter()
         pack = Pack(assemble_one(study, one))
@@ -193,8 +192,8 @@ def _contenders(
     return [*contenders, opening("none", 0.0)]
 
 
-def only_part(config: Any, tokenizer: Any, document: Document, settings: Settings) -> Layout:
-    layouts = lay_out(config, tokenizer, document, settings)
+def only_part(config: Any, tokenizer: Any, document: Document, settings: Settings) -> PartTokens:
+    layouts = split_into_parts(config, tokenizer, document, settings)
     if len(layouts) > 1:
         raise DocumentError(
             "This document is longer than the model's window, and a sweep is for one part. Build its pack and evaluate "

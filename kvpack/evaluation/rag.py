@@ -23,14 +23,13 @@ from kvpack.checks import check_count
 from kvpack.documents.questions import Question, check_gold
 from kvpack.engines.engine import Engine
 from kvpack.engines.prompt import Prompt
-from kvpack.engines.transformers.evaluating import evaluating
-from kvpack.engines.transformers.inputs import padded
+from kvpack.engines.transformers.devices import evaluating
+from kvpack.engines.transformers.hooks import padded
 from kvpack.engines.transformers.prefill import first_pass_tokens
 from kvpack.evaluation.exam import Accuracy, Answerer, Reply, equal_groups, examine, summarise
 from kvpack.progress import Progress, silent
 from kvpack.search import models
-from kvpack.search.sentences import rank_sentences, split_sentences
-from kvpack.search.words import words_of
+from kvpack.search.words import rank_sentences, split_sentences, words_of
 
 RAG_PASSAGES = (1, 3, 5)
 SENTENCE_PASSAGES = 3  # With no model, the sentence is chosen from this many passages.

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from kvpack.attention.attention import NEVER, logits_of
-from kvpack.attention.device import tile_rows
+from kvpack.attention.arrays import NEVER
+from kvpack.attention.attention import logits_of, tile_rows
 from kvpack.matching.heads import Heads, solve
 from kvpack.matching.references import References
 from kvpack.matching.score import LOWEST_LOGIT

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvpack.attention.device import takes_cpu_path, tile_elements
+from kvpack.attention.attention import takes_cpu_path, tile_elements
 from kvpack.attention.slots import Slots
 
 # Up to this many slots, the size of a head hardly changes what it costs to fit.

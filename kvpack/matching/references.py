@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvpack.attention.attention import Partial, merge
+from kvpack.attention.arrays import Partial
+from kvpack.attention.attention import merge
 
 
 class References(NamedTuple):

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvpack.attention.attention import NEVER, logits_of
+from kvpack.attention.arrays import NEVER
+from kvpack.attention.attention import logits_of
 from kvpack.matching.heads import Heads
 from kvpack.matching.references import References
 from kvpack.matching.score import LOWEST_LOGIT

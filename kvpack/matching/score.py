@@ -6,8 +6,7 @@ from fractions import Fraction
 import torch
 from torch import Tensor
 
-from kvpack.attention.attention import logits_of
-from kvpack.attention.device import takes_cpu_path, tile_rows
+from kvpack.attention.attention import logits_of, takes_cpu_path, tile_rows
 
 # exp(-30) is nothing beside 1, and its square is still a normal float32. Denormal numbers slow many CPUs tenfold.
 LOWEST_LOGIT = -30.0

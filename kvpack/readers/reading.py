@@ -14,8 +14,8 @@ from msgspec.structs import replace
 
 from kvpack.errors import DocumentError, KvpackError
 from kvpack.extras import require_extra
-from kvpack.format.container import StrPath, has_signature
 from kvpack.format.document import Document, check_length
+from kvpack.format.files import StrPath, has_signature
 from kvpack.readers.text import decode, read_markdown
 from kvpack.readers.writer import OBJECTS, Report, Writer
 
@@ -86,7 +86,7 @@ def read_document(path: StrPath, *, encoding: str | None = None) -> Document:
     "-" is standard input. The encoding of a text is detected unless it is given.
     """
     if is_pack(path):
-        from kvpack.format.text import document_of, read_texts
+        from kvpack.format.document import document_of, read_texts
 
         return document_of(*read_texts(Path(path)))
     label, suffix = display_name(path), Path(path).suffix.lower()

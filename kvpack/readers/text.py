@@ -5,7 +5,8 @@ from itertools import accumulate, pairwise
 from typing import Any
 
 from kvpack.errors import DocumentError, OptionError
-from kvpack.format.document import LONGEST_HEADING, Document, Heading, title_among
+from kvpack.format.document import LONGEST_HEADING, Document, title_among
+from kvpack.format.header import Heading
 
 _FRONT_MATTER = re.compile(r"(?s)---[ \t]*\n(.*?)\n---[ \t]*\n")
 _MAX_FRONT_MATTER = 20_000  # In characters.

@@ -7,7 +7,8 @@ from operator import itemgetter
 from typing import Literal, NamedTuple
 
 from kvpack.errors import DocumentError, some_of
-from kvpack.format.document import LONGEST_HEADING, Document, Heading, check_length, title_among
+from kvpack.format.document import LONGEST_HEADING, Document, check_length, title_among
+from kvpack.format.header import Heading
 from kvpack.readers.notation import in_font, is_page_number, plain, with_scripts
 from kvpack.readers.text import decode
 

@@ -24,7 +24,7 @@ from kvpack.format.document import texts_in
 from kvpack.format.files import Stamp, list_tensor_files, may_be_pack, open_pack, settled_stamp, stamp_of
 from kvpack.format.header import Header
 from kvpack.progress import Progress
-from kvpack.readers.markdown import front_matter
+from kvpack.readers.text import front_matter
 from kvpack.search.index import CACHE_FOLDER, Index, Vectors, Writer, make_cache_folder, remove_stale_vectors
 from kvpack.search.ranking import Found, search
 from kvpack.search.versions import Edition, Version, Versions, edition_of

@@ -13,7 +13,7 @@ from kvpack.errors import ModelError
 from kvpack.progress import Progress, silent
 from kvpack.search.encoder import Encoder
 
-# The thresholds in search.py are set for these models.
+# The thresholds in ranking.py are set for these models.
 MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 ENGLISH = "intfloat/e5-small-v2"  # It knows synonyms that the other misses, such as "holiday" and "leave".
 EMBEDDERS = (MULTILINGUAL, ENGLISH)

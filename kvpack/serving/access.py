@@ -12,11 +12,11 @@ from typing import NamedTuple
 
 import msgspec
 
+from kvpack.ask.library import Library
+from kvpack.ask.pack import compose
+from kvpack.ask.routing import Documents
 from kvpack.errors import KvpackError, OptionError, some_of
-from kvpack.format.container import SUFFIX, StrPath
-from kvpack.packs.composition import compose
-from kvpack.packs.library import Library
-from kvpack.packs.reader import Reader
+from kvpack.format.files import SUFFIX, StrPath
 from kvpack.readers.reading import read_text, storable
 from kvpack.serving.limits import RefusalError
 
@@ -134,7 +134,7 @@ class Names:
     def path_of(self, name: str) -> Path:
         return self._root if name == LIBRARY else _look_up(self.all(), name, "model")
 
-    def documents(self, model: str, packs: Sequence[str] | None = None) -> Reader:
+    def documents(self, model: str, packs: Sequence[str] | None = None) -> Documents:
         """The library, a folder or a pack. packs, if given, are read in its place."""
         if packs is not None:
             known = {name: path for name, path in self.all().items() if name != LIBRARY and name[-1] != "/"}

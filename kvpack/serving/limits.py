@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from kvpack.checks import check_count
-from kvpack.search.retriever import Retriever
+from kvpack.search.options import Retriever
 
 DEFAULT_HOST, DEFAULT_PORT = "127.0.0.1", 8000
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kvpack.engines.transformers.quantised import is_quantised_linear
+from kvpack.engines.transformers.identity import is_quantised_linear
 
 # When x has 8 to 48 rows, MKL computes W xᵀ up to twice as fast as x Wᵀ. With fewer or more rows it is slower.
 _FEW_ROWS = range(8, 49)

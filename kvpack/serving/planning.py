@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import msgspec
 from cachetools import LRUCache
 
+from kvpack.ask.answering import AnswerWriter
 from kvpack.ask.answers import Answer
+from kvpack.ask.hits import Route
 from kvpack.ask.options import Messages
-from kvpack.ask.planning import Planner, Request
+from kvpack.ask.planning import Planner
 from kvpack.ask.reasoning import Piece
-from kvpack.ask.streams import AnswerWriter
 from kvpack.engines.engine import Engine
 from kvpack.progress import Progress
 from kvpack.serving.access import Grant, digest
@@ -76,11 +77,11 @@ class Conversations:
 class PlannedJob:
     """A job whose parts have been chosen and whose prompt has been tokenized. No slots are loaded yet."""
 
-    def __init__(self, job: Job, planner: Planner, request: Request) -> None:
-        self.job, self._planner, self._request, self._engine = job, planner, request, planner.engine
-        self.caller, self.asks_each_part = job.grant.caller, request.combines
+    def __init__(self, job: Job, engine: Engine, planner: Planner, route: Route) -> None:
+        self.job, self._engine, self._planner, self._route = job, engine, planner, route
+        self.caller, self.asks_each_part = job.grant.caller, planner.asks_in_turn(route)
         # Asking each part in turn runs the model, so that is left to load(). The first part's plan is checked instead.
-        self._plan = planner.plan(request.of_one(request.choices[0]) if request.combines else request)
+        self._plan = planner.first_plan(route)
         self.sizes = self._engine.memory(self._plan)  # The bytes of each segment that it reads.
 
     def check(self, max_prompt_tokens: int, max_bytes: int | None) -> None:
@@ -97,17 +98,17 @@ class PlannedJob:
 
     def load(self, conversations: Conversations) -> tuple[AnswerWriter, Start]:
         """Load the slots. As in a chat, earlier turns keep their cache and positions, whichever parts are read now."""
-        engine, request = self._engine, self._request
-        plan = self._planner.plans([request])[0] if self.asks_each_part else self._plan
+        engine, route = self._engine, self._route
+        plan = self._planner.plans([route])[0] if self.asks_each_part else self._plan
         with engine.lock:
-            earlier = conversations.get(self._key(request.conversation[:-2]))
+            earlier = conversations.get(self._key(route.conversation[:-2]))
             (context,) = engine.contexts([plan], like=earlier and earlier.context)
             wanted = min(engine.room(plan), len(plan.turn) + self.job.completion.options.max_new_tokens)
             if earlier and context.room < wanted:  # At their old positions, the turns would leave too little room.
                 earlier, (context,) = None, engine.contexts([plan])
-            writer = self._planner.writer(request, context, plan.turn)
+            writer = AnswerWriter(engine, plan, context)
             writer.turn.read = earlier and earlier.cache_for(plan.turn)
-            answer, key, positions = writer.turn.answer, self._key(request.conversation), context.without_slots()
+            answer, key, positions = writer.turn.answer, self._key(route.conversation), context.without_slots()
 
         def keep(cache: Any) -> None:
             conversations.put(key, _EarlierTurns([*plan.turn, *answer[:-1]], cache, positions))
@@ -116,7 +117,7 @@ class PlannedJob:
         if conversations.max_bytes > 0 and not engine.architecture.recurrent_layers:
             writer.turn.on_leave = keep
         reused = writer.turn.read.num_tokens if writer.turn.read else 0
-        return writer, Start(request.sources, plan.num_cached_tokens + reused, plan.num_read_tokens - reused)
+        return writer, Start(route.sources, plan.num_cached_tokens + reused, plan.num_read_tokens - reused)
 
     def _key(self, conversation: Messages) -> bytes:
         """The caller includes its folders, so a key that loses a folder also loses the turns that were read over it."""
@@ -129,7 +130,8 @@ def plan_job(job: Job, engine: Engine, progress: Progress) -> PlannedJob | Answe
     """Search and tokenize. If nothing matches the question, the result is the answer that says so."""
     completion = job.completion
     documents = job.grant.names.documents(completion.model, completion.packs)
-    planner = Planner(documents.part_source, engine, replace(completion.options, progress=progress))
+    options = replace(completion.options, progress=progress)
+    planner = Planner(documents, engine, options)
     planner.check_schema()
-    request = planner.request(None)
-    return PlannedJob(job, planner, request) if request.choices else request.route.declined
+    route = documents._route(None, options)
+    return PlannedJob(job, engine, planner, route) if route.hits else route.declined

@@ -12,13 +12,12 @@ import msgspec
 from msgspec import Meta, Struct
 
 from kvpack.ask.answers import Answer
-from kvpack.ask.messages import checked
-from kvpack.ask.options import Messages, Options
+from kvpack.ask.options import Messages, Options, checked
 from kvpack.ask.reasoning import Piece
 from kvpack.checks import TooLongError, check_question
 from kvpack.documents.passages import Citation, Source
 from kvpack.errors import GenerationError, KvpackError, ModelError, OptionError
-from kvpack.search.retriever import HYBRID, Retriever
+from kvpack.search.options import HYBRID, Retriever
 from kvpack.serving.access import LIBRARY, Names
 from kvpack.serving.limits import Limits, RefusalError
 

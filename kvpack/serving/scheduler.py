@@ -19,12 +19,12 @@ from typing import TypeVar
 
 import prometheus_client as prometheus
 
+from kvpack.ask.answering import AnswerWriter
 from kvpack.ask.answers import Answer
-from kvpack.ask.part_cache import PartCache
+from kvpack.ask.parts import PartCache
 from kvpack.ask.reasoning import Piece
-from kvpack.ask.streams import AnswerWriter
+from kvpack.engines.decoding import Turn
 from kvpack.engines.engine import Engine
-from kvpack.engines.turns import Turn
 from kvpack.errors import KvpackError
 from kvpack.serving.access import Caller
 from kvpack.serving.limits import Limits, RefusalError

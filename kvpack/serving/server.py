@@ -13,17 +13,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Unpack
 
+from kvpack.ask.library import Library
 from kvpack.checks import check_count
 from kvpack.engines.models import Loading, ModelSpec
 from kvpack.errors import KvpackError, OptionError, some_of
 from kvpack.extras import require_extra
-from kvpack.format.container import StrPath, read_header
-from kvpack.format.header import ModelIdentity
-from kvpack.format.identity import check_identity, difference
-from kvpack.packs.library import Library
+from kvpack.format.files import StrPath, read_header
+from kvpack.format.header import ModelIdentity, check_identity, model_difference
 from kvpack.progress import Progress, silent
 from kvpack.search import models
-from kvpack.search.retriever import HYBRID, Retriever, chosen_retriever
+from kvpack.search.options import HYBRID, Retriever, chosen_retriever
 from kvpack.serving.access import Access, Caller, KeysFile, digest
 from kvpack.serving.limits import DEFAULT_HOST, DEFAULT_PORT, Limits
 
@@ -99,7 +98,7 @@ def serve(
         from kvpack.serving.app import make_app
         from kvpack.serving.scheduler import Scheduler
 
-        cache, free = library.part_source.cache, running.free_bytes()
+        cache, free = library._cache, running.free_bytes()
         cache.max_bytes = max_memory or free // 2
         scheduler = Scheduler(running, limits, cache, free // 8 if conversation_memory is None else conversation_memory)
         app = make_app(scheduler, access, on_request, logs_questions=log_questions)
@@ -111,7 +110,7 @@ def _start_engine(engine: str, library: Library, spec: ModelSpec, progress: Prog
     from kvpack.engines.starting import TRANSFORMERS, chosen_engine, start_engine
 
     if chosen_engine(engine, spec) != TRANSFORMERS:
-        return start_engine(engine, library.part_source.model(), spec, progress)
+        return start_engine(engine, library._model_identity(), spec, progress)
     from kvpack.engines.transformers.devices import choose_device
     from kvpack.serving.linear import favour_batches
 
@@ -119,7 +118,7 @@ def _start_engine(engine: str, library: Library, spec: ModelSpec, progress: Prog
         # In 16 bits, rounding makes an answer depend on the requests that run beside it.
         spec = replace(spec, dtype="float32")
     awaits_packs = spec.name is not None and not library.paths  # Given its model, a server can start with no packs.
-    running = start_engine(TRANSFORMERS, None if awaits_packs else library.part_source.model(), spec, progress)
+    running = start_engine(TRANSFORMERS, None if awaits_packs else library._model_identity(), spec, progress)
     favour_batches(running.model)
     return running
 
@@ -137,7 +136,7 @@ def _check_packs(library: Library, running: ModelIdentity, on_warning: Callable[
     for problem in library.problems.values():
         on_warning(f"left out of the search: {problem}")
     groups = library.models
-    others = [(own, paths) for own, paths in groups if difference(own, running)]
+    others = [(own, paths) for own, paths in groups if model_difference(own, running)]
     if others and len(others) == len(groups):
         check_identity(others[0][0], running, others[0][1][0])
     for own, paths in others:

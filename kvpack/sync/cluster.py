@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
-from kvpack.engines.models import ModelSpec
-from kvpack.engines.transformers.origin import portable_name
+from kvpack.engines.models import ModelSpec, portable_name
 from kvpack.errors import KvpackError, ModelError, OptionError
 from kvpack.extras import require_extra
 from kvpack.format.header import ModelIdentity, Settings

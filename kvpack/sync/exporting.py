@@ -8,16 +8,15 @@ from typing import Unpack
 
 import msgspec
 
-from kvpack.ask.llama_state import STATE_SUFFIX, Manifest, manifest_path
-from kvpack.documents.sources import destination
-from kvpack.engines.llama_cpp.client import LlamaServer
-from kvpack.engines.llama_cpp.families import FAMILIES
-from kvpack.engines.models import Loading, ModelSpec
+from kvpack.ask.llama_state import Manifest, manifest_path
+from kvpack.ask.options import STATE_SUFFIX
+from kvpack.documents.jobs import destination
+from kvpack.engines.llama_server import LlamaServer
+from kvpack.engines.models import FAMILIES, Loading, ModelSpec
 from kvpack.errors import ExportError, OptionError
 from kvpack.extras import require_extra
-from kvpack.format.container import SUFFIX, StrPath, read_header
-from kvpack.format.destination import check_destination
-from kvpack.format.guard import Guard
+from kvpack.format.files import SUFFIX, StrPath, read_header
+from kvpack.format.guard import Guard, check_destination
 from kvpack.format.header import Header, require_document, require_finished
 from kvpack.progress import Progress, silent
 
@@ -72,16 +71,22 @@ def export_file(
     running = engine and Path(engine.model_path())
     weights = Path(gguf) if gguf is not None else running if running and running.is_file() else None
 
-    from kvpack.engines.cells import cells_of
-    from kvpack.engines.llama_cpp.cells import as_states
-    from kvpack.engines.llama_cpp.checks import check_gguf, check_server
-    from kvpack.engines.llama_cpp.state import StateLayout, encode
-    from kvpack.engines.llama_cpp.wording import around_question, stand_ins
+    from kvpack.ask.pack import load
+    from kvpack.ask.parts import context_of
+    from kvpack.engines.export import (
+        StateLayout,
+        around_question,
+        as_states,
+        cells_of,
+        check_gguf,
+        check_server,
+        encode,
+        stand_ins,
+    )
     from kvpack.engines.prompt import Prompt
     from kvpack.engines.transformers.identity import identify
     from kvpack.engines.transformers.placement import prefix_of
-    from kvpack.format.identity import check_identity
-    from kvpack.packs.pack import load
+    from kvpack.format.header import check_identity
 
     opened = load(source)
     header, chosen = opened.header, opened.parts[index]
@@ -90,7 +95,7 @@ def export_file(
     )
     check_identity(header.model, identify(loaded, tokenizer))
     prompt = Prompt(tokenizer, header.settings.system, header.settings.template_args)
-    context = chosen.context(loaded)
+    context = context_of(chosen, loaded)
     layout, notes = StateLayout(), [] if weights or engine else [_UNCHECKED]
     if weights is not None:
         progress(f"Checking {weights.name}", 0, 0)
@@ -100,8 +105,8 @@ def export_file(
             engine, path.parent, loaded, header.model, opened.prefix_ids[:32] + prompt.text(_TRIAL_TEXT)
         )
         notes += more
-    prefix_keys, prefix_values = prefix_of(chosen.pack.contents, loaded)
-    cells = cells_of(chosen.pack.contents, index, (prefix_keys.numpy(), prefix_values.numpy()))
+    prefix_keys, prefix_values = prefix_of(opened._contents, loaded)
+    cells = cells_of(opened._contents, index, (prefix_keys.numpy(), prefix_values.numpy()))
     keys, values = as_states(header.model.family, *cells)
     before, after, closing = around_question(prompt)
     checked = running or weights
@@ -118,7 +123,7 @@ def export_file(
         closing=closing,
         room=context.room,
     )
-    readers = chosen.pack.readers(path)
+    readers = opened._readers_of_copy(path)
     Guard.begin(manifest_path(path)).write(lambda file: file.write(msgspec.json.encode(manifest)), readers)
     Guard.begin(path).write(lambda file: file.writelines(encode(layout, manifest.stand_ins, keys, values)), readers)
     return ExportResult(path, keys.shape[1], tuple(notes))

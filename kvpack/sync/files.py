@@ -9,18 +9,32 @@ from typing import TYPE_CHECKING, Unpack
 
 import msgspec
 
-from kvpack.documents.following import Follower, Freshness
-from kvpack.documents.ledger import edit_ledger
-from kvpack.documents.sources import Job, collection_of, destination, names_folder
+from kvpack.documents.following import Follower, Freshness, edit_ledger
+from kvpack.documents.jobs import Job, collection_of, destination, names_folder
 from kvpack.engines.models import Loading, ModelSpec
 from kvpack.errors import KvpackError, PackError
-from kvpack.format.container import SUFFIX, StrPath, find_packs, read_header, settled_stamp
-from kvpack.format.destination import check_destination, make_folder, remove_old_drafts
-from kvpack.format.guard import ConflictError, taking_turns
+from kvpack.format.document import read_texts
+from kvpack.format.files import (
+    SUFFIX,
+    StrPath,
+    find_packs,
+    is_gone,
+    located,
+    read_header,
+    real_path,
+    settled_stamp,
+    source_path,
+)
+from kvpack.format.guard import (
+    EVERYONE,
+    ConflictError,
+    Permissions,
+    append_lock,
+    check_destination,
+    make_folder,
+    remove_old_drafts,
+)
 from kvpack.format.header import FORMAT_VERSION, require_document
-from kvpack.format.provenance import is_gone, located, real, source_path
-from kvpack.format.readers import EVERYONE, Readers
-from kvpack.format.text import read_texts
 from kvpack.progress import Progress, silent
 from kvpack.readers.reading import STDIN, is_pack, read_document, storable
 from kvpack.sync.places import enclosing_home, find_place
@@ -29,7 +43,7 @@ from kvpack.sync.tasks import FileResult, Task
 from kvpack.sync.update import Update, UpdateOptions, split_options
 
 if TYPE_CHECKING:
-    from kvpack.packs.pack import Pack
+    from kvpack.ask.pack import Pack
 
 
 @dataclass(frozen=True)
@@ -128,7 +142,7 @@ def _reuse(update: Update, task: Task) -> FileResult | None:
 
 
 def _load(path: Path) -> "Pack":
-    from kvpack.packs.pack import load  # A command that only shows a mistake needs no NumPy.
+    from kvpack.ask.pack import load  # A command that only shows a mistake needs no NumPy.
 
     return load(path)
 
@@ -151,7 +165,7 @@ def file_job(document: StrPath, output: StrPath | None) -> tuple[Job, list[Path]
     is_stdin = document == STDIN
     source = Path("stdin" if is_stdin else document)
     pack = destination(source.parent / (source.name + SUFFIX), output)
-    if not is_stdin and real(pack) == real(source):
+    if not is_stdin and real_path(pack) == real_path(source):
         raise PackError(f"{pack} is the document itself. Choose another name for the pack.")
     file, is_named = None if is_stdin else located(source), output is not None and not names_folder(output)
     stamp = settled_stamp(file) if file else None
@@ -174,7 +188,7 @@ def _rebuild_job(old: StoredPack, output: StrPath | None, *, drops_text: bool) -
     """The job that builds a pack again from the text that it holds."""
     path, source = old.path, old.header.source
     document, target = read_document(path), destination(path, output)
-    is_in_place = real(target) == real(path)
+    is_in_place = real_path(target) == real_path(path)
     if is_in_place and drops_text:
         raise PackError(f"This would remove the text from {path} for good. Name another pack, or use --discard.")
     name, is_named = document.name or storable(path.name), is_in_place or not names_folder(output or "")
@@ -199,16 +213,19 @@ def append_file(
     check_destination(path)
     remove_old_drafts(path.parent)
 
+    from kvpack.ask.parts import require_text
     from kvpack.compact.appending import append_document
-    from kvpack.format.writing import write_contents
+    from kvpack.format.contents import write_contents
 
     loaded = _load(path).load_model(model, progress=progress, **loading)
-    with taking_turns(path, progress) as guard:
-        start, old = time.perf_counter(), _load(path).parts[0].pack
+    with append_lock(path, progress) as guard:
+        start, old = time.perf_counter(), _load(path)
         require_document(old.header, path)
-        old.require_text()
-        new = append_document(old.contents, *loaded, addition, spool_folder=path.parent, progress=progress)
-        guard.write(partial(write_contents, new), EVERYONE if document == STDIN else Readers.of(Path(document), path))
+        require_text(old.header, path)
+        new = append_document(old._contents, *loaded, addition, spool_folder=path.parent, progress=progress)
+        guard.write(
+            partial(write_contents, new), EVERYONE if document == STDIN else Permissions.of(Path(document), path)
+        )
         notes, settings = addition.notes, old.header.settings
         if settings.max_size is not None or settings.min_fidelity is not None:
             notes += (f"The pack keeps its ratio, {settings.ratio:g}, and no longer the size or fidelity behind it.",)
@@ -226,7 +243,7 @@ def check_sources(packs: Iterable[StrPath]) -> dict[Path, Freshness]:
     def check(pack: Path) -> Freshness:
         try:
             header = read_header(pack)
-            freshness = follower.standing(follower.link(str(pack)), header, rereads=True).freshness
+            freshness = follower.status(follower.link(str(pack)), header, rereads=True).freshness
         except KvpackError:
             return "unknown"
         if freshness != "unknown" or header.source.file is None or (file := source_path(pack, header)) is None:
@@ -243,4 +260,4 @@ def keep(pack: StrPath) -> None:
     source = msgspec.structs.replace(stored.header.source, file=None, collection=None)
     if source != stored.header.source:
         stored.edit_header(source=source)
-    edit_ledger(real(stored.path.parent), {stored.path.name: None})
+    edit_ledger(real_path(stored.path.parent), {stored.path.name: None})

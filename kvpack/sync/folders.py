@@ -7,22 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
-from kvpack.documents.ignoring import SECRET, Rules, SecretError
-from kvpack.documents.selection import Selection
-from kvpack.documents.sources import (
-    Job,
-    collection_of,
-    folder_jobs,
-    record_file,
-    record_jobs,
-    records_folder,
-    why_left_out,
-)
+from kvpack.documents.jobs import Job, collection_of, folder_jobs, record_file, record_jobs, records_folder
+from kvpack.documents.selection import SECRET, IgnoreRules, SecretError, Selection, why_left_out
 from kvpack.errors import DocumentError, KvpackError, OptionError, PackError, some_of
-from kvpack.format.container import SUFFIX, StrPath, find_packs
-from kvpack.format.destination import check_destination, make_folder, unfinished_path
-from kvpack.format.guard import ConflictError, Guard
-from kvpack.format.provenance import is_gone, located, real
+from kvpack.format.files import SUFFIX, StrPath, find_packs, is_gone, located, real_path
+from kvpack.format.guard import ConflictError, Guard, check_destination, make_folder, unfinished_path
 from kvpack.progress import PARTS_STAGE, Progress, silent
 from kvpack.readers.reading import STDIN, storable
 from kvpack.readers.text import check_encoding
@@ -33,7 +22,7 @@ from kvpack.sync.tasks import FileResult, Status, Task, result_of
 from kvpack.sync.update import Update, UpdateOptions, split_options
 
 if TYPE_CHECKING:
-    from kvpack.format.file import Contents
+    from kvpack.format.contents import Contents
     from kvpack.sync.cluster import Cluster
     from kvpack.sync.worker import Worker
 
@@ -142,7 +131,7 @@ def build_folder(
                 place.remember(to_remember)
             orphans = _find_orphans(update, place, selection, set())
             own = {located(each.pack.path): each.file for each in orphans if each.is_ours and each.is_certain}
-            update.ledgers.review(real(place.output), selection, own)
+            update.ledgers.review(real_path(place.output), selection, own)
         stack.enter_context(update.writing())
         # Slots are reused before any document is fitted, since a fit may overwrite the pack that has them.
         unfitted = _reuse_all(update, report)
@@ -275,8 +264,8 @@ class _Orphan:
 def _find_orphans(update: Update, place: Place, selection: Selection, secret: set[Path]) -> Iterator[_Orphan]:
     """secret has the packs of the documents that hold a private key."""
     jobs = [job for job in update.jobs if job.pack not in secret]
-    records, secret, rules = selection.records, set(map(located, secret)), Rules(place.root)
-    wanted, output = {located(job.pack) for job in jobs}, real(place.output)
+    records, secret, rules = selection.records, set(map(located, secret)), IgnoreRules(place.root)
+    wanted, output = {located(job.pack) for job in jobs}, real_path(place.output)
     # A record that cannot be read may be any of those that seem to be gone.
     broken = {job.file for job in jobs if isinstance(job.content, DocumentError)}
     read = {job.file for job in jobs if job.is_record} - broken
@@ -288,7 +277,7 @@ def _find_orphans(update: Update, place: Place, selection: Selection, secret: se
         is_record = records if source.file is None else source.file.is_record
         expected = _source_of_place(place, path, source.name or "", is_record)
         if source.file is None:
-            file, is_certain = expected, real(place.home) in (place.root, records_folder(place.root))
+            file, is_certain = expected, real_path(place.home) in (place.root, records_folder(place.root))
             is_ours = source.collection == collection_of(place.root)
         else:
             file, is_certain = pack.source, True
@@ -304,7 +293,7 @@ def _find_orphans(update: Update, place: Place, selection: Selection, secret: se
 
 def _source_of_place(place: Place, path: Path, name: str, is_record: bool) -> Path | None:
     """The file that a build of this source would have read, to put a pack of this name there."""
-    relative = path.relative_to(real(place.home))
+    relative = path.relative_to(real_path(place.home))
     if not is_record:
         return place.root / relative.with_suffix("") if storable(relative.as_posix()).endswith(name + SUFFIX) else None
     if path.name != record_file(name):

@@ -15,17 +15,24 @@ from typing import Literal
 
 import msgspec
 
-from kvpack.documents.ledger import Entry, Key, Root, edit_ledger, readable_entries
+from kvpack.documents.following import LedgerEntry, LedgerKey, SourceRoot, edit_ledger, readable_entries
+from kvpack.documents.jobs import Job
 from kvpack.documents.selection import MEMORY_FILE, Selection
-from kvpack.documents.sources import Job
 from kvpack.errors import PackError
-from kvpack.format.container import inode_of, stamp_of
-from kvpack.format.destination import make_folder
-from kvpack.format.guard import ConflictError, Guard
-from kvpack.format.provenance import decode_path, encode_path, escape, is_gone, located, real, unescape
-from kvpack.format.readers import EVERYONE
+from kvpack.format.files import (
+    decode_path,
+    encode_path,
+    escape,
+    inode_of,
+    is_gone,
+    located,
+    real_path,
+    stamp_of,
+    unescape,
+)
+from kvpack.format.guard import EVERYONE, ConflictError, Guard, make_folder
 from kvpack.readers.reading import storable
-from kvpack.sync.stored import StoredPack, survey, without_link
+from kvpack.sync.stored import StoredPack, survey
 
 _SECONDS_BETWEEN_SAVES = 5.0
 
@@ -97,12 +104,12 @@ class Place:
             others = [each for each in known if (each.path, each.selection.records) not in replaced]
             data = msgspec.json.format(msgspec.json.encode([*others, ours])) + b"\n"
             with suppress(ConflictError):  # Another build has just added its own source.
-                without_link(guard).write(methodcaller("write", data), EVERYONE)
+                guard.without_link().write(methodcaller("write", data), EVERYONE)
 
 
 def find_place(source: Path, output: Path) -> Place:
     """A subfolder's packs go where a build of the whole folder put them, so that no document gets two."""
-    source, folder = real(source), real(output)
+    source, folder = real_path(source), real_path(output)
     for home in (folder, *folder.parents):
         known = [(_root_of(each, home, source), each) for each in _read_sources(home)]
         roots = {root for root, _ in known if root == source or (source.is_dir() and source.is_relative_to(root))}
@@ -133,7 +140,7 @@ def _homes_below(home: Path) -> list[Path]:
 
 def enclosing_home(folder: Path) -> Path | None:
     """The nearest folder, this one included, that a folder of documents was built into."""
-    homes = (real(folder), *real(folder).parents)
+    homes = (real_path(folder), *real_path(folder).parents)
     return next((_styled_like(folder, home) for home in homes if os.path.isfile(home / MEMORY_FILE)), None)
 
 
@@ -159,10 +166,10 @@ class Ledgers:
 
     def __init__(self, root: Path | None, packs: Mapping[Path, StoredPack]) -> None:
         """root is the folder of documents, or None where the user named a file. packs are those before the build."""
-        self._root, self._packs, self._key = root, packs, Key(create=True)
+        self._root, self._packs, self._key = root, packs, LedgerKey(create=True)
         self._ledger = functools.cache(readable_entries)
         self._root_from = functools.cache(_root_from)
-        self._changes: dict[Path, dict[str, Entry | None]] = {}
+        self._changes: dict[Path, dict[str, LedgerEntry | None]] = {}
         self._due = 0.0
 
     def begin(self, jobs: Iterable[Job]) -> None:
@@ -217,27 +224,29 @@ class Ledgers:
                 edit_ledger(folder, changes)
         self._due = time.monotonic() + max(_SECONDS_BETWEEN_SAVES, 30 * (time.monotonic() - start))
 
-    def _follow(self, pack: Path, name: str, file: Path | None, kind: Literal["excluded"] | None = None) -> Entry:
+    def _follow(self, pack: Path, name: str, file: Path | None, kind: Literal["excluded"] | None = None) -> LedgerEntry:
         assert file is not None
         root = self._root or file.parent
-        place = self._root_from(root, real(pack.parent))
-        entry = Entry(name, place, escape(os.path.relpath(file, root)), kind or ("found" if self._root else "named"))
+        place = self._root_from(root, real_path(pack.parent))
+        entry = LedgerEntry(
+            name, place, escape(os.path.relpath(file, root)), kind or ("found" if self._root else "named")
+        )
         old = self._entry(pack)
         if old and (old.name, old.file) == (entry.name, entry.file) and self._key.has_sealed(old):
             entry = msgspec.structs.replace(entry, stamp=old.stamp, proof=old.proof)
         self._set(pack, entry)
         return entry
 
-    def _is_of(self, root: Path, entry: Entry) -> bool:
+    def _is_of(self, root: Path, entry: LedgerEntry) -> bool:
         """Whether this user's build of this root wrote the entry."""
         is_same = entry.root.inode == inode_of(root) or entry.root.absolute == escape(str(root))
         return is_same and self._key.has_sealed(entry)
 
-    def _entry(self, pack: Path) -> Entry | None:
-        return self._ledger(real(pack.parent)).get(pack.name)
+    def _entry(self, pack: Path) -> LedgerEntry | None:
+        return self._ledger(real_path(pack.parent)).get(pack.name)
 
-    def _set(self, pack: Path, entry: Entry | None) -> None:
-        folder, entry = real(pack.parent), entry and self._key.sealed(entry)
+    def _set(self, pack: Path, entry: LedgerEntry | None) -> None:
+        folder, entry = real_path(pack.parent), entry and self._key.sealed(entry)
         ledger = self._ledger(folder)
         if ledger.pop(pack.name, None) != entry:
             self._changes.setdefault(folder, {})[pack.name] = entry
@@ -245,5 +254,5 @@ class Ledgers:
             ledger[pack.name] = entry
 
 
-def _root_from(root: Path, packs: Path) -> Root:
-    return Root(encode_path(root, packs), escape(str(root)), inode_of(root), inode_of(packs))
+def _root_from(root: Path, packs: Path) -> SourceRoot:
+    return SourceRoot(encode_path(root, packs), escape(str(root)), inode_of(root), inode_of(packs))

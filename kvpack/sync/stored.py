@@ -12,21 +12,16 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from kvpack.compact.settings import default_bits
-from kvpack.documents.sources import Job
+from kvpack.documents.jobs import Job
 from kvpack.engines.models import ModelSpec, default_model, has_moved, quantize_for
 from kvpack.errors import ModelMismatchError, PackError
-from kvpack.format.container import read_header
-from kvpack.format.destination import check_destination
-from kvpack.format.document import Document
-from kvpack.format.guard import Guard
-from kvpack.format.header import Header, NewerFormatError
-from kvpack.format.identity import describe_mix, group_by_model
-from kvpack.format.provenance import is_gone, located, source_path
-from kvpack.format.readers import EVERYONE, Readers
-from kvpack.format.text import digest, is_held_by
+from kvpack.format.document import Document, digest, is_held_by
+from kvpack.format.files import is_gone, located, read_header, source_path
+from kvpack.format.guard import EVERYONE, Guard, Permissions, check_destination
+from kvpack.format.header import Header, NewerFormatError, describe_mix, group_by_model
 
 if TYPE_CHECKING:
-    from kvpack.format.file import Contents
+    from kvpack.format.contents import Contents
 
 _SIZE_OPTIONS = ("ratio", "max_size", "min_fidelity")
 
@@ -37,13 +32,13 @@ class StoredPack:
     header: Header
     source: Path | None
     """Where its source file is or was, if the pack records that."""
-    readers: Readers
+    readers: Permissions
     """Who may read the pack's file, by its mode."""
 
     @classmethod
     def at(cls, path: Path) -> "StoredPack":
         guard, header = Guard.begin(path), read_header(path)
-        return cls(guard, header, source_path(path, header), Readers.of(path, path))
+        return cls(guard, header, source_path(path, header), Permissions.of(path, path))
 
     @property
     def path(self) -> Path:
@@ -58,7 +53,7 @@ class StoredPack:
         return self.source not in (None, job.file) and os.path.lexists(str(self.source))
 
     def open(self) -> "Contents":
-        from kvpack.format.file import open_contents
+        from kvpack.format.contents import open_contents
 
         contents = open_contents(self.path)
         if contents.header != self.header:
@@ -67,7 +62,7 @@ class StoredPack:
 
     def edit_header(self, **changes: Any) -> None:
         """Write the pack again with these fields of its header changed."""
-        from kvpack.format.writing import write_contents
+        from kvpack.format.contents import write_contents
 
         contents = replace(self.open(), header=msgspec.structs.replace(self.header, **changes))
         self.guard.write(partial(write_contents, contents), EVERYONE)
@@ -80,14 +75,6 @@ def survey(paths: Iterable[Path]) -> dict[Path, StoredPack]:
         with suppress(PackError):
             found[located(path)] = StoredPack.at(path)
     return found
-
-
-def without_link(guard: Guard) -> Guard:
-    """The guard for a hidden file of kvpack's own. A link in its place is removed, since a write would follow it."""
-    if not guard.path.is_symlink():
-        return guard
-    guard.remove()
-    return Guard(guard.path, None)
 
 
 def check_replaceable(job: Job, old: StoredPack | None, document: Document, *, force: bool) -> None:

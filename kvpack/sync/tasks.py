@@ -10,16 +10,14 @@ from typing import TYPE_CHECKING, Any, Literal
 import msgspec
 
 from kvpack.compact.settings import make_settings
-from kvpack.format.container import stamp_of
-from kvpack.format.document import Document
-from kvpack.format.guard import Guard
+from kvpack.format.document import Document, is_held_by
+from kvpack.format.files import stamp_of
+from kvpack.format.guard import Guard, Permissions
 from kvpack.format.header import Header, Settings, SourceInfo
-from kvpack.format.readers import Readers
-from kvpack.format.text import is_held_by
 from kvpack.sync.stored import options_of
 
 if TYPE_CHECKING:
-    from kvpack.format.file import Contents
+    from kvpack.format.contents import Contents
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,7 +26,7 @@ class Task:
 
     name: str
     guard: Guard
-    readers: Readers
+    readers: Permissions
     document: Document
     source: SourceInfo
     settings: Settings
@@ -64,7 +62,7 @@ class Task:
         return (old.title or old_name.stem, old.headings) == (new.title or new_name.stem, new.headings)
 
     def save(self, contents: "Contents") -> None:
-        from kvpack.format.writing import write_contents
+        from kvpack.format.contents import write_contents
 
         def loses_nothing() -> bool:
             """Another writer may have removed the pack meanwhile, or built it from the same text."""

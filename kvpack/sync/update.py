@@ -13,18 +13,14 @@ import msgspec
 
 from kvpack.checks import given
 from kvpack.compact.settings import BuildOptions, as_document, expected_questions, make_settings
-from kvpack.documents.ignoring import check_not_secret
-from kvpack.documents.sources import Job
+from kvpack.documents.jobs import Job
+from kvpack.documents.selection import check_not_secret
 from kvpack.engines.models import Loading, ModelSpec
 from kvpack.errors import ModelMismatchError, OptionError, PackError, some_of
-from kvpack.format.container import stamp_of
-from kvpack.format.destination import make_folder, remove_old_drafts, unfinished_path
-from kvpack.format.guard import Guard
-from kvpack.format.header import ModelIdentity, SourceFile, SourceInfo
-from kvpack.format.identity import difference
-from kvpack.format.provenance import is_gone, located
-from kvpack.format.readers import Readers
-from kvpack.format.text import digest, source_of
+from kvpack.format.document import digest, source_of
+from kvpack.format.files import is_gone, located, stamp_of
+from kvpack.format.guard import Guard, Permissions, make_folder, remove_old_drafts, unfinished_path
+from kvpack.format.header import ModelIdentity, SourceFile, SourceInfo, model_difference
 from kvpack.progress import Progress
 from kvpack.readers.reading import read_document
 from kvpack.sync.places import Ledgers
@@ -40,7 +36,7 @@ from kvpack.sync.stored import (
 from kvpack.sync.tasks import FileResult, Status, Task, result_of
 
 if TYPE_CHECKING:
-    from kvpack.format.file import Contents
+    from kvpack.format.contents import Contents
     from kvpack.sync.worker import Worker
 
 
@@ -118,14 +114,14 @@ class Update:
             known = (pack.header.model for pack in self.packs.values())
             model = next((own for own in known if own.name == model.name), model)
         self.model = model
-        others = [pack for pack in self._documents if difference(pack.header.model, model)]
+        others = [pack for pack in self._documents if model_difference(pack.header.model, model)]
         if not others:
             return
         old, targets = others[0].header.model, set(map(located, self.guards))
         if self.neighbours and not self.spec.names_a_model:
             raise ModelMismatchError(
-                f"{others[0].path} was built with {difference(old, model)}. Name the packs' model with -m, or this one "
-                "to rebuild them with it."
+                f"{others[0].path} was built with {model_difference(old, model)}. Name the packs' model with -m, "
+                "or this one to rebuild them with it."
             )
         left = [pack.path for pack in others if located(pack.path) not in targets]
         message = f"The model changes from {old.label_with_revision} to {model.label_with_revision}."
@@ -141,7 +137,7 @@ class Update:
         if (model := self.model) is None or self.dry_run:
             return
         now = survey(pack.path for pack in self.packs.values() if pack.model_has_moved).values()
-        moved = [pack for pack in now if pack.model_has_moved and not difference(pack.header.model, model)]
+        moved = [pack for pack in now if pack.model_has_moved and not model_difference(pack.header.model, model)]
         for number, pack in enumerate(moved):
             self.progress("Storing the model's new place", number, len(moved))
             try:
@@ -215,15 +211,17 @@ class Update:
         of_root = (pack for pack in candidates if pack.source and pack.source.is_relative_to(root))
         return next((pack for pack in of_root if pack.source and is_gone(pack.source)), None)
 
-    def _readers(self, job: Job, source: SourceInfo, old: StoredPack | None, appended: StoredPack | None) -> Readers:
+    def _readers(
+        self, job: Job, source: SourceInfo, old: StoredPack | None, appended: StoredPack | None
+    ) -> Permissions:
         """Who may read the new pack: those who may read the document, and every other pack of the same text.
 
         So a pack whose mode the user has tightened passes that on when its document is renamed or copied.
         """
-        readers = Readers.of(job.read_from or job.file, job.pack)
+        readers = Permissions.of(job.read_from or job.file, job.pack)
         alike = () if old and old.header.source.sha256 == source.sha256 else self._by_text[source.sha256]
         for pack in filter(None, (appended, *alike)):
-            readers &= pack.readers & Readers.of(pack.path.parent, job.pack)
+            readers &= pack.readers & Permissions.of(pack.path.parent, job.pack)
         return readers
 
     def donor_for(self, task: Task) -> StoredPack | None:
@@ -236,7 +234,7 @@ class Update:
                 not pack.header.num_pending
                 and task.has_settings_of(pack.header, any_questions=self._usual is not None)
                 and task.has_headings_of(pack.header)
-                and difference(pack.header.model, self.model) is None
+                and model_difference(pack.header.model, self.model) is None
             ):
                 return pack
         return None
@@ -257,7 +255,7 @@ class Update:
         """Save the donor's slots as the task's pack, unless nothing would change. Each part's checksum is checked."""
         change = self.change(task, donor)
         if change != "nothing" and not self.dry_run:
-            from kvpack.format.writing import file_size
+            from kvpack.format.contents import file_size
 
             contents, model = opened or donor.open(), self._with_present_place(donor.header.model)
             header = msgspec.structs.replace(donor.header, source=task.source, fields=task.document.fields, model=model)
@@ -286,7 +284,7 @@ class Update:
             for job in self.jobs:  # A document may have lost readers since its pack was written.
                 if (old := self.packs.get(located(job.pack))) and job.is_followed and old.source == job.file:
                     for path in filter(os.path.isfile, (job.pack, unfinished_path(job.pack))):
-                        Readers.of(job.file, path).restrict(path)
+                        Permissions.of(job.file, path).restrict(path)
             self.ledgers.forget_missing([*self.packs, *self.guards])
             with suppress(PackError):  # An entry that lacks its stamp still leads to its source.
                 self.ledgers.save()

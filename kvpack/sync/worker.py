@@ -16,22 +16,17 @@ from kvpack.compact.building import fit_document, split_into_parts, unfinished_p
 from kvpack.compact.costs import Pace, size_by_ratio, working_bytes
 from kvpack.compact.parts import PartTokens, stored_parts
 from kvpack.engines.models import ModelSpec, check_quantize, default_model
-from kvpack.engines.transformers.architecture import architecture_of, unwrap
+from kvpack.engines.transformers.architecture import architecture_of, empty_model, unwrap, weight_bytes
 from kvpack.engines.transformers.devices import check_dtype, choose_device, choose_dtype, free_bytes
 from kvpack.engines.transformers.identity import identify
 from kvpack.engines.transformers.loading import has_weights, load_tokenizer, load_weights
-from kvpack.engines.transformers.sizes import empty_model, weight_bytes
 from kvpack.errors import OUT_OF_MEMORY, KvpackError, ModelError, PackError, is_out_of_memory
-from kvpack.format.container import read_header
-from kvpack.format.destination import unfinished_path
+from kvpack.format.contents import Contents, open_contents, write_contents
 from kvpack.format.document import Document
-from kvpack.format.file import Contents, open_contents
-from kvpack.format.guard import ConflictError, Guard
-from kvpack.format.header import Header, ModelIdentity, Settings
-from kvpack.format.identity import difference
-from kvpack.format.writing import write_contents
+from kvpack.format.files import read_header
+from kvpack.format.guard import ConflictError, Guard, unfinished_path
+from kvpack.format.header import Header, ModelIdentity, Settings, model_difference
 from kvpack.progress import Progress, silent
-from kvpack.sync.stored import without_link
 from kvpack.sync.tasks import FileResult, Task, result_of
 
 # Each save writes the whole pack, so saves are kept this far apart, and to this share of the build's time.
@@ -116,7 +111,7 @@ class Worker:
             return False
         own, model = header.model, identify(self._model, self._tokenizer)
         is_loaded_alike = (own.frequencies, own.quantization) == (model.frequencies, model.quantization)
-        return is_loaded_alike and difference(own, model) is None
+        return is_loaded_alike and model_difference(own, model) is None
 
 
 def _is_failure(error: BaseException) -> bool:
@@ -171,7 +166,7 @@ class _Saver:
             except ConflictError:  # Another build of this document may have finished it.
                 self._is_in_place = False
         if not self._is_in_place and contents.header.num_pending < len(contents.header.parts):
-            without_link(Guard.begin(unfinished_path(task.path))).write(write, task.readers, lambda: True)
+            Guard.begin(unfinished_path(task.path)).without_link().write(write, task.readers, lambda: True)
         self._due = time.monotonic() + max(SECONDS_BETWEEN_SAVES, (time.monotonic() - start) / SAVING_SHARE)
 
 

@@ -5,7 +5,7 @@ import torch
 
 import kvpack
 from kvpack.engines.prompt import Prompt
-from kvpack.engines.transformers.inputs import inputs_for
+from kvpack.engines.transformers.hooks import inputs_for
 from tests.tiny import CHATML, QUESTIONS, TEXT, tiny_model, tiny_tokenizer
 
 EXCHANGES = [(f"My locker {number} has the code {number * 7919}.", "Noted.") for number in range(1, 7)]

@@ -3,7 +3,7 @@ import torch
 
 import kvpack
 from kvpack.ask.wording import form_of, instructed
-from kvpack.compact import study
+from kvpack.compact import probing
 from kvpack.evaluation import fidelity
 from tests.tiny import QUESTIONS, TEXT, tiny_model, whole_prompt
 
@@ -52,8 +52,8 @@ def test_accuracy_counts_only_questions_with_gold_answers(exact, model, tokenize
 def test_a_sweep_studies_once_for_each_effort_and_measures_the_packs_that_build_makes(
     pack, model, tokenizer, monkeypatch
 ):
-    calls, make_probes = [], study.make_probes
-    monkeypatch.setattr(study, "make_probes", lambda *args, **kwargs: calls.append(1) or make_probes(*args, **kwargs))
+    calls, make_probes = [], probing.make_probes
+    monkeypatch.setattr(probing, "make_probes", lambda *args, **kwargs: calls.append(1) or make_probes(*args, **kwargs))
     swept = kvpack.sweep(model, tokenizer, TEXT, [0.2, 1, 0.05], QUESTIONS)
     assert calls == [1, 1]
     assert [(score.kind, score.ratio) for score in swept.scores] == [

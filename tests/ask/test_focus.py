@@ -8,7 +8,7 @@ from kvpack.ask.answers import ReadText, cite
 from kvpack.ask.focusing import GAIN, find_evidence
 from kvpack.ask.hits import Hit
 from kvpack.ask.wording import instructed
-from kvpack.search.sentences import split_sentences
+from kvpack.search.words import split_sentences
 from tests.tiny import QUESTIONS, TEXT, tiny_model, whole_prompt
 
 CAPTAIN = "Captain Idra Vell has sailed it for nineteen years.\n\n"

@@ -14,12 +14,12 @@ from kvpack.ask.hits import Hit
 from kvpack.ask.parts import CachedSlots
 from kvpack.ask.wording import form_of, instructed
 from kvpack.documents.passages import Passage
-from kvpack.engines.plan import Focus, Plan, Segment
+from kvpack.engines.context import Focus
+from kvpack.engines.decoding import Sampling, Turn, run
+from kvpack.engines.engine import Plan, Segment
 from kvpack.engines.prompt import Prompt
-from kvpack.engines.turns import Sampling, Turn, run
 from kvpack.search import models
-from kvpack.search.cells import find_cell
-from kvpack.search.words import is_english
+from kvpack.search.words import find_cell, is_english
 from tests.tiny import TEXT, tiny_model
 
 TABLE = """Costs, in thousands:

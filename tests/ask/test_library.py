@@ -65,9 +65,9 @@ def test_search_takes_words_in_any_script_and_no_syntax(folder, query, expected)
 
 @pytest.mark.parametrize("always_scanned", [0, 1000])
 def test_it_notices_added_changed_and_removed_packs_and_opens_no_others(folder, packs, monkeypatch, always_scanned):
-    monkeypatch.setattr("kvpack.search.watch.ALWAYS_POLLED", always_scanned)
-    library, opened, read_texts = kvpack.Library(folder), [], catalogue.read_texts
-    monkeypatch.setattr(catalogue, "read_texts", lambda path: opened.append(path.name) or read_texts(path))
+    monkeypatch.setattr("kvpack.search.catalogue.ALWAYS_POLLED", always_scanned)
+    library, opened, open_pack = kvpack.Library(folder), [], catalogue.open_pack
+    monkeypatch.setattr(catalogue, "open_pack", lambda path: opened.append(path.name) or open_pack(path))
     assert names(kvpack.Library(folder), "oven") == ["bakery"] and opened == []
     (folder / "ferry.safetensors").unlink()
     assert names(library, "captain") == []
@@ -168,8 +168,8 @@ def test_another_model_or_system_prompt_is_not_joined(packs, model, tokenizer):
 
 def test_asking_reads_only_the_parts_that_it_uses_and_cites_the_page(long, model, tokenizer, tmp_path, monkeypatch):
     long.save(tmp_path / "long")
-    reads, checksum = [], kvpack.format.file.checksum
-    monkeypatch.setattr("kvpack.format.file.checksum", lambda tensors: reads.append(1) or checksum(tensors))
+    reads, checksum = [], kvpack.format.contents.checksum
+    monkeypatch.setattr("kvpack.format.contents.checksum", lambda tensors: reads.append(1) or checksum(tensors))
     sources = (
         kvpack.Session(kvpack.load(tmp_path / "long"), model, tokenizer)
         .ask("Where is the harpoon?", max_new_tokens=1)

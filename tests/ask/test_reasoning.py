@@ -3,7 +3,7 @@
 import pytest
 
 import kvpack
-from kvpack.compact import study
+from kvpack.compact import probing
 from tests.tiny import CHATML, TEXT, tiny_model, tiny_tokenizer
 
 MARKS = ["<think>", "</think>", "[THINK]", "[/THINK]", "<|channel|>", "<|message|>", "<|stop|>"]
@@ -13,7 +13,7 @@ HARMONY = "<|channel|>analysis<|message|>So: Idra.<|stop|><|start|>assistant<|ch
 def script(monkeypatch, tokenizer, written):
     ids = [*tokenizer.encode(written), tokenizer.eos_token_id]
     monkeypatch.setattr(
-        "kvpack.engines.transformers.decoding.choose_tokens",
+        "kvpack.engines.decoding.choose_tokens",
         lambda logits, _: [ids.append(ids.pop(0)) or ids[-1]] * len(logits),
     )
 
@@ -68,8 +68,8 @@ def always_thinking(ending):
 )
 def test_probes_stand_in_the_answer_and_so_do_questions_unless_thinking_is_on(monkeypatch, ending, skip, arguments):
     model, tokenizer = always_thinking(ending)
-    made, make_probes = [], study.make_probes
-    monkeypatch.setattr(study, "make_probes", lambda *a, **k: made.append(make_probes(*a, **k)) or made[-1])
+    made, make_probes = [], probing.make_probes
+    monkeypatch.setattr(probing, "make_probes", lambda *a, **k: made.append(make_probes(*a, **k)) or made[-1])
     pack = kvpack.build(model, tokenizer, TEXT, ratio=0.5, effort="fast", template_args=arguments)
     (probes,) = made
     assert all(ending + skip in tokenizer.decode(turn) for turn in probes.quoted + probes.held_back)

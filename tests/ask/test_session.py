@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import kvpack
 from kvpack.ask.parts import CachedSlots
-from kvpack.engines.plan import Plan, Segment
+from kvpack.engines.engine import Plan, Segment
 from kvpack.engines.transformers.engine import TransformersEngine
 from kvpack.engines.transformers.step import Step
 from tests.tiny import QUESTIONS, TEXT, next_logits, tiny_model

@@ -41,7 +41,7 @@ def test_a_folder_from_forecast_to_answer(run, docs):
 def test_where_citations_and_accuracy_beside_rag(run, docs, monkeypatch):
     Path("docs/oven.md").write_text("---\nteam: bakers\n---\nThe new oven burns gas.")
     run("build", "docs", "-o", "packs", "--effort", "fast")
-    monkeypatch.setattr("kvpack.ask.streams.text_of", lambda *_: "In 1911.")
+    monkeypatch.setattr("kvpack.ask.answering.text_of", lambda *_: "In 1911.")
     asked = run("ask", "packs", "When was the oven built?", "--where", "path=*.pdf", "--max-new-tokens", 1)
     assert '[1] bakery.pdf, page 2, Oven: "It was built in 1911."' in asked.err and "oven.md" not in asked.err
     (found,) = json.loads(run("search", "packs", "oven", "--where", "team=bakers", "--json").out)

@@ -83,7 +83,7 @@ def test_ask_streams_batches_and_prints_json_alike(run):
 
 def test_many_answers_from_one_pack_have_their_citations_too(run, monkeypatch):
     run("build", "doc.txt", "--ratio", "1")
-    monkeypatch.setattr("kvpack.ask.streams.text_of", lambda *_: "Idra Vell.")
+    monkeypatch.setattr("kvpack.ask.answering.text_of", lambda *_: "Idra Vell.")
     Path("questions.txt").write_text("Who is the captain?")
     assert '[1] doc.txt: "' in run("ask", PACK, "--questions", "questions.txt", "--max-new-tokens", 1).out
 

@@ -11,7 +11,7 @@ from kvpack.compact import probing
 from kvpack.compact.fidelity import fidelity_of, mean_kl, write_answers
 from kvpack.compact.settings import EFFORTS, make_settings
 from kvpack.engines.transformers.prefill import prefill
-from kvpack.evaluation.evaluate import only_part
+from kvpack.evaluation.fidelity import only_part
 from tests.tiny import TEXT, next_logits, tiny_model
 
 

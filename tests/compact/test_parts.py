@@ -4,11 +4,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kvpack
+from kvpack.ask.parts import context_of
 from kvpack.compact.building import split_into_parts
 from kvpack.compact.fidelity import estimate_with_margin, mean_kl
 from kvpack.compact.probing import probe_part
 from kvpack.compact.settings import make_settings
-from kvpack.readers.markdown import read_markdown
+from kvpack.readers.text import read_markdown
 from tests.tiny import TEXT, tiny_config
 
 CONFIG = tiny_config()
@@ -92,7 +93,10 @@ def test_the_estimate_counts_the_kl_of_the_held_back_probes_as_the_manual_says(m
     settings = make_settings(effort="fast")
     probed = probe_part(model, parts_of(TEXT, tokenizer)[0], settings)
     pack = kvpack.build(model, tokenizer, TEXT, effort="fast")
-    kl, estimate = mean_kl(model, pack.parts[0].context(model), probed.answers.held_back), pack.header.parts[0].estimate
+    kl, estimate = (
+        mean_kl(model, context_of(pack.parts[0], model), probed.answers.held_back),
+        pack.header.parts[0].estimate,
+    )
     assert estimate.kl == pytest.approx(1.4 * kl, rel=1e-3)
     assert estimate.fidelity == pytest.approx(1 - 1.4 * kl / probed.kl_without_document, rel=1e-3)
 

@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 import kvpack
 from kvpack.documents.passages import PASSAGE_BYTES, locate, passages_of
 from kvpack.format.document import Outline, source_of
-from kvpack.readers.markdown import read_markdown
+from kvpack.readers.text import read_markdown
 
 
 def passages(document):

@@ -15,11 +15,10 @@ import torch
 import kvpack
 from kvpack.ask.options import Options
 from kvpack.ask.planning import Planner
-from kvpack.compact.document import unfinished_pack
-from kvpack.compact.layout import lay_out
+from kvpack.compact.building import split_into_parts, unfinished_pack
 from kvpack.compact.settings import make_settings
 from kvpack.engines.decoding import Sampling, Turn, answers_of, run
-from kvpack.format.text import source_of
+from kvpack.format.document import source_of
 from tests.engines.llama_server import write_gguf
 from tests.tiny import QUESTIONS, TEXT, tiny_model, tiny_tokenizer
 
@@ -81,8 +80,8 @@ def saved(saved_as):
 
 def logits_of(session, questions=QUESTIONS, **options):
     """Of each question's first three tokens, decoded side by side."""
-    planner = Planner(session.documents.part_source, session.engine, Options(**options))
-    plans = planner.plans([planner.request(question) for question in questions])
+    routes = session._routes(questions, Options(**options))
+    plans = Planner(session.documents, session.engine, Options(**options)).plans(routes)
     contexts = session.engine.contexts(plans)
     turns = [Turn(context, plan.turn, Sampling((), 3)) for context, plan in zip(contexts, plans, strict=True)]
     steps = {index: [] for index in range(len(turns))}
@@ -130,7 +129,7 @@ def test_each_way_of_reading_agrees(saved, engine, way):
         return
     elif way == "pending":
         document, settings = kvpack.Document(TEXT), make_settings()
-        layouts = lay_out(saved.model.config, saved.tokenizer, document, settings)
+        layouts = split_into_parts(saved.model.config, saved.tokenizer, document, settings)
         pack = kvpack.Pack(unfinished_pack(pack.header.model, document, layouts, source_of(document), settings, {}))
     else:
         options = {"questions": ["Why? " * 70, "Who?"]}
@@ -180,8 +179,8 @@ def test_a_conversation_goes_on_in_another_engine(saved, engine, tmp_path):
 def test_more_turns_than_one_pass_holds_get_the_answers_that_they_get_alone(saved, engine):
     session, options = saved.session(engine, saved.build()), {"max_new_tokens": 2, "focus": False}
     alone = [session.ask(question, **options).token_ids for question in QUESTIONS]
-    planner = Planner(session.documents.part_source, session.engine, Options(**options))
-    plans = planner.plans([planner.request(question) for question in QUESTIONS]) * 22
+    routes = session._routes(QUESTIONS, Options(**options))
+    plans = Planner(session.documents, session.engine, Options(**options)).plans(routes) * 22
     turns = [
         Turn(context, plan.turn, Sampling(session.engine.stop_ids, 2))
         for context, plan in zip(session.engine.contexts(plans), plans, strict=True)

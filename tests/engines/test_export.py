@@ -3,6 +3,7 @@ import shlex
 import socket
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -65,9 +66,11 @@ def test_the_engine_reads_only_the_question_and_gets_kvpacks_probabilities(kind,
         assert result.notes == () and result.cells == len(pack.prefix_ids) + pack.header.num_slots // 4
         state = kvpack.LlamaState(result.path, server.url, slot=2)
         for question in (QUESTIONS[0], "Is <|end|> text?"):
-            turn = state._turn(question)
+            turn = list(state._plan(question).turn)
             assert turn == kvpack.Session(pack, model, tokenizer).prepare(question)["input_ids"][0].tolist()
-            reply = state._complete(turn, n_predict=1, n_probs=8, temperature=0, logit_bias=[[70, 1000]])
+            reply = state._complete(
+                state._plan(question), n_predict=1, n_probs=8, temperature=0, logit_bias=[[70, 1000]]
+            )
             assert reply["timings"]["prompt_n"] == len(turn)
             expected = next_logits(pack, model, tokenizer, question).log_softmax(dim=0)
             for entry in reply["completion_probabilities"][0]["top_logprobs"]:
@@ -91,7 +94,7 @@ def test_a_server_that_would_answer_wrongly_is_caught(make, tmp_path, tokenizer)
             state.ask("Why?", json_schema={"type": "object"})
         state._manifest.stand_ins[5] = state._manifest.stand_ins[6]
         with pytest.raises(kvpack.ExportError, match="did not answer from the pack"):
-            state._complete([70], n_predict=1, logit_bias=[[70, 1000]])
+            state._complete(replace(state._plan("Why?"), turn=(70,)), n_predict=1, logit_bias=[[70, 1000]])
     with pytest.raises(kvpack.ExportError, match="Start it with"):
         state.ask("Why?")
     assert not list(tmp_path.glob(".kvpack*"))
@@ -105,7 +108,20 @@ def test_the_server_is_found_at_the_second_address_and_a_cleared_slot_is_restore
         monkeypatch.setattr(client, "DEFAULT_SERVERS", (f"http://127.0.0.1:{closed.getsockname()[1]}", server.url))
         state = kvpack.LlamaState(export(tmp_path, server=server.url).path)
         options = {"n_predict": 1, "n_probs": 3, "temperature": 0, "logit_bias": [[70, 1000]]}
-        expected, post, routes = state._complete([71, 72], **options), state._server.post, []
+        expected, post, routes = (
+            state._complete(
+                replace(
+                    state._plan("Why?"),
+                    turn=(
+                        71,
+                        72,
+                    ),
+                ),
+                **options,
+            ),
+            state._server.post,
+            [],
+        )
 
         def clear_once(route, **body):
             if routes.append(route) or len(routes) == 2:
@@ -113,7 +129,16 @@ def test_the_server_is_found_at_the_second_address_and_a_cleared_slot_is_restore
             return post(route, **body)
 
         monkeypatch.setattr(state._server, "post", clear_once)
-        reply = state._complete([71, 72], **options)
+        reply = state._complete(
+            replace(
+                state._plan("Why?"),
+                turn=(
+                    71,
+                    72,
+                ),
+            ),
+            **options,
+        )
         assert len(routes) == 4 and reply["completion_probabilities"] == expected["completion_probabilities"]
 
 

@@ -7,6 +7,7 @@ import torch
 from transformers import AttentionInterface, AutoConfig, Cache
 
 import kvpack
+from kvpack.ask.parts import context_of
 from kvpack.engines.transformers.architecture import CHECKED_FAMILIES, architecture_of, loader_for
 from tests.tiny import QUESTIONS, TEXT, cache_of, next_logits, tiny_config, tiny_model, whole_prompt
 
@@ -126,7 +127,7 @@ def two(hybrid, tokenizer):
 def test_the_best_part_is_read_and_the_others_passages_follow_as_text(hybrid, two, tokenizer):
     inputs = kvpack.Session(kvpack.compose(two), hybrid, tokenizer).prepare("Who is captain of the Orrin ferry?")
     assert "Its captain is Olo." in tokenizer.decode(inputs["input_ids"][0])
-    assert cache_of(inputs).contexts[0].state.equal(two[0].parts[0].context(hybrid).state)
+    assert cache_of(inputs).contexts[0].state.equal(context_of(two[0].parts[0], hybrid).state)
 
 
 def test_a_chat_reads_its_history_again_behind_another_document(hybrid, two, tokenizer, tmp_path):

@@ -5,6 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import kvpack
+from kvpack.ask.parts import CachedSlots, context_of
+from kvpack.engines.transformers.placement import ModelPlacer
 from kvpack.format.slots import (
     Grid,
     SlotArrays,
@@ -100,5 +102,7 @@ def test_a_long_system_prompt_costs_only_its_tokens(pack, model, tokenizer):
 
 def test_slots_stay_in_8_bits_in_memory(pack, model, tokenizer):
     wide = kvpack.build(model, tokenizer, TEXT, bits=16)
-    assert {pages.keys.dtype for pages in pack.parts[0].context(model).runs[0].layers} == {torch.uint8}
-    assert 2 * pack.parts[0].memory(model) < wide.parts[0].memory(model)
+    assert {pages.keys.dtype for pages in context_of(pack.parts[0], model).runs[0].layers} == {torch.uint8}
+    assert 2 * CachedSlots(pack.parts[0]).bytes_in(ModelPlacer(model)) < CachedSlots(wide.parts[0]).bytes_in(
+        ModelPlacer(model)
+    )

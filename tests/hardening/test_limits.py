@@ -84,6 +84,6 @@ def test_what_is_past_a_limit_is_refused_in_400_megabytes(name, make, words, tmp
 
 @pytest.mark.parametrize("source", ["doc.txt", "."])
 def test_running_out_of_memory_in_torch_gives_advice(source, run, monkeypatch):
-    monkeypatch.setattr("kvpack.compact.study.recording", lambda *_: torch.empty(2**60, dtype=torch.uint8))
+    monkeypatch.setattr("kvpack.compact.probing.LayerRecorder", lambda *_: torch.empty(2**60, dtype=torch.uint8))
     result = run("build", source)
     assert result.status == 1 and "--part-tokens" in result.err

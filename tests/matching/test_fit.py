@@ -2,7 +2,8 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from kvpack.attention.attention import Partial, attend, merge
+from kvpack.attention.arrays import Partial
+from kvpack.attention.attention import attend, merge
 from kvpack.matching import fit, refine
 from kvpack.matching.fit import cluster_heads
 from kvpack.matching.heads import Heads, group_by_size

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import kvpack
-from kvpack.readers.markdown import read_markdown
+from kvpack.readers.text import read_markdown
 from kvpack.search import models
 from tests.tiny import tiny_model
 

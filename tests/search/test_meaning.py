@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import kvpack
-from kvpack.ask import given_parts
-from kvpack.readers.markdown import front_matter
+from kvpack.readers.text import front_matter
 from kvpack.search import models
 from tests.tiny import tiny_model
 
@@ -96,7 +95,7 @@ def test_damaged_vectors_are_made_anew(folder, stand_ins, damage):
 
 @pytest.mark.parametrize(("most_tokens", "num_embedded"), [(10, 1), (1000, 2)])
 def test_only_a_long_pack_keeps_its_vectors_beside_it(folder, stand_ins, monkeypatch, most_tokens, num_embedded):
-    monkeypatch.setattr(given_parts, "_MAX_UNSAVED_TOKENS", most_tokens)
+    monkeypatch.setattr("kvpack.ask.pack._MAX_UNSAVED_TOKENS", most_tokens)
     for _ in range(2):
         assert names(kvpack.load(folder / "oven.safetensors"), "stove") == ["oven"]
     assert len(stand_ins.embedded) == num_embedded

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 import kvpack
 from kvpack.documents.passages import Source, passages_of
 from kvpack.format.document import source_of
-from kvpack.readers.markdown import read_markdown
+from kvpack.readers.text import read_markdown
 from kvpack.search.index import Index, Scope, index_texts
 from kvpack.search.names import title_words
 from kvpack.search.ranking import LEAST_RELEVANCE, search

@@ -11,8 +11,8 @@ import httpx
 import pytest
 
 import kvpack
-from kvpack.ask.part_cache import PartCache
-from kvpack.engines.transformers.decoding import Batch
+from kvpack.ask.parts import PartCache
+from kvpack.engines.decoding import Batch
 from kvpack.search.catalogue import Catalogue
 
 SITE = "https://chat.example.org"

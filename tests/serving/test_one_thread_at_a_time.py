@@ -5,7 +5,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import kvpack
@@ -37,8 +36,8 @@ def library(pack, exact, tmp_path, monkeypatch):
     pack.save(tmp_path / "a.safetensors")
     exact.save(tmp_path / "b.safetensors")
     monkeypatch.setenv("KVPACK_KERNELS", "gpu")
-    monkeypatch.setattr("kvpack.ask.combining.NOTE_TOKENS", 2)
-    monkeypatch.setattr("kvpack.engines.transformers.engine.input_device", lambda model: torch.device("mps"))
+    monkeypatch.setattr("kvpack.ask.planning.NOTE_TOKENS", 2)
+    monkeypatch.setattr("kvpack.engines.transformers.engine.lock_of", lambda device: devices._mps_lock)
     return kvpack.Library(tmp_path)
 
 
@@ -76,7 +75,7 @@ def test_every_thread_of_the_server_holds_it(library, model, tokenizer, tmp_path
     unlocked, run, ended = set(), threading.Thread.run, queue.Queue()
     monkeypatch.setattr(threading.Thread, "run", watched)
     engine = kvpack.Session(library, model, tokenizer).engine
-    scheduler = Scheduler(engine, Limits(), library.part_source.cache, 10**8)
+    scheduler = Scheduler(engine, Limits(), library._cache, 10**8)
     (decoding := threading.Thread(target=scheduler.run)).start()
     first = [{"role": "user", "content": "The captain?"}]
     try:

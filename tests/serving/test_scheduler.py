@@ -23,7 +23,7 @@ def test_others_are_answered_while_a_cold_pack_loads(pack, exact, model, tokeniz
     pack.save(tmp_path / "warm.safetensors")
     exact.save(tmp_path / "cold.safetensors")
     library, answers = kvpack.Library(tmp_path), queue.Queue()
-    scheduler = Scheduler(TransformersEngine(model, tokenizer), Limits(), library.part_source.cache, 0)
+    scheduler = Scheduler(TransformersEngine(model, tokenizer), Limits(), library._cache, 0)
     place, is_loading, may_load = ModelPlacer.place, threading.Event(), threading.Event()
 
     def submit(name):
@@ -51,7 +51,7 @@ def test_one_key_cannot_take_every_place_and_another_goes_first(pack, model, tok
     pack.save(tmp_path / "a.safetensors")
     library, ended = kvpack.Library(tmp_path), queue.Queue()
     limits, names = Limits(max_batch=1, max_queue=7), Names(library, tmp_path)
-    scheduler = Scheduler(TransformersEngine(model, tokenizer), limits, library.part_source.cache, 0)
+    scheduler = Scheduler(TransformersEngine(model, tokenizer), limits, library._cache, 0)
 
     def submit(caller):
         scheduler.submit(job_for("a", Grant(Caller(caller), names, is_shared=True), lambda: ended.put(caller)))

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 import kvpack
 from kvpack.search import models
-from kvpack.serving.names import Names
+from kvpack.serving.access import Names
 from kvpack.sync import worker
 from tests.sync.conftest import append, found, texts_in, write
 from tests.tiny import TEXT
@@ -29,7 +29,7 @@ FILES = {"docs/a.txt": "The fee is nine crowns.", "docs/z.txt": "Zebras graze."}
 @pytest.fixture(params=[1000, 0], ids=["polled", "notified"])
 def library(request, build, monkeypatch):
     """An open library of FILES, which looks for changes as a small one does, or as a large one."""
-    monkeypatch.setattr("kvpack.search.watch.ALWAYS_POLLED", request.param, raising=False)
+    monkeypatch.setattr("kvpack.search.catalogue.ALWAYS_POLLED", request.param, raising=False)
     write(FILES)
     build()
     library = kvpack.Library("packs")
@@ -236,7 +236,7 @@ def test_vectors_go_with_their_pack(build, monkeypatch):
     monkeypatch.setattr(models, "load_models", lambda progress: None)
     monkeypatch.setattr(models, "embed_passages", lambda texts: np.ones((len(texts), 2, 4), np.float32))
     monkeypatch.setattr(models, "embed_query", lambda *_: np.ones(4, np.float32))
-    monkeypatch.setattr("kvpack.ask.given_parts._MAX_UNSAVED_TOKENS", 0)
+    monkeypatch.setattr("kvpack.ask.pack._MAX_UNSAVED_TOKENS", 0)
     write(FILES)
     build()
     for reader in (kvpack.Library("packs"), kvpack.load(A)):

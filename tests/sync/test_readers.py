@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import kvpack
-from kvpack.cli.request_log import RequestLog
+from kvpack.cli.serve import RequestLog
 from kvpack.compact import building
 from kvpack.sync import worker
 from tests.sync.conftest import write

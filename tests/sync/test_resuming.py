@@ -11,7 +11,7 @@ import kvpack
 from kvpack.compact import building
 from kvpack.compact.building import split_into_parts
 from kvpack.compact.settings import make_settings
-from kvpack.format.destination import unfinished_path
+from kvpack.format.guard import unfinished_path
 from kvpack.sync import worker
 from tests.sync.conftest import write
 from tests.tiny import TEXT, next_logits, tiny_config

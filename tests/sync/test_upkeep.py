@@ -9,7 +9,7 @@ import pytest
 
 import kvpack
 from kvpack.search import index
-from kvpack.search.search import search
+from kvpack.search.ranking import search
 from tests.sync.conftest import texts_in, write
 from tests.tiny import TEXT, tiny_model
 

@@ -20,7 +20,7 @@ from kvpack.engines.transformers.hooks import frequencies_of, inputs_for, rotary
 from kvpack.engines.transformers.prefill import empty_context, paginate_layers, prefill, read_on
 from kvpack.engines.transformers.step import Rotation
 from kvpack.errors import ModelError
-from kvpack.format.file import Contents
+from kvpack.format.contents import Contents
 from kvpack.format.header import Header, ModelIdentity
 from kvpack.format.slots import Floats, SlotArrays
 from kvpack.format.tensors import PartTensors

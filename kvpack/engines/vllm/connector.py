@@ -29,10 +29,9 @@ from kvpack.engines.prompt import Prompt
 from kvpack.engines.transformers.architecture import empty_model
 from kvpack.engines.transformers.identity import identify
 from kvpack.errors import GenerationError, KvpackError, OptionError, PackError
-from kvpack.format.container import SUFFIX, Stamp, stamp_of
-from kvpack.format.file import Contents, open_contents
-from kvpack.format.header import require_document, require_finished
-from kvpack.format.identity import check_identity
+from kvpack.format.contents import Contents, open_contents
+from kvpack.format.files import SUFFIX, Stamp, stamp_of
+from kvpack.format.header import check_identity, require_document, require_finished
 from kvpack.format.slots import Floats, Integers
 
 _PACKS_OPEN = 64

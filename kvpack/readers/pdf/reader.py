@@ -10,8 +10,8 @@ import pypdfium2 as pdfium
 
 from kvpack.errors import DocumentError, some_of
 from kvpack.extras import has_extra, how_to_install
-from kvpack.format.document import LONGEST_HEADING, Document, Heading
-from kvpack.format.limits import MAX_HEADING_LEVEL
+from kvpack.format.document import LONGEST_HEADING, Document
+from kvpack.format.header import MAX_HEADING_LEVEL, Heading
 from kvpack.readers.notation import plain
 from kvpack.readers.pdf.layout import in_reading_order, without_running_lines
 from kvpack.readers.pdf.pages import OCR_PIXELS, Page, read_page, recognise

@@ -3,8 +3,7 @@
 import torch
 from torch import Tensor
 
-from kvpack.attention.attention import logits_of
-from kvpack.attention.device import tile_rows
+from kvpack.attention.attention import logits_of, tile_rows
 from kvpack.matching.references import References
 from kvpack.matching.score import LOWEST_LOGIT
 from tests.matching.per_head.fit import Slots
