@@ -26,7 +26,9 @@ from kvpack.engines.transformers.prefill import FullCache, prefill
 from kvpack.engines.transformers.step import Queries, Recording
 from kvpack.matching.score import keep_best
 
-# Each peer's settings are the best of those that docs/benchmarks.md lists.
+# Each peer has the best of these settings, tried on article 3 of xquad-en. The paper: a ridge of 0, 0.001 or 0.03.
+# KVzip: chunks of 256 or the default, with or without KVzip+'s normalisation. Expected Attention: an epsilon of 0 or
+# 0.01, and 64 future positions or the default. H2O: a recent share of 0, 0.5 or 0.9.
 H2O_RECENT_SHARE = 0.5
 PAPER_WEIGHT_RANGE = (math.exp(-3), math.exp(3))
 PRESS_SETTINGS: dict[str, dict[str, Any]] = {

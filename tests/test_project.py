@@ -3,6 +3,7 @@
 import re
 import shlex
 import shutil
+import sys
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -14,7 +15,8 @@ from kvpack.cli import app
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "samples" / "README.md"]
-PACKAGES = re.findall(r"(?m)^\| `(\w+)/` \|", (ROOT / "docs" / "architecture.md").read_text())
+ARCHITECTURE = (ROOT / "docs" / "architecture.md").read_text()
+PACKAGES = re.findall(r"`(\w+)/`", ARCHITECTURE)
 VERBS = list(typer.main.get_command(app).commands)
 
 
@@ -38,6 +40,31 @@ def test_no_imports_run_in_a_circle_not_even_late_ones():
         for path in (ROOT / "kvpack").rglob("*.py")
     }
     assert "kvpack.ask.session" in TopologicalSorter(imports).static_order()
+
+
+@pytest.mark.parametrize("walk", ["From a document to a pack", "From a question to an answer"])
+def test_a_call_trace_agrees_with_the_architecture(walk, tmp_path, model_folder):
+    section = ARCHITECTURE.partition(f"## {walk}")[2].partition("##")[0]
+    steps, called = re.findall(r"\| `(\S+\.py)` \| `(\S+)` \|", section), {}
+    (tmp_path / "doc.txt").write_text("The ferry leaves at noon. Its captain is Idra Vell.")
+
+    def build():
+        kvpack.build_file(tmp_path / "doc.txt", model=str(model_folder))
+
+    def ask():
+        kvpack.Session(kvpack.Library(tmp_path)).ask("Who is the captain?", max_new_tokens=2)
+
+    def note(frame, event, _):
+        called.setdefault((frame.f_code.co_filename.rpartition("/kvpack/")[2], frame.f_code.co_qualname))
+
+    if "question" in walk:
+        build()
+    sys.setprofile(note)
+    try:
+        ask() if "question" in walk else build()
+    finally:
+        sys.setprofile(None)
+    assert [each for each in called if each in steps] == steps and 0 < len(steps) <= 8
 
 
 @pytest.mark.parametrize("verb", VERBS)

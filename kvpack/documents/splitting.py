@@ -11,7 +11,7 @@ from typing import Protocol
 from kvpack.documents.passages import Tables
 from kvpack.format.document import Document, Outline
 
-DEFAULT_PART_TOKENS = 1024
+DEFAULT_PART_TOKENS = 1024  # With 135M, 512 doubles the parts for no better answers, and 2,048 is worse.
 # Parts aim at this share of their room, which leaves a choice of breaks on either side.
 _FILL = 0.85
 _MOST_OVERLAP_TOKENS = 64

@@ -32,8 +32,11 @@ from kvpack.format.slots import Floats
 _MAGIC = b"qsgg"
 _VERSIONS = (2, 3, 4)  # 3 changes nothing for these models. 4 adds sizes that only a quantised cache uses.
 _F16 = 1
-# The errors of a server's keys and values that bring a warning, and a refusal. docs/llama-server.md has measurements.
+# The errors of a server's keys and values that bring a warning, and a refusal.
+# For SmolLM2-135M, an f16 GGUF is under 1% off, Q8_0 2%, Q4_K_M 14%, Q4_0 30%, and the base model 48%.
 _CLOSE_STATES, _FAR_STATES = 0.04, 0.25
+# Whole matrices vary less than the samples that rounding_error allows for, so their limits are tighter.
+_FLOAT_ERROR, _QUANTISED_ERROR = 0.004, 0.35
 _SAMPLE_QUESTIONS = ("Who signed it?", "12 of them, or 价格")
 
 States = NDArray[np.float16]  # [L, cells, H × D]
@@ -132,7 +135,7 @@ def decode(data: bytes, shape: tuple[int, int, int]) -> tuple[StateLayout, State
     except (struct.error, ValueError) as error:
         raise ExportError(
             "The server saves a state that kvpack cannot match: it runs a model of another shape, or a llama.cpp with "
-            "another layout. Check its model, or use a build that docs/llama-server.md names."
+            "another layout. Check its model, or use a build that docs/engines.md names."
         ) from error
     return StateLayout(version, num_streams, bool(is_transposed)), keys, values
 
@@ -226,7 +229,8 @@ def check_gguf(path: Path, model: PreTrainedModel, tokenizer: Any, identity: Mod
         if name in tensors:  # One file of a split GGUF has only some of the tensors.
             theirs, bits = floats(name), 8 * tensors[name].n_bytes // tensors[name].n_elements
             is_quantised |= bits < 16
-            require(theirs.shape == ours.shape and _error(theirs, ours) <= rounding_error(bits), "other weights")
+            most = _FLOAT_ERROR if bits >= 16 else min(rounding_error(bits), _QUANTISED_ERROR)
+            require(theirs.shape == ours.shape and _error(theirs, ours) <= most, "other weights")
     note = f"{path.name} is quantised, so answers will differ more than the pack's fidelity says. f16 is closest."
     return [note] if is_quantised else []
 

@@ -5,7 +5,8 @@ from torch import Tensor
 
 from kvpack.engines.transformers.identity import is_quantised_linear
 
-# When x has 8 to 48 rows, MKL computes W xᵀ up to twice as fast as x Wᵀ. With fewer or more rows it is slower.
+# When x has 8 to 48 rows, MKL computes W xᵀ faster than x Wᵀ, by a tenth to twice depending on the CPU.
+# With fewer or more rows it is slower.
 _FEW_ROWS = range(8, 49)
 
 
