@@ -60,7 +60,7 @@ class RemoteWorker:
 
 
 class Cluster(ExitStack):
-    """Stands in for one Worker. The workers are sent the documents, and write the packs themselves."""
+    """A build uses this as it does a Worker. The workers are sent the documents, and write the packs themselves."""
 
     def __init__(
         self, spec: ModelSpec, address: str, num_workers: int | None, packs: Sequence[Path], progress: Progress

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from kvpack.sync.worker import Worker
 
 _GONE, _LEFT_OUT = "its source is gone", "its source is left out"
+_Report = Callable[[Job, FileResult | KvpackError], None]
 
 
 def build_folder(
@@ -133,9 +134,7 @@ def build_folder(
         results.append(outcome)
         on_result(outcome)
 
-    with ExitStack() as stack:
-        is_here = ray is None or dry_run or not jobs
-        runner = update.worker if is_here else stack.enter_context(_cluster(update, str(ray), workers))
+    with _runner(update, ray, workers) as runner:
         update.accept_model(runner.start(update.usual_settings))
         if is_mirrored and not dry_run:
             if jobs or place.selections:
@@ -143,18 +142,19 @@ def build_folder(
             orphans = _find_orphans(update, place, selection, set())
             own = {located(each.pack.path): each.file for each in orphans if each.is_ours and each.is_certain}
             update.ledgers.review(real(place.output), selection, own)
-        stack.enter_context(update.writing())
-        # Slots are reused before any document is fitted, since a fit may overwrite the pack that has them.
-        unfitted = _reuse_all(update, report)
-        # On a cluster the largest go first, so that no worker is left alone with one at the end.
-        _fit_all(update, runner, unfitted if ray is None else sorted(unfitted, key=lambda job: -job.size), report)
-        update.store_moved_model(on_note)
-        if is_many:
-            # A folder that is empty may only be a disk that is not mounted.
-            removes = prune and (bool(jobs) or discard)
-            for result in _settle_orphans(update, _find_orphans(update, place, selection, secret), results, removes):
-                results.append(result)
-                on_result(result)
+        with update.writing():
+            # Slots are reused before any document is fitted, since a fit may overwrite the pack that has them.
+            unfitted = _reuse_all(update, report)
+            if ray is not None:  # The largest go first, so that no worker is left alone with one at the end.
+                unfitted.sort(key=lambda job: -job.size)
+            _fit_all(update, runner, unfitted, report)
+            update.store_moved_model(on_note)
+            if is_many:
+                # A folder that is empty may only be a disk that is not mounted.
+                removes, orphans = prune and (bool(jobs) or discard), _find_orphans(update, place, selection, secret)
+                for result in _settle_orphans(update, orphans, results, removes):
+                    results.append(result)
+                    on_result(result)
     order = {(job.name, job.pack): number for number, job in enumerate(jobs)}
     return sorted(results, key=lambda each: -1 if each.path is None else order.get((each.name, each.path), len(jobs)))
 
@@ -177,13 +177,15 @@ def _find_jobs(
     return list(record_jobs(source, place.home, collection_of(source), selection.encoding)), []
 
 
-def _cluster(update: Update, address: str, num_workers: int | None) -> "Cluster":
+def _runner(update: Update, ray: str | None, num_workers: int | None) -> "AbstractContextManager[Worker | Cluster]":
+    if ray is None or update.dry_run or not update.jobs:
+        return nullcontext(update.worker)
     from kvpack.sync.cluster import Cluster  # This imports torch.
 
-    return Cluster(update.model_to_load, address, num_workers, list(update.guards), update.progress)
+    return Cluster(update.model_to_load, ray, num_workers, list(update.guards), update.progress)
 
 
-def _reuse_all(update: Update, report: Callable[[Job, FileResult | KvpackError], None]) -> list[Job]:
+def _reuse_all(update: Update, report: _Report) -> list[Job]:
     """Report each job that needs no fit, and return the others. Only one document is in memory at a time."""
     unfitted, donors = list[Job](), dict[Job, StoredPack]()
     for number, job in enumerate(update.jobs):
@@ -231,9 +233,7 @@ def _save_text_early(update: Update, job: Job, task: Task) -> None:
             update.ledgers.note(job)
 
 
-def _fit_all(
-    update: Update, runner: "Worker | Cluster", jobs: list[Job], report: Callable[[Job, FileResult | KvpackError], None]
-) -> None:
+def _fit_all(update: Update, runner: "Worker | Cluster", jobs: list[Job], report: _Report) -> None:
     """Fit these jobs' documents. They are one stage of progress, which counts their sizes."""
     stage = f"{'Checking' if update.dry_run else 'Building'} {len(jobs):,} document{'s' if jobs[1:] else ''}"
     by_pack, done, total = {job.pack: job for job in jobs}, 0, sum(job.size + 1 for job in jobs)

@@ -126,6 +126,7 @@ def test_text_from_no_file_a_chat_and_a_log_are_their_owner_s_alone(loaded, run,
 
 @pytest.mark.parametrize("own", [0o600, 0o644])
 def test_an_export_has_the_readers_of_its_pack(run, own):
+    pytest.importorskip("gguf")
     Path("doc.txt").chmod(own)
     kvpack.build_file("doc.txt", ratio=1, portable=True)
     before = set(Path().iterdir())

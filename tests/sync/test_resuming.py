@@ -136,11 +136,13 @@ def test_every_verb_says_that_a_pack_is_unfinished(run, fitted, model, tokenizer
         "nfinished" in run(*each).out
         for each in (["inspect", pack, "--heads", "--text"], ["inspect", "docs"], ["verify", pack])
     )
-    assert all("without slots" in run(*each).err for each in (["eval", pack], ["export", pack, "--to", "llama.cpp"]))
+    assert "without slots" in run("eval", pack).err
     exact = kvpack.build(model, tokenizer, TEXT, ratio=1, bits=32)
     torch.testing.assert_close(
         *(next_logits(each, model, tokenizer) for each in (kvpack.load(pack), exact)), atol=1e-4, rtol=0
     )
+    pytest.importorskip("gguf")
+    assert "without slots" in run("export", pack, "--to", "llama.cpp").err
     assert kvpack.load(pack).append(model, tokenizer, "Dogs ride below.").header.num_pending == 1
     assert "1 built" in run("build", "docs").out and not kvpack.read_header(pack).num_pending
 

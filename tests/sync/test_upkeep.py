@@ -75,6 +75,7 @@ def test_weights_that_changed_in_place_are_not_taken_unasked(update, other):
 
 
 def test_a_server_names_the_packs_of_another_model_as_it_starts(run, other, monkeypatch):
+    pytest.importorskip("fastapi")
     monkeypatch.setattr("kvpack.serving.server._run", lambda *_: None)
     write({"docs/a.txt": "Pay.", "docs/b.txt": "Leave."})
     run("build", "docs", "-o", "packs")
