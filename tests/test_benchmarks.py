@@ -145,11 +145,15 @@ def test_the_count_of_operations_runs(monkeypatch, capsys):
     assert "with 8 KV heads" in capsys.readouterr().out
 
 
-def test_a_comparison_has_a_cell_for_each_method(run_benchmark, monkeypatch, capsys):
-    run_benchmark("fidelity", "--lines", "1", "--ratios", "0.5", "--methods", "fast", "h2o", "--save", "out")
+def test_a_comparison_gives_each_method_its_own_fidelity(run_benchmark, monkeypatch, capsys):
+    run_benchmark("fidelity", "--lines", "1", "--ratios", "0.5", "1", "--methods", "fast", "h2o", "--save", "out")
     monkeypatch.setattr(sys, "argv", ["report", "out", "--compare"])
     importlib.import_module("report").main()
-    header, _, line = (row.strip("| ").split(" | ") for row in capsys.readouterr().out.strip().splitlines())
-    cells = dict(zip(header, line, strict=True))
-    assert float(cells["kvpack, fast"]) <= 100
-    assert float(cells["H2O"]) <= 100
+    header, _, *lines = (row.strip("| ").split(" | ") for row in capsys.readouterr().out.strip().splitlines())
+    half, whole = (dict(zip(header, line, strict=True)) for line in lines)
+    saved = map(json.loads, Path("out").read_text().splitlines())
+    kl = {(row["method"], row["ratio"]): row["kl"] for row in saved}
+    for method, label in (("fast", "kvpack, fast"), ("h2o", "H2O")):
+        assert float(half[label]) == pytest.approx(100 * (1 - kl[method, 0.5] / kl["none", 0]), abs=0.05)
+        assert float(half[label]) < 99.5 < float(whole[label])
+    assert float(half["kvpack, fast"]) > float(half["H2O"])

@@ -4,6 +4,7 @@ import re
 import shlex
 import shutil
 import sys
+from functools import partial
 from graphlib import TopologicalSorter
 from pathlib import Path
 
@@ -47,21 +48,18 @@ def test_a_call_trace_agrees_with_the_architecture(walk, tmp_path, model_folder)
     section = ARCHITECTURE.partition(f"## {walk}")[2].partition("##")[0]
     steps, called = re.findall(r"\| `(\S+\.py)` \| `(\S+)` \|", section), {}
     (tmp_path / "doc.txt").write_text("The ferry leaves at noon. Its captain is Idra Vell.")
-
-    def build():
-        kvpack.build_file(tmp_path / "doc.txt", model=str(model_folder))
-
-    def ask():
-        kvpack.Session(kvpack.Library(tmp_path)).ask("Who is the captain?", max_new_tokens=2)
+    work = partial(kvpack.build_file, tmp_path / "doc.txt", model=str(model_folder))
+    if "question" in walk:
+        work()
+        work = partial(kvpack.Session(kvpack.Library(tmp_path)).ask, "Who is the captain?", max_new_tokens=2)
+        work()  # The first question also runs a check of the model.
 
     def note(frame, event, _):
         called.setdefault((frame.f_code.co_filename.rpartition("/kvpack/")[2], frame.f_code.co_qualname))
 
-    if "question" in walk:
-        build()
     sys.setprofile(note)
     try:
-        ask() if "question" in walk else build()
+        work()
     finally:
         sys.setprofile(None)
     assert [each for each in called if each in steps] == steps and 0 < len(steps) <= 8
