@@ -15,6 +15,7 @@ import torch
 from documents import Document, make_parser, print_conditions, read_documents
 
 import kvpack
+from kvpack.ask.parts import CachedSlots
 from kvpack.engines.decoding import Sampling, Turn, run
 from kvpack.engines.engine import Engine, Plan, Segment
 
@@ -93,7 +94,7 @@ def measure(session: kvpack.Session, name: str, whole: kvpack.Pack, document: Do
     engine, pack = session.engine, session.documents
     prompt, prefix, token_ids = engine.prompt(pack.header.settings), tuple(pack.prefix_ids), pack.parts[0].token_ids
     turns = [prompt.question(each.question) for each in document.questions[: arguments.questions]]
-    contents = pack.parts[0], whole.parts[0], tuple(token_ids), ()
+    contents = CachedSlots(pack.parts[0]), CachedSlots(whole.parts[0]), tuple(token_ids), ()
     packed, exact, full, none = (engine.contexts([Plan(prefix, (Segment(each),))])[0] for each in contents)
     stock = STOCK[engine.name](name, [*prefix, *token_ids]) if engine.name in STOCK else None
     if arguments.time:

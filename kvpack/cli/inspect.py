@@ -72,7 +72,8 @@ def inspect(
     else:
         for path, header in headers.items():
             _print_pack(path, header, heads, text)
-    raise Exit(1 if unreadable or len(headers) < len(set(found)) else 0)
+    if unreadable or len(headers) < len(set(found)):
+        raise Exit(1)
 
 
 def _record(path: Path, header: "kvpack.Header", heads: bool, text: bool) -> dict[str, Any]:

@@ -238,7 +238,7 @@ def test_two_versions_that_are_both_named_as_packs_are_not_blended(tokenizer):
 
 
 def test_a_pack_of_one_part_needs_no_search_model_unless_that_is_asked_for(pack, model, tokenizer, monkeypatch):
-    def fetch(name, progress):
+    def fetch(name, progress, file):
         raise OSError
 
     monkeypatch.delenv("KVPACK_RETRIEVER")

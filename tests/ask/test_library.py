@@ -204,9 +204,9 @@ def test_all_parts_are_asked_and_their_answers_combined(long, model, tokenizer, 
     monkeypatch.setattr(planning, "NOTE_TOKENS", 12)
     model.lm_head.weight.data[[not tokenizer.decode(token).encode().isalpha() for token in range(260)]] = 0
     pack = kvpack.build(model, tokenizer, long._contents.texts()[0] * 4, part_tokens=200, ratio=1, bits=32)
-    texts, read = [], TransformersEngine._read
+    texts, read = [], TransformersEngine._prefill
     monkeypatch.setattr(
-        TransformersEngine, "_read", lambda engine, ids: texts.append(tokenizer.decode(ids)) or read(engine, ids)
+        TransformersEngine, "_prefill", lambda engine, ids: texts.append(tokenizer.decode(ids)) or read(engine, ids)
     )
     answer = kvpack.Session(pack, model, tokenizer).ask("Summarise.", all_parts=True, max_new_tokens=4)
     assert [source.part for source in answer.sources] == list(range(len(pack.parts)))
