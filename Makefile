@@ -5,17 +5,25 @@ VLLM := 0.30.0
 # kvpack needs only llama.cpp's core library, which takes far less time to compile.
 export CMAKE_ARGS += -DLLAVA_BUILD=OFF -DCMAKE_PROJECT_INCLUDE=$(CURDIR)/.ci/llama-core.cmake
 
-.PHONY: demo test test-wheel test-vllm lint install llama
+# Compiling all of torch to bytecode takes as long as installing it. Python compiles and keeps what is imported.
+export PIP_COMPILE := false
+unexport PYTHONDONTWRITEBYTECODE
+# Tiny models gain nothing from a second thread, so two processes take one each.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
+
+.PHONY: demo test test-slow test-wheel test-vllm lint install llama
 
 demo: .venv/bin/kvpack
 	$(BIN)/kvpack build samples/handbook.txt
 	$(BIN)/kvpack ask samples/handbook.txt.safetensors "How long are new hires on probation?"
 
+# The few that need a heavy extra are skipped until make install has added it.
+test: .venv/can-test
+	$(PYTEST) -m "not slow and not real"
+
 # The tests of export need llama-server, from the PATH or from make llama. Without one they are skipped.
-# Tiny models gain nothing from a second thread, so two processes take one each.
-test: install
-	PATH="$$PATH:$(CURDIR)/.venv-llama/bin" OMP_NUM_THREADS=1 LLAMA_ARG_THREADS=1 \
-		$(BIN)/pytest --numprocesses 2 --dist worksteal
+test-slow: install
+	PATH="$$PATH:$(CURDIR)/.venv-llama/bin" LLAMA_ARG_THREADS=1 $(PYTEST) -m "slow or real"
 
 test-wheel:
 	PYTHON=$(PYTHON) .ci/wheel
@@ -37,7 +45,11 @@ llama: .venv-llama/bin/llama-server
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint requirements.lock --editable .
 
-.venv/installed: pyproject.toml requirements.lock | .venv/bin/kvpack
+.venv/can-test: pyproject.toml requirements.lock | .venv/bin/kvpack
+	$(BIN)/pip install --quiet --constraint requirements.lock --editable '.[test]'
+	touch $@
+
+.venv/installed: .venv/can-test
 	$(BIN)/pip install --quiet --constraint requirements.lock --editable '.[dev]'
 	touch $@
 

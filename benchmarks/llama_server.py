@@ -4,6 +4,7 @@ Start it first: llama-server -m MODEL.gguf --slot-save-path FOLDER
 """
 
 import time
+from dataclasses import replace
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -34,7 +35,7 @@ class Engine:
 
 
 def from_pack(state: kvpack.LlamaState, turn: list[int], **options: Any) -> Any:
-    reply = state._complete(turn, **GREEDY | options)
+    reply = state._complete(replace(state._plan("?"), turn=tuple(turn)), **GREEDY | options)
     assert reply["timings"]["prompt_n"] == len(turn), "The server evaluated more than the question."
     return reply
 
@@ -44,7 +45,7 @@ def compare(engine: Engine, document: Document, count: int) -> tuple[list[float 
     """By answer at ratio 1: None, or the likeliest token's lead where it differs. By token at 0.5: a match."""
     (whole, exact), (pack, state) = engine.export(document.text, 1), engine.export(document.text, 0.5)
     questions, gaps, agreements = [entry.question for entry in document.questions[:count]], [], []
-    turns = [exact._turn(question) for question in questions]
+    turns = [list(exact._plan(question).turn) for question in questions]
     engine.server.post("/slots/0?action=erase")
     own = [engine.from_text(whole.prefix_ids + whole.parts[0].token_ids + turn, n_probs=2) for turn in turns]
     for question, turn, reply in zip(questions, turns, own, strict=True):
@@ -66,7 +67,7 @@ def time_all(engine: Engine, document: Document, count: int) -> None:
     states = {ratio: engine.export(document.text, ratio) for ratio in (0.5, 0.2)}
     pack, state = states[0.5]
     text = pack.prefix_ids + pack.parts[0].token_ids
-    turns = [state._turn(entry.question) for entry in document.questions[:count]]
+    turns = [list(state._plan(entry.question).turn) for entry in document.questions[:count]]
     start = time.perf_counter()
     engine.from_text(text, n_predict=1, cache_prompt=False)
     print(f"{document.id}, {len(text):,} tokens. Reading the text again: {time.perf_counter() - start:.2f} s")

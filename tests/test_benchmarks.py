@@ -11,6 +11,8 @@ import kvpack
 from tests.engines.llama_server import llama_server, needs_engine, write_gguf
 from tests.tiny import QUESTIONS, TEXT, tiny_model
 
+pytestmark = pytest.mark.slow
+
 FOLDER = Path(__file__).parents[1] / "benchmarks"
 RUNS = {
     "answers --packs packs --passages 1 --unfocused": "The packs, without focus",

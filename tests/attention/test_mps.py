@@ -15,6 +15,8 @@ import kvpack
 from tests.engines import test_hybrids
 from tests.tiny import QUESTIONS, TEXT, tiny_model
 
+pytestmark = pytest.mark.slow
+
 PACKAGE = str(Path(kvpack.__file__).parent)
 # These functions keep their float64 tensors on the CPU, whatever the model's device.
 ON_THE_CPU = {"feedback_of", "Rotation.of", "Rotation.move", "BatchContexts.angles.<locals>.make", "_find_rotations"}

@@ -11,6 +11,7 @@ def kl_of(pack, model, tokenizer):
     return kvpack.evaluate(model, tokenizer, pack, QUESTIONS).packs[0].kl
 
 
+@pytest.mark.slow
 def test_the_best_effort_loses_least(pack, model, tokenizer, kernels):
     fast, best = (kvpack.build(model, tokenizer, TEXT, effort=effort) for effort in ("fast", "best"))
     assert kl_of(best, model, tokenizer) < 0.9 * min(kl_of(each, model, tokenizer) for each in (pack, fast))

@@ -7,6 +7,8 @@ import kvpack
 from kvpack.compact.building import smallest_reaching
 from tests.tiny import TEXT, tiny_model
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("bits", [2, 4, 8, 16, 32])
 @pytest.mark.parametrize(("family", "keep_text"), [("llama", True), ("gemma3_text", False)])

@@ -22,6 +22,8 @@ from kvpack.format.document import source_of
 from tests.engines.llama_server import write_gguf
 from tests.tiny import QUESTIONS, TEXT, tiny_model, tiny_tokenizer
 
+pytestmark = pytest.mark.slow
+
 OTHER = "The Brack tram is driven by Osk, and stops at noon."
 SHAPE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 32, "initializer_range": 0.15}
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e4, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

@@ -16,6 +16,8 @@ from kvpack.engines.export import StateLayout, decode, encode
 from tests.engines.llama_server import llama_server, needs_engine, write_gguf
 from tests.tiny import QUESTIONS, TEXT, next_logits, tiny_model
 
+pytestmark = pytest.mark.slow
+
 SAMPLES = Path(__file__).parents[2] / "samples"
 WIDE = {"head_dim": 32, "hidden_size": 64, "initializer_range": 0.15}
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e4, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

@@ -13,6 +13,8 @@ from tests.engines import test_hybrids
 from tests.engines.test_families import VARIANTS, longrope_model, make
 from tests.tiny import FAMILIES, TEXT, tiny_model
 
+pytestmark = pytest.mark.slow
+
 NEWEST = [pytest.param(family, marks=test_hybrids.pytestmark) for family in test_hybrids.ALL]
 LONG = {"max_position_embeddings": 8192}
 

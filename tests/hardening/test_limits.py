@@ -18,6 +18,7 @@ from tests.tiny import tiny_model
 MODEL = tiny_model()
 
 
+@pytest.mark.slow
 def test_kills_a_full_disk_and_races_leave_every_pack_whole(tmp_path):
     command = [sys.executable, "-m", "tests.hardening.crashes", tmp_path, os.environ.get("KVPACK_TEST_KILLS", "10")]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)

@@ -11,6 +11,8 @@ import torch
 import kvpack
 from tests.tiny import TEXT, tiny_model
 
+pytestmark = pytest.mark.slow
+
 LONG = {"max_tokens": 780}
 MEMORY = 105_000  # The ferry's pack fits, and the two others together, but neither of those beside the ferry's.
 

@@ -124,6 +124,7 @@ def test_a_pack_is_rebuilt_from_its_own_text_with_its_own_settings(docs, model_f
     assert kvpack.build_file(old, ratio=0.1).path == old and old.read_bytes() == expected.read_bytes()
 
 
+@pytest.mark.slow
 def test_two_ray_workers_match_a_serial_build_though_one_is_killed(build, tmp_path):
     pytest.importorskip("ray")
     (docs := tmp_path / "docs").mkdir()

@@ -267,6 +267,7 @@ ACTIONS = [
 
 @settings(max_examples=15, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(steps=st.lists(st.tuples(st.sampled_from(ACTIONS), NAMES, NAMES), min_size=10, max_size=16))
+@pytest.mark.slow
 def test_whatever_happens_answers_come_from_the_folder_and_no_only_copy_is_lost(steps, build, loaded):
     """Each text is one word. A pack's word may go when its file is written anew and built, or is pruned."""
     with chdir(tempfile.mkdtemp(dir=".")):
