@@ -47,8 +47,6 @@ class Hit(NamedTuple):
     """How much it counts beside the other parts that are read."""
     queries: tuple[str, ...] = ()
     """The questions that it was found for. The model's attention is focused on the sentences that answer them."""
-    is_second_document: bool = False
-    """Whether it is read because the question needs it beside the best hit."""
 
     @property
     def score(self) -> float:

@@ -161,13 +161,11 @@ class Planner:
         if self._reads_one_part:
             others = [each.text for hit in route.hits[1:] for each in hit.source.passages[:NUM_QUOTES]]
             quotes = [*dict.fromkeys(quotes + others)]
-        needs_quote = bool(quotes)
-        quotes = quotes or _linking_sentences(plan)
         while True:
             turn = prompt.turn([*earlier, {**last, "content": "\n\n".join([*reversed(quotes), question])}])
             if len(turn) <= room or not quotes:
                 return tuple(turn)
-            if len(quotes) == 1 and needs_quote:
+            if len(quotes) == 1:
                 raise OptionError("The model has no positions left for a quote. Rebuild with a smaller --part-tokens.")
             quotes.pop()
 
@@ -208,19 +206,6 @@ class Planner:
         answers = answers_of(engine.batch(), turns_behind(engine.contexts(plans), turns, sampling))
         texts = (answer_text(engine, turn, token_ids).strip() for turn, token_ids in zip(turns, answers, strict=True))
         return [plans[0].prompt.text(f"\n\n{text}")[:longest] for text in texts]
-
-
-def _linking_sentences(plan: AnswerPlan) -> list[str]:
-    """For a question that needs two documents, the most focused sentence of each, the one with the answer first.
-
-    Each pack was made without the other, so a small model mixes them up unless it reads these sentences together.
-    """
-    hits, evidence = plan.route.hits, plan.evidence
-    if evidence is None or len(plan.read) < len(hits) or not any(hit.is_second_document for hit in hits):
-        return []
-    spans = [max(focus, key=lambda span: span.gain, default=None) for focus in evidence.focus[:2]]
-    sentences = [read.text[span.start : span.end].strip() for read, span in zip(plan.read, spans, strict=False) if span]
-    return sorted(sentences, key=lambda sentence: sentence not in evidence.text)
 
 
 def _best_passages(route: Route) -> list[str]:

@@ -241,9 +241,7 @@ class Router:
             other, reason = second
             log.steps.append(f"{other.label} is read too, since {reason}.")
             rest = [each for each in chosen[1:] if each.key != other.key]
-            return [chosen[0], other._replace(weight=1.0, queries=(text,), is_second_document=True), *rest][
-                :USUAL_PARTS
-            ]
+            return [chosen[0], other._replace(weight=1.0, queries=(text,)), *rest][:USUAL_PARTS]
         return chosen
 
     def _is_worth_reading(self, query: str, found: list[Hit], log: _Log) -> bool:

@@ -269,11 +269,3 @@ def test_a_title_leads_to_a_second_document_but_not_to_another_version(tokenizer
     hits = route(library, "Which city raised the author of the novel about smugglers?").hits
     assert [(each.source.name, each.weight) for each in hits] == [("Salt Road 2", 1), ("Idra Voss", 1)]
     assert read(library, "Who wrote about smugglers?") == ["Salt Road 2"]
-
-    def turn(question, focus):
-        session = kvpack.Session(library, tiny_model(), tokenizer)
-        return tokenizer.decode(session.prepare(question, focus=focus)["input_ids"][0])
-
-    question, sentence = "Where did the author of the novel about smugglers grow up?", texts["Salt Road 2"][:52]
-    assert sentence in turn(question, True) and texts["Idra Voss"] in turn(question, True)
-    assert sentence not in turn(question, False) + turn("Who wrote about smugglers?", True)
