@@ -113,7 +113,7 @@ def test_building(faults, model, tokenizer, options):
         ("llama", 8),
         ("gemma2", 16),
         ("gpt_oss", 4),
-        pytest.param("lfm2", 16, marks=test_hybrids.pytestmark),
+        pytest.param("lfm2", 16, marks=test_hybrids.needs_newest),
     ],
 )
 def test_answering(faults, tokenizer, family, bits):

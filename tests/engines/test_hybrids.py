@@ -11,10 +11,8 @@ from kvpack.ask.parts import context_of
 from kvpack.engines.transformers.architecture import CHECKED_FAMILIES, architecture_of, loader_for
 from tests.tiny import QUESTIONS, TEXT, cache_of, next_logits, tiny_config, tiny_model, whole_prompt
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(not hasattr(Cache, "get_recurrent_state"), reason="needs the newest transformers"),
-]
+needs_newest = pytest.mark.skipif(not hasattr(Cache, "get_recurrent_state"), reason="needs the newest transformers")
+pytestmark = [pytest.mark.slow, needs_newest]
 
 _MIXED = {"num_hidden_layers": 3, "layer_types": ["linear_attention", "full_attention", "linear_attention"]}
 _DELTA = {f"linear_{name}": 8 for name in ("key_head_dim", "value_head_dim")} | _MIXED

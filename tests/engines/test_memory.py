@@ -15,7 +15,7 @@ from tests.tiny import FAMILIES, TEXT, tiny_model
 
 pytestmark = pytest.mark.slow
 
-NEWEST = [pytest.param(family, marks=test_hybrids.pytestmark) for family in test_hybrids.ALL]
+NEWEST = [pytest.param(family, marks=test_hybrids.needs_newest) for family in test_hybrids.ALL]
 LONG = {"max_position_embeddings": 8192}
 
 
@@ -53,7 +53,7 @@ def test_a_prefill_takes_linear_memory(family):
     assert growth(lambda ids: prefill.prefill(model, ids)) < 2.2
 
 
-@test_hybrids.pytestmark
+@test_hybrids.needs_newest
 @pytest.mark.parametrize("family", ["granitemoehybrid", "jamba"])
 def test_a_hybrids_prefill_takes_linear_memory_with_eager_attention(family):
     model = tiny_model(family, **test_hybrids.HYBRIDS[family], **LONG, attn_implementation="eager")

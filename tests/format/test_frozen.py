@@ -75,7 +75,7 @@ def test_an_old_pack_that_is_fitted_again_keeps_its_bits_unless_others_are_given
 def test_an_upgrade_on_a_full_disk_ends_in_a_message_and_leaves_the_pack(tmp_path):
     path = Path(shutil.copy(FROZEN / "format-1-parts.safetensors", tmp_path))
     result = subprocess.run(
-        [sys.executable, "-m", "kvpack", "build", path],
+        [sys.executable, "-B", "-m", "kvpack", "build", path],  # Without -B, the limit cuts bytecode files short.
         capture_output=True,
         text=True,
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000)),

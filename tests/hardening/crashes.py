@@ -95,6 +95,7 @@ def main(root, num_trials):
         actions[name]()
 
     def cramped(name, size):
+        sys.dont_write_bytecode = True  # The limit would cut bytecode files short, and break later imports.
         resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))  # A write past it fails, as on a full disk.
         with suppress(kvpack.PackError):
             actions[name]()
