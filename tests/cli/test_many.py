@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 import kvpack
+from kvpack.extras import has_extra
 from tests.readers.files import pdf_of
 from tests.tiny import TEXT
 
@@ -22,7 +23,8 @@ def test_a_folder_from_forecast_to_answer(run, docs):
     assert all(words in forecast.out for words in ("2 to build", "tokens in 2 parts", "Disk", "roughly", "(.png)"))
     Path("docs/scan.pdf").write_bytes(pdf_of(None))
     built = run("build", "docs", "-o", "packs", "--effort", "fast")
-    assert built.status == 1 and "2 built, 1 failed" in built.out and "scan.pdf has no text" in built.err
+    cause = "scan.pdf has no text" if has_extra("ocr") else "scan.pdf has next to no text that can be copied"
+    assert built.status == 1 and "2 built, 1 failed" in built.out and cause in built.err
     assert "bakery.pdf" in run("inspect", ".").out
 
     cited = "bakery.pdf, pages 1-2 (best match: page 2, Oven)"

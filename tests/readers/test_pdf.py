@@ -175,6 +175,7 @@ def test_running_lines_do_not_cut_into_a_sentence(text_of):
 
 
 def test_a_scan_is_read_by_ocr(tmp_path, monkeypatch):
+    pytest.importorskip("rapidocr")
     monkeypatch.setattr("kvpack.readers.pdf.reader.OCR_PIXELS", 900)
     page = pypdfium2.PdfDocument(drawn_pdf(text_at(50, 760, "The ferry leaves at seven.") + table_at(700)))[0]
     picture = page.render(2, crop=(0, 620, 250, 0)).to_pil().rotate(1, fillcolor="white", resample=3)
