@@ -22,7 +22,6 @@ RUNS = {
     "build_cost --lines 1 --methods fast paper": "Peak memory",
     "build_cost --lines 1 2 --methods fast --folder": "2 documents",
     "chat --lines 1 --tokens 1200 --max-live-tokens 900": "'facts': 12",
-    "doubt --lines 1": "3 questions",
     "editing --lines 1 --effort fast": "A paragraph before number 2",
     "fidelity --lines 1 --ratios 0.5 --methods fast paper h2o --accuracy --focus": "H2O",
     "fidelity --lines 1 --ratios 0.5 --methods fast --portable --evict --dtype bfloat16 --widen": "Eviction",

@@ -10,7 +10,6 @@ import msgspec
 
 from kvpack.ask.llama_state import Manifest, manifest_path
 from kvpack.ask.options import STATE_SUFFIX
-from kvpack.documents.jobs import destination
 from kvpack.engines.llama_server import LlamaServer
 from kvpack.engines.models import FAMILIES, Loading, ModelSpec
 from kvpack.errors import ExportError, OptionError
@@ -19,6 +18,7 @@ from kvpack.format.files import SUFFIX, StrPath, read_header
 from kvpack.format.guard import Guard, check_destination
 from kvpack.format.header import Header, require_document, require_finished
 from kvpack.progress import Progress, silent
+from kvpack.sync.jobs import destination
 
 # The characters that llama-server refuses in a file's name (fs_validate_filename).
 _UNFIT = re.compile(r"""[\x00-\x1f\x7f-\x9f\ud800-\udfff\uff0e\u2215\u2216\ufffd\ufeff:*?"<>|\\]|\.(?=\.)|^ """)

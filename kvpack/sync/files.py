@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Unpack
 import msgspec
 
 from kvpack.documents.following import Follower, Freshness, edit_ledger
-from kvpack.documents.jobs import Job, collection_of, destination, names_folder
 from kvpack.engines.models import Loading, ModelSpec
 from kvpack.errors import KvpackError, PackError
 from kvpack.format.document import read_texts
@@ -37,6 +36,7 @@ from kvpack.format.guard import (
 from kvpack.format.header import FORMAT_VERSION, require_document
 from kvpack.progress import Progress, silent
 from kvpack.readers.reading import STDIN, is_pack, read_document, storable
+from kvpack.sync.jobs import Job, collection_of, destination, names_folder
 from kvpack.sync.places import enclosing_home, find_place
 from kvpack.sync.stored import StoredPack, survey
 from kvpack.sync.tasks import FileResult, Task

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Unpack
 
-from kvpack.documents.jobs import Job, collection_of, folder_jobs, record_file, record_jobs, records_folder
 from kvpack.documents.selection import SECRET, IgnoreRules, SecretError, Selection, why_left_out
 from kvpack.errors import DocumentError, KvpackError, OptionError, PackError, some_of
 from kvpack.format.files import SUFFIX, StrPath, find_packs, is_gone, located, real_path
@@ -16,6 +15,7 @@ from kvpack.progress import PARTS_STAGE, Progress, silent
 from kvpack.readers.reading import STDIN, storable
 from kvpack.readers.text import check_encoding
 from kvpack.sync.files import file_job
+from kvpack.sync.jobs import Job, collection_of, folder_jobs, record_file, record_jobs, records_folder
 from kvpack.sync.places import Place, enclosing_home, find_place
 from kvpack.sync.stored import StoredPack
 from kvpack.sync.tasks import FileResult, Status, Task, result_of

@@ -16,7 +16,6 @@ from typing import Literal
 import msgspec
 
 from kvpack.documents.following import LedgerEntry, LedgerKey, SourceRoot, edit_ledger, readable_entries
-from kvpack.documents.jobs import Job
 from kvpack.documents.selection import MEMORY_FILE, Selection
 from kvpack.errors import PackError
 from kvpack.format.files import (
@@ -32,6 +31,7 @@ from kvpack.format.files import (
 )
 from kvpack.format.guard import EVERYONE, ConflictError, Guard, make_folder
 from kvpack.readers.reading import storable
+from kvpack.sync.jobs import Job
 from kvpack.sync.stored import StoredPack, survey
 
 _SECONDS_BETWEEN_SAVES = 5.0

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 
 from kvpack.compact.settings import default_bits
-from kvpack.documents.jobs import Job
 from kvpack.engines.models import ModelSpec, default_model, has_moved, quantize_for
 from kvpack.errors import ModelMismatchError, PackError
 from kvpack.format.document import Document, digest, is_held_by
 from kvpack.format.files import is_gone, located, read_header, source_path
 from kvpack.format.guard import EVERYONE, Guard, Permissions, check_destination
 from kvpack.format.header import Header, NewerFormatError, describe_mix, group_by_model
+from kvpack.sync.jobs import Job
 
 if TYPE_CHECKING:
     from kvpack.format.contents import Contents

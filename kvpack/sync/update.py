@@ -13,7 +13,6 @@ import msgspec
 
 from kvpack.checks import given
 from kvpack.compact.settings import BuildOptions, as_document, expected_questions, make_settings
-from kvpack.documents.jobs import Job
 from kvpack.documents.selection import check_not_secret
 from kvpack.engines.models import Loading, ModelSpec
 from kvpack.errors import ModelMismatchError, OptionError, PackError, some_of
@@ -23,6 +22,7 @@ from kvpack.format.guard import Guard, Permissions, make_folder, remove_old_draf
 from kvpack.format.header import ModelIdentity, SourceFile, SourceInfo, model_difference
 from kvpack.progress import Progress
 from kvpack.readers.reading import read_document
+from kvpack.sync.jobs import Job
 from kvpack.sync.places import Ledgers
 from kvpack.sync.stored import (
     StoredPack,
