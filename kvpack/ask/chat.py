@@ -22,12 +22,15 @@ from kvpack.compact.settings import make_settings
 from kvpack.engines.array_engine import Decoder
 from kvpack.engines.engine import Engine
 from kvpack.engines.prompt import Prompt
-from kvpack.errors import GenerationError, NoMatchError, OptionError
+from kvpack.errors import GenerationError, ModelError, NoMatchError, OptionError
 from kvpack.format.contents import Contents, write_contents
 from kvpack.format.files import StrPath, read_header
 from kvpack.format.guard import OWNER, ConflictError, Guard, check_destination
 from kvpack.format.header import ConversationInfo, check_identity
+from kvpack.format.tensors import PartTensors
 from kvpack.progress import Progress
+
+KEPT_EXACT = "All turns stay exact, since compacting them needs the model in transformers."
 
 
 class Chat:
@@ -57,7 +60,7 @@ class Chat:
         Options(**options)  # A mistake in the options is reported now, and not with the first question.
         self._documents = documents = documents if own is None else _documents_in(own)
         self._settings, self._options = make_settings(ratio=ratio, effort=effort), options
-        self._engine, self._progress = engine, progress
+        self._engine, self._progress, self._can_compact = engine, progress, True
 
         self._messages: list[dict[str, str]] = []
         self._history = _history_of(engine)
@@ -216,10 +219,26 @@ class Chat:
         self._recurrent_state = context.state
         if route.sources:
             self._packs |= _by_pack(parts)
-        with self._engine.lock:
-            self._history = history.held_to(
-                self._max_live_tokens, model, context, prompt, messages, self._settings, self._progress
+        if self._can_compact and history.is_over(self._max_live_tokens, context):
+            self._history = self._compacted(history, plan, context)
+
+    def _compacted(self, history: Any, plan: AnswerPlan, context: Any) -> Exchanges:
+        """Only transformers can compact, so another engine's model is loaded there for the while."""
+        try:
+            stock = self._engine.stock()
+        except ModelError as error:
+            self._progress(f"{KEPT_EXACT} {error}", 0, 0)
+            self._can_compact = False
+            return history
+        is_elsewhere = stock is not self._engine
+        if is_elsewhere:
+            (context,) = stock.contexts([plan], like=stock.place_at(context.num_tokens, context.frequencies))
+            history = _moved(history, stock)
+        with stock.lock:
+            history = history.compacted(
+                self._max_live_tokens, stock.model, context, plan.prompt, self._messages, self._settings, self._progress
             )
+        return _moved(history, self._engine) if is_elsewhere else history
 
 
 def _saved_conversation(documents: object) -> Part | None:
@@ -253,6 +272,14 @@ def _history_of(engine: Engine, saved: Contents | None = None) -> Exchanges:
         assert info is not None and part.token_ids is not None
         exchanges = {"token_ids": part.token_ids.tolist(), "ends": info.ends}
         exchanges |= {"num_compacted_exchanges": info.compacted, "estimate": saved.header.parts[0].estimate}
+    return _history_in(engine, part, exchanges)
+
+
+def _moved(history: Exchanges, engine: Engine) -> Exchanges:
+    return _history_in(engine, PartTensors.of(history.stored()[0], 32), history.bookkeeping)
+
+
+def _history_in(engine: Engine, part: PartTensors | None, exchanges: dict[str, Any]) -> Exchanges:
     if isinstance(engine.model, Decoder):
         return ArrayHistory.of(engine.model, part, **exchanges)
     from kvpack.compact.appending import History

@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Hashable, Iterator, Sequence
+from functools import cached_property
 from typing import Any, Unpack
 
 from kvpack.ask.answering import AnswerStream, AnswerWriter, write
@@ -14,7 +15,7 @@ from kvpack.ask.planning import AnswerPlan, Planner
 from kvpack.ask.routing import Documents, Router
 from kvpack.documents.passages import Source
 from kvpack.engines.models import Loading, ModelSpec
-from kvpack.engines.starting import TRANSFORMERS, check_compacting, start_engine
+from kvpack.engines.starting import TRANSFORMERS, start_engine
 from kvpack.errors import NoMatchError, OptionError
 from kvpack.progress import Progress, silent
 from kvpack.search.options import Retriever, Where
@@ -28,8 +29,8 @@ class Session:
     model is a name or a folder, or a loaded model beside its tokenizer. By default it is the documents' own. The
     model's identity is taken once, so start a new session after changing its weights or its adapter.
 
-    engine is "transformers", "llama.cpp" or "mlx". By default a .gguf file is run by llama.cpp, and all else by
-    transformers.
+    engine is "native", "transformers", "llama.cpp" or "mlx". By default the native engine runs a named model on a CPU,
+    if it can, and transformers runs all others.
     """
 
     def __init__(
@@ -59,8 +60,16 @@ class Session:
             from kvpack.engines.transformers.engine import TransformersEngine
 
             self.engine = TransformersEngine(model, tokenizer)
-        self.model = self.engine.model if is_named else model
-        self.tokenizer = self.engine.tokenizer if is_named else tokenizer
+        self._given_model, self.tokenizer = None if is_named else model, self.engine.tokenizer if is_named else tokenizer
+
+    @property
+    def model(self) -> Any:
+        """The transformers model. Where another engine answers, it is loaded when it is first wanted."""
+        return self._stock.model if self._given_model is None else self._given_model
+
+    @cached_property
+    def _stock(self) -> Any:
+        return self.engine.stock()
 
     def with_documents(self, documents: Documents) -> "Session":
         """A session over other documents, which shares this one's model."""
@@ -110,7 +119,7 @@ class Session:
         for route in routes:
             if not route.hits:
                 raise NoMatchError(f"No part matches {route.question[:60]!r}. Use other words, or choose the parts.")
-        return self.engine.inputs(Planner(self.documents, self.engine, reading).plans(routes))
+        return self._stock.inputs(Planner(self.documents, self.engine, reading).plans(routes))
 
     def chat(
         self,
@@ -127,7 +136,6 @@ class Session:
         The pack of a saved conversation goes on with it. Pass that as resume to go on over these documents instead.
         The other options are those of ask, and hold for every question.
         """
-        check_compacting(self.engine.name, max_live_tokens=max_live_tokens, ratio=ratio, effort=effort)
         return Chat(self.documents, self.engine, max_live_tokens, ratio, effort, resume, progress, options)
 
     def _routes(self, questions: Sequence[str | None], options: Options) -> list[Route]:

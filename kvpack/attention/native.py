@@ -1,14 +1,11 @@
 """Decode on a CPU with one call of decode.c for each layer.
 
 For one new token, torch's small operations take longer than the attention itself. The C file is compiled on first
-use, once in each process, and checked against torch. Without a compiler, or if it differs, torch does the work.
+use, and checked against torch. Without a compiler, or if it differs, torch does the work.
 """
 
 import ctypes
 import functools
-import os
-import subprocess
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +13,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvpack.attention.arrays import SHARPNESS
 from kvpack.attention.attention import attend, takes_native_path
 from kvpack.attention.paged import PagedAttention, Read, in_8_bits, paginate
 from kvpack.attention.slots import Slots
+from kvpack.native.compiling import compiled
+from kvpack.native.program import SHARPNESS
 
 _HEAD_SIZE_STEP = 32  # The kernel takes two vectors of up to 16 numbers at a time.
-_FLAGS = ("-O3", "-march=native", "-ffp-contract=fast", "-fopenmp", "-shared", "-fPIC")
 _POINTER, _INT, _FLOAT = ctypes.c_void_p, ctypes.c_int64, ctypes.c_float
 
 
@@ -83,15 +80,9 @@ class NativeAttention:
 
 @functools.cache
 def _compiled_function() -> Any:
-    """The library is not kept on disk, where a machine with another CPU could find it."""
-    try:
-        with tempfile.TemporaryDirectory() as folder:
-            source, library = Path(__file__).with_name("decode.c"), Path(folder, "decode.so")
-            command = [os.environ.get("CC") or "cc", *_FLAGS, str(source), "-o", str(library), "-lm"]
-            subprocess.run(command, check=True, capture_output=True, stdin=subprocess.DEVNULL, timeout=60)
-            function = ctypes.CDLL(str(library)).attend
-    except (OSError, subprocess.SubprocessError):
+    if (library := compiled(Path(__file__).with_name("decode.c"), "-O3", "-fopenmp")) is None:
         return None
+    function = library.attend
     function.argtypes = [*[_POINTER] * 5, _INT, _POINTER, _INT, _FLOAT, _FLOAT, _POINTER, ctypes.c_int]
     return function
 

@@ -16,7 +16,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from kvpack.attention.arrays import NEVER, PAGE_SLOTS, SHARPNESS, SMALL_PAGE_SLOTS, Array, Pages, Partial, page_layout
+from kvpack.attention.arrays import NEVER, PAGE_SLOTS, SMALL_PAGE_SLOTS, Array, Pages, Partial, page_layout
+from kvpack.native.program import SHARPNESS
 from kvpack.attention.attention import attend, takes_cpu_path
 from kvpack.attention.slots import Slots
 

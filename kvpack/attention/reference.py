@@ -8,7 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from kvpack.attention.arrays import NEVER, SHARPNESS, Partial
+from kvpack.attention.arrays import NEVER, Partial
+from kvpack.native.program import SHARPNESS
 from kvpack.attention.slots import Slots
 
 

@@ -54,13 +54,13 @@ def chat(
     kvpack chat doc.txt.safetensors --save talk.safetensors
     kvpack chat talk.safetensors --save talk.safetensors
     """
-    from kvpack.engines.starting import check_compacting, chosen_engine
+    from kvpack.engines.starting import check_engine
 
     # Report every mistake in the options before the model is loaded.
     make_settings(ratio=ratio, effort=effort)
     check_count(max_live_tokens or 0, "max_live_tokens", "tokens", 0)
     compacting = given(max_live_tokens=max_live_tokens, ratio=ratio, effort=effort)
-    check_compacting(chosen_engine(engine, ModelSpec(model, **loading.keywords)), **compacting)
+    check_engine(engine, ModelSpec(model, **loading.keywords))
     if force and save is None:
         raise kvpack.OptionError("--force is for the file of --save. Name one, or leave --force out.")
     resumed = [path for path in paths if is_pack(path) and _is_conversation(path)]
@@ -159,6 +159,10 @@ class _Screen:
             self._has_reported = True
             self._printer.end_line()  # Compacting starts before the answer's stream has ended.
             tell("Compacting the older turns...", "dim")
+        from kvpack.ask.chat import KEPT_EXACT
+
+        if stage.startswith(KEPT_EXACT):
+            tell(stage, "yellow")
 
     def answer(self, talk: "kvpack.Chat", question: str) -> None:
         self._has_reported, num_messages = False, len(talk.messages)

@@ -32,7 +32,7 @@ Model = Annotated[
 Engine = Annotated[
     str,
     Option(
-        metavar="NAME", help="transformers, llama.cpp or mlx. Default: llama.cpp for -m FILE.gguf, else transformers."
+        metavar="NAME", help="native, transformers, llama.cpp or mlx. Default: native on a CPU, else transformers."
     ),
 ]
 Revision = Annotated[str | None, Option(metavar="REF", help="The model's branch, tag or commit on the hub.")]

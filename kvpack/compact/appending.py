@@ -18,7 +18,7 @@ from kvpack.compact.fidelity import mean_estimate
 from kvpack.compact.fitting import fit_slots
 from kvpack.compact.parts import FittedPart, PartTokens, assemble, stored_parts
 from kvpack.compact.probing import probe_part
-from kvpack.compact.settings import SPARE_POSITIONS, as_document, effort_for, room_for
+from kvpack.compact.settings import as_document, effort_for, room_for
 from kvpack.engines.context import Context
 from kvpack.engines.models import Architecture
 from kvpack.engines.prompt import FollowUp, Message, Prompt
@@ -159,7 +159,7 @@ class History(Exchanges):
         slots = _followed_by(self.slots, len(self.token_ids), full.slots(), len(token_ids), documents.architecture)
         return replace(self, slots=slots, token_ids=ids, ends=(*self.ends, len(ids)), state=full.state)
 
-    def held_to(
+    def compacted(
         self,
         max_live_tokens: int,
         model: PreTrainedModel,
@@ -170,9 +170,6 @@ class History(Exchanges):
         progress: Progress,
     ) -> "History":
         total, first, origins = len(self.token_ids), self.first_live, self.slots.origins
-        # Probes take positions too, so nothing is compacted near the end of the model's window.
-        if self.num_live <= max_live_tokens or documents.room - total < SPARE_POSITIONS:
-            return self
         count = self._num_to_compact(max_live_tokens)
         end = self.ends[count - 1]
         text = "\n\n".join(message["content"] for message in messages[2 * self.num_compacted_exchanges : 2 * count])

@@ -2,23 +2,25 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
 import msgspec
+import numpy as np
 from tokenizers.decoders import DecodeStream
 
 from kvpack.compact.parts import FittedPart, PartTokens, assemble
+from kvpack.compact.settings import SPARE_POSITIONS
 from kvpack.engines.array_engine import Decoder
 from kvpack.engines.context import Context
-from kvpack.engines.prompt import Message, Prompt
+from kvpack.engines.prompt import Prompt
 from kvpack.errors import ModelError
 from kvpack.format.contents import Contents
 from kvpack.format.document import Document, source_of
 from kvpack.format.header import ConversationInfo, Estimate, ModelIdentity, Settings
 from kvpack.format.slots import Floats, SlotArrays
 from kvpack.format.tensors import PartTensors
-from kvpack.progress import Progress
+from kvpack.native.tiles import LiveCache
 
 _EXACT = Estimate(fidelity=1.0, kl=0, kl_without_document=0, probes=0)
 
@@ -66,31 +68,26 @@ class Exchanges(ABC):
     def read(self, model: Any, documents: Any, token_ids: list[int]) -> Self:
         """These exchanges and one more, which the tokens complete."""
 
-    def held_to(
-        self,
-        max_live_tokens: int,
-        model: Any,
-        documents: Any,
-        prompt: Prompt,
-        messages: Sequence[Message],
-        settings: Settings,
-        progress: Progress,
-    ) -> Self:
-        """Past the limit, compact the older exchanges. That needs transformers, so other engines keep all exact."""
-        return self
+    def is_over(self, max_live_tokens: int, documents: Context) -> bool:
+        """Whether to compact. Probes take positions too, so nothing is compacted near the end of the model's window."""
+        return self.num_live > max_live_tokens and documents.room - len(self.token_ids) >= SPARE_POSITIONS
+
+    @property
+    def bookkeeping(self) -> dict[str, Any]:
+        """All but the cache, for the same exchanges in another engine."""
+        return {each.name: getattr(self, each.name) for each in fields(Exchanges)}
 
 
 @dataclass(frozen=True, kw_only=True)
 class ArrayHistory(Exchanges):
-    """A conversation's cache in llama.cpp or MLX. appending.History is the one for transformers."""
+    """A conversation's cache in an `ArrayEngine`. appending.History is the one for transformers."""
 
     slots: SlotArrays
 
     @classmethod
     def of(cls, model: Decoder, saved: PartTensors | None, **exchanges: Any) -> "ArrayHistory":
-        return cls(
-            slots=saved.slots(model.architecture.head_size) if saved else model.nothing_read.slots(), **exchanges
-        )
+        slots = saved.slots(model.architecture.head_size) if saved else _slots_of(model.new_cache())
+        return cls(slots=slots, **exchanges)
 
     @property
     def num_slots(self) -> int:
@@ -103,9 +100,17 @@ class ArrayHistory(Exchanges):
         return documents.then(self.slots, len(self.token_ids))
 
     def read(self, model: Decoder, documents: Context, token_ids: list[int]) -> "ArrayHistory":
-        new = model.read(self.behind(documents), token_ids).slots()
+        new = _slots_of(model.read(self.behind(documents), token_ids))
         slots, ids = self.slots.followed_by(new, len(self.token_ids)), [*self.token_ids, *token_ids]
         return replace(self, slots=slots, token_ids=ids, ends=(*self.ends, len(ids)))
+
+
+def _slots_of(cache: LiveCache) -> SlotArrays:
+    keys, values = cache.states()
+    num_heads, count, size = keys.shape
+    origins, offsets = np.tile(np.arange(count), num_heads), count * np.arange(num_heads + 1)
+    bias = np.zeros(len(origins), np.float32)
+    return SlotArrays(keys.reshape(-1, size), values.reshape(-1, size), bias, origins, offsets)
 
 
 def conversation_pack(

@@ -15,16 +15,7 @@ from kvpack.engines.identity import Weight
 from kvpack.engines.models import ModelSpec, local_file, shards_of
 from kvpack.errors import ModelError
 from kvpack.format.slots import Floats, Integers
-
-BLOCK = 32  # This many neighbours in a row of a quantised matrix share a scale.
-
-
-class Blocks(NamedTuple):
-    """Rows of a quantised matrix [N, K]. Each weight is its code times its block's scale, plus its block's low."""
-
-    codes: NDArray[Any]  # [N, K], int8 at 8 bits, and uint8 from 0 to 15 at 4 bits
-    scales: Floats  # [N, K / BLOCK]
-    lows: Floats | None = None  # [N, K / BLOCK], only at 4 bits
+from kvpack.native.program import Blocks
 
 
 class Stored(NamedTuple):

@@ -31,13 +31,15 @@ class Run:
     """The slots that stand for one run of tokens, such as a part or a conversation. Their origins are positions."""
 
     layers: list[Any]
-    """The `Pages` of each layer."""
+    """In transformers, the `Pages` of each layer. In the other engines, `Tiles`, which each span all layers."""
     log_weight: float | None = None
     """The log of its share, where it is one of several joined parts."""
     shift: int = 0
     """How many positions a query is rotated back by, to stand right behind this run."""
     rotations: Any = None
-    """In transformers, how each layer rotated this run's keys, where queries have to be rotated to meet them."""
+    """How the engine rotated this run's keys, where queries have to be rotated to meet them."""
+    token_ids: Any = None
+    """For a part with a text, its tokens, which answers are drafted from."""
     token_ends: Integers | None = None
     """For a part with a text, the character at which each of its tokens ends."""
     gains: Floats | None = None
@@ -92,7 +94,7 @@ class Context:
         if part.token_lengths is None:
             return self
         ends = part.token_lengths.cumsum(dtype=np.int64)
-        return replace(self, runs=tuple(replace(run, token_ends=ends) for run in self.runs))
+        return replace(self, runs=tuple(replace(run, token_ids=part.token_ids, token_ends=ends) for run in self.runs))
 
     def focused(self, spans: Sequence[Focus]) -> "Context":
         """This context of one part, with more attention on some of its text. It shares the slots."""

@@ -71,10 +71,14 @@ class Turn:
     def __post_init__(self) -> None:
         self.context.check_room(len(self.token_ids))
 
+    @property
+    def num_left(self) -> int:
+        """How many more tokens its answer may have."""
+        return min(self.sampling.max_new_tokens, self.context.room - len(self.token_ids) + 1) - len(self.answer)
+
     def write(self, token: int) -> None:
         self.answer.append(token)
-        most = min(self.sampling.max_new_tokens, self.context.room - len(self.token_ids) + 1)
-        if token in self.sampling.stop or len(self.answer) >= most:
+        if token in self.sampling.stop or self.num_left <= 0:
             self.is_done = True
         if (grammar := self.sampling.grammar) is not None:
             try:
@@ -100,7 +104,7 @@ class Runner(Protocol):
     def forward(self, chunks: Sequence[Chunk]) -> list[tuple[list[Turn], Array]]:
         """Read the chunks. Returns, for each pass, the turns that wanted logits and those logits [turns, vocabulary].
 
-        After a chunk that wants none, its turn's `read` must hold all of the prompt that has been read.
+        It may leave some chunks to a later step. After a chunk that wants none, its turn's `read` must hold all of the prompt that has been read.
         """
 
     def cache_of(self, turn: Turn) -> Any:
@@ -121,7 +125,7 @@ class Batch:
         self._turns.append(turn)
 
     def step(self) -> list[tuple[Turn, Array]]:
-        """Give each turn that has read its prompt its next token, and return those turns with their logits."""
+        """Give turns that have read their prompts their next token, and return those turns with their logits."""
         with self._lock:
             self.drop_done()
             advanced: list[tuple[Turn, Array]] = []

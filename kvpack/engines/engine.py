@@ -10,7 +10,6 @@ from kvpack.engines.context import Context, Focus, join
 from kvpack.engines.decoding import Batch, Runner
 from kvpack.engines.models import Architecture
 from kvpack.engines.prompt import Prompt
-from kvpack.errors import OptionError
 from kvpack.format.contents import Contents
 from kvpack.format.header import Header, ModelIdentity, Settings
 from kvpack.format.tensors import PartTensors
@@ -121,11 +120,13 @@ class Engine(ABC):
         """How each layer rotates the tokens after this context. None where all do as its frequencies say."""
         return None
 
-    def inputs(self, plans: Sequence[Plan]) -> dict[str, Any]:
-        """Keyword arguments for model.generate."""
-        raise OptionError(
-            f"prepare is for transformers' generate, and this session runs {self.name}. Use ask or stream."
-        )
+    @abstractmethod
+    def shortened(self, cache: Any, count: int) -> Any:
+        """A turn's cache, with only its first tokens. The given one stays as it is."""
+
+    def stock(self) -> Any:
+        """The transformers engine of the same model, for what only that can do. It stays loaded while it is held."""
+        return self
 
     def prompt(self, settings: Settings) -> Prompt:
         return Prompt(self.tokenizer, settings.system, settings.template_args)

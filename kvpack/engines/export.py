@@ -59,7 +59,7 @@ def cells_of(contents: Contents, index: int, prefix: tuple[Floats, Floats]) -> t
         np.concatenate([first.astype(np.float32), own.reshape(*first.shape[:2], -1, first.shape[3])], axis=2)
         for first, own in zip(prefix, (slots.keys, slots.values), strict=True)
     )
-    return rotated(np, keys, frequencies, int(slots.counts[0]) - header.parts[index].tokens), values
+    return rotated(keys, frequencies, int(slots.counts[0]) - header.parts[index].tokens), values
 
 
 def as_states(family: str, keys: Floats, values: Floats) -> tuple[States, States]:

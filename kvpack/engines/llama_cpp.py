@@ -11,23 +11,21 @@ import os
 import weakref
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import gguf
 import llama_cpp as llama
 import numpy as np
-import psutil
 from numpy.typing import NDArray
 
-from kvpack.attention.arrays import Array, attend_causally
-from kvpack.engines.array_engine import MAX_ROWS, MAX_TOKENS, Attend, Row
+from kvpack.attention.arrays import Array
+from kvpack.engines.array_engine import MAX_ROWS, MAX_TOKENS, attend
 from kvpack.engines.identity import Weight
 from kvpack.engines.models import FAMILIES
 from kvpack.errors import ModelError
 from kvpack.format.slots import Floats, Integers
-from kvpack.machine import num_cores
+from kvpack.native.program import Pass, threads
 
 # transformers' names for llama.cpp's, outside the layers and within them.
 _OUTER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
@@ -43,7 +41,7 @@ _FLOATS = {0: np.float32, 1: np.float16}
 class LlamaLayers:
     """Runs on the CPU. Threads may share it, and run one after another."""
 
-    xp: Any = np
+    takes_rotations = False
 
     def __init__(self, path: Path) -> None:
         if not os.path.isfile(path):
@@ -86,35 +84,29 @@ class LlamaLayers:
                 weights[f"{name}.{kind}"] = Weight(stored.shape, 8 * stored.row_bytes // stored.shape[-1], sample)
         return weights
 
-    def run(self, rows: Sequence[Row], attend: Attend) -> list[Floats | None]:
-        spans = [slice(*each) for each in pairwise(accumulate((len(row.token_ids) for row in rows), initial=0))]
-
+    def run(self, own: Pass) -> Floats:
         def replace_attention(layer: int, q: Array, k: Array, v: Array, output: Array) -> None:
             if self._is_interleaved:
                 q, k = (np.concatenate([each[..., 0::2], each[..., 1::2]], axis=2) for each in (q, k))
-            for row, span in enumerate(spans):
-                output[:, span] = attend(layer, row, q[:, span], k[:, span], v[:, span])
+            q, k, v = (each.swapaxes(0, 1) for each in (q, k, v))
+            output[:] = attend(own, layer, q, k, v, 1.0).swapaxes(0, 1)
 
-        def run_pass() -> list[Floats | None]:
-            self._decode(rows, replace_attention)
-            return [
-                self._logits(span.stop - 1) if row.wants_logits else None for row, span in zip(rows, spans, strict=True)
-            ]
+        def run_pass() -> Floats:
+            self._decode([(row.token_ids, row.position) for row in own.rows], own.picked.tolist(), replace_attention)
+            return np.array([self._logits(index) for index in own.picked.tolist()])
 
         return self._thread.submit(run_pass).result()
 
-    def compute(self, arrays: Sequence[Array]) -> None:
-        """NumPy computes at once."""
-
-    def _decode(self, rows: Sequence[Row], on_attention: Any) -> None:
+    def _decode(self, rows: Sequence[tuple[Sequence[int], int]], picked: Sequence[int], on_attention: Any) -> None:
+        """Each row has its tokens, and the position of the first."""
         batch = self._batch
         batch.n_tokens = 0
-        for number, row in enumerate(rows):
-            for offset, token in enumerate(row.token_ids):
+        for number, (token_ids, position) in enumerate(rows):
+            for offset, token in enumerate(token_ids):
                 at, batch.n_tokens = batch.n_tokens, batch.n_tokens + 1
-                batch.token[at], batch.pos[at], batch.logits[at] = token, row.position + offset, False
+                batch.token[at], batch.pos[at], batch.logits[at] = token, position + offset, at in picked
                 batch.n_seq_id[at], batch.seq_id[at][0] = 1, number
-            batch.logits[batch.n_tokens - 1] = True  # Without logits, llama.cpp would leave out the last layer.
+        batch.logits[batch.n_tokens - 1] = True  # Without logits, llama.cpp would leave out the last layer.
         llama.llama_memory_clear(llama.llama_get_memory(self._context), False)
         self._hook.begin(on_attention)
         status = llama.llama_decode(self._context, batch)
@@ -132,11 +124,13 @@ class LlamaLayers:
         def compare(layer: int, q: Array, k: Array, v: Array, output: Array) -> None:
             self._head_size = q.shape[2]
             for span in (slice(0, 3), slice(3, 6)):
-                own = attend_causally(np, q[:, span].reshape(len(k), -1, q.shape[2]), k[:, span], v[:, span], 3).output
-                errors.append(np.linalg.norm(own.reshape(len(q), 3, -1) - output[:, span]) / np.linalg.norm(own))
+                keys, values = (each[:, span].repeat(len(q) // len(k), axis=0) for each in (k, v))
+                logits = np.where(np.tri(3), q[:, span] @ keys.swapaxes(1, 2), -np.inf)
+                own = np.exp(logits - np.logaddexp.reduce(logits, axis=2, keepdims=True)) @ values
+                errors.append(np.linalg.norm(own - output[:, span]) / np.linalg.norm(own))
 
         token = self._vocabulary_size // 3
-        self._decode([Row(range(token, token + 3), 5, False), Row(range(token + 3, token + 6), 9, False)], compare)
+        self._decode([(range(token, token + 3), 5), (range(token + 3, token + 6), 9)], [], compare)
         if not (errors and np.median(errors) <= _TOLERANCE):
             raise ModelError(
                 f"kvpack cannot follow the attention of llama-cpp-python {llama.__version__}. Install the version that "
@@ -184,9 +178,7 @@ def _context_for(model: Any, hook: _Hook) -> Any:
     options.n_ctx = options.n_batch = options.n_ubatch = MAX_TOKENS
     options.n_seq_max, options.kv_unified, options.cb_eval = MAX_ROWS, True, hook.callback
     options.flash_attn_type, options.offload_kqv, options.op_offload = llama.LLAMA_FLASH_ATTN_TYPE_ENABLED, False, False
-    asked = os.environ.get("OMP_NUM_THREADS", "")
-    threads = int(asked) if asked.isdigit() else min(num_cores(), psutil.cpu_count(logical=False) or 1)
-    options.n_threads = options.n_threads_batch = max(threads, 1)
+    options.n_threads = options.n_threads_batch = threads()[0]
     return llama.llama_init_from_model(model, options)
 
 

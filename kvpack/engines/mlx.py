@@ -3,7 +3,6 @@
 import functools
 import sys
 import threading
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,11 +13,12 @@ from mlx_lm.models.base import scaled_dot_product_attention
 from mlx_lm.utils import load_config, load_model
 
 from kvpack.attention.arrays import Array
-from kvpack.engines.array_engine import Attend, Row
+from kvpack.engines.array_engine import attend
 from kvpack.engines.identity import Weight
 from kvpack.engines.models import ModelSpec, model_folder
 from kvpack.errors import ModelError
 from kvpack.format.slots import Floats, Integers
+from kvpack.native.program import Pass
 
 _FILES = ["*.json", "model*.safetensors", "*.jinja", "merges.txt", "tokenizer.model"]
 
@@ -26,7 +26,7 @@ _FILES = ["*.json", "model*.safetensors", "*.jinja", "merges.txt", "tokenizer.mo
 class MlxLayers:
     """Threads may share it, and run one after another."""
 
-    xp: Any = mx
+    takes_rotations = False
 
     def __init__(self, spec: ModelSpec) -> None:
         self.label = name = str(spec.name)
@@ -55,35 +55,23 @@ class MlxLayers:
                 weights[name] = Weight(array.shape, 16, functools.partial(_sample, array))
         return weights
 
-    def run(self, rows: Sequence[Row], attend: Attend) -> list[Floats | None]:
-        """Rows of the same length share a pass, so all the rows that are writing an answer take one."""
-        logits: list[Floats | None] = [None] * len(rows)
+    def run(self, own: Pass) -> Floats:
+        """Each token is a sequence of its own to the model, which needs no more where kvpack attends."""
         with self._lock, mx.stream(self._device):
-            for length in {len(row.token_ids) for row in rows}:
-                alike = [number for number, row in enumerate(rows) if len(row.token_ids) == length]
-                offset = mx.array([rows[number].position for number in alike])
-                caches = [_Cache(offset, layer, alike, attend) for layer in range(len(self.model.layers))]
-                states = self.model.model(mx.array([list(rows[number].token_ids) for number in alike]), caches)
-                if any(rows[number].wants_logits for number in alike):
-                    head = self.model.get("lm_head", self.model.model.embed_tokens.as_linear)
-                    for number, own in zip(alike, np.array(head(states[:, -1]).astype(mx.float32)), strict=True):
-                        logits[number] = own if rows[number].wants_logits else None
-        return logits
-
-    def compute(self, arrays: Sequence[Array]) -> None:
-        """Only the thread that made an array can compute it."""
-        with self._lock:
-            mx.eval(arrays)
+            offset = mx.array([row.position + at for row in own.rows for at in range(len(row.token_ids))])
+            caches = [_Cache(offset, layer, own) for layer in range(len(self.model.layers))]
+            states = self.model.model(mx.array(own.token_ids)[:, None], caches)[mx.array(own.picked), 0]
+            head = self.model.get("lm_head", self.model.model.embed_tokens.as_linear)
+            return _floats(head(states)) if len(own.picked) else np.zeros((0, 0), np.float32)
 
 
 @dataclass(frozen=True)
 class _Cache:
-    """One layer's cache for one pass. It holds nothing: it gives the rows their positions, and carries `attend`."""
+    """One layer's cache for one pass. It holds nothing: it gives the tokens their positions, and carries the pass."""
 
     offset: Any
     layer: int
-    rows: list[int]
-    attend: Attend
+    own: Pass
 
     def update_and_fetch(self, keys: Array, values: Array) -> tuple[Array, Array]:
         return keys, values
@@ -98,9 +86,12 @@ def _attention(
     """With any other cache, the model runs as it always does."""
     if not isinstance(cache, _Cache):
         return scaled_dot_product_attention(queries, keys, values, cache, scale, *args, **kwargs)
-    q, k, v = (each.astype(mx.float32) for each in (queries, keys, values))
-    outputs = [cache.attend(cache.layer, row, q[at] * scale, k[at], v[at]) for at, row in enumerate(cache.rows)]
-    return mx.stack(outputs).astype(queries.dtype)
+    q, k, v = (_floats(each[:, :, 0]) for each in (queries, keys, values))
+    return mx.array(attend(cache.own, cache.layer, q, k, v, scale))[:, :, None].astype(queries.dtype)
+
+
+def _floats(array: Array) -> Floats:
+    return np.array(array.astype(mx.float32))
 
 
 def _rope_settings(config: dict[str, Any]) -> dict[str, Any]:

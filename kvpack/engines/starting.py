@@ -1,67 +1,124 @@
 """Choose an engine and start it. Only the chosen one's libraries are imported."""
 
-from dataclasses import asdict
+import functools
+import os
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, replace
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from kvpack.checks import given
 from kvpack.engines.engine import Engine
-from kvpack.engines.models import GGUF_SUFFIX, ModelSpec
+from kvpack.engines.models import GGUF_SUFFIX, ModelSpec, cached_file, check_quantize, model_folder
 from kvpack.errors import OptionError
 from kvpack.extras import require_extra
 from kvpack.format.header import ModelIdentity
 from kvpack.progress import Progress
 
-TRANSFORMERS, LLAMA_CPP, MLX = "transformers", "llama.cpp", "mlx"
+NATIVE, TRANSFORMERS, LLAMA_CPP, MLX = ENGINES = "native", "transformers", "llama.cpp", "mlx"
+_GPU_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # Of NVIDIA's driver, of AMD's, and of WSL.
+
+StartStock = Callable[[ModelIdentity | None, ModelSpec, Progress], Engine]
 
 
-def chosen_engine(engine: str, spec: ModelSpec) -> str:
-    """The engine that "auto" stands for. Refuses options that the engine does not take."""
-    if engine not in ("auto", TRANSFORMERS, LLAMA_CPP, MLX):
-        raise OptionError(f"engine is {TRANSFORMERS}, {LLAMA_CPP} or {MLX}; got {engine!r}.")
+def check_engine(engine: str, spec: ModelSpec) -> None:
+    """Refuse options that the engine does not take."""
+    if engine not in ("auto", *ENGINES):
+        raise OptionError(f"engine is {', '.join(ENGINES[:-1])} or {ENGINES[-1]}; got {engine!r}.")
+    if engine in ("auto", TRANSFORMERS):
+        return
     is_gguf = (spec.name or "").lower().endswith(GGUF_SUFFIX)
-    engine = engine if engine != "auto" else LLAMA_CPP if is_gguf else TRANSFORMERS
-    if is_gguf != (engine == LLAMA_CPP):
-        raise OptionError(
-            f"llama.cpp, and no other engine, runs a GGUF file: give both or neither, as -m FILE{GGUF_SUFFIX}."
-        )
-    if engine != TRANSFORMERS and (spec.adapter or spec.quantize not in (None, "none") or spec.dtype != "auto"):
-        raise OptionError(f"{engine} runs its weights as they are. Leave out --adapter, --quantize and --dtype.")
-    if engine == LLAMA_CPP and spec.revision is not None:
-        raise OptionError("A GGUF file has no revisions. Leave out --revision.")
-    if engine != TRANSFORMERS and spec.device not in ("auto", "cpu"):
-        raise OptionError(f"{engine} takes the device auto or cpu; got {spec.device!r}.")
-    return engine
+    if engine == LLAMA_CPP and not is_gguf:
+        raise OptionError(f"llama.cpp runs only a GGUF. Name one, as in -m FILE{GGUF_SUFFIX}.")
+    if engine == MLX and is_gguf:
+        raise OptionError("MLX cannot run a GGUF. Leave out --engine, or use llama.cpp.")
+    if spec.adapter or spec.dtype != "auto" or spec.quantize not in (None, *((4, "4", 8, "8") if engine == NATIVE else ("none",))):
+        kept = "has weights of 8 or 4 bits" if engine == NATIVE else "runs its weights as they are"
+        raise OptionError(f"The {engine} engine {kept}. Leave out --adapter, --quantize and --dtype.")
+    if spec.device not in ("auto", "cpu"):
+        raise OptionError(f"The {engine} engine takes the device auto or cpu; got {spec.device!r}.")
 
 
-def check_compacting(engine: str, **options: Any) -> None:
-    """Only transformers compacts a chat's older turns, so no other engine takes the options for that."""
-    if engine != TRANSFORMERS and (names := given(**options)):
-        raise OptionError(f"{engine} keeps all turns exact. Leave out {', '.join(names)}, or chat with transformers.")
+def start_stock(own: ModelIdentity | None, spec: ModelSpec, progress: Progress) -> Engine:
+    model, tokenizer = load_transformers(own, spec, progress)
+    from kvpack.engines.transformers.engine import TransformersEngine
+
+    return TransformersEngine(model, tokenizer)
 
 
-def start_engine(engine: str, own: ModelIdentity | None, spec: ModelSpec, progress: Progress) -> Engine:
-    """own is the model of the packs that the engine will read. Only transformers can start without one."""
-    if (engine := chosen_engine(engine, spec)) == TRANSFORMERS:
-        model, tokenizer = load_transformers(own, spec, progress)
-        from kvpack.engines.transformers.engine import TransformersEngine
-
-        return TransformersEngine(model, tokenizer)
-    assert own is not None
-    require_extra("llama-cpp" if engine == LLAMA_CPP else "mlx", f"The {engine} engine")
+def start_engine(
+    engine: str, own: ModelIdentity | None, spec: ModelSpec, progress: Progress, stock: StartStock = start_stock
+) -> Engine:
+    """own is the model of the packs that the engine will read. stock starts the transformers engine."""
+    check_engine(engine, spec)
+    if engine == TRANSFORMERS or (engine == "auto" and not _prefers_native(own, spec)):
+        return stock(own, spec, progress)
     from kvpack.engines.array_engine import ArrayEngine
-    from kvpack.engines.identity import check_design
+    from kvpack.engines.identity import check_checkpoint, check_design, own_tokenizer
 
-    check_design(own, engine)
-    spec = spec.for_pack(own)
-    progress(f"Loading {spec.name}", 0, 0)
+    own = own or stock(None, replace(spec, quantize=None), progress).identity
+    found, whole = spec.for_pack(own), replace(spec, quantize="none")
+    if engine in ("auto", NATIVE):
+        from kvpack.engines.native import NativeLayers, UnsupportedError, supported_checkpoint
+
+        try:
+            checkpoint = supported_checkpoint(own, found, functools.partial(_download, found, progress), progress)
+        except UnsupportedError:
+            if engine == NATIVE:
+                raise
+            return stock(own, spec, progress)
+        progress(f"Loading {found.name}", 0, 0)
+        check_checkpoint(own, checkpoint.weights(), checkpoint.label)
+        engine, layers = NATIVE, NativeLayers(checkpoint, own, check_quantize(spec.quantize) or 8)
+    else:
+        require_extra("llama-cpp" if engine == LLAMA_CPP else "mlx", f"The {engine} engine")
+        check_design(own, engine)
+        progress(f"Loading {found.name}", 0, 0)
+        layers = _other_layers(engine, found)
+        check_checkpoint(own, layers.weights(), layers.label)
+    if engine == MLX:  # transformers cannot load what mlx-lm has quantised.
+        whole = ModelSpec(device=spec.device)
+    return ArrayEngine(engine, layers, own, own_tokenizer(own, layers.folder), lambda: start_stock(own, whole, progress))
+
+
+def _other_layers(engine: str, spec: ModelSpec) -> Any:
     if engine == LLAMA_CPP:
         from kvpack.engines.llama_cpp import LlamaLayers
 
-        return ArrayEngine(engine, LlamaLayers(Path(str(spec.name))), own)
+        return LlamaLayers(Path(str(spec.name)))
     from kvpack.engines.mlx import MlxLayers
 
-    return ArrayEngine(engine, MlxLayers(spec), own)
+    return MlxLayers(spec)
+
+
+def _prefers_native(own: ModelIdentity | None, spec: ModelSpec) -> bool:
+    """On a CPU, unless the user has asked for the weights as they are."""
+    if spec.adapter or spec.dtype != "auto" or spec.quantize == "none" or spec.device not in ("auto", "cpu"):
+        return False
+    # A pack that was fitted to NF4 weights follows those more closely than any others.
+    if own is not None and own.quantization == "4" and str(spec.quantize) != "8":
+        return False
+    return spec.device == "cpu" or not _has_gpu()
+
+
+def _has_gpu() -> bool:
+    """Importing torch takes seconds, so it is asked only where there may be one."""
+    if sys.platform == "linux" and not any(map(os.path.exists, _GPU_FILES)) and "xpu" not in version("torch"):
+        return False
+    from kvpack.engines.transformers.devices import choose_device
+
+    return choose_device("auto").type != "cpu"
+
+
+def _download(spec: ModelSpec, progress: Progress) -> None:
+    """If this fails, transformers tries in its turn, and explains why."""
+    name = str(spec.name)
+    if not os.path.isdir(name) and not any(cached_file(name, f"pytorch_model.{each}", spec.revision) for each in ("bin", "bin.index.json")):
+        progress(f"Downloading {name} from Hugging Face, once", 0, 0)
+        with suppress(OSError, ValueError):
+            model_folder(name, spec.revision, ["*config.json", "model*.safetensors*"])
 
 
 def load_transformers(own: ModelIdentity | None, spec: ModelSpec, progress: Progress) -> tuple[Any, Any]:

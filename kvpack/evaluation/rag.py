@@ -9,7 +9,6 @@ from statistics import median
 from typing import Any
 
 import msgspec
-import torch
 
 from kvpack.ask.answers import Answer
 from kvpack.ask.focusing import has_list
@@ -21,11 +20,10 @@ from kvpack.ask.session import Session
 from kvpack.ask.wording import form_of, instructed
 from kvpack.checks import check_count
 from kvpack.documents.questions import Question, check_gold
+from kvpack.engines.decoding import Sampling, answers_of, turns_behind
 from kvpack.engines.engine import Engine
 from kvpack.engines.prompt import Prompt
-from kvpack.engines.transformers.devices import evaluating
-from kvpack.engines.transformers.hooks import padded
-from kvpack.engines.transformers.prefill import first_pass_tokens
+from kvpack.engines.starting import TRANSFORMERS
 from kvpack.evaluation.exam import Accuracy, Answerer, Reply, equal_groups, examine, summarise
 from kvpack.progress import Progress, silent
 from kvpack.search import models
@@ -176,24 +174,35 @@ def answer_from_texts(
     ]
 
 
-@torch.no_grad()
 def answer_prompts(engine: Engine, prompts: Sequence[list[int]], max_new_tokens: int) -> list[list[int]]:
-    """Greedy answers from the model's own generate, attention and cache. Prompts of like length share a batch."""
-    waiting, answers = sorted(range(len(prompts)), key=lambda row: -len(prompts[row])), {}
-    stops = sorted(engine.stop_ids)
-    greedy: dict[str, Any] = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "eos_token_id": stops}
+    """Greedy answers from the engine that the packs have. Prompts of like length share a batch."""
+    waiting, answers = sorted(range(len(prompts)), key=lambda row: -len(prompts[row])), dict[int, list[int]]()
     while waiting:
         size = max(1, _BATCH_TOKENS // len(prompts[waiting[0]]))
         rows, waiting = waiting[:size], waiting[size:]
-        inputs = padded(engine.model, [prompts[row] for row in rows])
-        longest = len(prompts[rows[0]])
-        chunk = first_pass_tokens(engine.model, longest)
-        # generate cannot be trusted to carry a recurrent state from one pass over a prompt to the next.
-        if chunk < longest and not engine.architecture.recurrent_layers:
-            inputs["prefill_chunk_size"] = chunk
-        with evaluating(engine.model):
-            output = engine.model.generate(**inputs, **greedy, pad_token_id=stops[0], max_new_tokens=max_new_tokens)
-        for row, token_ids in zip(rows, output[:, longest:].tolist(), strict=True):
-            end = next((at + 1 for at, token in enumerate(token_ids) if token in stops), len(token_ids))
-            answers[row] = token_ids[:end]
+        answer = _generate if engine.name == TRANSFORMERS else _decode
+        answers.update(zip(rows, answer(engine, [prompts[row] for row in rows], max_new_tokens), strict=True))
     return [answers[row] for row in range(len(prompts))]
+
+
+def _decode(engine: Engine, prompts: list[list[int]], max_new_tokens: int) -> list[list[int]]:
+    start = engine.place_at(0, engine.identity.frequencies)
+    return answers_of(engine.batch(), turns_behind(start, prompts, Sampling(engine.stop_ids, max_new_tokens)))
+
+
+def _generate(engine: Engine, prompts: list[list[int]], max_new_tokens: int) -> list[list[int]]:
+    """With the stock model's own generate, attention and cache. The longest prompt comes first."""
+    from kvpack.engines.transformers.devices import evaluating
+    from kvpack.engines.transformers.hooks import padded
+    from kvpack.engines.transformers.prefill import first_pass_tokens
+
+    inputs, longest, stops = padded(engine.model, prompts), len(prompts[0]), sorted(engine.stop_ids)
+    greedy: dict[str, Any] = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "eos_token_id": stops}
+    chunk = first_pass_tokens(engine.model, longest)
+    # generate cannot be trusted to carry a recurrent state from one pass over a prompt to the next.
+    if chunk < longest and not engine.architecture.recurrent_layers:
+        inputs["prefill_chunk_size"] = chunk
+    with evaluating(engine.model):
+        output = engine.model.generate(**inputs, **greedy, pad_token_id=stops[0], max_new_tokens=max_new_tokens)
+    answers = output[:, longest:].tolist()
+    return [own[: next((at + 1 for at, token in enumerate(own) if token in stops), len(own))] for own in answers]

@@ -40,7 +40,7 @@ class _EarlierTurns(NamedTuple):
 
     token_ids: Sequence[int]
     cache: Any
-    """The engine's cache of those tokens, with keys and values [H, N, D] by layer."""
+    """The engine's cache of those tokens."""
     context: Any
     """The context that they followed, without its slots. It gives their positions."""
 
@@ -48,12 +48,11 @@ class _EarlierTurns(NamedTuple):
     def num_bytes(self) -> int:
         return sum(states.nbytes for states in (*self.cache.keys, *self.cache.values))
 
-    def cache_for(self, turn: Sequence[int]) -> Any:
+    def cache_for(self, engine: Engine, turn: Sequence[int]) -> Any:
         """The cache of the tokens that this turn starts with too. Its last token is read anew, for the logits."""
         pairs = enumerate(zip(self.token_ids, turn[:-1], strict=False))
         count = next((at for at, (old, new) in pairs if old != new), min(len(self.token_ids), len(turn) - 1))
-        keys, values = ([states[:, :count] for states in own] for own in (self.cache.keys, self.cache.values))
-        return replace(self.cache, keys=keys, values=values)
+        return engine.shortened(self.cache, count)
 
 
 class Conversations:
@@ -107,7 +106,7 @@ class PlannedJob:
             if earlier and context.room < wanted:  # At their old positions, the turns would leave too little room.
                 earlier, (context,) = None, engine.contexts([plan])
             writer = AnswerWriter(engine, plan, context)
-            writer.turn.read = earlier and earlier.cache_for(plan.turn)
+            writer.turn.read = earlier and earlier.cache_for(engine, plan.turn)
             answer, key, positions = writer.turn.answer, self._key(route.conversation), context.without_slots()
 
         def keep(cache: Any) -> None:

@@ -107,18 +107,21 @@ def serve(
 
 
 def _start_engine(engine: str, library: Library, spec: ModelSpec, progress: Progress) -> "Engine":
-    from kvpack.engines.starting import TRANSFORMERS, chosen_engine, start_engine
+    from kvpack.engines.starting import start_engine
 
-    if chosen_engine(engine, spec) != TRANSFORMERS:
-        return start_engine(engine, library._model_identity(), spec, progress)
+    awaits_packs = spec.name is not None and not library.paths  # Given its model, a server can start with no packs.
+    return start_engine(engine, None if awaits_packs else library._model_identity(), spec, progress, _start_stock)
+
+
+def _start_stock(own: ModelIdentity | None, spec: ModelSpec, progress: Progress) -> "Engine":
+    from kvpack.engines.starting import start_stock
     from kvpack.engines.transformers.devices import choose_device
     from kvpack.serving.linear import favour_batches
 
     if spec.dtype == "auto" and spec.device != "spread" and choose_device(spec.device).type == "cpu":
         # In 16 bits, rounding makes an answer depend on the requests that run beside it.
         spec = replace(spec, dtype="float32")
-    awaits_packs = spec.name is not None and not library.paths  # Given its model, a server can start with no packs.
-    running = start_engine(TRANSFORMERS, None if awaits_packs else library._model_identity(), spec, progress)
+    running = start_stock(own, spec, progress)
     favour_batches(running.model)
     return running
 

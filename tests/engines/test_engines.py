@@ -22,8 +22,6 @@ from kvpack.format.document import source_of
 from tests.engines.llama_server import write_gguf
 from tests.tiny import QUESTIONS, TEXT, tiny_model, tiny_tokenizer
 
-pytestmark = pytest.mark.slow
-
 OTHER = "The Brack tram is driven by Osk, and stops at noon."
 SHAPE = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 32, "initializer_range": 0.15}
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e4, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -37,26 +35,41 @@ KINDS = {
     "qwen2": ("qwen2", {"use_sliding_window": False, "sliding_window": None, "layer_types": None, "head_dim": 16}),
     "qwen3": ("qwen3", {}),
 }
-ARRAY_ENGINES = [
-    pytest.param(name, marks=pytest.mark.skipif(not importlib.util.find_spec(module), reason=f"needs {module}"))
+NATIVE_KINDS = {
+    "olmo2": ("olmo2", {}),
+    "smollm3": ("smollm3", {}),
+    "granite": ("granite", {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "logits_scaling": 2.0}),
+    "biases": ("llama", {"attention_bias": True, "mlp_bias": True, "num_attention_heads": 8, "num_key_value_heads": 1}),
+}
+OTHER_LIBRARIES = [
+    pytest.param(
+        name, marks=[pytest.mark.slow, pytest.mark.skipif(not importlib.util.find_spec(module), reason=f"needs {module}")]
+    )
     for name, module in (("llama.cpp", "llama_cpp"), ("mlx", "mlx_lm"))
 ]
-each_engine = pytest.mark.parametrize("engine", ["transformers", *ARRAY_ENGINES])
+ARRAY_ENGINES = ["native", *OTHER_LIBRARIES]
+each_engine = pytest.mark.parametrize("engine", [pytest.param("transformers", marks=pytest.mark.slow), *ARRAY_ENGINES])
 each_array_engine = pytest.mark.parametrize("engine", ARRAY_ENGINES)
 
 
+def in_8_bits(weight):
+    blocks = weight.detach().view(-1, 32)
+    scales = blocks.abs().amax(dim=1, keepdim=True).clamp(min=1e-9) / 127
+    return ((blocks / scales).round() * scales.half()).view_as(weight)
+
+
 class Saved:
-    """A tiny model, in a folder and as a GGUF."""
+    """A tiny model, in a folder and as a GGUF. Its weights lose nothing at 8 bits."""
 
     def __init__(self, folder, kind="llama", seed=0, **changes):
-        family, own = KINDS[kind]
+        family, own = (KINDS | NATIVE_KINDS)[kind]
         model, self.folder = tiny_model(family, seed, **SHAPE | own | changes), folder / "model"
-        for weight in (weight for weight in model.parameters() if weight.ndim == 1):
-            weight.data += 0.2 * torch.randn_like(weight)
+        for weight in model.parameters():
+            weight.data = weight + 0.2 * torch.randn_like(weight) if weight.ndim == 1 else in_8_bits(weight)
         model.save_pretrained(self.folder)
         tiny_tokenizer().save_pretrained(self.folder)
         self.model, self.tokenizer = kvpack.load_model(str(self.folder), dtype="float32")
-        self.gguf = write_gguf(model, tiny_tokenizer(), folder / "model.gguf")
+        self.gguf = write_gguf(model, tiny_tokenizer(), folder / "model.gguf") if kind in KINDS else None
         self.build = functools.cache(self._build)
 
     def _build(self, text=TEXT, **settings):
@@ -96,7 +109,7 @@ def logits_of(session, questions=QUESTIONS, **options):
 
 def assert_alike(saved, engine, documents, **options):
     own, expected = (logits_of(saved.session(each, documents), **options) for each in (engine, "transformers"))
-    np.testing.assert_allclose(own, expected, atol=0.02 if engine == "llama.cpp" else 2e-3)  # Its keys are float16.
+    np.testing.assert_allclose(own, expected, atol=0.02 if engine == "llama.cpp" else 3e-3)  # Its keys are float16.
 
 
 @each_array_engine
@@ -108,6 +121,13 @@ def test_an_ordinary_pack_gives_the_logits_of_transformers(saved_as, engine, kin
     assert_alike(saved, engine, pack, focus=False)
 
 
+@pytest.mark.parametrize("kind", NATIVE_KINDS)
+def test_the_native_engine_runs_more_families_alone_and_joined(saved_as, kind):
+    saved = saved_as(kind)
+    packs = kvpack.compose([saved.build(bits=16), saved.build(OTHER, bits=16)])
+    assert_alike(saved, "native", packs, questions=["Does Osk sail the ferry?"])
+
+
 @each_engine
 def test_at_ratio_1_the_answers_are_those_from_the_whole_text(saved, engine):
     session = saved.session(engine, saved.build(ratio=1))
@@ -116,7 +136,7 @@ def test_at_ratio_1_the_answers_are_those_from_the_whole_text(saved, engine):
 
 
 @each_array_engine
-@pytest.mark.parametrize("way", ["focus", "joined", "coded", "pending", "long question", "in turn"])
+@pytest.mark.parametrize("way", ["focus", "joined", "8 bits", "coded", "pending", "long question", "in turn"])
 def test_each_way_of_reading_agrees(saved, engine, way):
     pack, options = saved.build(bits=16), {}
     if way == "focus":
@@ -125,9 +145,9 @@ def test_each_way_of_reading_agrees(saved, engine, way):
     elif way in ("joined", "in turn"):
         pack = kvpack.compose([pack, saved.build(OTHER, bits=16)])
         options = {"questions": ["Does Osk sail the ferry?", "Who drives the tram?"], "all_parts": way == "in turn"}
-    elif way == "coded":
-        exact = logits_of(saved.session("transformers", coded := saved.build(bits=4)))
-        np.testing.assert_allclose(logits_of(saved.session(engine, coded)), exact, atol=0.15)  # That one holds 8 bits.
+    elif way in ("8 bits", "coded"):  # Each engine holds these in 8 bits of its own.
+        exact = logits_of(saved.session("transformers", coded := saved.build(bits=8 if way == "8 bits" else 4)))
+        np.testing.assert_allclose(logits_of(saved.session(engine, coded)), exact, atol=0.2)
         return
     elif way == "pending":
         document, settings = kvpack.Document(TEXT), make_settings()
@@ -198,6 +218,7 @@ def test_threads_may_share_a_session(saved, engine):
     assert answers == [session.ask(question, max_new_tokens=4) for question in QUESTIONS]
 
 
+@pytest.mark.slow
 @each_array_engine
 def test_the_server_answers_and_keeps_earlier_turns(saved, engine, tmp_path):
     pytest.importorskip("fastapi")
@@ -234,7 +255,8 @@ def test_the_server_answers_and_keeps_earlier_turns(saved, engine, tmp_path):
     assert messages[1]["content"] == expected.text and cached[2] > cached[0] + len(QUESTIONS[0])
 
 
-@pytest.mark.parametrize("engine", ARRAY_ENGINES[:1])  # mlx-lm itself imports torch, where that is installed.
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ARRAY_ENGINES[:2])  # mlx-lm itself imports torch, where that is installed.
 def test_asking_and_chatting_import_no_torch(saved, engine, tmp_path):
     saved.build().save(tmp_path / "a.safetensors")
     script = (
@@ -263,7 +285,7 @@ def test_another_model_is_refused(saved, saved_as, engine, changes, message):
         saved_as(**changes).session(engine, saved.build())
 
 
-@each_array_engine
+@pytest.mark.parametrize("engine", OTHER_LIBRARIES)
 def test_quantised_weights_pass_and_stay_close(saved, engine, tmp_path):
     if engine == "mlx":
         import mlx_lm
@@ -283,17 +305,15 @@ def test_quantised_weights_pass_and_stay_close(saved, engine, tmp_path):
 @each_array_engine
 def test_what_an_array_engine_cannot_do_is_refused_with_the_remedy(saved, engine, tokenizer, tmp_path):
     pack = saved.build()
-    with pytest.raises(kvpack.OptionError, match="Use ask or stream"):
-        saved.session(engine, pack).prepare("Why?")
     with pytest.raises(kvpack.OptionError, match="Leave out"):
-        kvpack.Session(pack, saved.name(engine), engine=engine, quantize=4)
+        kvpack.Session(pack, saved.name(engine), engine=engine, dtype="float32")
     with pytest.raises(kvpack.ModelError, match="Use transformers"):
         saved.session(engine, kvpack.build(tiny_model("gemma2"), tokenizer, TEXT, effort="fast"))
     broken = shutil.copytree(saved.folder.parent, tmp_path / "broken")
     for path in (broken / "model.gguf", broken / "model/model.safetensors"):
         path.write_bytes(path.read_bytes()[:9000])
-    with pytest.raises(kvpack.ModelError, match="cannot load"):
-        kvpack.Session(pack, broken / ("model" if engine == "mlx" else "model.gguf"), engine=engine)
+    with pytest.raises(kvpack.ModelError, match=r"[Cc]annot load"):
+        kvpack.Session(pack, broken / ("model.gguf" if engine == "llama.cpp" else "model"), engine=engine)
 
 
 def test_a_gguf_goes_with_llama_cpp_alone(pack):

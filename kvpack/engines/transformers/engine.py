@@ -44,7 +44,12 @@ class TransformersEngine(Engine):
     def place_at(self, position: int, frequencies: dict[str, list[float]]) -> Context:
         return empty_context(self.architecture, self.model.dtype, num_tokens=position, frequencies=frequencies)
 
+    def shortened(self, cache: FullCache, count: int) -> FullCache:
+        keys, values = ([states[:, :count] for states in own] for own in (cache.keys, cache.values))
+        return replace(cache, keys=keys, values=values)
+
     def inputs(self, plans: Sequence[Plan]) -> dict[str, Any]:
+        """Keyword arguments for model.generate."""
         contexts = self.contexts(plans)
         if len({context.rotation_key for context in contexts}) > 1:  # A forward pass rotates all its tokens alike.
             contexts = self.contexts(plans, like=max(contexts, key=lambda context: context.num_tokens))

@@ -1,0 +1,250 @@
+"""The layers of a model in kvpack's own CPU kernels, with weights of 8 or 4 bits. This needs no torch.
+
+The weights are rounded on loading, or taken as they are from a GGUF. A forward pass is one program.
+"""
+
+import itertools
+import math
+import re
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from kvpack.engines.array_engine import MAX_TOKENS
+from kvpack.engines.checkpoint import Checkpoint, Stored, open_checkpoint
+from kvpack.engines.identity import EMBEDDING, Weight, mismatch
+from kvpack.engines.models import ModelSpec
+from kvpack.errors import ModelError
+from kvpack.format.header import ModelIdentity
+from kvpack.format.slots import Floats
+from kvpack.machine import free_memory
+from kvpack.native.program import (
+    BLOCK,
+    HEAD_SIZES,
+    NO_COMPILER,
+    PANEL,
+    Blocks,
+    Kind,
+    Matrix,
+    Operation,
+    Pass,
+    Program,
+    is_available,
+    rounded_floats,
+    threads,
+)
+from kvpack.progress import Progress
+
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "olmo2", "smollm3", "granite")
+_HEAD, _SETTINGS = "lm_head.weight", {"max_position_embeddings", "rms_norm_eps"}
+_KNOWN_NAME = re.compile(
+    r"(lm_head|model\.(embed_tokens|norm))\.weight|model\.layers\.\d+\.("
+    r"((input|post_attention|post_feedforward)_layernorm|self_attn\.[qk]_norm)\.weight"
+    r"|(self_attn\.[qkvo]|mlp\.(gate|up|down))_proj\.(weight|bias))"
+)
+_PIECE_WEIGHTS = 2**17  # So many weights are rounded at a time, which keeps them in a core's own cache.
+
+
+class UnsupportedError(ModelError):
+    """The native engine cannot run this model, and transformers may."""
+
+    def __init__(self, label: str, what: str) -> None:
+        super().__init__(f"The native engine cannot run {label}, which has {what}. Use transformers.")
+
+
+def supported_checkpoint(
+    own: ModelIdentity, spec: ModelSpec, download: Callable[[], None], progress: Progress
+) -> Checkpoint:
+    """The files of the packs' model, or an UnsupportedError."""
+    is_scaled = own.attention.get("rope_type", "llama3") != "llama3"
+    obstacles = {
+        f"the design {own.family}": own.family not in FAMILIES,
+        "sliding layers or scaled positions": any(own.windows) or is_scaled,
+        "an adapter": own.adapter is not None,
+        f"heads of {own.head_size} numbers": own.head_size not in HEAD_SIZES,
+        "heads that are rotated in part": [2 * len(each) for each in own.frequencies.values()] != [own.head_size],
+    }
+    _refuse(own.label, obstacles)
+    if not is_available():
+        progress(f"Answering is several times slower without a C compiler. {NO_COMPILER}", 0, 0)
+        raise UnsupportedError(own.label, f"no compiled kernels. {NO_COMPILER}")
+    if (checkpoint := open_checkpoint(spec)) is None:
+        download()
+        if (checkpoint := open_checkpoint(spec)) is None:
+            raise UnsupportedError(str(spec.name), "no safetensors files on this machine")
+    config, shapes = checkpoint.config, [each.shape for each in checkpoint.tensors.values()]
+    obstacles = {
+        "another activation than SiLU": config.get("hidden_act", "silu") != "silu",
+        "a quantised checkpoint": "quantization_config" in config or "quantization" in config,
+        "unusual weights or settings": not (_has_usual_names(checkpoint) and config.keys() >= _SETTINGS),
+        f"a width that is no multiple of {BLOCK}": any(len(each) == 2 and each[1] % BLOCK for each in shapes),
+    }
+    _refuse(checkpoint.label, obstacles)
+    if not _rotates_alike(config, own):
+        raise mismatch(own, checkpoint.label, "other position settings")
+    return checkpoint
+
+
+def _refuse(label: str, obstacles: Mapping[str, bool]) -> None:
+    for what, is_there in obstacles.items():
+        if is_there:
+            raise UnsupportedError(label, what)
+
+
+def _has_usual_names(checkpoint: Checkpoint) -> bool:
+    """A weight that the program does not know would be left out of it in silence."""
+    return EMBEDDING in checkpoint.tensors and all(map(_KNOWN_NAME.fullmatch, checkpoint.tensors))
+
+
+def _rotates_alike(config: Mapping[str, Any], own: ModelIdentity) -> bool:
+    """The engine rotates as the pack says, which must be as the model's settings say."""
+    rope = {**config, **(config.get("rope_scaling") or {}), **(config.get("rope_parameters") or {})}
+    if "rope_theta" not in rope:
+        return True
+    (frequencies,) = own.frequencies.values()  # Llama 3's scaling leaves the highest as they are.
+    kind = rope.get("rope_type", rope.get("type", "default")), rope.get("factor")
+    is_near = math.isclose(frequencies[1], rope["rope_theta"] ** (-2 / own.head_size), rel_tol=0.005)
+    return is_near and kind == (own.attention.get("rope_type", "default"), own.attention.get("factor"))
+
+
+class NativeLayers:
+    """Threads may share it, and run one after another."""
+
+    takes_rotations = True
+
+    def __init__(self, checkpoint: Checkpoint, own: ModelIdentity, bits: int) -> None:
+        """The checkpoint must have passed as that of the model `own`, whose shapes the kernels trust."""
+        self.folder, self.label, self.stop_ids = checkpoint.folder, checkpoint.label, checkpoint.stop_ids
+        self.max_positions, self._checkpoint = checkpoint.config["max_position_embeddings"], checkpoint
+        self._lock, self._embedding = threading.Lock(), checkpoint.tensors[EMBEDDING]
+        writer = _Writer(checkpoint, own, _matrices(checkpoint, bits))
+        self._program, self._states, self._logits = Program(writer.operations), writer.states, writer.logits
+        self._scales = own.attention.get("embedding_multiplier", 1), 1 / checkpoint.config.get("logits_scaling", 1)
+
+    def weights(self) -> dict[str, Weight]:
+        return self._checkpoint.weights()
+
+    def run(self, own: Pass) -> Floats:
+        states = np.concatenate([self._embedding.read(token, token + 1) for token in own.token_ids], dtype=np.float32)
+        with self._lock:
+            self._states[: len(states)] = states * self._scales[0]
+            self._program.run(own)
+            return self._logits[: len(own.picked), : self._embedding.shape[0]] * np.float32(self._scales[1])
+
+
+def _matrices(checkpoint: Checkpoint, bits: int) -> dict[str, Matrix]:
+    """All share one allocation, which the system can then give large pages."""
+    stored = {name: each for name, each in checkpoint.tensors.items() if len(each.shape) == 2}
+    stored.setdefault(_HEAD, stored.pop(EMBEDDING))
+    # The logits suffer most from rounding, so the head keeps 8 bits.
+    depths = {name: _bits_of(each, 8 if name == _HEAD else bits) for name, each in stored.items()}
+    ends = list(itertools.accumulate((Matrix.num_bytes(stored[name].shape, depths[name]) for name in stored), initial=0))
+    if ends[-1] > (free := free_memory()):
+        raise ModelError(
+            f"{checkpoint.label} needs about {ends[-1] / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free. Choose a "
+            "smaller model, or --quantize 4."
+        )
+    memory, matrices, pieces = np.zeros(ends[-1], np.uint8), {}, []
+    for (name, each), (start, end) in zip(stored.items(), itertools.pairwise(ends), strict=True):
+        matrices[name] = Matrix(each.shape, depths[name], memory[start:end])
+        step = PANEL * -(-_PIECE_WEIGHTS // (PANEL * each.shape[1]))
+        pieces += [(name, row, min(row + step, each.shape[0])) for row in range(0, each.shape[0], step)]
+
+    def fill(piece: tuple[str, int, int]) -> None:
+        name, start, stop = piece
+        own, matrix = stored[name], matrices[name]
+        if own.read_blocks and _bits_of(own, 8) == matrix.bits:
+            matrix.fill(start, own.read_blocks(start, stop))
+        else:
+            matrix.fill(start, Blocks.of(own.read(start, stop), matrix.bits))
+
+    list(threads()[1].map(fill, pieces))
+    return matrices
+
+
+def _bits_of(stored: Stored, bits: int) -> int:
+    """Weights that are stored in blocks of 4 bits stay so."""
+    return min(bits, stored.read_blocks(0, 1).bits) if stored.read_blocks else bits
+
+
+class _Writer:
+    """Writes a forward pass as operations, from the embeddings in `states` to `logits`.
+
+    The families differ in little but the weights that they have, so those decide.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, own: ModelIdentity, matrices: Mapping[str, Matrix]) -> None:
+        self._tensors, self._matrices, self._epsilon = checkpoint.tensors, matrices, checkpoint.config["rms_norm_eps"]
+        self._own, self._is_picked, self._buffers = own, False, dict[str, Floats]()
+        self.operations: list[Operation] = []
+        self.states = x = self._buffer("states", matrices[_HEAD].width)
+        for layer in range(len(own.windows)):
+            path = f"model.layers.{layer}."
+            # OLMo 2 normalises each block's output, where the others normalise its input.
+            is_before = f"{path}input_layernorm.weight" in self._tensors
+            attended = self._attention(self._norm(f"{path}input_layernorm", x), layer)
+            if layer == len(own.windows) - 1:  # The other tokens are needed only for their keys and values.
+                x, attended = self._picked(x, "picked states"), self._picked(attended, "picked attention")
+            (change,) = self._linear(attended, f"{path}self_attn.", "o_proj")
+            self._add(x, change if is_before else self._norm(f"{path}post_attention_layernorm", change))
+            normal = self._norm(f"{path}post_attention_layernorm", x) if is_before else x
+            gate, up = self._linear(normal, f"{path}mlp.", "gate_proj", "up_proj")
+            self._write(Kind.GATE, gate, up)
+            (change,) = self._linear(up, f"{path}mlp.", "down_proj")
+            self._add(x, self._norm(f"{path}post_feedforward_layernorm", change))
+        (self.logits,) = self._linear(self._norm("model.norm", x), "", "lm_head")
+
+    def _attention(self, x: Floats, layer: int) -> Floats:
+        path, settings = f"model.layers.{layer}.self_attn.", self._own.attention
+        q, k, v = self._linear(x, path, "q_proj", "k_proj", "v_proj")
+        q, k = self._norm(f"{path}q_norm", q), self._norm(f"{path}k_norm", k)
+        if is_rotated := "no_rope_layers" not in settings or settings["no_rope_layers"][layer]:
+            self._write(Kind.ROTATE, q, q)
+            self._write(Kind.ROTATE, k, k, is_independent=True)
+        self._write(Kind.STORE, k, None, v, layer)
+        scale, output = settings.get("attention_multiplier", self._own.head_size**-0.5), self._buffer("heads", q.shape[1])
+        return self._write(Kind.ATTEND if is_rotated else Kind.ATTEND_UNROTATED, q, output, None, layer, scale)
+
+    def _linear(self, x: Floats, path: str, *names: str) -> list[Floats]:
+        """The products of one input with each of these layers."""
+        rounded, outputs = self._write(Kind.ROUND, x, self._buffer("rounded", rounded_floats(x.shape[1]))), []
+        for name in names:
+            matrix = self._matrices[f"{path}{name}.weight"]
+            assert matrix.width == x.shape[1]
+            outputs.append(self._buffer(name, matrix.num_rows))
+            flags = {"is_picked": self._is_picked, "is_independent": name != names[0]}
+            self.operations.append(matrix.times(rounded, outputs[-1], **flags))
+        for name, output in zip(names, outputs, strict=True):
+            if (bias := self._vector(f"{path}{name}.bias")) is not None:
+                self._write(Kind.BIAS, output, output, bias)
+        return outputs
+
+    def _norm(self, path: str, x: Floats) -> Floats:
+        """x itself, if the model has no such norm."""
+        if (weights := self._vector(f"{path}.weight")) is None:
+            return x
+        output = self._buffer(path.rpartition(".")[2], x.shape[1])
+        return self._write(Kind.NORM, x, output, weights, len(weights), self._epsilon)
+
+    def _add(self, x: Floats, change: Floats) -> None:
+        self._write(Kind.ADD, change, x, number=self._own.attention.get("residual_multiplier", 1))
+
+    def _picked(self, x: Floats, name: str) -> Floats:
+        self._is_picked = True
+        return self._write(Kind.PICK, x, self._buffer(name, x.shape[1]))
+
+    def _write(self, kind: Kind, x: Floats, y: Any, data: Floats | None = None, *more: Any, **named: Any) -> Floats:
+        self.operations.append(Operation(kind, x, y, data, x.shape[1], *more, is_picked=self._is_picked, **named))
+        return y
+
+    def _vector(self, name: str) -> Floats | None:
+        stored = self._tensors.get(name)
+        return None if stored is None else np.array(stored.read(0, stored.shape[0]), np.float32)
+
+    def _buffer(self, name: str, width: int) -> Floats:
+        """All layers share it."""
+        if (key := f"{name} {width}") not in self._buffers:
+            self._buffers[key] = np.zeros((MAX_TOKENS, width), np.float32)
+        return self._buffers[key]

@@ -1,0 +1,68 @@
+"""Compile a C file for this CPU on first use, and keep the library in the user's cache folder."""
+
+import ctypes
+import functools
+import hashlib
+import importlib.util
+import os
+import platform
+import shlex
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from kvpack.machine import cache_folder
+
+_FLAGS = ("-O2", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC")
+
+
+@functools.cache
+def compiled(source: Path, *flags: str) -> ctypes.CDLL | None:
+    """None if no compiler here can compile it. The headers beside the source count as part of it."""
+    for compiler in _compilers():
+        command = [*compiler, *_FLAGS, *flags, *shlex.split(os.environ.get("KVPACK_CFLAGS", ""))]
+        with suppress(OSError, subprocess.SubprocessError):
+            return _load(source, command)
+    return None
+
+
+def _compilers() -> list[list[str]]:
+    zig = [[sys.executable, "-m", "ziglang", "cc"]] if importlib.util.find_spec("ziglang") else []
+    return [shlex.split(os.environ.get("CC") or "cc"), *zig]
+
+
+def _load(source: Path, command: list[str]) -> ctypes.CDLL:
+    texts = [each.read_bytes() for each in (source, *sorted(source.parent.glob("*.h")))]
+    name = f"{source.stem}-{hashlib.sha256(repr((texts, command, _cpu())).encode()).hexdigest()[:32]}.so"
+    kept = cache_folder() / "kernels" / name
+    with suppress(OSError):  # It may not be there yet.
+        if _is_private(kept.parent):
+            return ctypes.CDLL(str(kept))
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder, name)
+        arguments = [*command, str(source), "-o", str(library), "-lm"]
+        subprocess.run(arguments, check=True, capture_output=True, stdin=subprocess.DEVNULL, timeout=300)
+        with suppress(OSError):  # Without a cache, each process compiles for itself.
+            kept.parent.mkdir(0o700, parents=True, exist_ok=True)
+            if _is_private(kept.parent):
+                with tempfile.NamedTemporaryFile(dir=kept.parent, delete=False) as file:
+                    file.write(library.read_bytes())
+                    file.flush()
+                    os.fsync(file.fileno())
+                return ctypes.CDLL(str(Path(file.name).replace(kept)))
+        return ctypes.CDLL(str(library))
+
+
+def _is_private(folder: Path) -> bool:
+    """Whoever could write there could have their code run as this user."""
+    status = folder.stat()
+    return not status.st_mode & 0o022 and status.st_uid == os.geteuid()
+
+
+def _cpu() -> object:
+    """Machines with other CPUs may share a home folder, and must not load each other's libraries."""
+    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        return next((line for line in lines if line.startswith(("flags", "Features"))), platform.node())
+    return platform.node(), platform.machine()
