@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from kvpack.attention.arrays import NEVER, PAGE_SLOTS, SMALL_PAGE_SLOTS, Array, Pages, Partial, page_layout
-from kvpack.native.program import SHARPNESS
 from kvpack.attention.attention import attend, takes_cpu_path
 from kvpack.attention.slots import Slots
+from kvpack.native.program import SHARPNESS
 
 _SMALL_HEAD_SLOTS = 512
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from kvpack.attention.arrays import NEVER, Partial
-from kvpack.native.program import SHARPNESS
 from kvpack.attention.slots import Slots
+from kvpack.native.program import SHARPNESS
 
 
 def attend_head(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | float = 0.0, softcap: float | None = None) -> Partial:

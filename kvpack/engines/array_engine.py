@@ -183,7 +183,9 @@ def _part_tiles(part: PartTensors, header: Header, num_prefix: int) -> Tiles:
             (keys, *ranges), (values, steps) = encode_keys(slots), encode_values(slots.values)
             slots, coding = replace(slots, keys=keys, values=values), [*ranges, steps]
     offsets, origins = slots.offsets.astype(np.int64), slots.origins.astype(np.int64) + num_prefix
-    return Tiles.of(offsets, slots.keys, slots.values, slots.bias, origins, [each for each in coding if each is not None])
+    return Tiles.of(
+        offsets, slots.keys, slots.values, slots.bias, origins, [each for each in coding if each is not None]
+    )
 
 
 class Decoder:

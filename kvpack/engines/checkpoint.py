@@ -1,7 +1,7 @@
 """A model's settings and weights as its files hold them, under transformers' names. This needs no torch."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -44,6 +44,8 @@ class Checkpoint:
     """What config.json has, or would have."""
     stop_ids: set[int]
     tensors: dict[str, Stored]
+    stamps: list[tuple[object, ...]]
+    """From `stamps_of` its files of weights, taken before they were opened."""
 
     def weights(self) -> dict[str, Weight]:
         return {name: Weight(each.shape, each.bits, each.sample) for name, each in self.tensors.items()}
@@ -60,6 +62,7 @@ def open_checkpoint(spec: ModelSpec) -> Checkpoint | None:
         config, tensors = json.loads(config_path.read_bytes()), {}
         generation = local_file(name, "generation_config.json", spec.revision)
         ends = (json.loads(generation.read_bytes()) if generation else config).get("eos_token_id")
+        stamps = stamps_of(path for path in paths if path)
         for path in paths:
             file = safe_open(str(path), "np")
             tensors |= {key: _stored(file.get_slice(key)) for key in file.keys()}  # noqa: SIM118 (It is no dict.)
@@ -67,7 +70,14 @@ def open_checkpoint(spec: ModelSpec) -> Checkpoint | None:
         raise ModelError(
             f"Cannot load {name}: {error}. Check that it is a whole model in transformers' format."
         ) from error
-    return Checkpoint(name, config_path.parent, config, set(ends if isinstance(ends, list) else [ends]) - {None}, tensors)
+    return Checkpoint(
+        name, config_path.parent, config, set(ends if isinstance(ends, list) else [ends]) - {None}, tensors, stamps
+    )
+
+
+def stamps_of(paths: Iterable[Path]) -> list[tuple[object, ...]]:
+    """These change whenever a file does."""
+    return [(path.resolve(), (own := path.stat()).st_size, own.st_mtime_ns, own.st_ctime_ns) for path in paths]
 
 
 def _stored(tensor: Any) -> Stored:

@@ -3,7 +3,6 @@
 The weights are rounded on loading, or taken as they are from a GGUF. A forward pass is one program.
 """
 
-import itertools
 import math
 import re
 import threading
@@ -13,19 +12,17 @@ from typing import Any
 import numpy as np
 
 from kvpack.engines.array_engine import MAX_TOKENS
-from kvpack.engines.checkpoint import Checkpoint, Stored, open_checkpoint
+from kvpack.engines.checkpoint import Checkpoint, open_checkpoint
 from kvpack.engines.identity import EMBEDDING, Weight, mismatch
 from kvpack.engines.models import ModelSpec
+from kvpack.engines.rounding import HEAD, matrices_of
 from kvpack.errors import ModelError
 from kvpack.format.header import ModelIdentity
 from kvpack.format.slots import Floats
-from kvpack.machine import free_memory
 from kvpack.native.program import (
     BLOCK,
     HEAD_SIZES,
     NO_COMPILER,
-    PANEL,
-    Blocks,
     Kind,
     Matrix,
     Operation,
@@ -33,18 +30,16 @@ from kvpack.native.program import (
     Program,
     is_available,
     rounded_floats,
-    threads,
 )
 from kvpack.progress import Progress
 
 FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "olmo2", "smollm3", "granite")
-_HEAD, _SETTINGS = "lm_head.weight", {"max_position_embeddings", "rms_norm_eps"}
+_SETTINGS = {"max_position_embeddings", "rms_norm_eps"}
 _KNOWN_NAME = re.compile(
     r"(lm_head|model\.(embed_tokens|norm))\.weight|model\.layers\.\d+\.("
     r"((input|post_attention|post_feedforward)_layernorm|self_attn\.[qk]_norm)\.weight"
     r"|(self_attn\.[qkvo]|mlp\.(gate|up|down))_proj\.(weight|bias))"
 )
-_PIECE_WEIGHTS = 2**17  # So many weights are rounded at a time, which keeps them in a core's own cache.
 
 
 class UnsupportedError(ModelError):
@@ -119,7 +114,7 @@ class NativeLayers:
         self.folder, self.label, self.stop_ids = checkpoint.folder, checkpoint.label, checkpoint.stop_ids
         self.max_positions, self._checkpoint = checkpoint.config["max_position_embeddings"], checkpoint
         self._lock, self._embedding = threading.Lock(), checkpoint.tensors[EMBEDDING]
-        writer = _Writer(checkpoint, own, _matrices(checkpoint, bits))
+        writer = _Writer(checkpoint, own, matrices_of(checkpoint, bits))
         self._program, self._states, self._logits = Program(writer.operations), writer.states, writer.logits
         self._scales = own.attention.get("embedding_multiplier", 1), 1 / checkpoint.config.get("logits_scaling", 1)
 
@@ -134,41 +129,6 @@ class NativeLayers:
             return self._logits[: len(own.picked), : self._embedding.shape[0]] * np.float32(self._scales[1])
 
 
-def _matrices(checkpoint: Checkpoint, bits: int) -> dict[str, Matrix]:
-    """All share one allocation, which the system can then give large pages."""
-    stored = {name: each for name, each in checkpoint.tensors.items() if len(each.shape) == 2}
-    stored.setdefault(_HEAD, stored.pop(EMBEDDING))
-    # The logits suffer most from rounding, so the head keeps 8 bits.
-    depths = {name: _bits_of(each, 8 if name == _HEAD else bits) for name, each in stored.items()}
-    ends = list(itertools.accumulate((Matrix.num_bytes(stored[name].shape, depths[name]) for name in stored), initial=0))
-    if ends[-1] > (free := free_memory()):
-        raise ModelError(
-            f"{checkpoint.label} needs about {ends[-1] / 1e9:.1f} GB, and {free / 1e9:.1f} GB is free. Choose a "
-            "smaller model, or --quantize 4."
-        )
-    memory, matrices, pieces = np.zeros(ends[-1], np.uint8), {}, []
-    for (name, each), (start, end) in zip(stored.items(), itertools.pairwise(ends), strict=True):
-        matrices[name] = Matrix(each.shape, depths[name], memory[start:end])
-        step = PANEL * -(-_PIECE_WEIGHTS // (PANEL * each.shape[1]))
-        pieces += [(name, row, min(row + step, each.shape[0])) for row in range(0, each.shape[0], step)]
-
-    def fill(piece: tuple[str, int, int]) -> None:
-        name, start, stop = piece
-        own, matrix = stored[name], matrices[name]
-        if own.read_blocks and _bits_of(own, 8) == matrix.bits:
-            matrix.fill(start, own.read_blocks(start, stop))
-        else:
-            matrix.fill(start, Blocks.of(own.read(start, stop), matrix.bits))
-
-    list(threads()[1].map(fill, pieces))
-    return matrices
-
-
-def _bits_of(stored: Stored, bits: int) -> int:
-    """Weights that are stored in blocks of 4 bits stay so."""
-    return min(bits, stored.read_blocks(0, 1).bits) if stored.read_blocks else bits
-
-
 class _Writer:
     """Writes a forward pass as operations, from the embeddings in `states` to `logits`.
 
@@ -179,7 +139,7 @@ class _Writer:
         self._tensors, self._matrices, self._epsilon = checkpoint.tensors, matrices, checkpoint.config["rms_norm_eps"]
         self._own, self._is_picked, self._buffers = own, False, dict[str, Floats]()
         self.operations: list[Operation] = []
-        self.states = x = self._buffer("states", matrices[_HEAD].width)
+        self.states = x = self._buffer("states", matrices[HEAD].width)
         for layer in range(len(own.windows)):
             path = f"model.layers.{layer}."
             # OLMo 2 normalises each block's output, where the others normalise its input.
@@ -204,7 +164,10 @@ class _Writer:
             self._write(Kind.ROTATE, q, q)
             self._write(Kind.ROTATE, k, k, is_independent=True)
         self._write(Kind.STORE, k, None, v, layer)
-        scale, output = settings.get("attention_multiplier", self._own.head_size**-0.5), self._buffer("heads", q.shape[1])
+        scale, output = (
+            settings.get("attention_multiplier", self._own.head_size**-0.5),
+            self._buffer("heads", q.shape[1]),
+        )
         return self._write(Kind.ATTEND if is_rotated else Kind.ATTEND_UNROTATED, q, output, None, layer, scale)
 
     def _linear(self, x: Floats, path: str, *names: str) -> list[Floats]:

@@ -34,7 +34,11 @@ def check_engine(engine: str, spec: ModelSpec) -> None:
         raise OptionError(f"llama.cpp runs only a GGUF. Name one, as in -m FILE{GGUF_SUFFIX}.")
     if engine == MLX and is_gguf:
         raise OptionError("MLX cannot run a GGUF. Leave out --engine, or use llama.cpp.")
-    if spec.adapter or spec.dtype != "auto" or spec.quantize not in (None, *((4, "4", 8, "8") if engine == NATIVE else ("none",))):
+    if (
+        spec.adapter
+        or spec.dtype != "auto"
+        or spec.quantize not in (None, *((4, "4", 8, "8") if engine == NATIVE else ("none",)))
+    ):
         kept = "has weights of 8 or 4 bits" if engine == NATIVE else "runs its weights as they are"
         raise OptionError(f"The {engine} engine {kept}. Leave out --adapter, --quantize and --dtype.")
     if spec.device not in ("auto", "cpu"):
@@ -80,7 +84,9 @@ def start_engine(
         check_checkpoint(own, layers.weights(), layers.label)
     if engine == MLX:  # transformers cannot load what mlx-lm has quantised.
         whole = ModelSpec(device=spec.device)
-    return ArrayEngine(engine, layers, own, own_tokenizer(own, layers.folder), lambda: start_stock(own, whole, progress))
+    return ArrayEngine(
+        engine, layers, own, own_tokenizer(own, layers.folder), lambda: start_stock(own, whole, progress)
+    )
 
 
 def _other_layers(engine: str, spec: ModelSpec) -> Any:
@@ -115,7 +121,9 @@ def _has_gpu() -> bool:
 def _download(spec: ModelSpec, progress: Progress) -> None:
     """If this fails, transformers tries in its turn, and explains why."""
     name = str(spec.name)
-    if not os.path.isdir(name) and not any(cached_file(name, f"pytorch_model.{each}", spec.revision) for each in ("bin", "bin.index.json")):
+    if not os.path.isdir(name) and not any(
+        cached_file(name, f"pytorch_model.{each}", spec.revision) for each in ("bin", "bin.index.json")
+    ):
         progress(f"Downloading {name} from Hugging Face, once", 0, 0)
         with suppress(OSError, ValueError):
             model_folder(name, spec.revision, ["*config.json", "model*.safetensors*"])

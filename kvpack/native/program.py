@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import hashlib
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -89,6 +90,11 @@ def is_available() -> bool:
     return compiled(Path(__file__).with_name("program.c")) is not None
 
 
+def layout_digest() -> str:
+    """Changes whenever the layout of a matrix may have."""
+    return hashlib.sha256(Path(__file__).with_name("products.h").read_bytes()).hexdigest()
+
+
 @functools.cache
 def _library() -> ctypes.CDLL:
     if (library := compiled(Path(__file__).with_name("program.c"))) is None:
@@ -146,7 +152,9 @@ class Pass:
         own, turns = (_Span * len(spans))(*spans), np.concatenate([row.rotations for row in rows])
         self._held += [own, turns]
         pointers = ctypes.addressof(own), _address(turns), _address(self.picked)
-        self.struct = _Pass(*pointers, len(spans), first, len(picked), num_heads, turns.shape[1], threads()[0], SHARPNESS)
+        self.struct = _Pass(
+            *pointers, len(spans), first, len(picked), num_heads, turns.shape[1], threads()[0], SHARPNESS
+        )
 
 
 def _as_struct(read: Read) -> tuple[Any, ...]:

@@ -43,7 +43,8 @@ NATIVE_KINDS = {
 }
 OTHER_LIBRARIES = [
     pytest.param(
-        name, marks=[pytest.mark.slow, pytest.mark.skipif(not importlib.util.find_spec(module), reason=f"needs {module}")]
+        name,
+        marks=[pytest.mark.slow, pytest.mark.skipif(not importlib.util.find_spec(module), reason=f"needs {module}")],
     )
     for name, module in (("llama.cpp", "llama_cpp"), ("mlx", "mlx_lm"))
 ]
