@@ -15,6 +15,8 @@ settings.load_profile("seeded")
 os.environ["KVPACK_RETRIEVER"] = "words"  # The search by meaning downloads two models. Its own tests ask for it.
 _STATE = tempfile.TemporaryDirectory()  # For the key that seals the ledgers.
 os.environ["XDG_STATE_HOME"] = _STATE.name
+os.environ["KVPACK_KEEP_WARM"] = "0"  # No command leaves a process behind, but in the tests of that.
+os.environ["XDG_RUNTIME_DIR"] = _STATE.name  # Nor does one stop the developer's own warm process.
 
 
 @pytest.fixture(scope="session")

@@ -12,7 +12,7 @@ import pytest
 import typer
 
 import kvpack
-from kvpack.cli import app
+from kvpack.cli.verbs import app
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "samples" / "README.md"]

@@ -193,6 +193,10 @@ class PartCache:
                     self.num_loads += 1
             return context
 
+    def clear(self) -> None:
+        with self._lock:
+            self._loaded.clear()
+
     def reserve(self, sizes: Mapping[Hashable, int]) -> bool:
         """Protect these parts from eviction until they are released. False if they do not fit beside the others."""
         with self._lock:

@@ -1,4 +1,4 @@
-"""kvpack ask and kvpack search, with what chat and eval share: opening documents, and printing answers."""
+"""kvpack ask, search and stop, with what chat and eval share: opening documents, and printing answers."""
 
 import dataclasses
 import os
@@ -13,6 +13,7 @@ from typer import Argument, Exit, Option
 import kvpack
 from kvpack.ask.options import STATE_SUFFIX, Options
 from kvpack.checks import check_question
+from kvpack.cli import held, warm
 from kvpack.cli.options import AskFlags, Engine, Json, LoadFlags, Model, Retriever, Where, split_question
 from kvpack.cli.summary import count_of, one_line, warn_if_low
 from kvpack.cli.terminal import out, print_json, printable, progress_bars, show, tell, warn
@@ -80,7 +81,7 @@ def ask(
             _explain([route.declined] if explain else [])
             tell_evidence(route.declined)
             _no_match(1, 1)
-        session = kvpack.Session(documents, model, engine=engine, progress=progress, **loading.keywords)
+        session = held.session(documents, model, engine, loading, progress)
         if is_streamed:
             stream = session._stream(route, options)
         else:
@@ -136,6 +137,18 @@ def search(
         raise Exit(1)
 
 
+def stop() -> None:
+    """End the warm process that ask and search leave behind.
+
+    It holds the model, so that the next question starts at once. It ends by itself after $KVPACK_KEEP_WARM idle
+    minutes: 5 by default, and 0 turns it off.
+
+    \b
+    kvpack stop    # frees its memory now
+    """
+    warm.stop()
+
+
 def open_documents(paths: list[str], progress: Progress) -> "kvpack.Library | kvpack.Composition":
     """Packs are joined. If any path is a folder, all are searched as one library."""
     if any(map(os.path.isdir, paths)):
@@ -145,14 +158,14 @@ def open_documents(paths: list[str], progress: Progress) -> "kvpack.Library | kv
         return library
     for path in paths:
         require_document(kvpack.read_header(path), path)  # This reports a bad file before torch is imported.
-    return kvpack.compose([kvpack.load(path, follow=True) for path in paths])
+    return held.packs(paths)
 
 
 def _open_library(paths: list[str], progress: Progress) -> "kvpack.Library":
     for path in paths:
         if not os.path.isdir(path):
             kvpack.read_header(path)  # A library would only leave a bad file out. One that is named is an error.
-    library = kvpack.Library(*paths, progress=progress)
+    library = held.library(paths, progress)
     problems = [*library.problems.values(), *(f"{path}: {cause}." for path, cause in library.withdrawn.items())]
     if not (library.num_parts or problems):
         raise kvpack.PackError(f"No packs in {', '.join(paths)}. Make some with: kvpack build FOLDER")

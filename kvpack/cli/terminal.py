@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import Any, TextIO
@@ -18,13 +19,18 @@ from rich.text import Text
 
 from kvpack.progress import Progress
 
-# Users' text is never read as rich's markup.
-out = Console(markup=False, emoji=False, highlight=False)
-err = Console(markup=False, emoji=False, highlight=False, stderr=True)
+_console = partial(Console, markup=False, emoji=False, highlight=False)  # Users' text is never read as rich's markup.
+out, err = _console(), _console(stderr=True)
 
 _SECONDS_BETWEEN_LINES = 30
 _UNLIMITED_WIDTH = 1_000_000
 _CONTROL_CODES = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def reset_consoles() -> None:
+    """A console chooses its colours when it is made, and each command of a warm process may have another terminal."""
+    for console in (out, err):
+        vars(console).update(vars(_console(stderr=console.stderr)))
 
 
 def printable(text: object) -> str:

@@ -238,7 +238,7 @@ def test_the_server_answers_and_keeps_earlier_turns(saved, engine, tmp_path):
 def test_asking_and_chatting_import_no_torch(saved, engine, tmp_path):
     saved.build().save(tmp_path / "a.safetensors")
     script = (
-        "import sys; from kvpack.cli import app\n"
+        "import sys; from kvpack.cli.verbs import app\n"
         "for verb in (['ask', sys.argv[1], 'Captain?'], ['chat', sys.argv[1]]):\n"
         "    app([*verb, '--max-new-tokens', '2', *sys.argv[2:]], standalone_mode=False)\n"
         "print('torch' in sys.modules)"

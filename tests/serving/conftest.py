@@ -20,7 +20,7 @@ import pytest
 import uvicorn
 
 import kvpack
-from kvpack.cli import app
+from kvpack.cli.verbs import app
 from tests.tiny import TEXT
 
 DOCUMENTS = {

@@ -1,0 +1,62 @@
+"""Open a command's documents and model. In a warm process, the next command gets the same ones if they are current."""
+
+import gc
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import kvpack
+from kvpack.cli.options import LoadFlags
+from kvpack.documents.following import Follower
+from kvpack.engines.models import cached_commit
+from kvpack.format.files import settled_stamp
+from kvpack.progress import Progress, silent
+
+T = TypeVar("T")
+
+latest: dict[str, tuple[object, Any]] = {}
+"""The "documents" and the "session", each behind a key that has all that opening it depended on."""
+_progress: Progress = silent
+
+
+def library(paths: list[str], progress: Progress) -> "kvpack.Library":
+    """A library notices by itself when its packs and their sources change."""
+    global _progress
+    _progress = progress  # A library keeps its callback, and each command has its own.
+    key = [(path, os.path.realpath(path), os.path.isdir(path)) for path in paths]
+    return _held("documents", key, lambda: kvpack.Library(*paths, progress=lambda *report: _progress(*report)))
+
+
+def packs(paths: list[str]) -> "kvpack.Composition":
+    follower = Follower()
+    key = [(path, os.path.realpath(path), settled_stamp(path), follower.link(path)) for path in paths]
+    return _held("documents", key, lambda: kvpack.compose([kvpack.load(path, follow=True) for path in paths]))
+
+
+def session(
+    documents: "kvpack.Library | kvpack.Composition", model: str | None, engine: str, flags: LoadFlags, progress: Progress
+) -> "kvpack.Session":
+    def start() -> "kvpack.Session":
+        for each in (documents, *getattr(documents, "parts", ())):
+            each._cache.clear()  # Loaded slots refer to their engine, whose memory the new one needs.
+        gc.collect()
+        return kvpack.Session(documents, model, engine=engine, progress=progress, **flags.keywords)
+
+    own = documents._model_identity()
+    files = _version(model or own.name, flags.revision), _version(flags.adapter or own.adapter, None)
+    return _held("session", (own, model, engine, flags, files), start).with_documents(documents)
+
+
+def _held(kind: str, key: object, make: Callable[[], T]) -> T:
+    if kind not in latest or latest[kind][0] != key:
+        latest.pop(kind, None)
+        latest[kind] = key, make()
+    return latest[kind][1]
+
+
+def _version(name: str | None, revision: str | None) -> object:
+    """A value that changes whenever the files that a model's name stands for do."""
+    if not name or not os.path.exists(name):
+        return name and cached_commit(name, revision)
+    return [(path, settled_stamp(path)) for path in sorted(Path(name).glob("*")) or [Path(name)]]
