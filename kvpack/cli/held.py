@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import kvpack
 from kvpack.cli.options import LoadFlags
 from kvpack.documents.following import Follower
-from kvpack.engines.models import cached_commit
+from kvpack.engines.models import cached_file
 from kvpack.format.files import settled_stamp
 from kvpack.progress import Progress, silent
 
@@ -44,7 +44,9 @@ def session(
         return kvpack.Session(documents, model, engine=engine, progress=progress, **flags.keywords)
 
     own = documents._model_identity()
-    files = _version(model or own.name, flags.revision), _version(flags.adapter or own.adapter, None)
+    name, adapter = model or own.name, flags.adapter or own.adapter
+    revision = flags.revision or (own.revision if name == own.name else None)
+    files = name and _version(name, "config.json", revision), adapter and _version(adapter, "adapter_config.json", None)
     return _held("session", (own, model, engine, flags, files), start).with_documents(documents)
 
 
@@ -55,8 +57,8 @@ def _held(kind: str, key: object, make: Callable[[], T]) -> T:
     return latest[kind][1]
 
 
-def _version(name: str | None, revision: str | None) -> object:
-    """A value that changes whenever the files that a model's name stands for do."""
-    if not name or not os.path.exists(name):
-        return name and cached_commit(name, revision)
-    return [(path, settled_stamp(path)) for path in sorted(Path(name).glob("*")) or [Path(name)]]
+def _version(name: str, config: str, revision: str | None) -> object:
+    """A value that changes whenever a model's files do. Where those cannot be found, it is never the same twice."""
+    if os.path.exists(name):
+        return [(path, settled_stamp(path)) for path in sorted(Path(name).glob("*")) or [Path(name)]]
+    return cached_file(name, config, revision) or object()  # The hub's cache names each folder after its commit.
