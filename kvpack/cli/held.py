@@ -35,7 +35,11 @@ def packs(paths: list[str]) -> "kvpack.Composition":
 
 
 def session(
-    documents: "kvpack.Library | kvpack.Composition", model: str | None, engine: str, flags: LoadFlags, progress: Progress
+    documents: "kvpack.Library | kvpack.Composition",
+    model: str | None,
+    engine: str,
+    flags: LoadFlags,
+    progress: Progress,
 ) -> "kvpack.Session":
     def start() -> "kvpack.Session":
         for each in (documents, *getattr(documents, "parts", ())):

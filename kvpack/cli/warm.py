@@ -96,7 +96,9 @@ def _socket_path(*, create: bool) -> Path:
 def _key() -> bytes:
     """A hash of all that a process takes on as it starts: its code, its environment, its rights and its limits."""
     code = [path for path in Path(__file__).parents[1].rglob("*.*") if path.parent.name != "__pycache__"]
-    code += [Path(each) for each in sys.path if each.endswith("-packages") and os.path.isdir(each)]  # pip changes these.
+    code += [
+        Path(each) for each in sys.path if each.endswith("-packages") and os.path.isdir(each)
+    ]  # pip changes these.
     facts: list[object] = [sys.executable, sys.version, sys.flags, sys.warnoptions, sys._xoptions, _import_path()]
     facts += sorted((path, path.stat().st_ctime_ns) for path in code)
     facts += [sorted(os.environ.items() - terminal_variables().items()), os.nice(0)]

@@ -43,7 +43,12 @@ def wait_until(condition):
 
 
 def start(*arguments, **options):
-    options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True} | options
+    options = {
+        "stdin": subprocess.DEVNULL,
+        "stdout": subprocess.PIPE,
+        "stderr": subprocess.PIPE,
+        "text": True,
+    } | options
     return subprocess.Popen([sys.executable, "-P", "-m", "kvpack", *map(str, arguments)], **options)
 
 
