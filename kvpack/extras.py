@@ -5,10 +5,10 @@ import importlib.util
 from kvpack.errors import KvpackError
 
 _MODULES = {
-    "export": ("gguf", "httpx"),
+    "export": ("httpx",),
     "json": ("llguidance",),
     "langchain": ("langchain_core",),
-    "llama-cpp": ("llama_cpp", "gguf"),
+    "llama-cpp": ("llama_cpp",),
     "llama-index": ("llama_index",),
     "lora": ("peft",),
     "mlx": ("mlx", "mlx_lm"),

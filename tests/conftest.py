@@ -4,10 +4,12 @@ import tempfile
 from typing import NamedTuple
 
 import pytest
+from huggingface_hub import constants
 from hypothesis import settings
 
 import kvpack
 from kvpack.cli import main
+from kvpack.engines.gguf import names
 from tests.tiny import TEXT, tiny_model, tiny_tokenizer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
@@ -15,6 +17,11 @@ settings.load_profile("seeded")
 os.environ["KVPACK_RETRIEVER"] = "words"  # The search by meaning downloads two models. Its own tests ask for it.
 _STATE = tempfile.TemporaryDirectory()  # For the key that seals the ledgers.
 os.environ["XDG_STATE_HOME"] = _STATE.name
+# Tests neither see the user's Ollama models nor fill the user's cache with tokenizers.
+names.OLLAMA_STORES = ()
+os.environ["OLLAMA_MODELS"] = _STATE.name
+os.environ.setdefault("HF_HOME", constants.HF_HOME)
+os.environ["XDG_CACHE_HOME"] = _STATE.name
 
 
 @pytest.fixture(scope="session")

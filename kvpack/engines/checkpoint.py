@@ -1,20 +1,29 @@
 """A model's settings and weights as its files hold them, under transformers' names. This needs no torch."""
 
 import json
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import ml_dtypes  # noqa: F401 (It gives NumPy the bfloat16 that safetensors asks for.)
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from kvpack.engines.identity import Weight
-from kvpack.engines.models import ModelSpec, local_file, shards_of
+from kvpack.engines.gguf.names import download, locate
+from kvpack.engines.identity import Weight, check_checkpoint, mismatch
+from kvpack.engines.models import ModelSpec, is_gguf, local_file, shards_of
+from kvpack.engines.rotary import frequencies_for, rope_of
 from kvpack.errors import ModelError
+from kvpack.format.header import ModelIdentity, model_difference
 from kvpack.format.slots import Floats, Integers
+from kvpack.progress import Progress, silent
+
+if TYPE_CHECKING:
+    from kvpack.engines.gguf.files import Table, Tensor
 
 BLOCK = 32  # This many neighbours in a row of a quantised matrix share a scale.
 
@@ -37,18 +46,23 @@ class Stored(NamedTuple):
     """The rows from a start to a stop, in any type of float."""
     read_blocks: Callable[[int, int], Blocks] | None = None
     """The same rows, where the file has them in blocks of 4 bits or 8 that need not be rounded again."""
+    read_places: Callable[[Integers], Floats] | None = None
+    """The numbers at places of the flattened tensor, where that is quicker than reading their rows."""
 
     def sample(self, places: Integers) -> Floats:
+        if self.read_places is not None:
+            return self.read_places(places)
         if len(self.shape) == 1:
             return self.read(0, self.shape[0])[places].astype(np.float32)
-        pairs = (divmod(place, self.shape[1]) for place in places.tolist())
-        return np.array([self.read(row, row + 1)[0, column] for row, column in pairs], np.float32)
+        pairs = (divmod(place, math.prod(self.shape[1:])) for place in places.tolist())
+        return np.array([self.read(row, row + 1).flat[column] for row, column in pairs], np.float32)
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     label: str
     folder: Path
+    """For a GGUF, its first file."""
     config: dict[str, Any]
     """What config.json has, or would have."""
     stop_ids: set[int]
@@ -57,10 +71,27 @@ class Checkpoint:
     def weights(self) -> dict[str, Weight]:
         return {name: Weight(each.shape, each.bits, each.sample) for name, each in self.tensors.items()}
 
+    def check(self, own: ModelIdentity) -> None:
+        """Raise unless these are the weights and the settings of a pack's model, whose layers all rotate alike."""
+        check_checkpoint(own, self.weights(), self.label)
+        stated = {name: value for name, value in (self.config | rope_of(self.config)).items() if value is not None}
+        size = int(own.head_size * stated.get("partial_rotary_factor", 1))
+        # YaRN is told by its factor and its base, which the fastest frequencies show.
+        known = frequencies_for(stated, size)[: 2 if stated["rope_type"] == "yarn" else None].tolist()
+        frequencies = {name: known + table[len(known) :] for name, table in own.frequencies.items()}
+        attention = {name: stated.get(name, value) for name, value in own.attention.items()}
+        attention |= {} if stated["rope_type"] == "default" else {"rope_type": stated["rope_type"]}
+        if model_difference(own, msgspec.structs.replace(own, frequencies=frequencies, attention=attention)):
+            raise mismatch(own, self.label, "other position or attention settings")
 
-def open_checkpoint(spec: ModelSpec) -> Checkpoint | None:
-    """None unless all of the model's files are on this machine, as safetensors. This reads no weights yet."""
-    name = str(spec.name)
+
+def open_checkpoint(spec: ModelSpec, progress: Progress = silent) -> Checkpoint | None:
+    """This reads no weights yet. A GGUF is downloaded if need be. Any other model gives None, unless all of its files
+    are on this machine, as safetensors."""
+    if is_gguf(name := str(spec.name)):
+        from kvpack.engines.gguf.files import read_table
+
+        return gguf_checkpoint(read_table(download(locate(name, spec.revision), progress)))
     files = ["config.json", *sorted(shards_of(name, spec.revision) or ["model.safetensors"])]
     config_path, *paths = (local_file(name, each, spec.revision) for each in files)
     if config_path is None or None in paths:
@@ -76,8 +107,37 @@ def open_checkpoint(spec: ModelSpec) -> Checkpoint | None:
         raise ModelError(
             f"Cannot load {name}: {error}. Check that it is a whole model in transformers' format."
         ) from error
-    return Checkpoint(name, config_path.parent, config, set(ends if isinstance(ends, list) else [ends]) - {None}, tensors)
+    return Checkpoint(
+        name, config_path.parent, config, set(ends if isinstance(ends, list) else [ends]) - {None}, tensors
+    )
 
 
 def _stored(tensor: Any) -> Stored:
     return Stored(tuple(tensor.get_shape()), 16, lambda start, stop: tensor[start:stop])
+
+
+def gguf_checkpoint(table: "Table") -> Checkpoint:
+    from kvpack.engines.gguf.design import config_of, weights_of
+    from kvpack.engines.gguf.vocabulary import stop_ids_of
+
+    config, stop_ids = config_of(table), stop_ids_of(table)
+    tensors = {name: _stored_in_gguf(tensor) for name, tensor in weights_of(table, config).items()}
+    for gate in [name for name in tensors if name.endswith("experts.gate_proj")]:
+        if (up := gate.replace("gate_proj", "up_proj")) in tensors:
+            tensors[gate.replace("gate_proj", "gate_up_proj")] = _fused(tensors.pop(gate), tensors.pop(up))
+    config["eos_token_id"] = sorted(stop_ids) or None
+    return Checkpoint(table.located.name, table.located.paths[0], config, stop_ids, tensors)
+
+
+def _stored_in_gguf(tensor: "Tensor") -> Stored:
+    read_blocks = (lambda start, stop: Blocks(*tensor.read_blocks(start, stop))) if tensor.has_blocks else None
+    return Stored(tensor.shape, tensor.bits, tensor.read, read_blocks, tensor.sample)
+
+
+def _fused(gate: Stored, up: Stored) -> Stored:
+    """transformers holds each expert's two matrices as one [E, 2 × N, K]."""
+
+    def read(start: int, stop: int) -> NDArray[Any]:
+        return np.concatenate([gate.read(start, stop), up.read(start, stop)], axis=1)
+
+    return Stored((gate.shape[0], 2 * gate.shape[1], gate.shape[2]), min(gate.bits, up.bits), read)

@@ -3,6 +3,7 @@
 A `Batch` decides what each turn reads next, has a `Runner` put that through the model, and samples from the logits.
 """
 
+import copy
 import math
 import weakref
 from collections import Counter
@@ -261,11 +262,14 @@ class Grammar:
 
     def __init__(self, schema: Mapping[str, Any], tokenizer: Any, stop: Collection[int]) -> None:
         require_extra("json", "A JSON schema")
-        import llguidance.hf
+        import llguidance
 
         known = _grammar_tokenizers.setdefault(tokenizer, {})
         if (key := frozenset(stop)) not in known:  # This takes about a second.
-            known[key] = llguidance.hf.from_tokenizer(tokenizer, eos_token=sorted(stop) or None)
+            backend = copy.copy(tokenizer.backend_tokenizer)
+            backend.no_padding()
+            backend.no_truncation()
+            known[key] = llguidance.LLTokenizer(backend.to_str(), eos_token=sorted(stop) or None)
         try:
             grammar = llguidance.LLMatcher.grammar_from_json_schema(dict(schema), overrides=_COMPACT_JSON)
         except (ValueError, TypeError, RecursionError) as error:

@@ -18,13 +18,16 @@ from numpy.typing import NDArray
 from transformers import PreTrainedModel
 
 from kvpack.attention.arrays import rotated
+from kvpack.engines.gguf.design import config_of, weights_of
+from kvpack.engines.gguf.files import read_table
+from kvpack.engines.gguf.names import locate_file
 from kvpack.engines.identity import mismatch, rounding_error
 from kvpack.engines.llama_server import LlamaServer
 from kvpack.engines.models import FAMILIES
 from kvpack.engines.prompt import Prompt
+from kvpack.engines.rotary import frequencies_for
 from kvpack.engines.transformers.prefill import prefill
-from kvpack.errors import ExportError, ModelMismatchError
-from kvpack.extras import require_extra
+from kvpack.errors import ExportError, ModelError, ModelMismatchError
 from kvpack.format.contents import Contents
 from kvpack.format.header import Header, ModelIdentity
 from kvpack.format.slots import Floats
@@ -175,73 +178,42 @@ def check_gguf(path: Path, model: PreTrainedModel, tokenizer: Any, identity: Mod
     No engine runs the file here, so its settings and vocabulary are read from its table. With the model at hand, each
     layer's norm and key weights are compared whole, which finds more than the samples in a pack's header could.
     """
-    require_extra("export", "Checking a GGUF file")
-    import gguf
-
     try:
-        reader = gguf.GGUFReader(path)
-        fields = {name: field.contents() for name, field in reader.fields.items()}
-    except OSError as error:
-        raise ExportError(
-            f"Cannot read {path}: {error.strerror}. Name the GGUF file that llama-server runs."
-        ) from error
-    except (ValueError, IndexError, KeyError) as error:
-        raise ExportError(f"{path} is not a whole GGUF file. Name the one that llama-server runs.") from error
-    tensors = {tensor.name: tensor for tensor in reader.tensors}
+        table = read_table(locate_file(path))
+        settings = config_of(table)
+        tensors = weights_of(table, settings)
+    except ModelError as error:
+        raise ExportError(str(error)) from error
 
     def require(is_same: bool, what: str) -> None:
         if not is_same:
             raise mismatch(identity, path.name, what)
 
-    def floats(name: str) -> Floats:
-        kind = tensors[name].tensor_type
-        try:
-            return gguf.dequantize(np.array(tensors[name].data), kind)
-        except NotImplementedError as error:
-            raise ExportError(f"kvpack cannot check weights of type {kind.name}. Use f16 or Q8_0.") from error
-
-    kind, config = FAMILIES[identity.family].architecture, model.config
-    require(fields.get("general.architecture") == kind, "another architecture")
-    sizes = {
-        "block_count": len(identity.windows),
-        "embedding_length": config.hidden_size,
-        "attention.head_count": config.num_attention_heads,
-        "attention.head_count_kv": identity.heads,
-        "attention.key_length": identity.head_size,
-        "rope.dimension_count": identity.head_size,
-    }
-    for name, size in sizes.items():
-        require(fields.get(f"{kind}.{name}", size) == size, f"another {name}")
+    require(settings["model_type"] == FAMILIES[identity.family].architecture, "another architecture")
+    sizes = {name: getattr(model.config, name) for name in ("num_hidden_layers", "hidden_size", "num_attention_heads")}
+    for name, size in (sizes | {"num_key_value_heads": identity.heads, "head_dim": identity.head_size}).items():
+        require(settings[name] == size, f"another {name}")
     # A converter may respell added tokens and fill gaps.
-    tokens, own = fields.get("tokenizer.ggml.tokens", []), tokenizer.convert_ids_to_tokens(list(range(len(tokenizer))))
+    tokens, own = (
+        table.fields.get("tokenizer.ggml.tokens", []),
+        tokenizer.convert_ids_to_tokens(list(range(len(tokenizer)))),
+    )
     require(sum(a == b for a, b in zip(tokens, own, strict=False)) > 0.98 * len(own), "another vocabulary")
 
-    exponents = np.arange(0, identity.head_size, 2) / identity.head_size
-    frequencies = fields.get(f"{kind}.rope.freq_base", 10_000.0) ** -exponents
-    if "rope_freqs.weight" in tensors:
-        frequencies /= floats("rope_freqs.weight")
-    is_scaled = fields.get(f"{kind}.rope.scaling.type", "none") != "none"
-    (expected,) = identity.frequencies.values()
-    require(not is_scaled and np.allclose(frequencies, expected, rtol=1e-4, atol=0), "other position settings")
+    rope, (expected,) = settings["rope_parameters"], identity.frequencies.values()
+    is_close = np.allclose(frequencies_for(rope, identity.head_size), expected, rtol=1e-4, atol=0)
+    require(is_close and rope["rope_type"] in ("default", "llama3"), "other position settings")
 
     is_quantised = False
-    for name, ours in _norms_and_key_weights(model, identity):
-        if name in tensors:  # One file of a split GGUF has only some of the tensors.
-            theirs, bits = floats(name), 8 * tensors[name].n_bytes // tensors[name].n_elements
+    for name, ours in model.named_parameters():
+        if name.endswith(("input_layernorm.weight", "k_proj.weight")):
+            require(name in tensors and tensors[name].shape == ours.shape, "other layers or sizes")
+            theirs, bits = tensors[name].read(0, len(ours)), tensors[name].bits
             is_quantised |= bits < 16
             most = _FLOAT_ERROR if bits >= 16 else min(rounding_error(bits), _QUANTISED_ERROR)
-            require(theirs.shape == ours.shape and _error(theirs, ours) <= most, "other weights")
+            require(_error(theirs, ours.detach().float().numpy()) <= most, "other weights")
     note = f"{path.name} is quantised, so answers will differ more than the pack's fidelity says. f16 is closest."
     return [note] if is_quantised else []
-
-
-def _norms_and_key_weights(model: PreTrainedModel, identity: ModelIdentity) -> Iterator[tuple[str, Floats]]:
-    """With the names and the order that they have in a GGUF file."""
-    for index, layer in enumerate(model.base_model.layers):
-        norm, keys = (each.weight.detach().float().numpy() for each in (layer.input_layernorm, layer.self_attn.k_proj))
-        by_head = _in_gguf_order(identity.family, keys.T.reshape(-1, identity.heads, identity.head_size))
-        yield f"blk.{index}.attn_norm.weight", norm
-        yield f"blk.{index}.attn_k.weight", by_head.reshape(len(by_head), -1).T
 
 
 def check_server(

@@ -6,8 +6,10 @@ one comparison in kvpack.format sets that against the pack's. This needs no torc
 
 import hashlib
 import math
+import os
+import tempfile
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,10 +18,14 @@ import msgspec
 import numpy as np
 from ml_dtypes import bfloat16
 
-from kvpack.engines.models import FAMILIES
+from kvpack.engines.gguf.names import locate_file
+from kvpack.engines.models import FAMILIES, GGUF, local_file
+from kvpack.engines.prompt import fast_tokenizer
+from kvpack.engines.tokenizer import Tokenizer
 from kvpack.errors import ModelError, ModelMismatchError, PackError
 from kvpack.format.header import ModelIdentity, model_difference
 from kvpack.format.slots import Floats, Integers
+from kvpack.machine import cache_folder
 
 EMBEDDING = "model.embed_tokens.weight"
 SAMPLES_PER_TENSOR = 16
@@ -64,7 +70,7 @@ def identify_checkpoint(base: ModelIdentity, weights: Mapping[str, Weight]) -> M
     """base, with the layout and samples of these weights, which have their names in transformers.
 
     A quantised checkpoint keeps base's samples if rounding explains the difference. Norms are never quantised, and so
-    still tell most fine-tunes apart.
+    still tell most fine-tunes apart. If base is a GGUF, its own samples are rounded, and only the same weights pass.
     """
     tied = {"lm_head.weight": weights[EMBEDDING]} if EMBEDDING in weights else {}
     labelled = dict(sorted((weight_label(name, each.shape), each) for name, each in {**tied, **weights}.items()))
@@ -76,7 +82,8 @@ def identify_checkpoint(base: ModelIdentity, weights: Mapping[str, Weight]) -> M
     by_kind: dict[tuple[int, int], list[float]] = {}
     for weight, error in zip(labelled.values(), errors, strict=True):
         by_kind.setdefault((len(weight.shape), min(weight.bits, 16)), []).append(error)
-    if all(np.sqrt(np.mean(each)) <= rounding_error(bits) for (_, bits), each in by_kind.items()):
+    is_rounding = all(np.sqrt(np.mean(each)) <= rounding_error(bits) for (_, bits), each in by_kind.items())
+    if is_rounding and base.quantization != GGUF:
         return base
     return msgspec.structs.replace(base, weight_samples=samples.astype(bfloat16).tobytes())
 
@@ -98,9 +105,10 @@ def check_checkpoint(own: ModelIdentity, weights: Mapping[str, Weight], name: st
 
 
 def mismatch(own: ModelIdentity, name: str, what: str) -> ModelMismatchError:
+    wanted = "that very GGUF" if own.quantization == GGUF else "weights of that model"
     return ModelMismatchError(
-        f"This pack was built with {own.label}, and {name} has {what}. Use weights of that model, or rebuild the pack "
-        "with the model behind these."
+        f"This pack was built with {own.label}, and {name} has {what}. Use {wanted}, or rebuild the pack with this "
+        f"model: kvpack build PACK -m {name}"
     )
 
 
@@ -111,7 +119,7 @@ def check_design(own: ModelIdentity, engine: str) -> None:
             f"{engine} reads packs of {', '.join(FAMILIES)} models, and this is {own.family}. Use transformers."
         )
     is_scaled = own.attention.get("rope_type", "llama3") != "llama3"
-    if any(own.windows) or own.adapter or is_scaled or own.quantization not in (None, "8", "4"):
+    if any(own.windows) or own.adapter or is_scaled or own.quantization not in (None, "8", "4", GGUF):
         raise ModelError(
             f"{engine} cannot read the pack of a model with sliding layers, an adapter, scaled positions or a "
             "quantised checkpoint. Use transformers."
@@ -123,19 +131,66 @@ def check_tokens(token_ids: Sequence[int], vocabulary_size: int) -> None:
         raise PackError("This pack holds a token that its model does not have. Rebuild it from its document.")
 
 
-def own_tokenizer(own: ModelIdentity, folder: Path) -> Any:
-    """The tokenizer that the pack was built with: from the folder of the weights, the hub's cache, or the hub."""
-    import transformers
+def own_tokenizer(own: ModelIdentity, place: Path) -> Tokenizer:
+    """The tokenizer that the pack was built with. place is the folder of the weights that will run, or their GGUF.
 
-    places = [(own.name, own.revision, is_local) for is_local in (True, False) if own.name]
-    if (folder / "tokenizer.json").is_file():
-        places.insert(0, (str(folder), None, True))
-    # AutoTokenizer imports torch, so it is asked only where the plain class gives another tokenizer.
-    for kind in ("PreTrainedTokenizerFast", "AutoTokenizer"):
-        for name, revision, is_local in places:
-            with suppress(OSError, ValueError, TypeError):
-                options = {"revision": revision, "local_files_only": is_local, "trust_remote_code": False}
-                tokenizer = getattr(transformers, kind).from_pretrained(name, **options)
+    Making one takes seconds, so it is kept in the user's cache folder, usually by the build.
+    """
+    weights: list[tuple[str, str | None]] = [(str(place), None)]
+    original = [(own.name, own.revision)] if own.name and own.quantization != GGUF else []
+    # A GGUF has only an outline of the original tokenizer, so it comes last.
+    sources = [*original, (str(place.parent), None), *weights] if original and place.is_file() else weights + original
+    present = [(name, revision, file) for name, revision in sources if (file := tokenizer_file(name, revision))]
+    for _, _, file in present:
+        try:
+            return Tokenizer.from_text(_kept_at(own.tokenizer, file).read_text("utf-8"))
+        except Exception:  # For a damaged file, tokenizers raises nothing more specific.
+            with suppress(OSError):
+                _kept_at(own.tokenizer, file).unlink()
+    for name, revision, is_local in [(*each[:2], True) for each in present] + [(*each, False) for each in original]:
+        with suppress(OSError, ValueError, TypeError, ModelError):
+            for tokenizer in _made_tokenizers(name, revision, is_local):
                 if tokenizer_hash(tokenizer) == own.tokenizer:
-                    return tokenizer
+                    keep_tokenizer(tokenizer, tokenizer_file(name, revision))
+                    return Tokenizer.from_text(Tokenizer.text_of(tokenizer))
+    if own.quantization == GGUF:
+        raise mismatch(own, str(place), "another vocabulary or chat template")
+    folder = place.parent if place.is_file() else place
     raise ModelError(f"Cannot get the tokenizer of {own.label}. Connect, or copy its tokenizer's files to {folder}.")
+
+
+def _made_tokenizers(name: str, revision: str | None, is_local: bool) -> Iterator[Any]:
+    if os.path.isfile(name):
+        from kvpack.engines.gguf.files import read_table
+        from kvpack.engines.gguf.vocabulary import tokenizer_of
+
+        yield tokenizer_of(read_table(locate_file(name)))
+        return
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    options = {"revision": revision, "local_files_only": is_local, "trust_remote_code": False}
+    for kind in (AutoTokenizer, PreTrainedTokenizerFast):  # In Python, a pack can be built with either.
+        yield fast_tokenizer(kind.from_pretrained(name, **options))
+
+
+def tokenizer_file(name: str, revision: str | None) -> Path | None:
+    """A file on this machine that stands for a model's tokenizer. name is a model's, or the path of a GGUF."""
+    files = (local_file(name, each, revision) for each in ("tokenizer_config.json", "tokenizer.json", "tekken.json"))
+    return Path(name) if os.path.isfile(name) else next(filter(None, files), None)
+
+
+def keep_tokenizer(tokenizer: Any, file: Path | None) -> None:
+    """Keep it for own_tokenizer, if the cache folder can be written."""
+    with suppress(OSError):
+        if file is None or (path := _kept_at(tokenizer_hash(tokenizer), file)).exists():
+            return
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+            (draft := Path(folder, path.name)).write_text(Tokenizer.text_of(tokenizer), "utf-8")
+            draft.replace(path)
+
+
+def _kept_at(own_hash: str, file: Path) -> Path:
+    """The hash alone would not do: a base model and its chat model often differ only in their stop token."""
+    key = json_hash([own_hash, ascii(str(file.resolve())), file.stat().st_mtime_ns])
+    return cache_folder() / "tokenizers" / key

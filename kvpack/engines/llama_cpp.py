@@ -5,17 +5,14 @@ layer's attention, and kvpack writes its own result over that node's. llama.cpp'
 """
 
 import ctypes
-import functools
 import logging
 import os
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import accumulate, pairwise
-from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-import gguf
 import llama_cpp as llama
 import numpy as np
 import psutil
@@ -23,18 +20,14 @@ from numpy.typing import NDArray
 
 from kvpack.attention.arrays import Array, attend_causally
 from kvpack.engines.array_engine import MAX_ROWS, MAX_TOKENS, Attend, Row
+from kvpack.engines.checkpoint import open_checkpoint
 from kvpack.engines.identity import Weight
-from kvpack.engines.models import FAMILIES
+from kvpack.engines.models import FAMILIES, ModelSpec
 from kvpack.errors import ModelError
-from kvpack.format.slots import Floats, Integers
+from kvpack.format.slots import Floats
 from kvpack.machine import num_cores
+from kvpack.progress import Progress, silent
 
-# transformers' names for llama.cpp's, outside the layers and within them.
-_OUTER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
-_INNER = {"attn_norm": "input_layernorm", "ffn_norm": "post_attention_layernorm", "attn_output": "self_attn.o_proj"}
-_INNER |= {f"attn_{each}": f"self_attn.{each}_proj" for each in "qkv"}
-_INNER |= {f"attn_{each}_norm": f"self_attn.{each}_norm" for each in "qk"}
-_INNER |= {f"ffn_{each}": f"mlp.{each}_proj" for each in ("gate", "up", "down")}
 _TOLERANCE = 0.03  # The error allowed in an attention's output, which llama.cpp sums in float16.
 _POINTER, _INT, _SIZE = ctypes.c_void_p, ctypes.c_int64, ctypes.c_size_t
 _FLOATS = {0: np.float32, 1: np.float16}
@@ -45,10 +38,15 @@ class LlamaLayers:
 
     xp: Any = np
 
-    def __init__(self, path: Path) -> None:
-        if not os.path.isfile(path):
-            raise ModelError(f"Cannot read {path}: there is no such file. Name a GGUF of the pack's model.")
-        self._path, self.folder, self.label = path, path.parent, path.name
+    def __init__(self, spec: ModelSpec, progress: Progress = silent) -> None:
+        checkpoint = open_checkpoint(spec, progress)
+        assert checkpoint is not None
+        self._checkpoint, self.folder, self.label = checkpoint, checkpoint.folder, checkpoint.label
+        if (family := FAMILIES.get(checkpoint.config["model_type"])) is None:
+            raise ModelError(
+                f"{self.label} is a {checkpoint.config['model_type']} model, unlike the pack's. Use a GGUF of its model."
+            )
+        self._is_interleaved, self.stop_ids, path = family.is_interleaved, checkpoint.stop_ids, self.folder
         # All passes run in one thread, which is not the main one: Ctrl-C would be lost within a callback.
         self._thread = ThreadPoolExecutor(1, "kvpack-llama.cpp")
         logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL + 1)  # It would print hundreds of lines.
@@ -56,7 +54,7 @@ class LlamaLayers:
         options = llama.llama_model_default_params()
         options.n_gpu_layers = 0
         if not (model := llama.llama_model_load_from_file(bytes(path), options)):
-            raise ModelError(f"llama.cpp cannot load {path}. Check that it is a whole GGUF file.")
+            raise ModelError(f"llama.cpp cannot load {path}. Leave out --engine.")
         self._hook = hook = _Hook()
         self._batch, self._context = llama.llama_batch_init(MAX_TOKENS, 0, 1), _context_for(model, hook)
         weakref.finalize(self, _free, model, self._context, self._batch, hook)
@@ -64,27 +62,11 @@ class LlamaLayers:
             raise ModelError(f"llama.cpp cannot run {path}. Check that there is memory for it.")
 
         vocabulary, self.max_positions = llama.llama_model_get_vocab(model), llama.llama_model_n_ctx_train(model)
-        self._vocabulary_size, self._head_size = llama.llama_vocab_n_tokens(vocabulary), 0
-        self.stop_ids = {llama.llama_vocab_eos(vocabulary), llama.llama_vocab_eot(vocabulary)} - {-1}
-        llama.llama_model_meta_val_str(model, b"general.architecture", kind := ctypes.create_string_buffer(64), 64)
-        interleaved = {family.architecture.encode(): family.is_interleaved for family in FAMILIES.values()}
-        if kind.value not in interleaved:
-            raise ModelError(
-                f"{path} has the architecture {kind.value.decode()}, and not the pack's. Use a GGUF of its model."
-            )
-        self._is_interleaved = interleaved[kind.value]
+        self._vocabulary_size = llama.llama_vocab_n_tokens(vocabulary)
         self._thread.submit(self._check_hook).result()
 
     def weights(self) -> dict[str, Weight]:
-        file, weights = np.memmap(self._path, mode="r"), {}
-        for stored in _stored_tensors(self._path):
-            *layer, own, kind = stored.name.split(".")
-            name = f"model.layers.{layer[-1]}.{_INNER.get(own)}" if layer else _OUTER.get(own)
-            if name is not None:  # Only rope_freqs has no name. The engine's check of the rotation covers it.
-                is_mixed = self._is_interleaved and own in ("attn_q", "attn_k")
-                sample = functools.partial(_sample, file, stored, self._head_size if is_mixed else 0)
-                weights[f"{name}.{kind}"] = Weight(stored.shape, 8 * stored.row_bytes // stored.shape[-1], sample)
-        return weights
+        return self._checkpoint.weights()
 
     def run(self, rows: Sequence[Row], attend: Attend) -> list[Floats | None]:
         spans = [slice(*each) for each in pairwise(accumulate((len(row.token_ids) for row in rows), initial=0))]
@@ -130,7 +112,6 @@ class LlamaLayers:
         errors = []
 
         def compare(layer: int, q: Array, k: Array, v: Array, output: Array) -> None:
-            self._head_size = q.shape[2]
             for span in (slice(0, 3), slice(3, 6)):
                 own = attend_causally(np, q[:, span].reshape(len(k), -1, q.shape[2]), k[:, span], v[:, span], 3).output
                 errors.append(np.linalg.norm(own.reshape(len(q), 3, -1) - output[:, span]) / np.linalg.norm(own))
@@ -198,24 +179,6 @@ def _free(model: Any, context: Any, batch: Any, hook: _Hook) -> None:
     llama.llama_model_free(model)
 
 
-def _sample(file: Any, stored: "_Stored", head_size: int, places: Integers) -> Floats:
-    """head_size is 0, unless the file has the two halves of each head's rows interleaved."""
-
-    def in_file(index: Integers) -> Integers:
-        half, within = head_size // 2, index % max(head_size, 1)
-        return index - within + 2 * (within % half) + within // half if head_size else index
-
-    rows, columns = np.divmod(places, stored.shape[-1])
-    rows, columns = (in_file(rows), columns) if len(stored.shape) == 2 else (rows, in_file(columns))
-    data = np.asarray(file[(stored.start + rows * stored.row_bytes)[:, None] + np.arange(stored.row_bytes)])
-    try:
-        return gguf.dequantize(data, gguf.GGMLQuantizationType(stored.kind))[np.arange(len(rows)), columns]
-    except (NotImplementedError, ValueError) as error:
-        raise ModelError(
-            f"kvpack cannot check the weights of {stored.name}. Use a GGUF of a usual type, such as Q8_0."
-        ) from error
-
-
 # What follows is the little of ggml's C interface that llama-cpp-python does not bind.
 
 
@@ -244,20 +207,6 @@ _Tensor._fields_ = [
 ]
 
 
-class _OpenParams(ctypes.Structure):
-    _fields_ = (("no_alloc", ctypes.c_bool), ("ctx", ctypes.POINTER(_POINTER)))
-
-
-class _Stored(NamedTuple):
-    """A tensor in a GGUF file."""
-
-    name: str
-    kind: int
-    shape: tuple[int, ...]
-    start: int
-    row_bytes: int
-
-
 def _call(name: str, result: Any, *arguments: Any) -> Any:
     """The arguments are ctypes values. libllama links ggml, so its handle finds ggml's functions too."""
     return ctypes.CFUNCTYPE(result, *map(type, arguments))((name, llama.llama_cpp._lib))(*arguments)
@@ -266,21 +215,3 @@ def _call(name: str, result: Any, *arguments: Any) -> Any:
 def _operation(name: bytes) -> int:
     """The number of one of ggml's operations, which changes from one version to the next."""
     return next(each for each in range(256) if _call("ggml_op_name", ctypes.c_char_p, ctypes.c_int(each)) == name)
-
-
-def _stored_tensors(path: Path) -> Iterator[_Stored]:
-    """The gguf package would first parse the whole vocabulary, which takes seconds."""
-    tensors = _POINTER()
-    options = _OpenParams(True, ctypes.pointer(tensors))
-    file = _POINTER(_call("gguf_init_from_file", _POINTER, ctypes.c_char_p(bytes(path)), options))
-    try:
-        first = _call("gguf_get_data_offset", _SIZE, file)
-        for index in map(_INT, range(_call("gguf_get_n_tensors", _INT, file))):
-            name = _call("gguf_get_tensor_name", ctypes.c_char_p, file, index)
-            start = first + _call("gguf_get_tensor_offset", _SIZE, file, index)
-            own = _call("ggml_get_tensor", ctypes.POINTER(_Tensor), tensors, ctypes.c_char_p(name)).contents
-            shape = (own.ne[1], own.ne[0]) if own.ne[1] > 1 else (own.ne[0],)
-            yield _Stored(name.decode(errors="replace"), own.type, shape, start, own.nb[1])
-    finally:
-        _call("gguf_free", None, file)
-        _call("ggml_free", None, tensors)

@@ -7,12 +7,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
+from kvpack.engines.gguf.names import hub_snapshots
+from kvpack.engines.gguf.names import is_gguf as is_gguf
 from kvpack.errors import GenerationError, ModelError, OptionError
 from kvpack.format.header import ModelIdentity
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
-GGUF_SUFFIX = ".gguf"
+GGUF = "gguf"  # The quantization of a pack that was built from one.
 
 Quantize = int | str | None  # 8, 4 or "none".
 
@@ -67,15 +69,15 @@ def default_model() -> str:
 
 
 def has_moved(name: str | None) -> bool:
-    """Whether a model's or an adapter's name is a folder that is no longer there."""
-    return name is not None and Path(name).is_absolute() and not os.path.isdir(name)
+    """Whether a model's or an adapter's name is a folder or a file that is no longer there."""
+    return name is not None and Path(name).is_absolute() and not os.path.exists(name)
 
 
 def check_not_moved(model: ModelIdentity) -> None:
     if has_moved(model.name):
         raise ModelError(
-            f"The model was in {model.name}, and there is no such folder now. Name its new place with -m. Given once "
-            "to kvpack build, that is stored in the packs, and nothing is fitted again."
+            f"The model was in {model.name}, and there is no such folder or file now. Name its new place with -m. "
+            "Given once to kvpack build, that is stored in the packs, and nothing is fitted again."
         )
 
 
@@ -97,19 +99,15 @@ def quantize_for(own: ModelIdentity, quantize: Quantize) -> Quantize:
 
 
 def portable_name(name: str) -> str:
-    """A folder is made absolute, so that the pack finds it from anywhere."""
-    return str(Path(name).resolve()) if name and os.path.isdir(name) else name
+    """A folder or a file is made absolute, so that the pack finds it from anywhere."""
+    if name and os.path.isdir(name):
+        return str(Path(name).resolve())
+    return str(Path(name).absolute()) if os.path.isfile(name) and is_gguf(name) else name
 
 
 def cached_file(name: str, filename: str, revision: str | None) -> Path | None:
-    from huggingface_hub import try_to_load_from_cache
-    from huggingface_hub.errors import HFValidationError
-
-    try:
-        found = None if os.path.isdir(name) else try_to_load_from_cache(name, filename, revision=revision)
-    except (HFValidationError, OSError):
-        return None
-    return Path(found) if isinstance(found, str) else None
+    folder = None if os.path.isdir(name) else next(hub_snapshots(name, revision or "main"), None)
+    return folder / filename if folder and os.path.isfile(folder / filename) else None
 
 
 def local_file(name: str, filename: str, revision: str | None) -> Path | None:
@@ -157,6 +155,8 @@ class Architecture:
     reads: tuple[int, ...]
     """For each attention in the order that they run, the layer whose keys it reads. Several may share one's keys."""
     recurrent_layers: tuple[int, ...]
+    fold: int = 1
+    """How many of a sliding layer's smaller heads are stored as one."""
 
     @property
     def num_layers(self) -> int:

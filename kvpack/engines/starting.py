@@ -1,14 +1,12 @@
 """Choose an engine and start it. Only the chosen one's libraries are imported."""
 
-from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 from kvpack.checks import given
 from kvpack.engines.engine import Engine
-from kvpack.engines.models import GGUF_SUFFIX, ModelSpec
+from kvpack.engines.models import ModelSpec, is_gguf
 from kvpack.errors import OptionError
-from kvpack.extras import require_extra
+from kvpack.extras import has_extra, require_extra
 from kvpack.format.header import ModelIdentity
 from kvpack.progress import Progress
 
@@ -19,16 +17,10 @@ def chosen_engine(engine: str, spec: ModelSpec) -> str:
     """The engine that "auto" stands for. Refuses options that the engine does not take."""
     if engine not in ("auto", TRANSFORMERS, LLAMA_CPP, MLX):
         raise OptionError(f"engine is {TRANSFORMERS}, {LLAMA_CPP} or {MLX}; got {engine!r}.")
-    is_gguf = (spec.name or "").lower().endswith(GGUF_SUFFIX)
-    engine = engine if engine != "auto" else LLAMA_CPP if is_gguf else TRANSFORMERS
-    if is_gguf != (engine == LLAMA_CPP):
-        raise OptionError(
-            f"llama.cpp, and no other engine, runs a GGUF file: give both or neither, as -m FILE{GGUF_SUFFIX}."
-        )
+    if engine == "auto":
+        engine = LLAMA_CPP if is_gguf(spec.name) and has_extra("llama-cpp") else TRANSFORMERS
     if engine != TRANSFORMERS and (spec.adapter or spec.quantize not in (None, "none") or spec.dtype != "auto"):
         raise OptionError(f"{engine} runs its weights as they are. Leave out --adapter, --quantize and --dtype.")
-    if engine == LLAMA_CPP and spec.revision is not None:
-        raise OptionError("A GGUF file has no revisions. Leave out --revision.")
     if engine != TRANSFORMERS and spec.device not in ("auto", "cpu"):
         raise OptionError(f"{engine} takes the device auto or cpu; got {spec.device!r}.")
     return engine
@@ -54,11 +46,13 @@ def start_engine(engine: str, own: ModelIdentity | None, spec: ModelSpec, progre
 
     check_design(own, engine)
     spec = spec.for_pack(own)
+    if is_gguf(spec.name) != (engine == LLAMA_CPP):
+        raise OptionError("llama.cpp runs only a GGUF, and MLX none. Give another -m, or leave out --engine.")
     progress(f"Loading {spec.name}", 0, 0)
     if engine == LLAMA_CPP:
         from kvpack.engines.llama_cpp import LlamaLayers
 
-        return ArrayEngine(engine, LlamaLayers(Path(str(spec.name))), own)
+        return ArrayEngine(engine, LlamaLayers(spec, progress), own)
     from kvpack.engines.mlx import MlxLayers
 
     return ArrayEngine(engine, MlxLayers(spec), own)
@@ -67,6 +61,6 @@ def start_engine(engine: str, own: ModelIdentity | None, spec: ModelSpec, progre
 def load_transformers(own: ModelIdentity | None, spec: ModelSpec, progress: Progress) -> tuple[Any, Any]:
     """The packs' own model and tokenizer, at its revision, unless the spec names others."""
     spec = spec.for_pack(own) if own else spec
-    from kvpack.engines.transformers.loading import load_model
+    from kvpack.engines.transformers.loading import load_for_packs
 
-    return load_model(**asdict(spec), progress=progress)
+    return load_for_packs(own, spec, progress)

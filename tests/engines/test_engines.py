@@ -292,13 +292,11 @@ def test_what_an_array_engine_cannot_do_is_refused_with_the_remedy(saved, engine
     broken = shutil.copytree(saved.folder.parent, tmp_path / "broken")
     for path in (broken / "model.gguf", broken / "model/model.safetensors"):
         path.write_bytes(path.read_bytes()[:9000])
-    with pytest.raises(kvpack.ModelError, match="cannot load"):
+    with pytest.raises(kvpack.ModelError, match=r"cannot load|not a whole GGUF"):
         kvpack.Session(pack, broken / ("model" if engine == "mlx" else "model.gguf"), engine=engine)
 
 
-def test_a_gguf_goes_with_llama_cpp_alone(pack):
-    with pytest.raises(kvpack.ModelError, match="only ask, chat and serve"):
-        kvpack.load_model("a.gguf")
-    for model, engine in (("a.gguf", "mlx"), (None, "llama.cpp"), (None, "ollama")):
-        with pytest.raises(kvpack.OptionError, match=r"llama\.cpp"):
-            kvpack.Session(pack, model, engine=engine)
+def test_llama_cpp_takes_only_a_gguf_and_mlx_none(saved):
+    for model, engine in ((saved.gguf, "mlx"), (saved.folder, "llama.cpp"), (None, "ollama")):
+        with pytest.raises(kvpack.KvpackError, match=r"llama\.cpp|extra"):
+            kvpack.Session(saved.build(), model, engine=engine)

@@ -1,6 +1,7 @@
 """Models with recurrent layers or shared keys, and text through wrappers that also take pictures."""
 
 import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,6 +10,8 @@ from transformers import AttentionInterface, AutoConfig, Cache
 import kvpack
 from kvpack.ask.parts import context_of
 from kvpack.engines.transformers.architecture import CHECKED_FAMILIES, architecture_of, loader_for
+from kvpack.engines.transformers.placement import rotations_for
+from kvpack.engines.transformers.prefill import prefill, read_on
 from tests.tiny import QUESTIONS, TEXT, cache_of, next_logits, tiny_config, tiny_model, whole_prompt
 
 needs_newest = pytest.mark.skipif(not hasattr(Cache, "get_recurrent_state"), reason="needs the newest transformers")
@@ -41,6 +44,15 @@ OTHERS = {
     "gemma3n_text": {**_SHARED, "laurel_rank": 4, "activation_sparsity_pattern": [0.0] * 5},
     "gemma4_text": {**_SHARED, "global_head_dim": 16},
 }
+# In Gemma 4 31B and 26B, a sliding layer has four times the key heads of the others, at half the size.
+_LARGE = {**_SHARED, "num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0, "global_head_dim": 16}
+_LARGE |= {"num_attention_heads": 16, "num_key_value_heads": 8, "num_global_key_value_heads": 2}
+_LARGE |= {"attention_k_eq_v": True, "use_bidirectional_attention": "vision", "initializer_range": 0.15}
+GEMMA4 = {
+    "gemma4_text 31B": _LARGE,
+    "gemma4_text 26B": {**_LARGE, "enable_moe_block": True, "num_experts": 4, "top_k_experts": 2},
+}
+GEMMA4["gemma4_text 26B"]["moe_intermediate_size"] = 16
 _EYES = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32}
 _PIXTRAL = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 WRAPPED = {
@@ -48,12 +60,12 @@ WRAPPED = {
     "qwen2_5_vl_text": ("qwen2_5_vl", {"rope_parameters": _ROPE}, _EYES),
     "qwen3_vl_text": ("qwen3_vl", {"rope_parameters": _ROPE}, _EYES),
 }
-ALL = [*HYBRIDS, *OTHERS, *WRAPPED]
+ALL = [*HYBRIDS, *OTHERS, *GEMMA4, *WRAPPED]
 
 
 def make(family):
     if family not in WRAPPED:
-        return tiny_model(family, **(HYBRIDS | OTHERS)[family])
+        return tiny_model(family.split()[0], **(HYBRIDS | OTHERS | GEMMA4)[family])
     wrapper, text, vision = WRAPPED[family]
     text = tiny_config(family, **text).to_dict()
     config = AutoConfig.for_model(wrapper, text_config=text, vision_config=vision, initializer_range=0.25)
@@ -62,7 +74,7 @@ def make(family):
 
 
 def test_the_families_called_checked_are_tested():
-    assert set(ALL) == CHECKED_FAMILIES
+    assert set(ALL) - set(GEMMA4) == CHECKED_FAMILIES
 
 
 @pytest.mark.parametrize("family", ALL)
@@ -112,6 +124,19 @@ def test_a_compacted_pack_is_as_faithful_as_it_estimates_and_joins_another(famil
         len(kvpack.Session(kvpack.compose([pack, other]), model, tokenizer).ask("Captain?", max_new_tokens=2).sources)
         == 2
     )
+
+
+def test_folded_heads_take_no_more_room_and_move_with_their_part(tokenizer):
+    model = make("gemma4_text 31B")
+    pack = kvpack.build(model, tokenizer, TEXT, ratio=1, effort="fast")
+    assert pack.header.model.heads * pack.header.model.head_size == 8 * 8
+    context, token_ids = context_of(pack.parts[0], model), [100, 101]
+    near, far = (
+        read_on(model, prefill(model, []).behind(replace(context.without_slots(), num_tokens=at)), token_ids).keys
+        for at in (0, 300)
+    )
+    for rotation, before, after in zip(rotations_for(model, context), near, far, strict=True):
+        torch.testing.assert_close(rotation.move(before, 300), after, atol=2e-3, rtol=0)
 
 
 @pytest.fixture(scope="module")

@@ -104,7 +104,7 @@ def architecture_of(config: PreTrainedConfig) -> Architecture:
     if None in sources:
         raise unsupported(config, "its layers read another model's keys")
     windows = _windows(config, text, [kinds[layer] for layer in cached])
-    num_heads, head_size = _heads(config, text, dict(zip(cached, windows, strict=True)))
+    num_heads, head_size, fold = _heads(config, text, dict(zip(cached, windows, strict=True)))
     return Architecture(
         family=text.model_type,
         num_heads=num_heads,
@@ -117,6 +117,7 @@ def architecture_of(config: PreTrainedConfig) -> Architecture:
         cached_layers=tuple(cached),
         reads=tuple(cached.index(source) for source in sources if source is not None),
         recurrent_layers=tuple(layer for layer, kind in enumerate(kinds) if kind in _RECURRENT),
+        fold=fold,
     )
 
 
@@ -133,16 +134,24 @@ def _kinds(config: PreTrainedConfig, text: PreTrainedConfig) -> list[str]:
     return kinds
 
 
-def _heads(config: PreTrainedConfig, text: PreTrainedConfig, windows: dict[int, int | None]) -> tuple[int, int]:
-    """The number and size of the key heads. Gemma 4's sliding layers have smaller ones, which get padded."""
+def _heads(config: PreTrainedConfig, text: PreTrainedConfig, windows: dict[int, int | None]) -> tuple[int, int, int]:
+    """The number and size of the key heads that a pack has in every layer, and the architecture's fold.
+
+    Gemma 4's sliding layers have smaller heads than its others, and in the large models more of them.
+    """
     is_mixed = getattr(text, "is_heterogeneous", False)
     own = {layer: text.per_layer_config[layer] if is_mixed else text for layer in windows}
-    counts = {getattr(each, "num_key_value_heads", None) or text.num_attention_heads for each in own.values()}
+    counts = {at: getattr(each, "num_key_value_heads", None) or text.num_attention_heads for at, each in own.items()}
     usual = text.hidden_size // text.num_attention_heads
     sizes = {layer: getattr(each, "head_dim", None) or usual for layer, each in own.items()}
-    if len(counts) > 1 or any(sizes[layer] < max(sizes.values()) for layer in windows if windows[layer] is None):
-        raise unsupported(config, "its layers differ in their numbers of key heads")
-    return counts.pop(), max(sizes.values())
+    size, fewest = max(sizes.values()), min(counts.values())
+    smaller, ratio = [layer for layer in own if sizes[layer] < size], size // min(sizes.values())
+    can_fold = all(sizes[layer] * ratio == size and counts[layer] % (ratio * fewest) == 0 for layer in smaller)
+    fold = ratio if can_fold else 1
+    stored = [counts[layer] // (fold if layer in smaller else 1) for layer in own]
+    if any(max(stored) % count for count in stored) or any(windows[layer] is None for layer in smaller):
+        raise unsupported(config, "its layers differ in their key heads, in a way that a pack cannot hold")
+    return max(stored), size, fold
 
 
 def _windows(config: PreTrainedConfig, text: PreTrainedConfig, kinds: list[str]) -> tuple[int | None, ...]:

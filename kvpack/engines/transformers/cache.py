@@ -53,7 +53,7 @@ class LayerCache(DynamicCache):  # type: ignore[misc]
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()  # Given no configuration, it keeps every token of the sliding layers too.
         self._places = {layer: place for place, layer in enumerate(architecture.cached_layers)}
-        self._head_size = architecture.head_size
+        self._num_heads, self._head_size, self._fold = architecture.num_heads, architecture.head_size, architecture.fold
         self.recurrence: Recurrence | None = None
         self.real_tokens: Tensor | None = None
         """For recurrent layers, which of this pass's tokens are no padding [B, N], if any is."""
@@ -65,8 +65,34 @@ class LayerCache(DynamicCache):  # type: ignore[misc]
         return self.get_seq_length(layer_idx) + query_length, 0
 
     def widened(self, states: Tensor) -> Tensor:
-        """Gemma 4's sliding layers have smaller heads, which are padded with zeros."""
-        return states if states.shape[-1] >= self._head_size else pad(states, (0, self._head_size - states.shape[-1]))
+        """A layer's keys or values [..., heads, N, size] -> [..., H, N, D]. Only Gemma 4's layers differ in shape.
+
+        Smaller heads are folded into one, their dimensions taking turns, or else padded. Fewer heads are repeated.
+        """
+        if states.shape[-1] < self._head_size:
+            states = states.unflatten(-3, (-1, self._fold)).movedim(-3, -1).flatten(-2)
+            states = pad(states, (0, self._head_size - states.shape[-1]))
+        repeats = self._num_heads // states.shape[-3]
+        return states.repeat_interleave(repeats, dim=-3) if repeats > 1 else states
+
+    def widened_query(self, query: Tensor) -> Tensor:
+        """[B, H × G, N, size] -> [B, H × G, N, D], with zeros where its key has padding or another head."""
+        if query.shape[-1] == self._head_size:
+            return query
+        query = (query[..., None] * self._own_dimensions(query.shape[1], query)[:, None, None]).flatten(-2)
+        return pad(query, (0, self._head_size - query.shape[-1]))
+
+    def narrowed(self, output: Tensor, size: int) -> Tensor:
+        """The attention of such queries [B, N, H × G, D] -> [B, N, H × G, size]."""
+        if size == self._head_size:
+            return output
+        folded = output[..., : size * self._fold].unflatten(-1, (size, self._fold))
+        return (folded * self._own_dimensions(output.shape[2], output)[:, None]).sum(dim=-1)
+
+    def _own_dimensions(self, num_query_heads: int, like: Tensor) -> Tensor:
+        """[H × G, fold], with a 1 for the one of the folded heads that each query reads."""
+        by_head = torch.eye(self._fold, dtype=like.dtype, device=like.device).repeat(self._num_heads, 1)
+        return by_head.repeat_interleave(num_query_heads // len(by_head), dim=0)
 
 
 class PackCache(LayerCache):

@@ -162,8 +162,8 @@ def _attention(
     # Autocast would take the logits in 16 bits.
     device_type = query.device.type
     with torch.autocast(device_type, enabled=False) if torch.is_autocast_enabled(device_type) else nullcontext():
-        output = key.cache.step.attend(key.layer, key.cache.widened(query), key.states, value.states, **options)
-    return output[..., : query.shape[-1]].contiguous(), None
+        output = key.cache.step.attend(key.layer, key.cache.widened_query(query), key.states, value.states, **options)
+    return key.cache.narrowed(output, query.shape[-1]).contiguous(), None
 
 
 class _AsLoaded:

@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from kvpack.engines.identity import json_hash, sample_places, tokenizer_hash, weight_label
-from kvpack.engines.models import ModelSpec, cached_commit, local_file, portable_name, shards_of
+from kvpack.engines.models import GGUF, ModelSpec, cached_commit, is_gguf, local_file, portable_name, shards_of
 from kvpack.engines.prompt import fast_tokenizer
 from kvpack.engines.transformers.architecture import architecture_of, method_of
 from kvpack.engines.transformers.hooks import frequencies_of
@@ -43,7 +43,7 @@ def identify(model: PreTrainedModel, tokenizer: Any) -> ModelIdentity:
         model(input_ids=torch.zeros(1, 1, dtype=torch.long, device=model.device))  # Its first pass unpacks the layers.
     weights = sorted(_sample_weights(model, model.dtype), key=lambda weight: weight[0])
     spec = _spec_of(model)
-    return ModelIdentity(
+    identity = ModelIdentity(
         name=spec.name or "",
         revision=spec.revision,
         adapter=spec.adapter,
@@ -57,9 +57,15 @@ def identify(model: PreTrainedModel, tokenizer: Any) -> ModelIdentity:
         tokenizer=tokenizer_hash(fast_tokenizer(tokenizer)),
         weight_layout=json_hash([label for label, _ in weights]),
         weight_samples=torch.cat([sample for _, sample in weights]).view(torch.uint8).numpy().tobytes(),
-        quantization=str(spec.quantize) if spec.quantize else method_of(model.config),
+        quantization=str(spec.quantize) if spec.quantize else GGUF if is_gguf(spec.name) else method_of(model.config),
         state_size=state_size(model),
     )
+    # A GGUF that was loaded for the packs of its original passes for that, until its weights are changed.
+    samples, original = getattr(model, "_kvpack_original", (None, identity))
+    if samples != identity.weight_samples:
+        return identity
+    names = ("name", "revision", "quantization", "family", "weight_samples")
+    return msgspec.structs.replace(identity, **{name: getattr(original, name) for name in names})
 
 
 def _spec_of(model: PreTrainedModel) -> ModelSpec:

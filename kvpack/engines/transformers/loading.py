@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import asdict
 from typing import Any, Unpack
 
 import torch
@@ -14,8 +15,14 @@ from huggingface_hub.errors import GatedRepoError, RevisionNotFoundError
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer, BitsAndBytesConfig, PreTrainedConfig, TorchAoConfig
 
+from kvpack.engines.checkpoint import gguf_checkpoint
+from kvpack.engines.gguf.design import config_of
+from kvpack.engines.gguf.files import read_table
+from kvpack.engines.gguf.names import download, locate
+from kvpack.engines.gguf.vocabulary import tokenizer_of
+from kvpack.engines.identity import keep_tokenizer, own_tokenizer, tokenizer_file
 from kvpack.engines.models import (
-    GGUF_SUFFIX,
+    GGUF,
     Loading,
     ModelSpec,
     cached_commit,
@@ -23,6 +30,7 @@ from kvpack.engines.models import (
     check_quantize,
     check_revision,
     default_model,
+    is_gguf,
     local_file,
     portable_name,
     shards_of,
@@ -39,8 +47,10 @@ from kvpack.engines.transformers.architecture import (
 )
 from kvpack.engines.transformers.devices import check_dtype, choose_device, choose_dtype, lock_of, require_memory
 from kvpack.engines.transformers.identity import remember_originals
+from kvpack.engines.transformers.widening import config_from, stand_in_for, widened_model
 from kvpack.errors import OUT_OF_MEMORY, ModelError, OptionError, is_out_of_memory
 from kvpack.extras import require_extra
+from kvpack.format.header import ModelIdentity
 from kvpack.progress import Progress, silent
 
 _WEIGHT_FILES = (
@@ -53,18 +63,29 @@ _TEMPLATE_FILES = ("tokenizer_config.json", "chat_template.jinja")
 
 
 def load_model(name: str | None = None, *, progress: Progress = silent, **loading: Unpack[Loading]) -> tuple[Any, Any]:
-    """A stock transformers model and its tokenizer, from the hub or a folder. It never runs code from the hub."""
+    """A stock transformers model and its tokenizer, from the hub, a folder or a GGUF. It never runs code from the hub."""
     spec = ModelSpec(name := str(name or default_model()), **loading)
     with lock_of(_first_device(spec)):
         config, tokenizer = load_tokenizer(name, spec.revision)
         return load_weights(spec, config, progress), tokenizer
 
 
+def load_for_packs(own: ModelIdentity | None, spec: ModelSpec, progress: Progress) -> tuple[Any, Any]:
+    """As load_model. But a GGUF of the model that built the packs gets that model's tokenizer and identity."""
+    if own is None or own.quantization == GGUF or not is_gguf(spec.name):
+        return load_model(**asdict(spec), progress=progress)
+    with lock_of(_first_device(spec)):
+        check_config(config := load_config(str(spec.name), spec.revision))
+        checkpoint = gguf_checkpoint(read_table(download(locate(str(spec.name), spec.revision), progress)))
+        tokenizer = own_tokenizer(own, checkpoint.folder).in_transformers
+        stand_in_for(own, model := load_weights(spec, config, progress), tokenizer, checkpoint)
+        return model, tokenizer
+
+
 def load_config(name: str, revision: str | None) -> PreTrainedConfig:
-    if name.lower().endswith(GGUF_SUFFIX):
-        raise ModelError(
-            f"{name} is a GGUF file, which only ask, chat and serve take. Here, name the model that it was made from."
-        )
+    if is_gguf(name):
+        located = locate(name, revision)
+        return config_from(config_of(read_table(located)), located.name)
     check_revision(name, revision)
     with _explained(name, revision):
         return _fetch(AutoConfig, name, revision)
@@ -73,6 +94,10 @@ def load_config(name: str, revision: str | None) -> PreTrainedConfig:
 def load_tokenizer(name: str, revision: str | None) -> tuple[PreTrainedConfig, Any]:
     """The small files of a model: enough to tell whether it is supported and whether a document fits."""
     check_config(config := load_config(name, revision))
+    if is_gguf(name):
+        tokenizer = tokenizer_of(read_table(located := locate(name, revision))).in_transformers
+        keep_tokenizer(tokenizer, next(iter(located.paths), None))
+        return config, tokenizer
     with _explained(name, revision):
         tokenizer = fast_tokenizer(_fetch(AutoTokenizer, name, revision))
         # Without its files, transformers makes a tokenizer of nothing but special tokens, or one without its template.
@@ -85,6 +110,8 @@ def load_tokenizer(name: str, revision: str | None) -> tuple[PreTrainedConfig, A
             "Copy its tokenizer's files there." if os.path.isdir(name) else "Connect, so that its download can finish."
         )
         raise ModelError(f"{name} is incomplete: it has no tokenizer. {remedy}")
+    if getattr(tokenizer, "is_fast", False):
+        keep_tokenizer(tokenizer, tokenizer_file(name, revision))
     return config, tokenizer
 
 
@@ -106,6 +133,8 @@ def load_weights(spec: ModelSpec, config: PreTrainedConfig, progress: Progress =
         os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
     if bits or adapter is not None or method_of(config):
         _import_bitsandbytes()  # Before transformers or peft do.
+    if is_gguf(name) and (bits or adapter is not None):
+        raise OptionError(f"{name} is a GGUF, whose weights are used as they are. Leave out --quantize and --adapter.")
     if adapter is not None:
         _check_adapter(adapter, progress)
     if bits:
@@ -115,25 +144,38 @@ def load_weights(spec: ModelSpec, config: PreTrainedConfig, progress: Progress =
     with _explained(name, revision):
         empty = empty_model(config)
         dtype = choose_dtype(spec.dtype, device, weight_bytes(empty, torch.float32, bits))
-        if not is_spread:
-            remedy = "Choose a smaller model, --quantize 4, or --device spread to use several GPUs."
-            require_memory(device, weight_bytes(empty, dtype, bits), name, remedy)
-        if not has_weights(name, revision):
-            millions = empty.num_parameters() / 1e6
-            progress(f"Downloading {name} ({millions:,.0f} million weights) from Hugging Face, once", 0, 0)
-        progress(f"Loading {name}", 0, 0)
-        options = {"quantization_config": _quantization_config(bits, dtype)} if bits else {}
-        model, report = _fetch(
-            loader_for(config),
-            name,
-            revision,
-            config=without_hub_kernels(config),
-            use_kernels=False,  # transformers 5.27 would replace layers with kernels from the hub.
-            dtype=dtype,
-            device_map="auto" if is_spread else device,
-            output_loading_info=True,
-            **options,
-        )
+        if is_gguf(name):  # Its weights pass through the host's memory.
+            remedy = (
+                "Here a GGUF's weights are widened to 16 bits. Choose a smaller model, or build on a larger machine."
+            )
+            for each in {torch.device("cpu"), *([] if is_spread else [device])}:
+                require_memory(each, weight_bytes(empty, dtype), name, remedy)
+            located = download(locate(name, revision), progress)
+            progress(f"Loading {name}", 0, 0)
+            checkpoint = gguf_checkpoint(read_table(located))
+            model, report = widened_model(checkpoint, dtype, "auto" if is_spread else device)
+            found = located.name, located.revision
+        else:
+            if not is_spread:
+                remedy = "Choose a smaller model, --quantize 4, or --device spread to use several GPUs."
+                require_memory(device, weight_bytes(empty, dtype, bits), name, remedy)
+            if not has_weights(name, revision):
+                millions = empty.num_parameters() / 1e6
+                progress(f"Downloading {name} ({millions:,.0f} million weights) from Hugging Face, once", 0, 0)
+            progress(f"Loading {name}", 0, 0)
+            options = {"quantization_config": _quantization_config(bits, dtype)} if bits else {}
+            model, report = _fetch(
+                loader_for(config),
+                name,
+                revision,
+                config=without_hub_kernels(config),
+                use_kernels=False,  # transformers 5.27 would replace layers with kernels from the hub.
+                dtype=dtype,
+                device_map="auto" if is_spread else device,
+                output_loading_info=True,
+                **options,
+            )
+            found = portable_name(name), cached_commit(name, revision)
         if bits:
             remember_originals(model, name, revision)
     if report["missing_keys"]:  # transformers would fill them with random numbers.
@@ -144,8 +186,7 @@ def load_weights(spec: ModelSpec, config: PreTrainedConfig, progress: Progress =
         with _explained(adapter, None):
             model = PeftModel.from_pretrained(model, adapter)
     # A pack records this, to load the same model again.
-    commit, adapter = cached_commit(name, revision), adapter and portable_name(adapter)
-    unwrap(model)._kvpack_spec = ModelSpec(portable_name(name), commit, adapter, quantize=bits)
+    unwrap(model)._kvpack_spec = ModelSpec(*found, adapter and portable_name(adapter), quantize=bits)
     return model.eval()
 
 
@@ -168,6 +209,8 @@ def _is_downloaded(name: str, revision: str | None) -> bool:
 
 def has_weights(name: str, revision: str | None) -> bool:
     """Whether a model's weights are on this machine, with every shard."""
+    if is_gguf(name):
+        return bool(locate(name, revision).paths)
     if shards := shards_of(name, revision):
         return all(local_file(name, file, revision) for file in shards)
     return any(local_file(name, file, revision) for file in _WEIGHT_FILES)
@@ -227,6 +270,7 @@ def _explained(name: str, revision: str | None) -> Iterator[None]:
                 f"Cannot get the model {wanted}: there is no such folder, and the Hugging Face hub did not give it. "
                 "Check the name and your connection; for a private or gated model, run: hf auth login"
             )
+            message += "" if "/" in name else f". If it is one of Ollama's, run: ollama pull {name}"
         else:
             cause = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
             message = f"Cannot load {name}: {cause}. Check that it is a whole model in transformers' format."

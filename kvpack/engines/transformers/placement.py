@@ -147,7 +147,8 @@ def _find_rotations(model: PreTrainedModel, context: Context, is_past_switch: bo
         [module.inv_freq for _, module in rotary_modules(model)] if is_past_switch else context.frequencies.values()
     )
     frequencies = [torch.as_tensor(table).cpu().double() for table in tables]
-    candidates = [none]
+    folded = [each.repeat_interleave(context.architecture.fold) for each in frequencies]
+    candidates = [none, *(Rotation.of(each, head_size) for each in folded if 2 * len(each) <= head_size)]
     for each in frequencies:
         candidates += [Rotation.of(each, head_size), Rotation.of(each, head_size, is_interleaved=True)]
     rotations = []
