@@ -20,20 +20,11 @@ from kvpack.engines.rotary import frequencies_for, rope_of
 from kvpack.errors import ModelError
 from kvpack.format.header import ModelIdentity, model_difference
 from kvpack.format.slots import Floats, Integers
+from kvpack.native.program import Blocks
 from kvpack.progress import Progress, silent
 
 if TYPE_CHECKING:
     from kvpack.engines.gguf.files import Table, Tensor
-
-BLOCK = 32  # This many neighbours in a row of a quantised matrix share a scale.
-
-
-class Blocks(NamedTuple):
-    """Rows of a quantised matrix [N, K]. Each weight is its code times its block's scale, plus its block's low."""
-
-    codes: NDArray[Any]  # [N, K], int8 at 8 bits, and uint8 from 0 to 15 at 4 bits
-    scales: Floats  # [N, K / BLOCK]
-    lows: Floats | None = None  # [N, K / BLOCK], only at 4 bits
 
 
 class Stored(NamedTuple):

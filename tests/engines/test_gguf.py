@@ -189,7 +189,8 @@ def test_a_checkpoint_and_its_tokenizer_need_no_torch(files, tmp_path):
         "import sys; from kvpack.format.files import read_header; from kvpack.engines import checkpoint, identity\n"
         "own = read_header(sys.argv[1]).model; opened = checkpoint.open_checkpoint(checkpoint.ModelSpec(own.name))\n"
         "opened.check(own); identity.cache_folder = lambda: checkpoint.Path(sys.argv[2])\n"
-        "print(len(identity.own_tokenizer(own, opened.folder)), {'torch', 'transformers', 'llama_cpp'} & {*sys.modules})"
+        "size = len(identity.own_tokenizer(own, opened.folder))\n"
+        "print(size, {'torch', 'transformers', 'llama_cpp', 'mistral_common'} & {*sys.modules})"
     )
     assert subprocess.check_output([sys.executable, "-c", script, tmp_path / "pack", tmp_path]) == b"260 set()\n"
 
@@ -288,7 +289,8 @@ def test_sentencepiece_merges_follow_from_the_scores(tmp_path):
         (
             "gemma4",
             False,
-            "<|turn>system\nBe brief.<turn|>\n<|turn>user\n|\n\nWhy?<turn|>\n<|turn>model\n<|channel>thought\n<channel|>",
+            "<|turn>system\nBe brief.<turn|>\n<|turn>user\n|\n\nWhy?<turn|>\n<|turn>model\n"
+            "<|channel>thought\n<channel|>",
         ),
         ("gemma4", True, "<|turn>system\n<|think|>\nBe brief.<turn|>\n<|turn>user\n|\n\nWhy?<turn|>\n<|turn>model\n"),
     ],

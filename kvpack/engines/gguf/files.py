@@ -8,19 +8,27 @@ import functools
 import math
 import mmap
 import struct
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import gguf
 import numpy as np
-from gguf import GGMLQuantizationType as Kind
 from numpy.typing import NDArray
 
 from kvpack.engines.gguf.names import MAGIC, Located, hub_errors
 from kvpack.errors import ModelError
 from kvpack.format.slots import Floats, Integers
+
+# Where mistral-common is installed, gguf imports it for its converters, which takes most of a second.
+_is_hidden = sys.modules.setdefault("mistral_common", None) is None  # type: ignore[arg-type]
+try:
+    import gguf
+    from gguf import GGMLQuantizationType as Kind
+finally:
+    if _is_hidden:
+        del sys.modules["mistral_common"]
 
 Bytes = NDArray[np.uint8]
 Unpacked = tuple[NDArray[Any], Floats, Floats | None]  # Codes, and a scale and a low for each 32 of them.

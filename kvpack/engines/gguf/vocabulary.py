@@ -3,14 +3,14 @@
 from typing import Any
 
 import tokenizers
-from gguf import TokenType
 from tokenizers import AddedToken, Regex, decoders, models, normalizers, pre_tokenizers, processors
 
 from kvpack.engines.gguf.design import unusable
 from kvpack.engines.gguf.files import Table
 from kvpack.engines.tokenizer import Tokenizer
 
-_ADDED = {TokenType.CONTROL, TokenType.USER_DEFINED, TokenType.UNKNOWN}
+_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = range(1, 5)  # The kinds of token.
+_ADDED = {_UNKNOWN, _CONTROL, _USER_DEFINED}
 _SPECIAL = {"bos_token": "bos", "eos_token": "eos", "unk_token": "unknown", "pad_token": "padding"}
 # A file names one or two stop tokens, where generation_config.json had more. llama.cpp too knows them by their text.
 _ENDS = {"<|eot_id|>", "<|eom_id|>", "<|end_of_text|>", "<|im_end|>", "<|end|>", "<|endoftext|>"}
@@ -76,7 +76,7 @@ def tokenizer_of(table: Table) -> Tokenizer:
             AddedToken(
                 token,
                 normalized=False,
-                special=kind != TokenType.USER_DEFINED or token in _ENDS or token in named.values(),
+                special=kind != _USER_DEFINED or token in _ENDS or token in named.values(),
                 rstrip=strips and token not in ("<unk>", "<s>", "<|endoftext|>"),
             )
             for token, kind in zip(tokens, kinds, strict=True)
@@ -117,7 +117,7 @@ def _tokens(table: Table) -> tuple[list[str], list[int]]:
         tokens = [token if token.strip(" ") else "▁" * len(token) for token in tokens]
     first = {token: at for at, token in reversed(list(enumerate(tokens)))}
     tokens = [token if token and first[token] == at else f"[PAD{at}]" for at, token in enumerate(tokens)]
-    return tokens, list(_field(table, "token_type", [TokenType.NORMAL] * len(tokens))[: len(tokens)])
+    return tokens, list(_field(table, "token_type", [_NORMAL] * len(tokens))[: len(tokens)])
 
 
 def _stored_merges(table: Table) -> list[tuple[str, str]]:
@@ -148,7 +148,7 @@ def _sentencepiece(table: Table, tokens: list[str], kinds: list[int]) -> tuple[t
     if not (merges := _stored_merges(table)):
         # Any two pieces merge, the best first. Gemma's scores do not follow the order of its merges, and its ids do.
         scores = [0] * len(tokens) if is_gemma else _field(table, "scores")
-        made = [at for at, kind in enumerate(kinds) if kind in (TokenType.NORMAL, TokenType.USER_DEFINED)]
+        made = [at for at, kind in enumerate(kinds) if kind in (_NORMAL, _USER_DEFINED)]
         for token in (tokens[at] for at in sorted(made, key=lambda at: -scores[at])):
             cuts = (cut for cut in range(1, len(token)) if token[:cut] in vocabulary and token[cut:] in vocabulary)
             merges += [(token[:cut], token[cut:]) for cut in cuts]

@@ -63,7 +63,7 @@ _TEMPLATE_FILES = ("tokenizer_config.json", "chat_template.jinja")
 
 
 def load_model(name: str | None = None, *, progress: Progress = silent, **loading: Unpack[Loading]) -> tuple[Any, Any]:
-    """A stock transformers model and its tokenizer, from the hub, a folder or a GGUF. It never runs code from the hub."""
+    """A stock transformers model and its tokenizer, from the hub, a folder or a GGUF. No code from the hub runs."""
     spec = ModelSpec(name := str(name or default_model()), **loading)
     with lock_of(_first_device(spec)):
         config, tokenizer = load_tokenizer(name, spec.revision)
