@@ -3,7 +3,6 @@
 The weights are rounded on loading, or taken as they are from a GGUF. A forward pass is one program.
 """
 
-import math
 import re
 import threading
 from collections.abc import Callable, Mapping
@@ -13,7 +12,7 @@ import numpy as np
 
 from kvpack.engines.array_engine import MAX_TOKENS
 from kvpack.engines.checkpoint import Checkpoint, open_checkpoint
-from kvpack.engines.identity import EMBEDDING, Weight, mismatch
+from kvpack.engines.identity import EMBEDDING, Weight
 from kvpack.engines.models import ModelSpec
 from kvpack.engines.rounding import HEAD, matrices_of
 from kvpack.errors import ModelError
@@ -65,7 +64,7 @@ def supported_checkpoint(
     if not is_available():
         progress(f"Answering is several times slower without a C compiler. {NO_COMPILER}", 0, 0)
         raise UnsupportedError(own.label, f"no compiled kernels. {NO_COMPILER}")
-    if (checkpoint := open_checkpoint(spec)) is None:
+    if (checkpoint := open_checkpoint(spec, progress)) is None:
         download()
         if (checkpoint := open_checkpoint(spec)) is None:
             raise UnsupportedError(str(spec.name), "no safetensors files on this machine")
@@ -77,8 +76,6 @@ def supported_checkpoint(
         f"a width that is no multiple of {BLOCK}": any(len(each) == 2 and each[1] % BLOCK for each in shapes),
     }
     _refuse(checkpoint.label, obstacles)
-    if not _rotates_alike(config, own):
-        raise mismatch(own, checkpoint.label, "other position settings")
     return checkpoint
 
 
@@ -91,17 +88,6 @@ def _refuse(label: str, obstacles: Mapping[str, bool]) -> None:
 def _has_usual_names(checkpoint: Checkpoint) -> bool:
     """A weight that the program does not know would be left out of it in silence."""
     return EMBEDDING in checkpoint.tensors and all(map(_KNOWN_NAME.fullmatch, checkpoint.tensors))
-
-
-def _rotates_alike(config: Mapping[str, Any], own: ModelIdentity) -> bool:
-    """The engine rotates as the pack says, which must be as the model's settings say."""
-    rope = {**config, **(config.get("rope_scaling") or {}), **(config.get("rope_parameters") or {})}
-    if "rope_theta" not in rope:
-        return True
-    (frequencies,) = own.frequencies.values()  # Llama 3's scaling leaves the highest as they are.
-    kind = rope.get("rope_type", rope.get("type", "default")), rope.get("factor")
-    is_near = math.isclose(frequencies[1], rope["rope_theta"] ** (-2 / own.head_size), rel_tol=0.005)
-    return is_near and kind == (own.attention.get("rope_type", "default"), own.attention.get("factor"))
 
 
 class NativeLayers:

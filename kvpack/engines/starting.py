@@ -5,13 +5,12 @@ import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 from kvpack.engines.engine import Engine
-from kvpack.engines.models import GGUF_SUFFIX, ModelSpec, cached_file, check_quantize, model_folder
+from kvpack.engines.models import ModelSpec, cached_file, check_quantize, is_gguf, model_folder
 from kvpack.errors import OptionError
 from kvpack.extras import require_extra
 from kvpack.format.header import ModelIdentity
@@ -29,16 +28,8 @@ def check_engine(engine: str, spec: ModelSpec) -> None:
         raise OptionError(f"engine is {', '.join(ENGINES[:-1])} or {ENGINES[-1]}; got {engine!r}.")
     if engine in ("auto", TRANSFORMERS):
         return
-    is_gguf = (spec.name or "").lower().endswith(GGUF_SUFFIX)
-    if engine == LLAMA_CPP and not is_gguf:
-        raise OptionError(f"llama.cpp runs only a GGUF. Name one, as in -m FILE{GGUF_SUFFIX}.")
-    if engine == MLX and is_gguf:
-        raise OptionError("MLX cannot run a GGUF. Leave out --engine, or use llama.cpp.")
-    if (
-        spec.adapter
-        or spec.dtype != "auto"
-        or spec.quantize not in (None, *((4, "4", 8, "8") if engine == NATIVE else ("none",)))
-    ):
+    depths = (4, "4", 8, "8") if engine == NATIVE else ("none",)
+    if spec.adapter or spec.dtype != "auto" or spec.quantize not in (None, *depths):
         kept = "has weights of 8 or 4 bits" if engine == NATIVE else "runs its weights as they are"
         raise OptionError(f"The {engine} engine {kept}. Leave out --adapter, --quantize and --dtype.")
     if spec.device not in ("auto", "cpu"):
@@ -74,13 +65,15 @@ def start_engine(
                 raise
             return stock(own, spec, progress)
         progress(f"Loading {found.name}", 0, 0)
-        check_checkpoint(own, checkpoint.weights(), checkpoint.label)
+        checkpoint.check(own)
         engine, layers = NATIVE, NativeLayers(checkpoint, own, check_quantize(spec.quantize) or 8)
     else:
+        if is_gguf(found.name) != (engine == LLAMA_CPP):
+            raise OptionError("llama.cpp runs only a GGUF, and MLX none. Name another model, or leave out --engine.")
         require_extra("llama-cpp" if engine == LLAMA_CPP else "mlx", f"The {engine} engine")
         check_design(own, engine)
         progress(f"Loading {found.name}", 0, 0)
-        layers = _other_layers(engine, found)
+        layers = _other_layers(engine, found, progress)
         check_checkpoint(own, layers.weights(), layers.label)
     if engine == MLX:  # transformers cannot load what mlx-lm has quantised.
         whole = ModelSpec(device=spec.device)
@@ -89,11 +82,11 @@ def start_engine(
     )
 
 
-def _other_layers(engine: str, spec: ModelSpec) -> Any:
+def _other_layers(engine: str, spec: ModelSpec, progress: Progress) -> Any:
     if engine == LLAMA_CPP:
         from kvpack.engines.llama_cpp import LlamaLayers
 
-        return LlamaLayers(Path(str(spec.name)))
+        return LlamaLayers(spec, progress)
     from kvpack.engines.mlx import MlxLayers
 
     return MlxLayers(spec)
@@ -132,6 +125,6 @@ def _download(spec: ModelSpec, progress: Progress) -> None:
 def load_transformers(own: ModelIdentity | None, spec: ModelSpec, progress: Progress) -> tuple[Any, Any]:
     """The packs' own model and tokenizer, at its revision, unless the spec names others."""
     spec = spec.for_pack(own) if own else spec
-    from kvpack.engines.transformers.loading import load_model
+    from kvpack.engines.transformers.loading import load_for_packs
 
-    return load_model(**asdict(spec), progress=progress)
+    return load_for_packs(own, spec, progress)
