@@ -26,7 +26,7 @@ from kvpack.engines.models import Architecture
 from kvpack.engines.transformers.architecture import architecture_of
 from kvpack.engines.transformers.devices import evaluating, input_device, require_memory
 from kvpack.engines.transformers.hooks import inputs_for, stop_ids
-from kvpack.engines.transformers.identity import identify
+from kvpack.engines.transformers.identity import identify, is_quantised_linear
 from kvpack.engines.transformers.prefill import FullCache, check_family, prefill
 from kvpack.engines.transformers.step import Queries, Recording
 from kvpack.errors import ModelError
@@ -282,9 +282,12 @@ class LayerRecorder:
         self._to_fit, self._to_check, self._weights = [], [], []
 
     def _output_projection(self, size: int) -> Tensor | None:
-        """The matrix is found by running the module, which also works with adapters and with offloaded weights."""
+        """The matrix of an adapted, quantised or offloaded layer is found by running it."""
         for name in ("o_proj", "c_proj", "dense", "out_proj"):
             if (projection := getattr(self._module, name, None)) is not None:
+                is_plain = type(projection) is torch.nn.Linear and not is_quantised_linear(projection)
+                if is_plain and projection.weight.device == self.keys.device:
+                    return projection.weight.T
                 outputs = projection(torch.eye(size + 1, size, dtype=self.keys.dtype, device=self.keys.device))
                 return (outputs[:-1] - outputs[-1]).to(self.keys.device)  # The last row, from zeros, is its bias.
         return None

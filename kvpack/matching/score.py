@@ -77,7 +77,7 @@ def output_norms(v: Tensor, projection: Tensor | None) -> Tensor:
     if projection is None:
         norms = v.norm(dim=-1)
     else:
-        by_head = projection.float().view(len(v), -1, v.shape[-1], projection.shape[-1])
+        by_head = projection.float().reshape(len(v), -1, v.shape[-1], projection.shape[-1])
         norms = ((v @ (by_head @ by_head.mT).sum(dim=1)) * v).sum(dim=-1).clamp(min=0).sqrt()
     # Later layers write larger vectors into a larger residual stream, so only a norm's share of its layer compares.
     return norms / norms.mean().clamp(min=1e-20)
