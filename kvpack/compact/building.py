@@ -14,6 +14,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from kvpack.compact.costs import ratio_for_size, size_by_ratio
 from kvpack.compact.fitting import fit_slots, round_slots
+from kvpack.compact.native import native_engine
 from kvpack.compact.parts import FittedPart, PartTokens, assemble, stored_parts
 from kvpack.compact.probing import ProbedPart, probe_part
 from kvpack.compact.settings import (
@@ -295,22 +296,30 @@ def _build_part(
 
 
 def fit_part(probed: ProbedPart, settings: Settings, keep_text: bool = True, progress: Progress = silent) -> FittedPart:
-    """Fit the slots, round them to the settings' bits, and measure their fidelity as they will be stored."""
+    """Fit the slots, round them to the settings' bits, and measure their fidelity as they will be stored and asked."""
     part = probed.part
     with evaluating(probed.model):
         tensors = round_slots(probed, fit_slots(probed, settings, progress), settings, progress)
         progress("Measuring fidelity", 0, 1)
-        prefix = probed.full.first(len(part.prefix_ids))
-        context = place(probed.model, probed.identity, prefix, tensors, len(part.token_ids), settings.bits)
-        estimate = probed.estimate(context)
+        if engine := native_engine(probed.model, probed.identity, part.prompt.tokenizer):
+            unmeasured = FittedPart.of(part, tensors, UNMEASURED, settings.ratio, keep_text=False)
+            context = engine.place(_alone(probed, settings, unmeasured), 0, tensors)
+        else:
+            prefix = probed.full.first(len(part.prefix_ids))
+            context = place(probed.model, probed.identity, prefix, tensors, len(part.token_ids), settings.bits)
+        estimate = probed.estimate(context, engine)
         progress("Measuring fidelity", 1, 1)
     return FittedPart.of(part, tensors, estimate, settings.ratio, keep_text=keep_text)
 
 
 def assemble_one(probed: ProbedPart, settings: Settings) -> Contents:
     """A pack of this one part, for measuring."""
+    return _alone(probed, settings, fit_part(probed, settings))
+
+
+def _alone(probed: ProbedPart, settings: Settings, fitted: FittedPart) -> Contents:
     document, prefix = Document(probed.part.text), _stored_prefix(probed, settings)
-    return assemble(probed.identity, settings, document, source_of(document), prefix, [fit_part(probed, settings)])
+    return assemble(probed.identity, settings, document, source_of(document), prefix, [fitted])
 
 
 def _stored_prefix(probed: ProbedPart, settings: Settings) -> PrefixTensors:

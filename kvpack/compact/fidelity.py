@@ -1,6 +1,6 @@
 """Fidelity: how closely the model follows its own full-cache answers when it is given something less."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -92,7 +92,11 @@ def divergence(full: Tensor, other: Tensor) -> Tensor:
 @torch.no_grad()
 def mean_kl(model: PreTrainedModel, context: Context, exchanges: Sequence[Exchange]) -> float:
     """The KL from the full cache, averaged over all answer tokens."""
-    pairs = zip(exchanges, follow(model, context, exchanges), strict=True)
+    return kl_along(exchanges, follow(model, context, exchanges))
+
+
+def kl_along(exchanges: Sequence[Exchange], log_probs: Iterable[Tensor]) -> float:
+    pairs = zip(exchanges, log_probs, strict=True)
     return max(0.0, torch.cat([divergence(exchange.log_probs, other) for exchange, other in pairs]).mean().item())
 
 

@@ -18,9 +18,11 @@ from kvpack.attention.attention import attend_in_tiles, merge
 from kvpack.attention.slots import Slots, concatenate
 from kvpack.compact.costs import working_bytes
 from kvpack.compact.fidelity import ANSWER_TOKENS, Exchange, Lesson, estimate_with_margin, mean_kl, write_answers
+from kvpack.compact.native import native_engine, native_kl
 from kvpack.compact.parts import PartTokens
 from kvpack.compact.probes import Probes, make_probes
 from kvpack.compact.settings import Effort, effort_for
+from kvpack.engines.array_engine import ArrayEngine
 from kvpack.engines.context import Context
 from kvpack.engines.models import Architecture
 from kvpack.engines.transformers.architecture import architecture_of
@@ -86,10 +88,14 @@ class ProbedPart:
         before, after = (each.to(slots.keys.device) for each in (full.slots(0, start), full.slots(end)))
         return full.before.then(concatenate(before, slots.shifted(start), after), full.num_tokens, full.state)
 
-    def estimate(self, context: Context) -> Estimate:
-        """The fidelity of a context that stands for the full cache, on the probes that the fit never saw."""
+    def estimate(self, context: Context, engine: ArrayEngine | None = None) -> Estimate:
+        """The fidelity of a context that stands for the full cache, on the probes that the fit never saw.
+
+        The context is one of the model's own, or else of this engine.
+        """
         held_back = self.answers.held_back
-        return estimate_with_margin(mean_kl(self.model, context, held_back), self.kl_without_document, len(held_back))
+        kl = native_kl(engine, context, held_back) if engine else mean_kl(self.model, context, held_back)
+        return estimate_with_margin(kl, self.kl_without_document, len(held_back))
 
 
 def probe_part(
@@ -140,7 +146,10 @@ def probe_part(
         context = replace(full.context(without=span), recording=Recording(recorders))
         _run_quoted(model, context, probes.quoted, progress)
         answers = _run_questions(model, context, probes, effort, stop_ids(model, tokenizer), generator, progress)
-        without = mean_kl(model, full.earlier or prefill(model, part.prefix_ids).context(), answers.held_back)
+        if engine := None if full.earlier else native_engine(model, identity, tokenizer):
+            without = native_kl(engine, engine.place_prefix(part.prefix_ids), answers.held_back)
+        else:
+            without = mean_kl(model, full.earlier or prefill(model, part.prefix_ids).context(), answers.held_back)
 
         layers, references, checks = list(recorders.values()), None, None
         scores = scales = torch.empty(0)

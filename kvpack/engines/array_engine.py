@@ -153,6 +153,10 @@ class ArrayEngine(Engine):
         tiles = [self._prefix_tiles(prefix), _part_tiles(part, header, len(prefix))]
         return empty.followed_by(tiles, len(prefix) + info.tokens).with_text_of(part)
 
+    def place_prefix(self, token_ids: Sequence[int]) -> Context:
+        """The prefix with no document behind it."""
+        return self._empty.followed_by([self._prefix_tiles(tuple(token_ids))], len(token_ids))
+
     def _prefill(self, token_ids: tuple[int, ...]) -> Context:
         context = self._empty.followed_by([self._tiles_of(token_ids)], len(token_ids))
         return replace(context, runs=(replace(context.runs[0], token_ids=token_ids),))

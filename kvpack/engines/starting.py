@@ -48,7 +48,7 @@ def start_engine(
 ) -> Engine:
     """own is the model of the packs that the engine will read. stock starts the transformers engine."""
     check_engine(engine, spec)
-    if engine == TRANSFORMERS or (engine == "auto" and not _prefers_native(own, spec)):
+    if engine == TRANSFORMERS or (engine == "auto" and not prefers_native(own, spec)):
         return stock(own, spec, progress)
     from kvpack.engines.array_engine import ArrayEngine
     from kvpack.engines.identity import check_checkpoint, check_design, own_tokenizer
@@ -92,7 +92,7 @@ def _other_layers(engine: str, spec: ModelSpec, progress: Progress) -> Any:
     return MlxLayers(spec)
 
 
-def _prefers_native(own: ModelIdentity | None, spec: ModelSpec) -> bool:
+def prefers_native(own: ModelIdentity | None, spec: ModelSpec) -> bool:
     """On a CPU, unless the user has asked for the weights as they are."""
     if spec.adapter or spec.dtype != "auto" or spec.quantize == "none" or spec.device not in ("auto", "cpu"):
         return False
