@@ -17,7 +17,7 @@ from unittest import mock
 
 import msgspec
 import torch
-from documents import Document, make_parser, print_conditions, read_documents, read_pairs
+from documents import Document, make_parser, read_documents, read_pairs
 from library import build, build_from
 from report import print_table
 
@@ -28,6 +28,7 @@ from kvpack.cli.evaluate import exam_rows
 from kvpack.documents.questions import Question, check_gold, figures_in
 from kvpack.evaluation.exam import Reply, examine, summarise
 from kvpack.evaluation.rag import answer_from_texts, prompt_of
+from kvpack.machine import num_threads
 from kvpack.sync import folders
 
 FIGURE_CELL = re.compile(r"[^\w|]*\d[\d,.]*[^\w|]*(?:million|billion|thousand|bn|[mkp])?\W*")
@@ -125,7 +126,7 @@ def whole_library(questions: list[Question], arguments: argparse.Namespace) -> k
 
 def start(documents: kvpack.Library | kvpack.Pack, arguments: argparse.Namespace) -> kvpack.Session:
     session = kvpack.Session(documents, arguments.model, device=arguments.device, dtype=arguments.dtype)
-    print_conditions(session.model)
+    print(f"{session.engine.identity.label} in the {session.engine.name} engine, {num_threads()} threads", flush=True)
     return session
 
 

@@ -105,7 +105,8 @@ class Runner(Protocol):
     def forward(self, chunks: Sequence[Chunk]) -> list[tuple[list[Turn], Array]]:
         """Read the chunks. Returns, for each pass, the turns that wanted logits and those logits [turns, vocabulary].
 
-        It may leave some chunks to a later step. After a chunk that wants none, its turn's `read` must hold all of the prompt that has been read.
+        It may leave some chunks to a later step. After a chunk that wants none, its turn's `read` must hold all of
+        the prompt that has been read.
         """
 
     def cache_of(self, turn: Turn) -> Any:

@@ -68,12 +68,13 @@ def supported_checkpoint(
         download()
         if (checkpoint := open_checkpoint(spec)) is None:
             raise UnsupportedError(str(spec.name), "no safetensors files on this machine")
-    config, shapes = checkpoint.config, [each.shape for each in checkpoint.tensors.values()]
+    config = checkpoint.config
+    shapes = [each.shape for name, each in checkpoint.tensors.items() if name not in (EMBEDDING, HEAD)]
     obstacles = {
         "another activation than SiLU": config.get("hidden_act", "silu") != "silu",
         "a quantised checkpoint": "quantization_config" in config or "quantization" in config,
         "unusual weights or settings": not (_has_usual_names(checkpoint) and config.keys() >= _SETTINGS),
-        f"a width that is no multiple of {BLOCK}": any(len(each) == 2 and each[1] % BLOCK for each in shapes),
+        f"a width that is no multiple of {BLOCK}": any(len(own) == 2 and np.mod(own, BLOCK).any() for own in shapes),
     }
     _refuse(checkpoint.label, obstacles)
     return checkpoint

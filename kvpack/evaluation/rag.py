@@ -159,15 +159,18 @@ def best_sentence(passages: Sequence[str], question: str) -> str:
     return "".join(split_sentences(text)[:1]).strip()
 
 
+def rag_prompt(prompt: Prompt, question: Question, text: str) -> list[int]:
+    """The text stands where a pack's document does."""
+    asked = instructed(question.question, form_of(question.question), has_list=has_list(text))
+    turn = prompt.turn(behind_document(checked(question.messages, asked)))
+    return prompt.prefix_ids() + prompt.document(text)[0] + turn
+
+
 def answer_from_texts(
     engine: Engine, prompt: Prompt, questions: Sequence[Question], texts: Sequence[str], max_new_tokens: int
 ) -> list[Reply]:
-    """The stock model's replies. Each question's text stands where a pack's document does."""
-    prompts = []
-    for each, text in zip(questions, texts, strict=True):
-        question = instructed(each.question, form_of(each.question), has_list=has_list(text))
-        turn = prompt.turn(behind_document(checked(each.messages, question)))
-        prompts.append(prompt.prefix_ids() + prompt.document(text)[0] + turn)
+    """The stock model's replies, each from its question's text."""
+    prompts = [rag_prompt(prompt, each, text) for each, text in zip(questions, texts, strict=True)]
     return [
         Reply(answer_text(engine, turn, token_ids), len(token_ids), token_ids[-1] in engine.stop_ids)
         for turn, token_ids in zip(prompts, answer_prompts(engine, prompts, max_new_tokens), strict=True)

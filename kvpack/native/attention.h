@@ -45,9 +45,11 @@ typedef struct {
 
 // A rotation has its cosines and then its sines.
 INLINE void rotate(const float *x, const float *rotation, int64_t D, float *rotated) {
-    for (int64_t d = 0; d < D / 2; d += 8) {
-        const floats first = AT(x + d), second = AT(x + D / 2 + d), c = AT(rotation + d), s = AT(rotation + D / 2 + d);
-        AT(rotated + d) = first * c - second * s, AT(rotated + D / 2 + d) = second * c + first * s;
+    const eight_floats *from = (const eight_floats *)x, *by = (const eight_floats *)rotation;
+    eight_floats *to = (eight_floats *)rotated;
+    for (int64_t d = 0, half = D / 16; d < half; d++) {
+        const eight_floats first = from[d], second = from[half + d], c = by[d], s = by[half + d];
+        to[d] = first * c - second * s, to[half + d] = second * c + first * s;
     }
 }
 
@@ -59,7 +61,7 @@ static void start(Softmax *softmax, int64_t D) {
 static void raise_peak(Softmax *softmax, float peak, int64_t D) {
     if (!(peak > softmax->peak)) return;
     const float factor = exponential((floats){softmax->peak - peak})[0];
-    for (int64_t d = 0; d < D; d += 8) AT(softmax->sums + d) *= factor;
+    for (int64_t d = 0; d < D; d += LANES) AT(softmax->sums + d) *= factor;
     softmax->peak = peak, softmax->total *= factor;
 }
 
@@ -69,7 +71,7 @@ static void absorb(Softmax *softmax, const Softmax *other, float power, float lo
     const float logit = power * (other->peak + logf(other->total)) + log_weight;
     raise_peak(softmax, logit, D);
     const float weight = exponential((floats){logit - softmax->peak})[0];
-    for (int64_t d = 0; d < D; d += 8) AT(softmax->sums + d) += AT(other->sums + d) * (weight / other->total);
+    for (int64_t d = 0; d < D; d += LANES) AT(softmax->sums + d) += AT(other->sums + d) * (weight / other->total);
     softmax->total += weight;
 }
 
@@ -79,32 +81,36 @@ INLINE floats numbers_at(const int is_coded, const char *array, int64_t index) {
 
 INLINE void add_logits(const int count, const int is_coded, const Tiles *tiles, int64_t first, int64_t num_slots,
                        int64_t D, float (*queries)[MAX_HEAD_SIZE], float (*logits)[SLOTS_AT_ONCE]) {
-    for (int64_t slot = 0; slot < num_slots; slot += TILE) {
+    for (int64_t slot = 0; slot < num_slots; slot += 2 * LANES) {
+        // The second vector is in the same tile, or else in the next one if there is one.
+        const int64_t second = LANES < TILE ? LANES : slot + TILE < num_slots ? TILE * D : 0;
         floats sums[GROUP][2];
-        UNROLLED for (int q = 0; q < count; q++) sums[q][0] = AT(logits[q] + slot), sums[q][1] = AT(logits[q] + slot + 8);
-        for (int64_t d = 0, at = (first + slot) * D; d < D; d++, at += TILE) {
+        UNROLLED for (int q = 0; q < count; q++) sums[q][0] = AT(logits[q] + slot), sums[q][1] = AT(logits[q] + slot + LANES);
+        for (int64_t d = 0, at = (first + slot / TILE * TILE) * D + slot % TILE; d < D; d++, at += TILE) {
             __builtin_prefetch(tiles->values + at * (is_coded ? 1 : 4));
-            const floats low = numbers_at(is_coded, tiles->keys, at), high = numbers_at(is_coded, tiles->keys, at + 8);
+            if (LANES == TILE) __builtin_prefetch(tiles->values + (at + second) * (is_coded ? 1 : 4));
+            const floats low = numbers_at(is_coded, tiles->keys, at), high = numbers_at(is_coded, tiles->keys, at + second);
             UNROLLED for (int q = 0; q < count; q++) sums[q][0] += low * queries[q][d], sums[q][1] += high * queries[q][d];
         }
-        UNROLLED for (int q = 0; q < count; q++) AT(logits[q] + slot) = sums[q][0], AT(logits[q] + slot + 8) = sums[q][1];
+        UNROLLED for (int q = 0; q < count; q++) AT(logits[q] + slot) = sums[q][0], AT(logits[q] + slot + LANES) = sums[q][1];
     }
 }
 
 INLINE void add_values(const int count, const int is_coded, const Tiles *tiles, int64_t first, int64_t num_slots,
                        int64_t D, float (*weights)[SLOTS_AT_ONCE], Softmax *softmaxes) {
-    for (int64_t d = 0; d < D; d += 16) {
+    for (int64_t d = 0; d < D; d += 2 * LANES) {
+        const int64_t second = d + LANES < D ? LANES : 0;
         floats sums[GROUP][2];
         UNROLLED for (int q = 0; q < count; q++)
-            sums[q][0] = AT(softmaxes[q].sums + d), sums[q][1] = AT(softmaxes[q].sums + d + 8);
+            sums[q][0] = AT(softmaxes[q].sums + d), sums[q][1] = AT(softmaxes[q].sums + d + second);
         for (int64_t slot = 0, at = first * D + d; slot < num_slots; slot++, at += D) {
-            floats low = numbers_at(is_coded, tiles->values, at), high = numbers_at(is_coded, tiles->values, at + 8);
+            floats low = numbers_at(is_coded, tiles->values, at), high = numbers_at(is_coded, tiles->values, at + second);
             if (is_coded) low -= 127.5f, high -= 127.5f;
             UNROLLED for (int q = 0; q < count; q++)
                 sums[q][0] += low * weights[q][slot], sums[q][1] += high * weights[q][slot];
         }
         UNROLLED for (int q = 0; q < count; q++)
-            AT(softmaxes[q].sums + d) = sums[q][0], AT(softmaxes[q].sums + d + 8) = sums[q][1];
+            AT(softmaxes[q].sums + d) = sums[q][0], AT(softmaxes[q].sums + d + second) = sums[q][1];
     }
 }
 
@@ -115,7 +121,7 @@ static void read_head(const Tiles *tiles, const float *gains, int64_t head, cons
     float offsets[GROUP] = {0}, weights[GROUP][SLOTS_AT_ONCE];
     for (int q = 0; q < count && ranges; q++) {  // A key is its low plus its code times its step.
         floats sum = {0};
-        for (int64_t d = 0; d < D; d += 8) sum += AT(queries[q] + d) * AT(ranges + d), AT(queries[q] + d) *= AT(ranges + D + d);
+        for (int64_t d = 0; d < D; d += LANES) sum += AT(queries[q] + d) * AT(ranges + d), AT(queries[q] + d) *= AT(ranges + D + d);
         offsets[q] = sum_of(sum);
     }
     for (int64_t done = 0; done < limits[count - 1]; done += SLOTS_AT_ONCE) {
@@ -124,18 +130,18 @@ static void read_head(const Tiles *tiles, const float *gains, int64_t head, cons
         if (tiles->bias) memcpy(bias, tiles->bias + first, size * sizeof(float));
         for (int64_t i = 0; i < size && gains; i++) bias[i] += gains[tiles->origins ? tiles->origins[first + i] : done + i];
         for (int q = 0; q < count; q++)
-            for (int64_t i = 0; i < SLOTS_AT_ONCE; i += 8) AT(weights[q] + i) = AT(bias + i) + offsets[q];
+            for (int64_t i = 0; i < SLOTS_AT_ONCE; i += LANES) AT(weights[q] + i) = AT(bias + i) + offsets[q];
         if (ranges) CALL_FOR(count, add_logits, 1, tiles, first, size, D, queries, weights)
         else CALL_FOR(count, add_logits, 0, tiles, first, size, D, queries, weights)
 
         for (int q = 0; q < count; q++) {
             floats peaks = (floats){0} + NEVER, totals = {0};
-            for (int64_t i = 0; i < size; i += 8) {
-                const ints is_seen = (ints){0, 1, 2, 3, 4, 5, 6, 7} < (int32_t)(limits[q] - done - i);
+            for (int64_t i = 0; i < size; i += LANES) {
+                const ints is_seen = *(const ints *)LANE_NUMBERS < (int32_t)(limits[q] - done - i);
                 peaks = larger(peaks, AT(weights[q] + i) = choose(is_seen, AT(weights[q] + i), (floats){0} + 2 * NEVER));
             }
             raise_peak(softmaxes + q, largest_of(peaks), D);
-            for (int64_t i = 0; i < size; i += 8) {
+            for (int64_t i = 0; i < size; i += LANES) {
                 totals += AT(weights[q] + i) = exponential(AT(weights[q] + i) - softmaxes[q].peak);
                 if (ranges) AT(weights[q] + i) *= AT(tiles->value_steps + first + i);
             }
@@ -162,7 +168,7 @@ static void attend(const Span *span, int64_t head, int64_t G, int64_t D, const f
             const int is_live = r == span->num_reads;
             const Read read = is_live ? (Read){.tiles = span->live, .log_weight = NAN} : span->reads[r];
             for (int i = 0; i < count; i++) {
-                for (int64_t d = 0; d < D; d += 8) AT(queries[i] + d) = AT(q + places[i] + d) * scale;
+                for (int64_t d = 0; d < D; d += LANES) AT(queries[i] + d) = AT(q + places[i] + d) * scale;
                 if (read.rotations && is_rotated)
                     rotate(queries[i], read.rotations + (span->num_new_before + tokens[i]) * D, D, queries[i]);
                 limits[i] = is_live ? span->num_live_before + tokens[i] + 1 : read.tiles->counts[head];
@@ -174,7 +180,7 @@ static void attend(const Span *span, int64_t head, int64_t G, int64_t D, const f
         }
         for (int i = 0; i < count; i++) {
             absorb(all + i, joined + i, 1 / sharpness, 0, D);
-            for (int64_t d = 0; d < D; d += 8) AT(outputs + places[i] + d) = AT(all[i].sums + d) / all[i].total;
+            for (int64_t d = 0; d < D; d += LANES) AT(outputs + places[i] + d) = AT(all[i].sums + d) / all[i].total;
         }
     }
 }

@@ -1,12 +1,12 @@
 // Products of tokens' states with quantised weights.
 //
-// A matrix is cut into panels of 16 rows, and a panel into blocks of 32 columns. A block has the codes of two columns
+// A matrix is cut into panels of PANEL rows, and a panel into blocks of 32 columns. A block has the codes of two columns
 // side by side for each row, and then each row's scale as a float16. At 4 bits each row's low follows.
 //
 // The states keep 16 bits, so only the weights lose anything. A token's sums are made in the same order whichever
 // tokens are beside it, so its result never depends on them.
 
-#define PANEL 16
+#define PANEL (2 * LANES)
 #define BLOCK 32
 #define CODE_BYTES(bits) (PANEL * BLOCK * (bits) / 8)
 #define BLOCK_BYTES(bits) (CODE_BYTES(bits) + 2 * PANEL * ((bits) == 4 ? 2 : 1))
@@ -15,15 +15,19 @@
 // A token's rounded state has its scale, each block's sum, and then its codes. It never takes more than this many floats.
 #define ROUNDED_FLOATS(width) ((width) + (width) / BLOCK + 1)
 
-#ifdef __AVX2__
+#ifdef X86
 typedef int16_t Code;
 typedef ints Sums;
-INLINE void put_codes(Code *at, floats x) { *(eight_shorts *)at = narrowed(nearest(x)); }
+INLINE void put_codes(Code *at, floats x) { *(lane_shorts *)at = narrowed(nearest(x)); }
 INLINE floats as_floats(Sums sums) { return __builtin_convertvector(sums, floats); }
-INLINE Sums add_products(Sums sums, shorts weights, const Code *pair) {
-    const __m256i both = (__m256i)_mm256_broadcast_ss((const float *)pair);
-    sums += (ints)_mm256_madd_epi16((__m256i)weights, both);
-    __asm__("" : "+x"(sums));  // Otherwise the compiler regroups the sums, and runs out of registers.
+INLINE Sums add_products(Sums sums, short_pairs weights, const Code *pair) {
+    const Register both = (Register)X86(set1_ps)(*(const float *)pair);
+#if defined(__AVX512VNNI__) && defined(__AVX512VL__)
+    sums = (ints)X86(dpwssd_epi32)((Register)sums, (Register)weights, both);
+#else
+    sums += (ints)X86(madd_epi16)((Register)weights, both);
+#endif
+    __asm__("" : "+v"(sums));  // Otherwise the compiler regroups the sums, and runs out of registers.
     return sums;
 }
 #else
@@ -31,7 +35,7 @@ typedef float Code;
 typedef floats Sums;
 INLINE void put_codes(Code *at, floats x) { AT(at) = x; }
 INLINE floats as_floats(Sums sums) { return sums; }
-INLINE Sums add_products(Sums sums, shorts weights, const Code *pair) {
+INLINE Sums add_products(Sums sums, short_pairs weights, const Code *pair) {
     sums += __builtin_convertvector(((ints)weights << 16) >> 16, floats) * pair[0];
     return sums + __builtin_convertvector((ints)weights >> 16, floats) * pair[1];
 }
@@ -39,21 +43,21 @@ INLINE Sums add_products(Sums sums, shorts weights, const Code *pair) {
 
 static void round_state(const float *x, int64_t width, float *rounded) {
     floats peaks = {0}, zeros = {0};  // The zeros carry a NaN or an infinity into the scale.
-    for (int64_t i = 0; i < width; i += 8) peaks = larger(magnitude(AT(x + i)), peaks), zeros += AT(x + i) * 0;
+    for (int64_t i = 0; i < width; i += LANES) peaks = larger(magnitude(AT(x + i)), peaks), zeros += AT(x + i) * 0;
     const float scale = fmaxf(largest_of(peaks), 1e-30f) / 32767 + sum_of(zeros), inverse = 1 / scale;
     Code *codes = (Code *)(rounded + 1 + width / BLOCK);
     rounded[0] = scale;
     for (int64_t i = 0; i < width; i += BLOCK) {
         floats sum = {0};
-        for (int64_t j = i; j < i + BLOCK; j += 8) put_codes(codes + j, AT(x + j) * inverse), sum += AT(x + j);
+        for (int64_t j = i; j < i + BLOCK; j += LANES) put_codes(codes + j, AT(x + j) * inverse), sum += AT(x + j);
         rounded[1 + i / BLOCK] = sum_of(sum) * inverse;
     }
 }
 
 // Two columns of half a panel's rows. At 4 bits, each 16-bit number holds the codes of four such pairs.
-INLINE shorts codes_of(const int bits, const char *block, const int pair, const int half) {
-    if (bits == 8) return widened(block + 32 * pair + 16 * half);
-    return (((const shorts *)block)[pair / 4 * 2 + half] >> (pair % 4 * 4)) & 15;
+INLINE short_pairs codes_of(const int bits, const char *block, const int pair, const int half) {
+    if (bits == 8) return widened(block + PANEL * (2 * pair + half));
+    return (((const short_pairs *)block)[pair / 4 * 2 + half] >> (pair % 4 * 4)) & 15;
 }
 
 INLINE void multiply_panel(const int count, const int bits, const char *block, const float *states, int64_t width,
@@ -65,8 +69,8 @@ INLINE void multiply_panel(const int count, const int bits, const char *block, c
         Sums sums[GROUP][2];
         UNROLLED for (int t = 0; t < count; t++) sums[t][0] = sums[t][1] = (Sums){0};
         UNROLLED for (int pair = 0; pair < BLOCK / 2; pair++) {
-            if (64 * pair < BLOCK_BYTES(bits)) __builtin_prefetch(block + PREFETCH_BYTES + 64 * pair);
-            const shorts first = codes_of(bits, block, pair, 0), second = codes_of(bits, block, pair, 1);
+            for (int at = 64 * pair; at < BLOCK_BYTES(bits); at += 1024) __builtin_prefetch(block + PREFETCH_BYTES + at);
+            const short_pairs first = codes_of(bits, block, pair, 0), second = codes_of(bits, block, pair, 1);
             UNROLLED for (int t = 0; t < count; t++) {
                 const Code *codes = (const Code *)(states + t * stride + 1 + num_blocks) + b * BLOCK + 2 * pair;
                 sums[t][0] = add_products(sums[t][0], first, codes);
@@ -74,7 +78,7 @@ INLINE void multiply_panel(const int count, const int bits, const char *block, c
             }
         }
         UNROLLED for (int half = 0; half < 2; half++) {
-            const char *scales = block + CODE_BYTES(bits) + 16 * half;
+            const char *scales = block + CODE_BYTES(bits) + PANEL * half;
             UNROLLED for (int t = 0; t < count; t++) {
                 totals[t][half] += as_floats(sums[t][half]) * from_halves(scales);
                 if (bits == 4) totals[t][half] += states[t * stride + 1 + b] * from_halves(scales + 2 * PANEL);
@@ -82,7 +86,7 @@ INLINE void multiply_panel(const int count, const int bits, const char *block, c
         }
     }
     UNROLLED for (int t = 0; t < 2 * count; t++)
-        AT(outputs + t / 2 * num_rows + t % 2 * 8) = totals[t / 2][t % 2] * states[t / 2 * stride];
+        AT(outputs + t / 2 * num_rows + t % 2 * LANES) = totals[t / 2][t % 2] * states[t / 2 * stride];
 }
 
 // Rounded states [tokens, ROUNDED_FLOATS] times some panels of a matrix [num_rows, width] -> outputs [tokens, num_rows].
@@ -105,7 +109,7 @@ static void multiply(int bits, const char *matrix, int64_t first_panel, int64_t 
 void round_weights(int64_t bits, const float *weights, int64_t num_blocks, uint8_t *codes, float *scales, float *lows) {
     for (int64_t b = 0; b < num_blocks; b++, weights += BLOCK, codes += BLOCK) {
         floats highest = AT(weights), lowest = -AT(weights), zeros = {0};
-        for (int i = 0; i < BLOCK; i += 8) {
+        for (int i = 0; i < BLOCK; i += LANES) {
             highest = larger(highest, AT(weights + i)), lowest = larger(lowest, -AT(weights + i));
             zeros += AT(weights + i) * 0;
         }
@@ -113,8 +117,8 @@ void round_weights(int64_t bits, const float *weights, int64_t num_blocks, uint8
         const float scale = bits == 8 ? largest_of(larger(highest, lowest)) / 127 : (largest_of(highest) - low) / 15;
         const float inverse = scale > 1e-30f ? 1 / scale : 0;
         scales[b] = scale + sum_of(zeros);
-        for (int i = 0; i < BLOCK; i += 8)
-            *(eight_bytes *)(codes + i) = lowest_bytes(nearest((AT(weights + i) - low) * inverse));
+        for (int i = 0; i < BLOCK; i += LANES)
+            *(lane_bytes *)(codes + i) = lowest_bytes(nearest((AT(weights + i) - low) * inverse));
     }
 }
 
@@ -134,7 +138,7 @@ void lay_out(int64_t bits, const uint8_t *codes, const uint16_t *scales, const u
             ends[PANEL] = lows[row * num_blocks + b];
             UNROLLED for (int i = 0; i < 8; i++) {
                 const uint8_t *own = codes + i / 2 * 8 + i % 2;
-                numbers[32 * (i / 2) + 2 * (row % PANEL) + i % 2] = own[0] | own[2] << 4 | own[4] << 8 | own[6] << 12;
+                numbers[2 * PANEL * (i / 2) + 2 * (row % PANEL) + i % 2] = own[0] | own[2] << 4 | own[4] << 8 | own[6] << 12;
             }
         }
     }

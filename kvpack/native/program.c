@@ -39,19 +39,19 @@ static void for_token(const Operation *op, const Pass *pass, int64_t token) {
         case NORM:
             for (int64_t at = 0; at < width; at += op->size) {
                 floats squares = {0};
-                for (int64_t i = 0; i < op->size; i += 8) squares += AT(x + at + i) * AT(x + at + i);
+                for (int64_t i = 0; i < op->size; i += LANES) squares += AT(x + at + i) * AT(x + at + i);
                 const float factor = 1 / sqrtf(sum_of(squares) / op->size + op->number);
-                for (int64_t i = 0; i < op->size; i += 8) AT(y + at + i) = AT(x + at + i) * factor * AT(weights + i);
+                for (int64_t i = 0; i < op->size; i += LANES) AT(y + at + i) = AT(x + at + i) * factor * AT(weights + i);
             }
             break;
         case ADD:
-            for (int64_t i = 0; i < width; i += 8) AT(y + i) += AT(x + i) * op->number;
+            for (int64_t i = 0; i < width; i += LANES) AT(y + i) += AT(x + i) * op->number;
             break;
         case BIAS:
-            for (int64_t i = 0; i < width; i += 8) AT(y + i) += AT(weights + i);
+            for (int64_t i = 0; i < width; i += LANES) AT(y + i) += AT(weights + i);
             break;
         case GATE:
-            for (int64_t i = 0; i < width; i += 8) {
+            for (int64_t i = 0; i < width; i += LANES) {
                 const floats small = exponential(-magnitude(AT(x + i)));
                 AT(y + i) *= AT(x + i) * choose(AT(x + i) < 0, small, (floats){0} + 1) / (1 + small);
             }

@@ -2,7 +2,6 @@
 
 import ctypes
 import functools
-import hashlib
 import math
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +19,7 @@ from kvpack.native.compiling import compiled
 from kvpack.native.tiles import Floats, LiveCache, Tiles
 
 BLOCK = 32  # This many neighbours in a row of a quantised matrix share a scale.
-PANEL = 16  # This many rows are stored, and multiplied, together.
+PANEL = 32  # Up to this many rows are stored, and multiplied, together.
 HEAD_SIZES = range(16, 257, 16)
 # Joined parts have the weighted power mean of their masses, with this power. docs/method.md gives the reasons.
 SHARPNESS = 4.0
@@ -91,8 +90,8 @@ def is_available() -> bool:
 
 
 def layout_digest() -> str:
-    """Changes whenever the layout of a matrix may have."""
-    return hashlib.sha256(Path(__file__).with_name("products.h").read_bytes()).hexdigest()
+    """Changes whenever the layout of a matrix may have, with the source or with the CPU."""
+    return Path(_library()._name).name
 
 
 @functools.cache

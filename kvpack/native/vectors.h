@@ -1,10 +1,24 @@
-// Vectors of eight numbers. AVX2 gets its own instructions where compilers miss them, and other CPUs get plain C.
+// Vectors of LANES numbers. x86 gets its own instructions where compilers miss them, and other CPUs get plain C.
 
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
 #ifdef __AVX2__
 #include <immintrin.h>
+#endif
+
+#ifdef __AVX512BW__
+#define LANES 16
+#define X86(name) _mm512_##name
+typedef __m512i Register;
+typedef __m256i HalfRegister;
+#elif defined(__AVX2__)
+#define LANES 8
+#define X86(name) _mm256_##name
+typedef __m256i Register;
+typedef __m128i HalfRegister;
+#else
+#define LANES 4
 #endif
 
 #define INLINE static inline __attribute__((always_inline))
@@ -25,22 +39,36 @@
         default: function(6, __VA_ARGS__);       \
     }
 
-typedef float floats __attribute__((vector_size(32), aligned(4), may_alias));
-typedef int32_t ints __attribute__((vector_size(32), aligned(4), may_alias));
-typedef int16_t shorts __attribute__((vector_size(32), aligned(2), may_alias));
-typedef int16_t eight_shorts __attribute__((vector_size(16), aligned(2), may_alias));
-typedef int8_t sixteen_bytes __attribute__((vector_size(16), aligned(1), may_alias));
-typedef uint8_t eight_bytes __attribute__((vector_size(8), aligned(1), may_alias));
+#define VECTOR(type, count) __attribute__((vector_size(sizeof(type) * (count)), aligned(sizeof(type)), may_alias))
+typedef float floats VECTOR(float, LANES);
+typedef float eight_floats VECTOR(float, 8);
+typedef int32_t ints VECTOR(int32_t, LANES);
+typedef int16_t lane_shorts VECTOR(int16_t, LANES);
+typedef uint8_t lane_bytes VECTOR(uint8_t, LANES);
+typedef int16_t short_pairs VECTOR(int16_t, 2 * LANES);
+typedef int8_t byte_pairs VECTOR(int8_t, 2 * LANES);
+
+static const int32_t LANE_NUMBERS[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
 
 INLINE floats choose(ints mask, floats a, floats b) { return (floats)((mask & (ints)a) | (~mask & (ints)b)); }
 INLINE floats larger(floats a, floats b) { return choose(a > b, a, b); }
 INLINE floats magnitude(floats x) { return (floats)((ints)x & 0x7fffffff); }
-INLINE float sum_of(floats x) { return ((x[0] + x[4]) + (x[1] + x[5])) + ((x[2] + x[6]) + (x[3] + x[7])); }
+
+// Swaps the lanes that are so far apart. Compilers make one shuffle of it.
+INLINE floats swapped(floats x, const int by) {
+    floats result = x;
+    UNROLLED for (int i = 0; i < LANES; i++) result[i] = x[i ^ by];
+    return result;
+}
+
+INLINE float sum_of(floats x) {
+    UNROLLED for (int by = LANES / 2; by; by /= 2) x += swapped(x, by);
+    return x[0];
+}
 
 INLINE float largest_of(floats x) {
-    x = larger(x, (floats){x[4], x[5], x[6], x[7], x[0], x[1], x[2], x[3]});
-    x = larger(x, (floats){x[2], x[3], x[0], x[1], x[6], x[7], x[4], x[5]});
-    return x[0] > x[1] ? x[0] : x[1];
+    UNROLLED for (int by = LANES / 2; by; by /= 2) x = larger(x, swapped(x, by));
+    return x[0];
 }
 
 // Adding 1.5 × 2²³ pushes the fraction out of a float, and leaves the nearest whole number in its lowest bits.
@@ -54,25 +82,22 @@ INLINE floats exponential(floats x) {
     return choose(x < -60.0f, (floats){0}, series * (floats)(((power + 127) & 255) << 23));
 }
 
-#ifdef __AVX2__
-INLINE floats from_bytes(const void *at) { return _mm256_cvtepi32_ps(_mm256_cvtepu8_epi32(_mm_loadl_epi64(at))); }
-INLINE floats from_halves(const void *at) { return _mm256_cvtph_ps(_mm_loadu_si128(at)); }
-INLINE shorts widened(const void *at) { return (shorts)_mm256_cvtepi8_epi16(_mm_loadu_si128(at)); }
-INLINE eight_shorts narrowed(ints x) {
-    return (eight_shorts)_mm_packs_epi32(_mm256_castsi256_si128((__m256i)x), _mm256_extracti128_si256((__m256i)x, 1));
+INLINE lane_shorts narrowed(ints x) { return __builtin_convertvector(x, lane_shorts); }
+INLINE lane_bytes lowest_bytes(ints x) { return __builtin_convertvector(narrowed(x), lane_bytes); }
+
+#ifdef X86
+INLINE floats from_bytes(const void *at) {
+    return X86(cvtepi32_ps)(X86(cvtepu8_epi32)(LANES == 16 ? _mm_loadu_si128(at) : _mm_loadl_epi64(at)));
 }
-INLINE eight_bytes lowest_bytes(ints x) {
-    const __m128i low = (__m128i)narrowed(x & 255);
-    return (eight_bytes)_mm_cvtsi128_si64(_mm_packus_epi16(low, low));
-}
+INLINE floats from_halves(const void *at) { return X86(cvtph_ps)((HalfRegister)*(const lane_shorts *)at); }
+INLINE short_pairs widened(const void *at) { return (short_pairs)X86(cvtepi8_epi16)((HalfRegister)*(const byte_pairs *)at); }
 #else
 INLINE floats from_bytes(const void *at) {
-    return __builtin_convertvector(__builtin_convertvector(*(const eight_bytes *)at, ints), floats);
+    return __builtin_convertvector(__builtin_convertvector(*(const lane_bytes *)at, ints), floats);
 }
 INLINE floats from_halves(const void *at) {
-    const ints bits = __builtin_convertvector(*(const eight_shorts *)at, ints);
+    const ints bits = __builtin_convertvector(*(const lane_shorts *)at, ints);
     return (floats)((bits * 8192) & (int32_t)0x8fffe000) * 0x1p112f;
 }
-INLINE shorts widened(const void *at) { return __builtin_convertvector(*(const sixteen_bytes *)at, shorts); }
-INLINE eight_bytes lowest_bytes(ints x) { return __builtin_convertvector(x, eight_bytes); }
+INLINE short_pairs widened(const void *at) { return __builtin_convertvector(*(const byte_pairs *)at, short_pairs); }
 #endif
