@@ -10,7 +10,7 @@
 #define BLOCK 32
 #define CODE_BYTES(bits) (PANEL * BLOCK * (bits) / 8)
 #define BLOCK_BYTES(bits) (CODE_BYTES(bits) + 2 * PANEL * ((bits) == 4 ? 2 : 1))
-#define PREFETCH_BYTES 2048
+#define PREFETCH_BYTES 8192
 
 // A token's rounded state has its scale, each block's sum, and then its codes. It never takes more than this many floats.
 #define ROUNDED_FLOATS(width) ((width) + (width) / BLOCK + 1)
@@ -22,12 +22,12 @@ INLINE void put_codes(Code *at, floats x) { *(lane_shorts *)at = narrowed(neares
 INLINE floats as_floats(Sums sums) { return __builtin_convertvector(sums, floats); }
 INLINE Sums add_products(Sums sums, short_pairs weights, const Code *pair) {
     const Register both = (Register)X86(set1_ps)(*(const float *)pair);
-#if defined(__AVX512VNNI__) && defined(__AVX512VL__)
-    sums = (ints)X86(dpwssd_epi32)((Register)sums, (Register)weights, both);
+#ifdef __AVX512VNNI__
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(weights), "v"(both));  // GCC's intrinsic adds copies.
 #else
     sums += (ints)X86(madd_epi16)((Register)weights, both);
-#endif
     __asm__("" : "+v"(sums));  // Otherwise the compiler regroups the sums, and runs out of registers.
+#endif
     return sums;
 }
 #else
@@ -61,7 +61,7 @@ INLINE short_pairs codes_of(const int bits, const char *block, const int pair, c
 }
 
 INLINE void multiply_panel(const int count, const int bits, const char *block, const float *states, int64_t width,
-                           float *outputs, int64_t num_rows) {
+                           float *outputs, int64_t num_rows, const char *ahead, int64_t pace) {
     const int64_t stride = ROUNDED_FLOATS(width), num_blocks = width / BLOCK;
     floats totals[GROUP][2];
     UNROLLED for (int t = 0; t < count; t++) totals[t][0] = totals[t][1] = (floats){0};
@@ -69,7 +69,7 @@ INLINE void multiply_panel(const int count, const int bits, const char *block, c
         Sums sums[GROUP][2];
         UNROLLED for (int t = 0; t < count; t++) sums[t][0] = sums[t][1] = (Sums){0};
         UNROLLED for (int pair = 0; pair < BLOCK / 2; pair++) {
-            for (int at = 64 * pair; at < BLOCK_BYTES(bits); at += 1024) __builtin_prefetch(block + PREFETCH_BYTES + at);
+            for (int at = 64 * pair; at < BLOCK_BYTES(bits); at += 1024) __builtin_prefetch(ahead), ahead += pace;
             const short_pairs first = codes_of(bits, block, pair, 0), second = codes_of(bits, block, pair, 1);
             UNROLLED for (int t = 0; t < count; t++) {
                 const Code *codes = (const Code *)(states + t * stride + 1 + num_blocks) + b * BLOCK + 2 * pair;
@@ -93,14 +93,17 @@ INLINE void multiply_panel(const int count, const int bits, const char *block, c
 static void multiply(int bits, const char *matrix, int64_t first_panel, int64_t end_panel, const float *states,
                      int64_t num_tokens, int64_t width, float *outputs, int64_t num_rows) {
     const int64_t num_groups = (num_tokens + GROUP - 1) / GROUP;
+    const int64_t size = width / BLOCK * BLOCK_BYTES(bits), pace = (64 + num_groups - 1) / num_groups;
     for (int64_t panel = first_panel; panel < end_panel; panel++) {
-        const char *blocks = matrix + panel * (width / BLOCK) * BLOCK_BYTES(bits);
+        const char *blocks = matrix + panel * size;
         for (int64_t group = 0; group < num_groups; group++) {
             const int64_t first = group * num_tokens / num_groups, count = (group + 1) * num_tokens / num_groups - first;
             const float *own = states + first * ROUNDED_FLOATS(width);
             float *output = outputs + first * num_rows + panel * PANEL;
-            if (bits == 8) CALL_FOR(count, multiply_panel, 8, blocks, own, width, output, num_rows)
-            else CALL_FOR(count, multiply_panel, 4, blocks, own, width, output, num_rows)
+            // Each group fetches its share of the weights that come next, so that memory is never idle.
+            const char *ahead = blocks + PREFETCH_BYTES + (size * (num_groups - 1) + size * group) / num_groups;
+            if (bits == 8) CALL_FOR(count, multiply_panel, 8, blocks, own, width, output, num_rows, ahead, pace)
+            else CALL_FOR(count, multiply_panel, 4, blocks, own, width, output, num_rows, ahead, pace)
         }
     }
 }
