@@ -73,11 +73,14 @@ def write_answers(
     return [Exchange(turns[row], running[row].answer, torch.stack(log_probs.pop(row))) for row in kept]
 
 
-def follow(model: PreTrainedModel, context: Context, exchanges: Sequence[Exchange | Lesson]) -> Iterator[Tensor]:
-    """Feed each answer to the model behind this context, and yield its log-probabilities [answer, vocabulary]."""
+def follow(
+    model: PreTrainedModel, contexts: Context | Sequence[Context], exchanges: Sequence[Exchange | Lesson]
+) -> Iterator[Tensor]:
+    """Feed each answer to the model behind its context, and yield its log-probabilities [answer, vocabulary]."""
     for start in range(0, len(exchanges), 8):
         batch = exchanges[start : start + 8]
-        inputs = inputs_for(model, context, [exchange.turn + exchange.answer[:-1] for exchange in batch])
+        own = contexts if isinstance(contexts, Context) else contexts[start : start + 8]
+        inputs = inputs_for(model, own, [exchange.turn + exchange.answer[:-1] for exchange in batch])
         longest = max(len(exchange.answer) for exchange in batch)
         logits = model(**inputs, logits_to_keep=longest, use_cache=True).logits
         for row, exchange in zip(logits, batch, strict=True):

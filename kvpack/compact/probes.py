@@ -4,7 +4,7 @@ import math
 import random
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 
@@ -42,7 +42,7 @@ _CHINESE_FORMS = (
 # How chat models like to open an answer, before they repeat the question's words.
 _OPENINGS = ("Based on the information provided, ", "According to the document, ", "")
 _CHINESE_OPENINGS = ("根据文章，", "")
-_BEGUN_WORDS, _ASKED_WORDS = 4, 14
+_BEGUN_WORDS, _ASKED_WORDS, _DICTATED_ASKED_WORDS = 4, 14, 8
 _OVERVIEWS = ("Summarize this document.", "What is this document about?")
 _CHINESE_OVERVIEWS = ("请总结这篇文章。", "这篇文章讲的是什么？")
 
@@ -63,22 +63,28 @@ class Probes:
     """Questions that only decide whether refining and distilling have helped. Nothing is fitted on them."""
     held_back: list[list[int]] = field(default_factory=list)
     """Questions that measure fidelity, and that the fit never sees."""
+    dictated: list[list[int]] = field(default_factory=list)
+    """The answers to `answered` and then to `held_back`, where the model does not write them."""
 
 
 def make_probes(text: str, prompt: Prompt, settings: Settings, effort: Effort, questions: Sequence[str] = ()) -> Probes:
     """questions are those that the user expects."""
     rng = random.Random(settings.seed)
     passages, unseen = _hold_back(text, prompt, settings, effort, rng)
-    held_back = _distinct([prompt.question(question, begun) for question, begun in unseen.items()])
+    answers: dict[tuple[int, ...], str] = {}
+
+    def turns_of(pairs: Iterable[tuple[str, str]]) -> list[list[int]]:
+        # In a very short document, two draws can give the same question.
+        own = {tuple(prompt.question(asked, "" if effort.dictates_answers else given)): given for asked, given in pairs}
+        answers.update(own | answers)
+        return [*map(list, own)]
 
     def ask_across(count: int) -> list[list[int]]:
-        # In a very short document, two draws can give the same question.
-        pairs = (_exchange(words, prompt, effort, rng) for words in _spread(passages, count, rng))
-        turns = _distinct([prompt.question(question, begun) for question, begun in pairs])
+        turns = turns_of(_exchange(words, prompt, effort, rng) for words in _spread(passages, count, rng))
         return [turn for turn in turns if turn not in held_back]
 
-    general = _CHINESE_OVERVIEWS if _is_chinese(text) else _OVERVIEWS
-    overviews = [*map(prompt.question, general)]
+    general, held_back = _CHINESE_OVERVIEWS if _is_chinese(text) else _OVERVIEWS, turns_of(unseen.items())
+    overviews = turns_of((question, "".join(passages[0]) if effort.dictates_answers else "") for question in general)
     asked = [(_question(words, prompt, rng), words) for words in _to_quote(passages, effort)]
     # A quoted probe must not ask a held-back question, so such a passage gets a general one.
     asked = [(general[0] if prompt.question(question) in held_back else question, words) for question, words in asked]
@@ -88,7 +94,11 @@ def make_probes(text: str, prompt: Prompt, settings: Settings, effort: Effort, q
     expected = [turn for turn in (_expected_turn(question, prompt) for question in questions) if turn not in held_back]
     fitted = [*answered, *sampled, *expected, *(prompt.question(question) for question, _ in asked)]
     checks = [turn for turn in ask_across(effort.num_checks) if turn not in fitted]
-    return Probes(sorted(quoted, key=len), answered, sampled, expected, checks, held_back)
+    # Dictated answers fill all rows to one length, so that their batch has no padding.
+    rows = answered + held_back if effort.dictates_answers else []
+    width = max(map(len, rows), default=0) + effort.answer_tokens
+    dictated = [(prompt.text(answers[tuple(turn)]) + end)[: width - len(turn)] for turn in rows]
+    return Probes(sorted(quoted, key=len), answered, sampled, expected, checks, held_back, dictated)
 
 
 def held_back_questions(text: str, prompt: Prompt, settings: Settings) -> list[str]:
@@ -136,8 +146,8 @@ def _exchange(words: list[str], prompt: Prompt, effort: Effort, rng: random.Rand
     if not effort.begins_answers:
         return _question(words, prompt, rng), ""
     start = rng.randint(0, max(0, len(words) - _ASKED_WORDS))
-    asked = words[start : start + _ASKED_WORDS]
-    begun = "".join(asked[: min(_BEGUN_WORDS, len(asked) // 2)]).strip()
+    asked = words[start : start + (_DICTATED_ASKED_WORDS if effort.dictates_answers else _ASKED_WORDS)]
+    begun = "".join(words[start:] if effort.dictates_answers else asked[: min(_BEGUN_WORDS, len(asked) // 2)]).strip()
     opening = rng.choice(_CHINESE_OPENINGS if _is_chinese("".join(asked)) else _OPENINGS)
     return _question(asked, prompt, rng), (opening + begun).rstrip()
 
@@ -181,10 +191,6 @@ def _to_quote(passages: list[list[str]], effort: Effort) -> list[list[str]]:
     bounds = [len(passages) * index // num_quoted for index in range(num_quoted + 1)]
     best = {max(range(start, end), key=counts.__getitem__) for start, end in pairwise(bounds)}
     return [words for i, words in enumerate(passages) if i in best or (effort.quotes_every_fact and counts[i])]
-
-
-def _distinct(turns: list[list[int]]) -> list[list[int]]:
-    return [list(turn) for turn in dict.fromkeys(map(tuple, turns))]
 
 
 def _is_chinese(text: str) -> bool:

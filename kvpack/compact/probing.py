@@ -17,7 +17,15 @@ from kvpack.attention.arrays import Partial
 from kvpack.attention.attention import attend_in_tiles, merge
 from kvpack.attention.slots import Slots, concatenate
 from kvpack.compact.costs import working_bytes
-from kvpack.compact.fidelity import ANSWER_TOKENS, Exchange, Lesson, estimate_with_margin, mean_kl, write_answers
+from kvpack.compact.fidelity import (
+    ANSWER_TOKENS,
+    Exchange,
+    Lesson,
+    estimate_with_margin,
+    follow,
+    mean_kl,
+    write_answers,
+)
 from kvpack.compact.native import native_engine, native_kl
 from kvpack.compact.parts import PartTokens
 from kvpack.compact.probes import Probes, make_probes
@@ -123,7 +131,7 @@ def probe_part(
     probes = make_probes(part.text, part.prompt, settings, effort, questions)
     keeps_all = slots_per_head(settings.ratio, num_tokens) == num_tokens and settings.min_fidelity is None
     if is_lossless := keeps_all and not settings.is_coded:
-        probes = Probes(held_back=probes.held_back)
+        probes = Probes(held_back=probes.held_back, dictated=probes.dictated[len(probes.answered) :])
     span = slice(num_prefix, num_prefix + max(1, num_tokens - part.num_recent))
 
     def report_layer(layer: int) -> None:
@@ -224,14 +232,25 @@ def _run_questions(
         return exchanges[len(fitted) - first :]
 
     report()
-    # The questions that are not fitted on join the first batch, since more rows make a step little slower.
-    unseen = run(probes.answered, 1, with_unseen=True, max_new_tokens=effort.answer_tokens)
+    if probes.dictated:
+        unseen = _run_dictated(model, context, probes)
+    else:  # The questions that are not fitted on join the first batch, since more rows make a step little slower.
+        unseen = run(probes.answered, 1, with_unseen=True, max_new_tokens=effort.answer_tokens)
     for batch in sampled:
         run(batch, 1, max_new_tokens=effort.answer_tokens, temperature=TEMPERATURE, generator=generator)
     for batch in expected:
         run(batch, EXPECTED_WEIGHT)
     progress("Answering probes", total + 1, total + 1)
     return Answers(lessons, unseen[: len(probes.checks)], unseen[len(probes.checks) :])
+
+
+def _run_dictated(model: PreTrainedModel, context: Context, probes: Probes) -> list[Exchange]:
+    """Read the probes that are given their answers in a single pass, and return those that are held back."""
+    contexts = [_recorded_as(context, weight=1)] * len(probes.answered) + [context] * len(probes.held_back)
+    pairs = zip(probes.answered + probes.held_back, probes.dictated, strict=True)
+    unread = [Exchange(turn, answer, torch.empty(0)) for turn, answer in pairs]
+    read = zip(unread, follow(model, contexts, unread), strict=True)
+    return [replace(exchange, log_probs=log_probs) for exchange, log_probs in read][len(probes.answered) :]
 
 
 def _batches(turns: list[list[int]], size: int) -> list[list[list[int]]]:

@@ -202,6 +202,8 @@ class Effort:
     """The share of the usual number of queries that a step of refining takes."""
     begins_answers: bool = False
     """Whether a probe is given the first words of its answer. Reading them takes one pass, and generating many."""
+    dictates_answers: bool = False
+    """Whether a probe is given its whole answer, from the text. answer_tokens is then the shortest such answer."""
 
 
 EFFORTS = {
@@ -269,6 +271,13 @@ _WHEN_LONG = {
     "best": EFFORTS["best"],
 }
 
+# On a short text, writing answers and measuring on them would cost several times as much as all the rest.
+SHORT_TOKENS = 256
+_STANDARD_WHEN_SHORT = replace(
+    EFFORTS["standard"], dictates_answers=True, answer_tokens=10, num_held_back=2, refine_steps=32, key_step=0.35
+)
+_WHEN_SHORT = EFFORTS | {"standard": _STANDARD_WHEN_SHORT, "fast": replace(_STANDARD_WHEN_SHORT, refine_steps=10)}
+
 # The fewer the slots, the more each gains from more probes and steps.
 SMALL_RATIO, TINY_RATIO = 0.08, 0.04
 _STANDARD_WHEN_SMALL = replace(
@@ -299,4 +308,4 @@ def effort_for(settings: Settings, num_tokens: int) -> Effort:
     # A search for the smallest pack, and a portable one, need the same care as a small ratio.
     if name == "standard" and (settings.ratio < SMALL_RATIO or settings.min_fidelity or settings.portable):
         return replace(_STANDARD_WHEN_SMALL, passage_tokens=48) if is_long else _STANDARD_WHEN_SMALL
-    return (_WHEN_LONG if is_long else EFFORTS)[name]
+    return (_WHEN_LONG if is_long else _WHEN_SHORT if num_tokens <= SHORT_TOKENS else EFFORTS)[name]
