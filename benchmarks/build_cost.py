@@ -22,10 +22,15 @@ from kvpack.engines.transformers.prefill import prefill
 from kvpack.matching.score import slots_per_head
 
 
+def now() -> float:
+    """On one thread of a CPU, the process's own time, which other programs disturb less."""
+    return time.process_time() if torch.get_num_threads() == 1 and not torch.accelerator.is_available() else time.monotonic()
+
+
 def seconds_of(function: Callable[[], object]) -> float:
-    start = time.perf_counter()
+    start = now()
     function()
-    return time.perf_counter() - start
+    return now() - start
 
 
 def stock_prefill(model: Any, token_ids: list[int]) -> None:
@@ -35,10 +40,10 @@ def stock_prefill(model: Any, token_ids: list[int]) -> None:
 
 def build_pack(model: Any, tokenizer: Any, text: str, ratio: float, effort: str) -> None:
     ends: dict[str, float] = {}
-    start = time.perf_counter()
+    start = now()
 
     def note(stage: str, done: int, total: int) -> None:
-        ends[stage] = time.perf_counter()
+        ends[stage] = now()
 
     pack = kvpack.build(model, tokenizer, text, ratio=ratio, effort=effort, progress=note)
     stages = zip(ends, [start, *ends.values()], ends.values(), strict=False)
@@ -58,8 +63,10 @@ def time_folder(model: Any, tokenizer: Any, arguments: argparse.Namespace) -> No
     documents = {f"{number}.txt": document.text for number, document in enumerate(read_documents(arguments))}
     loading = {"model": arguments.model, "device": arguments.device, "dtype": arguments.dtype}
     prefills: list[float] = []
+    estimates: list[float] = []
 
     def time_prefill(result: kvpack.FileResult) -> None:
+        estimates.extend([] if result.fidelity is None else [result.fidelity])
         prefills.append(seconds_of(partial(stock_prefill, model, tokenizer(documents[result.name]).input_ids)))
 
     stock_prefill(model, tokenizer(documents["0.txt"]).input_ids)
@@ -68,9 +75,11 @@ def time_folder(model: Any, tokenizer: Any, arguments: argparse.Namespace) -> No
             for name, text in documents.items():
                 Path(folder, name).write_text(text)
             prefills.clear()
+            estimates.clear()
             build = partial(kvpack.build_folder, folder, **loading, ratio=arguments.ratio, effort=effort)
             seconds = seconds_of(partial(build, on_result=time_prefill)) - sum(prefills)
         print(f"{effort}: {len(documents)} documents in {seconds:.1f} s, {seconds / sum(prefills):.1f} prefills each")
+        print(f"  Estimated fidelity: {mean(estimates):.2%} on average, and {min(estimates):.2%} at least")
 
 
 @torch.no_grad()

@@ -118,7 +118,8 @@ class Pace:
         fit += turn * (effort.num_held_back + 10 * effort.distil_steps)
         tokens = num_tokens * (1 + attention / 2) + probed * (1 + _RECORDING * attention)
         tokens += fit * (1 if settings.min_fidelity is None else _SEARCH_FITS)
-        return tokens * self.token_seconds + effort.answer_tokens * (2 if effort.num_sampled else 1) * self.step_seconds
+        num_steps = 0 if effort.dictates_answers else effort.answer_tokens * (2 if effort.num_sampled else 1)
+        return tokens * self.token_seconds + num_steps * self.step_seconds
 
 
 def _seconds(work: Callable[[], object]) -> float:

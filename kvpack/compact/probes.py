@@ -42,7 +42,7 @@ _CHINESE_FORMS = (
 # How chat models like to open an answer, before they repeat the question's words.
 _OPENINGS = ("Based on the information provided, ", "According to the document, ", "")
 _CHINESE_OPENINGS = ("根据文章，", "")
-_BEGUN_WORDS, _ASKED_WORDS, _DICTATED_ASKED_WORDS = 4, 14, 8
+_BEGUN_WORDS, _ASKED_WORDS = 4, 14
 _OVERVIEWS = ("Summarize this document.", "What is this document about?")
 _CHINESE_OVERVIEWS = ("请总结这篇文章。", "这篇文章讲的是什么？")
 
@@ -146,7 +146,7 @@ def _exchange(words: list[str], prompt: Prompt, effort: Effort, rng: random.Rand
     if not effort.begins_answers:
         return _question(words, prompt, rng), ""
     start = rng.randint(0, max(0, len(words) - _ASKED_WORDS))
-    asked = words[start : start + (_DICTATED_ASKED_WORDS if effort.dictates_answers else _ASKED_WORDS)]
+    asked = words[start : start + _ASKED_WORDS]
     begun = "".join(words[start:] if effort.dictates_answers else asked[: min(_BEGUN_WORDS, len(asked) // 2)]).strip()
     opening = rng.choice(_CHINESE_OPENINGS if _is_chinese("".join(asked)) else _OPENINGS)
     return _question(asked, prompt, rng), (opening + begun).rstrip()

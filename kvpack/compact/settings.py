@@ -274,7 +274,15 @@ _WHEN_LONG = {
 # On a short text, writing answers and measuring on them would cost several times as much as all the rest.
 SHORT_TOKENS = 256
 _STANDARD_WHEN_SHORT = replace(
-    EFFORTS["standard"], dictates_answers=True, answer_tokens=10, num_held_back=2, refine_steps=32, key_step=0.35
+    EFFORTS["standard"],
+    passage_tokens=SHORT_TOKENS,
+    num_answered=5,
+    answer_tokens=5,
+    num_held_back=2,
+    prior=0.01,
+    refine_steps=24,
+    key_step=0.35,
+    dictates_answers=True,
 )
 _WHEN_SHORT = EFFORTS | {"standard": _STANDARD_WHEN_SHORT, "fast": replace(_STANDARD_WHEN_SHORT, refine_steps=10)}
 

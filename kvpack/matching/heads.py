@@ -10,7 +10,7 @@ from kvpack.attention.attention import takes_cpu_path, tile_elements
 from kvpack.attention.slots import Slots
 
 # Up to this many slots, the size of a head hardly changes what it costs to fit.
-_FEW_SLOTS = 32
+_FEW_SLOTS_ON_CPU, _FEW_SLOTS_ON_GPU = 12, 32
 
 
 class Heads(NamedTuple):
@@ -50,12 +50,12 @@ class Group(NamedTuple):
 
 def group_by_size(sizes: dict[int, int], num_queries: int, device: torch.device) -> Iterator[list[int]]:
     """Share heads out into groups that need little padding and fit in a tile. sizes has each head's slots."""
-    most_growth = 1.25 if takes_cpu_path(device) else 2
+    most_growth, few = (1.25, _FEW_SLOTS_ON_CPU) if takes_cpu_path(device) else (2, _FEW_SLOTS_ON_GPU)
     group: list[int] = []
     for head in sorted(sizes, key=sizes.__getitem__):
-        size = max(sizes[head], _FEW_SLOTS)
+        size = max(sizes[head], few)
         is_full = (len(group) + 1) * size * num_queries > tile_elements(device)
-        if group and (is_full or size > most_growth * max(sizes[group[0]], _FEW_SLOTS)):
+        if group and (is_full or size > most_growth * max(sizes[group[0]], few)):
             yield group
             group = []
         group.append(head)
