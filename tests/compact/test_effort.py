@@ -84,3 +84,15 @@ def test_recent_tokens_stay_exact_within_the_budget(pack, exact, model, tokenize
 def test_bad_options_name_the_remedy(model, tokenizer, options, message):
     with pytest.raises(kvpack.OptionError, match=message):
         kvpack.build(model, tokenizer, TEXT, **options)
+
+
+def test_a_short_text_is_probed_in_two_passes_without_padding(tokenizer):
+    model, masks = tiny_model(), []
+    model.base_model.register_forward_pre_hook(
+        lambda _, args, kwargs: masks.append(kwargs.get("attention_mask")), with_kwargs=True
+    )
+    kvpack.build(model, tokenizer, TEXT)
+    _, quoted, dictated, *measuring = masks
+    assert len(quoted) == 1 and quoted.shape[1] > len(TEXT)
+    assert len(dictated) == 7 and dictated.all()
+    assert len(measuring) == 3  # The prefix, and the held-back probes behind it and behind the slots.

@@ -1,7 +1,7 @@
 import pytest
 
 from kvpack.compact.probes import make_probes, split_passages
-from kvpack.compact.settings import EFFORTS, make_settings
+from kvpack.compact.settings import EFFORTS, effort_for, make_settings
 from kvpack.engines.prompt import Prompt
 from tests.tiny import TEXT
 
@@ -22,9 +22,9 @@ def test_passages_cover_the_text_in_any_script(tokenizer, text):
 
 
 @pytest.mark.parametrize("text", [*SCRIPTS.values(), "Hi", "?", "🙂" * 200], ids=[*SCRIPTS, "word", "mark", "emoji"])
-@pytest.mark.parametrize("effort", ["fast", "standard", "best"])
+@pytest.mark.parametrize("effort", [*EFFORTS.values(), effort_for(make_settings(), 100)], ids=[*EFFORTS, "short"])
 def test_the_fit_never_sees_a_held_back_question(tokenizer, text, effort):
-    probes = make_probes(text, Prompt(tokenizer), make_settings(), EFFORTS[effort])
+    probes = make_probes(text, Prompt(tokenizer), make_settings(), effort)
     assert probes.quoted and probes.answered and probes.held_back
     for turn in probes.quoted + probes.answered + probes.sampled + probes.checks:
         assert len(turn) <= 384 and "\ufffd" not in tokenizer.decode(turn)
