@@ -18,7 +18,18 @@ _MEMORY_FILES = (
 
 
 def free_memory() -> int:
-    return max(0, min([psutil.virtual_memory().available, *_left_in_groups()]))
+    return max(0, min([psutil.virtual_memory().available, *(limit - used for limit, used in _groups())]))
+
+
+def total_memory() -> int:
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in _groups())])
+
+
+def cpu_features() -> list[str]:
+    """The CPU's sets of instructions. Only Linux tells them."""
+    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
+        return next((line.partition(":")[2].split() for line in lines if line.startswith(("flags", "Features"))), [])
+    return []
 
 
 def num_cores() -> int:
@@ -46,8 +57,8 @@ def import_onnxruntime() -> Any:
     return onnxruntime
 
 
-def _left_in_groups() -> Iterator[int]:
-    """What is left under the limit of this process's control group, and of each group above it."""
+def _groups() -> Iterator[tuple[int, int]]:
+    """The limit and the usage of this process's control group, and of each group above it."""
     paths = {}
     with suppress(OSError, ValueError):
         paths = {kind: path for _, kind, path in (line.split(":", 2) for line in MEMBERSHIP.read_text().splitlines())}
@@ -61,4 +72,4 @@ def _left_in_groups() -> Iterator[int]:
                     - int(counts.get(cached, 0))
                     - int(counts.get(cached.replace("inactive", "active"), 0))
                 )
-                yield int((folder / limit).read_text()) - used
+                yield int((folder / limit).read_text()), used

@@ -3,7 +3,6 @@
 import ctypes
 import functools
 import hashlib
-import importlib.util
 import os
 import platform
 import shlex
@@ -13,7 +12,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from kvpack.machine import cache_folder
+from kvpack.machine import cache_folder, cpu_features
 
 _FLAGS = ("-O2", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC")
 
@@ -29,13 +28,15 @@ def compiled(source: Path, *flags: str) -> ctypes.CDLL | None:
 
 
 def _compilers() -> list[list[str]]:
-    zig = [[sys.executable, "-m", "ziglang", "cc"]] if importlib.util.find_spec("ziglang") else []
-    return [shlex.split(os.environ.get("CC") or "cc"), *zig]
+    """The machine's own is the quicker. Zig's comes with kvpack, for a machine that has none."""
+    return [shlex.split(os.environ.get("CC") or "cc"), [sys.executable, "-m", "ziglang", "cc"]]
 
 
 def _load(source: Path, command: list[str]) -> ctypes.CDLL:
     texts = [each.read_bytes() for each in (source, *sorted(source.parent.glob("*.h")))]
-    name = f"{source.stem}-{hashlib.sha256(repr((texts, command, _cpu())).encode()).hexdigest()[:32]}.so"
+    # Machines with other CPUs may share a home folder, and must not load each other's libraries.
+    cpu = cpu_features() or (platform.node(), platform.machine())
+    name = f"{source.stem}-{hashlib.sha256(repr((texts, command, cpu)).encode()).hexdigest()[:32]}.so"
     kept = cache_folder() / "kernels" / name
     with suppress(OSError):  # It may not be there yet.
         if _is_private(kept.parent):
@@ -59,10 +60,3 @@ def _is_private(folder: Path) -> bool:
     """Whoever could write there could have their code run as this user."""
     status = folder.stat()
     return not status.st_mode & 0o022 and status.st_uid == os.geteuid()
-
-
-def _cpu() -> object:
-    """Machines with other CPUs may share a home folder, and must not load each other's libraries."""
-    with suppress(OSError), Path("/proc/cpuinfo").open() as lines:
-        return next((line for line in lines if line.startswith(("flags", "Features"))), platform.node())
-    return platform.node(), platform.machine()

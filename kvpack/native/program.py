@@ -23,7 +23,7 @@ PANEL = 32  # Up to this many rows are stored, and multiplied, together.
 HEAD_SIZES = range(16, 257, 16)
 # Joined parts have the weighted power mean of their masses, with this power. docs/method.md gives the reasons.
 SHARPNESS = 4.0
-NO_COMPILER = "Install a C compiler, such as gcc or clang, or run: pip install ziglang"
+NO_COMPILER = "Install a C compiler, such as gcc or clang."
 _SPAN_TOKENS = 16
 _POINTER, _INT, _FLOAT = ctypes.c_void_p, ctypes.c_int64, ctypes.c_float
 

@@ -4,6 +4,7 @@ import platform
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -101,8 +102,7 @@ def test_kernels_are_compiled_once_and_loaded_only_from_a_private_folder(monkeyp
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     (source := tmp_path / "one.c").write_text("int one(void) { return 1; }")
     assert compiling.compiled(source).one() == 1
-    monkeypatch.setenv("PATH", "")
-    monkeypatch.setattr(compiling.importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setattr(compiling.subprocess, "run", Mock(side_effect=FileNotFoundError))
     restart()
     assert compiling.compiled(source).one() == 1
     (tmp_path / "kvpack/kernels").chmod(0o777)
