@@ -22,8 +22,9 @@ def test_passages_cover_the_text_in_any_script(tokenizer, text):
 
 
 @pytest.mark.parametrize("text", [*SCRIPTS.values(), "Hi", "?", "🙂" * 200], ids=[*SCRIPTS, "word", "mark", "emoji"])
-@pytest.mark.parametrize("effort", [*EFFORTS.values(), effort_for(make_settings(), 100)], ids=[*EFFORTS, "short"])
+@pytest.mark.parametrize("effort", [*EFFORTS, "by length"])
 def test_the_fit_never_sees_a_held_back_question(tokenizer, text, effort):
+    effort = EFFORTS.get(effort) or effort_for(make_settings(), len(text.encode()))
     probes = make_probes(text, Prompt(tokenizer), make_settings(), effort)
     assert probes.quoted and probes.answered and probes.held_back
     for turn in probes.quoted + probes.answered + probes.sampled + probes.checks:
