@@ -276,11 +276,11 @@ SHORT_TOKENS = 256
 _STANDARD_WHEN_SHORT = replace(
     EFFORTS["standard"],
     passage_tokens=SHORT_TOKENS,
-    num_answered=5,
-    answer_tokens=5,
+    num_answered=6,
+    answer_tokens=4,
     num_held_back=2,
     prior=0.01,
-    refine_steps=24,
+    refine_steps=28,
     key_step=0.35,
     dictates_answers=True,
 )

@@ -77,8 +77,10 @@ def output_norms(v: Tensor, projection: Tensor | None) -> Tensor:
     if projection is None:
         norms = v.norm(dim=-1)
     else:
-        by_head = projection.float().reshape(len(v), -1, v.shape[-1], projection.shape[-1])
-        norms = ((v @ (by_head @ by_head.mT).sum(dim=1)) * v).sum(dim=-1).clamp(min=0).sqrt()
+        # bfloat16 is precise enough for a norm and quicker, but float16 could overflow.
+        projection = projection if projection.dtype == torch.bfloat16 else projection.float()
+        by_head = projection.reshape(len(v), -1, v.shape[-1], projection.shape[-1])
+        norms = ((v @ (by_head @ by_head.mT).float().sum(dim=1)) * v).sum(dim=-1).clamp(min=0).sqrt()
     # Later layers write larger vectors into a larger residual stream, so only a norm's share of its layer compares.
     return norms / norms.mean().clamp(min=1e-20)
 

@@ -94,5 +94,5 @@ def test_a_short_text_is_probed_in_two_passes_without_padding(tokenizer):
     kvpack.build(model, tokenizer, TEXT)
     _, quoted, dictated, *measuring = masks
     assert len(quoted) == 1 and quoted.shape[1] > len(TEXT)
-    assert len(dictated) == 7 and dictated.all()
+    assert len(dictated) == 8 and dictated.all()
     assert len(measuring) == 3  # The prefix, and the held-back probes behind it and behind the slots.
