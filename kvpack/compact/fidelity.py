@@ -24,7 +24,7 @@ MARGIN = 1.4
 
 @dataclass(frozen=True)
 class Exchange:
-    """A turn, the full cache's answer to it, and its log-probabilities [answer, vocabulary]."""
+    """A turn, an answer to it, and the full cache's log-probabilities [answer, vocabulary]."""
 
     turn: list[int]
     answer: list[int]
@@ -99,6 +99,7 @@ def mean_kl(model: PreTrainedModel, context: Context, exchanges: Sequence[Exchan
 
 
 def kl_along(exchanges: Sequence[Exchange], log_probs: Iterable[Tensor]) -> float:
+    """The same mean, from any engine's log-probabilities along the answers."""
     pairs = zip(exchanges, log_probs, strict=True)
     return max(0.0, torch.cat([divergence(exchange.log_probs, other) for exchange, other in pairs]).mean().item())
 

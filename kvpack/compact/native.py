@@ -20,6 +20,7 @@ from kvpack.engines.starting import NATIVE, prefers_native, start_stock
 from kvpack.engines.transformers.devices import input_device
 from kvpack.errors import KvpackError
 from kvpack.format.header import ModelIdentity
+from kvpack.native.program import Row
 from kvpack.progress import silent
 
 _engines: weakref.WeakKeyDictionary[PreTrainedModel, tuple[ModelIdentity, ArrayEngine | None]]
@@ -54,7 +55,7 @@ def native_kl(engine: ArrayEngine, context: Context, exchanges: Sequence[Exchang
 
 
 def _follow(engine: ArrayEngine, context: Context, exchanges: Sequence[Exchange]) -> Iterator[Tensor]:
-    decoder, rows = engine.model, []
+    decoder, rows = engine.model, list[Row]()
 
     def run() -> Sequence[Tensor]:
         logits = torch.from_numpy(decoder.forward(rows))

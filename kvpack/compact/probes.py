@@ -71,12 +71,12 @@ def make_probes(text: str, prompt: Prompt, settings: Settings, effort: Effort, q
     """questions are those that the user expects."""
     rng = random.Random(settings.seed)
     passages, unseen = _hold_back(text, prompt, settings, effort, rng)
-    answers: dict[tuple[int, ...], str] = {}
+    answers: dict[tuple[int, ...], str] = {}  # As much of each turn's answer as the model is given.
 
     def turns_of(pairs: Iterable[tuple[str, str]]) -> list[list[int]]:
         # In a very short document, two draws can give the same question.
         own = {tuple(prompt.question(asked, "" if effort.dictates_answers else given)): given for asked, given in pairs}
-        answers.update(own | answers)
+        answers.update(own | answers)  # A turn that is drawn again keeps its first answer.
         return [*map(list, own)]
 
     def ask_across(count: int) -> list[list[int]]:
