@@ -60,8 +60,8 @@ class ModelSpec:
             raise ModelError("This pack's model was never saved under a name. Name its folder with -m, or pass it in.")
         check_revision(name, self.revision)
         revision = self.revision or (own.revision if name == own.name else None)
-        adapter, quantize = self.adapter or own.adapter, quantize_for(own, self.quantize)
-        return replace(self, name=name, revision=revision, adapter=adapter, quantize=quantize)
+        quantize = self.quantize if is_gguf(name) else quantize_for(own, self.quantize)
+        return replace(self, name=name, revision=revision, adapter=self.adapter or own.adapter, quantize=quantize)
 
 
 def default_model() -> str:

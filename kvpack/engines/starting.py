@@ -97,7 +97,7 @@ def _prefers_native(own: ModelIdentity | None, spec: ModelSpec) -> bool:
     if spec.adapter or spec.dtype != "auto" or spec.quantize == "none" or spec.device not in ("auto", "cpu"):
         return False
     # A pack that was fitted to NF4 weights follows those more closely than any others.
-    if own is not None and own.quantization == "4" and str(spec.quantize) != "8":
+    if own is not None and own.quantization == "4" and str(spec.quantize) != "8" and not is_gguf(spec.name):
         return False
     return spec.device == "cpu" or not _has_gpu()
 

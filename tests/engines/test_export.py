@@ -188,7 +188,7 @@ def test_a_gguf_of_another_model_is_refused(make, tmp_path):
     others = {
         "other weights": tuned,
         "another architecture": tiny_model("qwen3", **WIDE),
-        "another block_count": tiny_model(num_hidden_layers=3, **WIDE),
+        "another num_hidden_layers": tiny_model(num_hidden_layers=3, **WIDE),
         "other position settings": tiny_model(**WIDE, **MODELS["llama3"][1]),
     }
     for message, other in others.items():

@@ -161,6 +161,14 @@ def test_the_pack_of_an_original_is_asked_with_its_ggufs_alone(files):
             pack.load_model(files / name)
 
 
+@pytest.mark.slow
+def test_a_pack_that_was_built_with_quantize_is_asked_with_a_gguf(files):
+    pytest.importorskip("bitsandbytes")
+    pack = kvpack.build(*kvpack.load_model(files / "original", quantize=4), TEXT, effort="fast")
+    for engine in ("auto", "transformers"):
+        assert kvpack.Session(pack, files / "8.gguf", engine=engine).ask("Who?", max_new_tokens=2).token_ids
+
+
 def test_the_pack_of_a_gguf_takes_only_the_same_weights(files):
     own = (pack := built_with(files / "8.gguf")).header.model
     assert (own.name, own.quantization) == (str(files / "8.gguf"), "gguf")
@@ -245,6 +253,8 @@ def test_parts_that_are_missing_or_renamed_are_reported(model, tokenizer, tmp_pa
         opened(first)
     with pytest.raises(kvpack.ModelError, match="one of 2 files"):
         opened(first.rename(tmp_path / "m.gguf"))
+    with pytest.raises(kvpack.ModelError, match=r"folder of GGUF files.*m\.gguf"):
+        kvpack.load_model(tmp_path)
 
 
 SAMPLES = [TEXT, "It's 12,345 crowns.\n\n\t  价格 🙂<|end|>", "<|start|>user\nthe  ferry "]

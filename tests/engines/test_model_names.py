@@ -28,13 +28,14 @@ def pull(monkeypatch, tmp_path, model, tokenizer):
     (store / "blobs").mkdir(parents=True)
 
     def pull(place="registry.ollama.ai/library/tiny/latest", **layers):
+        usual = {"config": b"{}", "model": write_gguf(model, tokenizer, tmp_path / "m.gguf").read_bytes()}
         listed = []
-        for kind, data in ({"model": write_gguf(model, tokenizer, tmp_path / "m.gguf").read_bytes()} | layers).items():
+        for kind, data in (usual | layers).items():
             if data is not None:
                 (store / "blobs" / f"sha256-{(digest := hashlib.sha256(data).hexdigest())}").write_bytes(data)
                 listed.append({"mediaType": f"application/vnd.ollama.image.{kind}", "digest": f"sha256:{digest}"})
         (manifest := store / "manifests" / place).parent.mkdir(parents=True, exist_ok=True)
-        manifest.write_text(json.dumps({"schemaVersion": 2, "layers": listed}))
+        manifest.write_text(json.dumps({"schemaVersion": 2, "config": listed[0], "layers": listed[1:]}))
         return manifest
 
     return pull
@@ -106,6 +107,13 @@ def test_a_name_leads_to_ollamas_blob(name, place, pull, monkeypatch, tmp_path):
     assert locate(locate(name, None).name, None).paths[0].parent == tmp_path / "ollama/blobs"
 
 
+def test_a_missing_tag_is_answered_with_those_that_were_pulled(pull, hub, run):
+    pull("registry.ollama.ai/library/tiny/1b"), pull("registry.ollama.ai/library/tiny/8B")
+    for name in ("tiny", "tiny:70b"):
+        assert "Ollama has tiny:1b, tiny:8B, but no" in run("build", "doc.txt", "-m", name).err
+    assert not hub.asked
+
+
 def test_a_pack_finds_its_ollama_model_again(pull, run, tmp_path):
     manifest = pull()
     assert run("models", "tiny").status == run("build", "doc.txt", "-m", "tiny", "--effort", "fast").status == 0
@@ -122,6 +130,7 @@ def test_ollama_models_that_would_run_wrongly_are_refused(pull, model, tmp_path)
         ({"adapter": b"lora"}, "adapter"),
         ({"model": None, "tensor": b"mlx"}, "keeps no GGUF"),
         ({"model": bare, "template": b"[INST] {{ .Prompt }} [/INST]"}, "Ollama's own language"),
+        ({"model": bare, "config": b'{"renderer": "qwen3-coder"}'}, "Ollama's own language"),
     ):
         pull(**layers)
         with pytest.raises(kvpack.ModelError, match=cause):

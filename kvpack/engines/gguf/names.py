@@ -53,15 +53,18 @@ def is_gguf(name: str | Path | None) -> bool:
     if parts["tag"] or parts["host"] or _is_gguf_repository(parts):
         return True
     # A name such as gpt2 could be Ollama's or the hub's. One that has been downloaded from the hub keeps its meaning.
-    return _ollama_manifest(parts) is not None and not any(hub_snapshots(name, None))
+    return bool(_ollama_manifests(parts)) and not any(hub_snapshots(name, None))
 
 
 def locate(name: str, revision: str | None) -> Located:
     """Where a GGUF's files are. The hub is asked only for a model that is not on this machine."""
     parts = None if _is_path(name) else _NAME.fullmatch(name)
-    manifest = _ollama_manifest(parts) if parts and revision is None else None
-    if parts and manifest:
-        return _in_ollama(name if parts["tag"] else f"{name}:latest", manifest)
+    if parts and revision is None and (manifests := _ollama_manifests(parts)):
+        model, tag = name[: parts.end("model")], parts["tag"] or "latest"
+        if tag.lower() not in manifests:
+            pulled = some_of([f"{model}:{each.name}" for each in manifests.values()], 10)
+            raise ModelError(f"Ollama has {pulled}, but no {model}:{tag}. Name one of them, or run: ollama pull {name}")
+        return _in_ollama(f"{model}:{tag}", manifests[tag.lower()])
     if parts and parts["owner"] and not parts["host"]:
         repository, _, tag = name.partition(":")
         return _downloaded(repository, tag, revision) or _on_hub(repository, tag, revision)
@@ -122,15 +125,20 @@ def _ollama_stores() -> list[Path]:
     return [Path(os.path.expanduser(each)) for each in (chosen, *OLLAMA_STORES) if each]  # noqa: PTH111
 
 
-def _ollama_manifest(parts: re.Match[str]) -> Path | None:
-    names = parts["host"] or "registry.ollama.ai", parts["owner"] or "library", parts["model"], parts["tag"] or "latest"
+def _ollama_manifests(parts: re.Match[str]) -> dict[str, Path]:
+    """For each tag of the model that has been pulled, in lower case, since Ollama ignores case."""
+    manifests: dict[str, Path] = {}
     for store in _ollama_stores():
         with suppress(OSError, KeyError):
-            path = store / "manifests"
-            for name in names:  # Ollama ignores case.
-                path = {each.name.lower(): each for each in path.iterdir()}[name.lower()]
-            return path
-    return None
+            folder = store / "manifests"
+            for name in (parts["host"] or "registry.ollama.ai", parts["owner"] or "library", parts["model"]):
+                folder = _by_name(folder)[name.lower()]
+            manifests = _by_name(folder) | manifests
+    return manifests
+
+
+def _by_name(folder: Path) -> dict[str, Path]:
+    return {each.name.lower(): each for each in sorted(folder.iterdir()) if not each.name.startswith(".")}
 
 
 def _not_in_ollama(name: str) -> str:
@@ -146,13 +154,16 @@ def _not_in_ollama(name: str) -> str:
 
 def _in_ollama(name: str, manifest: Path) -> Located:
     try:
+        listed = json.loads(manifest.read_bytes())
+        layers = {each["mediaType"].removeprefix(_OLLAMA_LAYER): each for each in listed["layers"] or ()}
         blobs = {
-            layer["mediaType"].removeprefix(_OLLAMA_LAYER): manifest.parents[4] / "blobs" / f"sha256-{digest[1]}"
-            for layer in json.loads(manifest.read_bytes())["layers"] or ()
-            if (digest := re.fullmatch("sha256[:-]([0-9a-fA-F]{64})", layer["digest"]))
+            kind: manifest.parents[4] / "blobs" / f"sha256-{digest[1]}"
+            for kind, layer in (layers | {"config": listed.get("config", {})}).items()
+            if (digest := re.fullmatch("sha256[:-]([0-9a-fA-F]{64})", layer.get("digest", "")))
         }
-        # Without a template of its own, Ollama passes the prompt on as it is.
+        # A renderer is a template in Ollama's own code. With neither, Ollama passes the prompt on as it is.
         template = blobs["template"].read_text(errors="replace") if "template" in blobs else ""
+        has_renderer = "config" in blobs and bool(json.loads(blobs["config"].read_bytes()).get("renderer"))
         if "model" in blobs:
             blobs["model"].stat()
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
@@ -161,7 +172,8 @@ def _in_ollama(name: str, manifest: Path) -> Located:
         raise ModelError(f"Ollama keeps no GGUF of {name}: it runs in the cloud or in MLX. Pull another of its tags.")
     if "adapter" in blobs:
         raise ModelError(f"Ollama's {name} has an adapter, which kvpack cannot apply. Merge it into the model's GGUF.")
-    return Located(name, (blobs["model"],), has_ollama_template="".join(template.split()) not in ("", "{{.Prompt}}"))
+    has_template = has_renderer or "".join(template.split()) not in ("", "{{.Prompt}}")
+    return Located(name, (blobs["model"],), has_ollama_template=has_template)
 
 
 # The hub

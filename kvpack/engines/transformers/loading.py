@@ -7,6 +7,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any, Unpack
 
 import torch
@@ -87,6 +88,12 @@ def load_config(name: str, revision: str | None) -> PreTrainedConfig:
         located = locate(name, revision)
         return config_from(config_of(read_table(located)), located.name)
     check_revision(name, revision)
+    if (
+        os.path.isdir(name)
+        and not local_file(name, "config.json", None)
+        and (files := sorted(Path(name).glob("*.gguf")))
+    ):
+        raise ModelError(f"{name} is a folder of GGUF files. Name one of them, as in: -m {files[0]}")
     with _explained(name, revision):
         return _fetch(AutoConfig, name, revision)
 
