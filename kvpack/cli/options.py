@@ -25,8 +25,8 @@ Model = Annotated[
         "--model",
         "-m",
         metavar="NAME",
-        help=f"A hub name or a folder. For a document the default is $KVPACK_MODEL, else {DEFAULT_MODEL}; for a pack, "
-        "its own model.",
+        help="A hub name, a folder, a GGUF file, an Ollama name or owner/repo:Q4_K_M. "
+        f"For a document the default is $KVPACK_MODEL, else {DEFAULT_MODEL}; for a pack, its own model.",
     ),
 ]
 Engine = Annotated[

@@ -54,7 +54,8 @@ def write_gguf(model, tokenizer, path, *, pre="gpt-2", kind=None, fields=None, t
         name = name if name.startswith(("tokenizer.", "general.")) else f"{family}.{name}"
         writer.kv_data[0].pop(name, None)
         if value is not None:
-            writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
+            types = gguf.GGUFValueType
+            writer.add_key_value(name, value, types.UINT32 if type(value) is int else types.get_type(value))
 
     names, arrays = gguf.get_tensor_name_map(gguf.MODEL_ARCH[family.upper()], config.num_hidden_layers), {}
     for name, weight in model.state_dict().items():

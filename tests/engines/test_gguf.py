@@ -23,6 +23,7 @@ from tests.engines.llama_server import write_gguf
 from tests.tiny import CHATML, SPECIAL, TEXT, next_logits, tiny_model
 
 Kind = gguf.GGMLQuantizationType
+TOKENS = torch.arange(100, 170)
 _LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 32.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 _LLAMA3["original_max_position_embeddings"] = 512
 _YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4.0, "original_max_position_embeddings": 256}
@@ -33,6 +34,8 @@ _GEMMA4 = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_at
 _GEMMA4 |= {"global_head_dim": 16}
 _WINDOW = {"attention.sliding_window": 24}
 _GEMMA4_FIELDS = {**_WINDOW, "attention.sliding_window_pattern": [True, False] * 2, "attention.key_length_swa": 8}
+_GEMMA4_FIELDS |= {"attention.value_length_swa": 8, "rope.dimension_count_swa": 8, "rope.freq_base_swa": 1e4}
+_EXPERTS = {"expert_count": 4, "expert_used_count": 2, "expert_feed_forward_length": 16}
 # A family, changes to its tiny configuration, and what the file has beside the usual fields and tensors.
 MODELS = {
     "llama 3": ("llama", {"rope_parameters": _LLAMA3, "tie_word_embeddings": True, "attention_bias": True}, {}),
@@ -43,7 +46,7 @@ MODELS = {
         {"rope_parameters": _YARN, "head_dim": 16},
         {"rope.scaling.type": "yarn", "rope.scaling.factor": 4.0, "rope.scaling.original_context_length": 256},
     ),
-    "qwen3_moe": ("qwen3_moe", {"norm_topk_prob": True}, {"expert_count": 4, "expert_used_count": 2}),
+    "qwen3_moe": ("qwen3_moe", {"norm_topk_prob": True}, _EXPERTS),
     "olmo2": ("olmo2", {}, {}),
     "smollm3": ("smollm3", {"num_hidden_layers": 4, "no_rope_layers": None}, {}),
     "granite": (
@@ -54,7 +57,7 @@ MODELS = {
     "phi3": (
         "phi3",
         {"rope_parameters": _LONG, "original_max_position_embeddings": 512},
-        {"rope.dimension_count": 4, "rope.scaling.original_context_length": 512},
+        {"rope.dimension_count": 4, "rope.scaling.original_context_length": 512, "rope.scaling.attn_factor": 1.0541},
         {f"rope_factors_{each}.weight": torch.tensor(_LONG[f"{each}_factor"]) for each in ("long", "short")},
     ),
     "gemma2": (
@@ -80,7 +83,7 @@ MODELS = {
         | {"num_key_value_heads": 4, "num_global_key_value_heads": 1, "attention_k_eq_v": True}
         | {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 16}
         | {"hidden_size_per_layer_input": 0},
-        _GEMMA4_FIELDS | {"expert_count": 4, "expert_used_count": 2},
+        _GEMMA4_FIELDS | _EXPERTS | {"embedding_length_per_layer_input": 0},
     ),
 }
 
@@ -97,16 +100,34 @@ def opened(path):
     return open_checkpoint(ModelSpec(str(path)))
 
 
-@pytest.mark.parametrize("name", MODELS)
 @torch.no_grad()
-def test_a_gguf_gives_the_logits_of_its_original(name, tokenizer, tmp_path):
+def written(name, tokenizer, folder):
+    """The first file of a model in MODELS, and the original's logits for TOKENS."""
     family, changes, fields, *tensors = MODELS[name]
     if family == "gemma4_text" and not hasattr(CONFIG_MAPPING[family], "kv_sharing_modes"):
         pytest.skip("needs the newest transformers")
-    original, token_ids = varied(family, **changes), torch.arange(100, 170)[None]
-    write_gguf(original, tokenizer, tmp_path / "m.gguf", fields=fields, tensors=dict(*tensors), split=15)
+    original = varied(family, **changes)
+    write_gguf(original, tokenizer, folder / "m.gguf", fields=fields, tensors=dict(*tensors), split=15)
+    return min(folder.iterdir()), original(TOKENS[None]).logits[0]
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_gguf_gives_the_logits_of_its_original(name, tokenizer, tmp_path):
+    _, expected = written(name, tokenizer, tmp_path)
     model, _ = kvpack.load_model(max(tmp_path.iterdir()), dtype="float32")
-    torch.testing.assert_close(model(token_ids).logits, original(token_ids).logits, atol=1e-4, rtol=0)
+    torch.testing.assert_close(model(TOKENS[None]).logits[0], expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in MODELS if "Ollama" not in name])
+def test_llama_cpp_reads_the_same_files_alike(name, tokenizer, tmp_path):
+    """A mistake that kvpack's reader and these tests' writer share would show nowhere else."""
+    path, expected = written(name, tokenizer, tmp_path)
+    options = {"n_ctx": 128, "n_threads": 1, "n_threads_batch": 1, "type_k": 0, "type_v": 0}
+    model = pytest.importorskip("llama_cpp").Llama(str(path), logits_all=True, verbose=False, **options)
+    model.eval(TOKENS.tolist())
+    # llama.cpp looks GELU up in a table of float16.
+    assert np.linalg.norm(model.scores[: len(TOKENS)] - expected.numpy()) < 0.01 * expected.norm()
 
 
 @pytest.mark.parametrize("kind", ["Q8_0", "Q4_0", "Q4_1", "Q4_K", "Q5_0", "IQ4_NL", "Q6_K", "BF16"])
@@ -163,8 +184,8 @@ def test_the_pack_of_an_original_is_asked_with_its_ggufs_alone(files):
 
 @pytest.mark.slow
 def test_a_pack_that_was_built_with_quantize_is_asked_with_a_gguf(files):
-    pytest.importorskip("bitsandbytes")
-    pack = kvpack.build(*kvpack.load_model(files / "original", quantize=4), TEXT, effort="fast")
+    pytest.importorskip("torchao")
+    pack = kvpack.build(*kvpack.load_model(files / "original", quantize=8), TEXT, effort="fast")
     for engine in ("auto", "transformers"):
         assert kvpack.Session(pack, files / "8.gguf", engine=engine).ask("Who?", max_new_tokens=2).token_ids
 
