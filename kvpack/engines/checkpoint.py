@@ -90,7 +90,7 @@ def open_checkpoint(spec: ModelSpec, progress: Progress = silent) -> Checkpoint 
     if config_path is None or None in paths:
         return None
     try:
-        config, tensors = json.loads(config_path.read_bytes()), {}
+        config, tensors = json.loads(config_path.read_bytes()), dict[str, Stored]()
         generation = local_file(name, "generation_config.json", spec.revision)
         ends = (json.loads(generation.read_bytes()) if generation else config).get("eos_token_id")
         stamps = stamps_of(path for path in paths if path)

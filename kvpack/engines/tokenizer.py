@@ -8,8 +8,9 @@ from typing import Any, NoReturn
 
 import jinja2
 import tokenizers
+from jinja2.exceptions import SecurityError
 from jinja2.ext import Extension, loopcontrols
-from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 # Arguments that transformers does more with than to pass them to the template.
 _NOT_FOR_THE_TEMPLATE = {"tools", "documents", "chat_template", "continue_final_message"}
