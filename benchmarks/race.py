@@ -65,7 +65,7 @@ class Rival:
         options.n_ctx, options.n_seq_max, options.n_batch = count * positions, count, count * positions
         options.flash_attn_type = int(self._has_flash_attention)
         self._context, self._seats = llama_cpp.llama_init_from_model(self._model, options), count
-        self._decode({seat: (0, self._prefix) for seat in range(count)})
+        self._decode(dict.fromkeys(range(count), (0, self._prefix)))
 
     def write(self, prompts: Iterable[list[int]]) -> Iterator[int]:
         """Yield the tokens of all the answers as they come."""
