@@ -17,16 +17,26 @@ from kvpack.attention.arrays import Partial
 from kvpack.attention.attention import attend_in_tiles, merge
 from kvpack.attention.slots import Slots, concatenate
 from kvpack.compact.costs import working_bytes
-from kvpack.compact.fidelity import ANSWER_TOKENS, Exchange, Lesson, estimate_with_margin, mean_kl, write_answers
+from kvpack.compact.fidelity import (
+    ANSWER_TOKENS,
+    Exchange,
+    Lesson,
+    estimate_with_margin,
+    follow,
+    mean_kl,
+    write_answers,
+)
+from kvpack.compact.native import native_engine, native_kl
 from kvpack.compact.parts import PartTokens
 from kvpack.compact.probes import Probes, make_probes
 from kvpack.compact.settings import Effort, effort_for
+from kvpack.engines.array_engine import ArrayEngine
 from kvpack.engines.context import Context
 from kvpack.engines.models import Architecture
 from kvpack.engines.transformers.architecture import architecture_of
 from kvpack.engines.transformers.devices import evaluating, input_device, require_memory
 from kvpack.engines.transformers.hooks import inputs_for, stop_ids
-from kvpack.engines.transformers.identity import identify
+from kvpack.engines.transformers.identity import identify, is_quantised_linear
 from kvpack.engines.transformers.prefill import FullCache, check_family, prefill
 from kvpack.engines.transformers.step import Queries, Recording
 from kvpack.errors import ModelError
@@ -86,10 +96,14 @@ class ProbedPart:
         before, after = (each.to(slots.keys.device) for each in (full.slots(0, start), full.slots(end)))
         return full.before.then(concatenate(before, slots.shifted(start), after), full.num_tokens, full.state)
 
-    def estimate(self, context: Context) -> Estimate:
-        """The fidelity of a context that stands for the full cache, on the probes that the fit never saw."""
+    def estimate(self, context: Context, engine: ArrayEngine | None = None) -> Estimate:
+        """The fidelity of a context that stands for the full cache, on the probes that the fit never saw.
+
+        The context is one of the model's own, or else of this engine.
+        """
         held_back = self.answers.held_back
-        return estimate_with_margin(mean_kl(self.model, context, held_back), self.kl_without_document, len(held_back))
+        kl = native_kl(engine, context, held_back) if engine else mean_kl(self.model, context, held_back)
+        return estimate_with_margin(kl, self.kl_without_document, len(held_back))
 
 
 def probe_part(
@@ -117,7 +131,7 @@ def probe_part(
     probes = make_probes(part.text, part.prompt, settings, effort, questions)
     keeps_all = slots_per_head(settings.ratio, num_tokens) == num_tokens and settings.min_fidelity is None
     if is_lossless := keeps_all and not settings.is_coded:
-        probes = Probes(held_back=probes.held_back)
+        probes = Probes(held_back=probes.held_back, dictated=probes.dictated[len(probes.answered) :])
     span = slice(num_prefix, num_prefix + max(1, num_tokens - part.num_recent))
 
     def report_layer(layer: int) -> None:
@@ -140,7 +154,10 @@ def probe_part(
         context = replace(full.context(without=span), recording=Recording(recorders))
         _run_quoted(model, context, probes.quoted, progress)
         answers = _run_questions(model, context, probes, effort, stop_ids(model, tokenizer), generator, progress)
-        without = mean_kl(model, full.earlier or prefill(model, part.prefix_ids).context(), answers.held_back)
+        if engine := None if full.earlier else native_engine(model, identity, tokenizer):
+            without = native_kl(engine, engine.place_prefix(part.prefix_ids), answers.held_back)
+        else:
+            without = mean_kl(model, full.earlier or prefill(model, part.prefix_ids).context(), answers.held_back)
 
         layers, references, checks = list(recorders.values()), None, None
         scores = scales = torch.empty(0)
@@ -215,14 +232,25 @@ def _run_questions(
         return exchanges[len(fitted) - first :]
 
     report()
-    # The questions that are not fitted on join the first batch, since more rows make a step little slower.
-    unseen = run(probes.answered, 1, with_unseen=True, max_new_tokens=effort.answer_tokens)
+    if probes.dictated:
+        unseen = _run_dictated(model, context, probes)
+    else:  # The questions that are not fitted on join the first batch, since more rows make a step little slower.
+        unseen = run(probes.answered, 1, with_unseen=True, max_new_tokens=effort.answer_tokens)
     for batch in sampled:
         run(batch, 1, max_new_tokens=effort.answer_tokens, temperature=TEMPERATURE, generator=generator)
     for batch in expected:
         run(batch, EXPECTED_WEIGHT)
     progress("Answering probes", total + 1, total + 1)
     return Answers(lessons, unseen[: len(probes.checks)], unseen[len(probes.checks) :])
+
+
+def _run_dictated(model: PreTrainedModel, context: Context, probes: Probes) -> list[Exchange]:
+    """Read the probes that are given their answers in a single pass, and return those that are held back."""
+    contexts = [_recorded_as(context, weight=1)] * len(probes.answered) + [context] * len(probes.held_back)
+    pairs = zip(probes.answered + probes.held_back, probes.dictated, strict=True)
+    unread = [Exchange(turn, answer, torch.empty(0)) for turn, answer in pairs]
+    read = zip(unread, follow(model, contexts, unread), strict=True)
+    return [replace(exchange, log_probs=log_probs) for exchange, log_probs in read][len(probes.answered) :]
 
 
 def _batches(turns: list[list[int]], size: int) -> list[list[list[int]]]:
@@ -282,9 +310,12 @@ class LayerRecorder:
         self._to_fit, self._to_check, self._weights = [], [], []
 
     def _output_projection(self, size: int) -> Tensor | None:
-        """The matrix is found by running the module, which also works with adapters and with offloaded weights."""
+        """The matrix of an adapted, quantised or offloaded layer is found by running it."""
         for name in ("o_proj", "c_proj", "dense", "out_proj"):
             if (projection := getattr(self._module, name, None)) is not None:
+                is_plain = type(projection) is torch.nn.Linear and not is_quantised_linear(projection)
+                if is_plain and projection.weight.device == self.keys.device:
+                    return projection.weight.T
                 outputs = projection(torch.eye(size + 1, size, dtype=self.keys.dtype, device=self.keys.device))
                 return (outputs[:-1] - outputs[-1]).to(self.keys.device)  # The last row, from zeros, is its bias.
         return None
