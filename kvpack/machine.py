@@ -33,6 +33,11 @@ def num_threads() -> int:
     return int(wanted) if wanted.isdecimal() else num_cores()
 
 
+def cache_folder() -> Path:
+    """For files that kvpack can make again. It may not exist yet."""
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "kvpack")  # noqa: PTH111
+
+
 def import_onnxruntime() -> Any:
     """ONNX Runtime reports to Microsoft from the moment that it is imported, unless this variable forbids it."""
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")

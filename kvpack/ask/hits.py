@@ -13,7 +13,6 @@ from kvpack.ask.answers import NO_MATCH, Answer
 from kvpack.ask.options import Messages, behind_document
 from kvpack.ask.wording import Form
 from kvpack.documents.passages import Passage, Source
-from kvpack.search import models
 from kvpack.search.words import words_of
 
 # Unless top_k is given, a question reads up to this many parts, of those that score at least this share of the best.
@@ -47,6 +46,8 @@ class Hit(NamedTuple):
     """How much it counts beside the other parts that are read."""
     queries: tuple[str, ...] = ()
     """The questions that it was found for. The model's attention is focused on the sentences that answer them."""
+    cosine: float = 0.0
+    """The English embedder's, between the query and its best passage."""
 
     @property
     def score(self) -> float:
@@ -125,14 +126,6 @@ def merged(searches: list[list[Hit]]) -> list[Hit]:
             queries = tuple(dict.fromkeys(first.queries + hit.queries))
             hits[hit.key] = first._replace(weight=max(first.weight, hit.weight), queries=queries)
     return list(hits.values())
-
-
-def cosine(query: str, hit: Hit) -> float:
-    """The English embedder's cosine between a query and the hit's best passage."""
-    passage = hit.best_passage
-    text = f"{_stem(hit)} {passage.heading or ''}".strip() + f"\n{passage.text}"
-    vector = models.embed_passages([text])[0, models.EMBEDDERS.index(models.ENGLISH)]
-    return float(vector @ models.embed_query(models.ENGLISH, query))
 
 
 def second_document(question: str, best: Hit, candidates: Iterable[Hit]) -> tuple[Hit, str] | None:

@@ -124,8 +124,8 @@ class Library(Documents):
         """A library reports to the progress that it was opened with, and not to the question's."""
         keys = None if within is None else set(map(str, within))
         return [
-            Hit((source.path, source.part), key, source, relevance, passages)
-            for key, source, relevance, passages in self._catalogue.search(query, count, by_meaning, keys)
+            Hit((source.path, source.part), key, source, relevance, passages, cosine=cosine)
+            for key, source, relevance, passages, cosine in self._catalogue.search(query, count, by_meaning, keys)
         ]
 
     def _open(self, hit: Hit) -> Part:

@@ -84,10 +84,10 @@ class Composition(Documents):
                 self._index, query, count, by_meaning=by_meaning, keys=keys, progress=progress, versions=self._versions
             )
         hits = []
-        for key, source, relevance, passages in found:
+        for key, source, relevance, passages, cosine in found:
             part = self.parts[int(key)]
             own = replace(source, path=part._path, fields=part._header.fields)
-            hits.append(Hit(int(key), part._pack_key, own, relevance, passages))
+            hits.append(Hit(int(key), part._pack_key, own, relevance, passages, cosine=cosine))
         return hits
 
     def _open(self, hit: Hit) -> Part:

@@ -20,7 +20,6 @@ from kvpack.ask.hits import (
     Route,
     best_relevance,
     close_to_best,
-    cosine,
     merged,
     second_document,
     weighted,
@@ -158,7 +157,6 @@ class Router:
         # Only the reranker can tell a part that answers from one that merely shares a word with the question.
         self._has_reranker, self._has_searched_by_meaning = self._retriever == HYBRID, False
         self._subjects: dict[tuple[_Turn, ...], list[Hit]] = {}
-        self._cosines: dict[tuple[str, Hashable], float] = {}
         self._allowed = {each.key for each in self._filtered} if options.where else None
         self._named_packs = documents._named_packs
         if self._named_packs is not None and self._allowed is not None:
@@ -254,7 +252,7 @@ class Router:
         if relevance <= WRONG_CODE_RELEVANCE and any(map(str.isdigit, query)):
             log.steps.append("The question has a code or a number, and no passage comes close to answering it.")
             return False
-        closeness = self._cosine(query, found[0])
+        closeness = found[0].cosine
         is_close = closeness >= LEAST_COSINE
         log.steps.append(
             f"No passage reaches a relevance of {LEAST_RELEVANCE:g}, {'but' if is_close else 'and'} the best has a "
@@ -285,7 +283,7 @@ class Router:
         if found and found[0].relevance >= PLAIN_RELEVANCE and (self._has_reranker or not may_go_on):
             return found
         subject, own_words = self._subject(earlier), wording.own_words(question)
-        if found and (not subject or len(own_words) >= wording.INDEPENDENT_WORDS or self._is_clear(question, found[0])):
+        if found and (not subject or len(own_words) >= wording.INDEPENDENT_WORDS or _is_clear(found[0])):
             documents = {each.document for each in subject}
             least = max(found[0].relevance - SWITCH_MARGIN, LEAST_RELEVANCE)
             near = [each for each in log.nearest if each.document in documents and each.relevance >= least]
@@ -305,9 +303,6 @@ class Router:
         if own_words:
             subject = self._moved_subject(subject, query, log)
         return [each._replace(queries=(query,)) for each in subject]
-
-    def _is_clear(self, question: str, best: Hit) -> bool:
-        return best.relevance >= CLEAR_RELEVANCE or self._cosine(question, best) >= CLEAR_COSINE
 
     def _moved_subject(self, subject: list[Hit], query: str, log: _Log) -> list[Hit]:
         """A follow-up's own words may lead to another document that answers, or to another part of the same one."""
@@ -442,10 +437,9 @@ class Router:
                 hits.setdefault(hit.key, hit._replace(source=source, relevance=relevance))
         return list(hits.values())
 
-    def _cosine(self, query: str, hit: Hit) -> float:
-        if (key := (query, (hit.key, hit.best_passage))) not in self._cosines:
-            self._cosines[key] = cosine(query, hit)
-        return self._cosines[key]
+
+def _is_clear(best: Hit) -> bool:
+    return best.relevance >= CLEAR_RELEVANCE or best.cosine >= CLEAR_COSINE
 
 
 def _turns(messages: Messages) -> list[_Turn]:

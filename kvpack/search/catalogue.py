@@ -29,7 +29,7 @@ from kvpack.search.index import CACHE_FOLDER, Index, Vectors, Writer, make_cache
 from kvpack.search.ranking import Found, search
 from kvpack.search.versions import Edition, Version, Versions, edition_of
 
-INDEX_FOLDER = Path(CACHE_FOLDER, "index-7")  # The number changes with the way that text is indexed.
+INDEX_FOLDER = Path(CACHE_FOLDER, "index-8")  # The number changes with the way that text is indexed.
 _LOCK_SECONDS = 20
 ALWAYS_POLLED = 1000  # Looking at this many paths takes about 2 ms.
 # On these file systems inotify sees every change, which it does not on a network drive.

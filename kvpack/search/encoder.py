@@ -1,11 +1,16 @@
 """Run a small BERT or RoBERTa model in ONNX Runtime, with 8-bit weights, straight from its safetensors file.
 
 On a CPU this is nearly twice as fast as torch in float32, and a search starts without the seconds that torch takes to
-import. Not all of the search's models are published as ONNX, so the graph is written here.
+import. Not all of the search's models are published as ONNX, so the graph is written here, once, and kept in the
+user's cache folder.
 """
 
+import hashlib
 import json
+import os
+import tempfile
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +19,10 @@ from numpy.typing import NDArray
 from safetensors import safe_open
 from tokenizers import Encoding, Tokenizer
 
-from kvpack.machine import import_onnxruntime, num_threads
+from kvpack.machine import cache_folder, import_onnxruntime, num_threads
 
 _LARGEST_CODE = 63  # With 127, the sum of two products would overflow the 16 bits that AVX2 gives it.
+_GRAPH_VERSION = 1  # Raise it with any change to the graph, so that cached ones are written again.
 Floats = NDArray[np.float32]
 
 
@@ -30,15 +36,16 @@ class Encoder:
         self.tokenizer.no_padding()
         self.tokenizer.enable_truncation(max_tokens)
         self.tokenizer.encode_special_tokens = True  # A "</s>" in a user's text is text.
-        self._file = safe_open(path_of("model.safetensors"), "np")
+        self._file = safe_open(weights := Path(path_of("model.safetensors")), "np")
         self._names = {name.removeprefix("roberta.").removeprefix("bert."): name for name in self._file.keys()}  # noqa: SIM118
+        self.is_bert: bool = self._config["model_type"] == "bert"
         # RoBERTa counts positions from behind its padding token's id.
-        first = 0 if self._config["model_type"] == "bert" else self._config["pad_token_id"] + 1
+        first = 0 if self.is_bert else self._config["pad_token_id"] + 1
         self._positions = self._weight("embeddings.position_embeddings.weight")[first:]
         self._types = self._weight("embeddings.token_type_embeddings.weight")
         # The table of words is most of a multilingual model. It stays in the file, and only the rows in use are read.
         self._words = self._file.get_slice(self._names["embeddings.word_embeddings.weight"])
-        self._session = self._start()
+        self._session = self._cached_session(weights)
 
     def __call__(self, text: str, second: str | None = None) -> tuple[Floats, Encoding]:
         """The last layer's states [tokens, D] for a text or a pair of texts, and their tokens."""
@@ -54,8 +61,19 @@ class Encoder:
     def _weight(self, name: str) -> Floats:
         return self._file.get_tensor(self._names[name])
 
-    def _start(self) -> Any:
-        runtime = import_onnxruntime()
+    def _cached_session(self, weights: Path) -> Any:
+        """In the hub's cache, the path of the weights has their commit."""
+        status = weights.stat()
+        key = repr((_GRAPH_VERSION, str(weights.absolute()), status.st_size, status.st_mtime_ns, self._config))
+        path = cache_folder() / "search" / f"{hashlib.sha256(key.encode()).hexdigest()[:32]}.onnx"
+        with suppress(Exception):  # It is missing or damaged. ONNX Runtime's errors have no narrower base class.
+            return _session(str(path))
+        graph = self._graph()
+        with suppress(OSError):  # Without a cache, each start only takes longer.
+            _write_whole(path, graph)
+        return _session(graph)
+
+    def _graph(self) -> bytes:
         from onnx import TensorProto, helper, numpy_helper
 
         nodes, constants = list[Any](), list[Any]()
@@ -96,10 +114,27 @@ class Encoder:
         model = helper.make_model(
             helper.make_graph(nodes, "bert", *ends, constants), ir_version=8, opset_imports=versions
         )
-        options = runtime.SessionOptions()
-        # Higher levels fuse the sums with the norms, into a kernel that is four times slower than the two apart.
-        options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_BASIC
-        options.intra_op_num_threads = num_threads()
-        # Threads that wait by spinning would take cores from the language model, which runs next.
-        options.add_session_config_entry("session.force_spinning_stop", "1")
-        return runtime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
+        return bytes(model.SerializeToString())
+
+
+def _session(graph: str | bytes) -> Any:
+    """graph is a file's path, or its contents."""
+    runtime = import_onnxruntime()
+    options = runtime.SessionOptions()
+    # Higher levels fuse the sums with the norms, into a kernel that is four times slower than the two apart.
+    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_ENABLE_BASIC
+    options.intra_op_num_threads = num_threads()
+    # Threads that wait by spinning would take cores from the language model, which runs next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    return runtime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
+
+
+def _write_whole(path: Path, data: bytes) -> None:
+    """Another process sees all of the file or none of it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        with (draft := Path(folder, path.name)).open("wb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)

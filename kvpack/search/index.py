@@ -7,7 +7,7 @@ import os
 import re
 import time
 import uuid
-from collections.abc import Callable, Collection, Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from operator import methodcaller
 from pathlib import Path
@@ -28,7 +28,7 @@ from kvpack.format.guard import OWNER, Guard
 from kvpack.format.header import Header, SourceInfo
 from kvpack.progress import Progress, silent
 from kvpack.search import models, names
-from kvpack.search.words import ANALYZER, spaced, words_of
+from kvpack.search.words import ANALYZER, is_foreign, spaced, words_of
 
 CACHE_FOLDER = ".kvpack"
 MAX_QUERY_WORDS = 4096  # Of a longer query only the rarest words are used, since they count most.
@@ -36,6 +36,7 @@ _GROUP_SCORE = 1000.0  # More than any words can score, so that a passage with m
 _LEAST_LIKENESS, _MAX_SPELLINGS = 0.8, 2000  # One letter in five may be wrong, but not one of the first two.
 # This file has the size and time of each of the others. tantivy does not check them, and panics on a broken one.
 _SEAL = "seal.json"
+_FOREIGN = "!foreign"  # The term of passages whose part is not in English.
 _CHUNK_TEXTS = 128
 _SAVE_SECONDS = 60  # Embeddings are saved this often, so that little is lost if a long run is stopped.
 
@@ -98,7 +99,7 @@ class _Embedded(NamedTuple):
     searcher: tantivy.Searcher
     addresses: list[tantivy.DocAddress]
     key_digests: NDArray[np.int64]
-    vectors: NDArray[np.float32]  # [passages, embedders, D]
+    vectors: NDArray[np.float32]  # [passages, D]
 
 
 class Writer:
@@ -115,7 +116,8 @@ class Writer:
         _, outline, terms = self._document
         passages = passages_of(text, header.parts[index].span, header.source, outline)
         title, source = names.title_words(header.source), source_of_part(header, index, None)
-        self.add_passages(key, source, passages, title, terms | names.kind_terms(text))
+        language = {_FOREIGN} if is_foreign(text) else set()
+        self.add_passages(key, source, passages, title, terms | names.kind_terms(text) | language)
 
     def add_passages(
         self,
@@ -171,7 +173,7 @@ class Index:
 
     def __init__(self, folder: Path | None = None, vectors: "Vectors | None" = None) -> None:
         self._folder, self._vectors = folder, vectors or Vectors(None)
-        self._embedded: _Embedded | None = None
+        self._embedded: dict[str, _Embedded] = {}  # By embedder.
         self._sealed: dict[str, tuple[int, int]] = {}
         if folder is not None and (folder / _SEAL).exists():
             self._sealed = msgspec.json.decode((folder / _SEAL).read_bytes(), type=dict[str, tuple[int, int]])
@@ -191,7 +193,7 @@ class Index:
         """All that is written takes effect at the end, or not at all. One process can write at a time."""
         writer = self._index.writer(heap_size=64_000_000, num_threads=1)
         try:
-            self._embedded = None
+            self._embedded = {}
             self._index.reload()
             yield Writer(writer, self._index.searcher())
             writer.commit()
@@ -231,18 +233,33 @@ class Index:
 
     def by_meaning(self, embedder: str, query: str, num_parts: int, scope: Scope) -> list[Candidate]:
         """The best passages by the cosine between this model's embeddings."""
-        searcher, addresses, key_digests, vectors = self.embed_passages()
+        searcher, addresses, key_digests, vectors = self.embed_passages(embedder)
         if not addresses:
             return []
         # Unlike @, einsum starts no threads of numpy's own, which would spin beside torch's for a while after.
-        own = vectors[:, models.EMBEDDERS.index(embedder)]
-        cosines, rows = np.einsum("pd,d->p", own, models.embed_query(embedder, query)), np.arange(len(own))
+        cosines, rows = np.einsum("pd,d->p", vectors, models.embed_query(embedder, query)), np.arange(len(vectors))
         if scope.keys is not None:
             rows = rows[np.isin(key_digests, list(map(_digest, scope.keys)))]
         if scope.left_out:
             rows = rows[~np.isin(key_digests[rows], list(map(_digest, scope.left_out)))]
-        rows = rows[np.argsort(-cosines[rows], kind="stable")]
-        return _enough(searcher, lambda limit: [(float(cosines[at]), addresses[at]) for at in rows[:limit]], num_parts)
+
+        def best(limit: int) -> list[tuple[float, tantivy.DocAddress]]:
+            own = cosines[rows]
+            top = rows[own >= np.partition(own, -limit)[-limit]] if limit < len(rows) else rows
+            return [(float(cosines[at]), addresses[at]) for at in top[np.argsort(-cosines[top], kind="stable")[:limit]]]
+
+        return _enough(searcher, best, num_parts)
+
+    def cosine(self, embedder: str, query: str, candidate: Candidate) -> float:
+        """Between the query and a passage that this model has embedded."""
+        return float(self._vectors.get(embedder, _digest(candidate.text)) @ models.embed_query(embedder, query))
+
+    def has_foreign_text(self, scope: Scope) -> bool:
+        return self.count([_FOREIGN], scope) > 0
+
+    def has_word(self, word: str) -> bool:
+        searcher = self._index.searcher()
+        return all(searcher.doc_freq("words", stem) for stem in words_of(word))
 
     def count(self, terms: Sequence[str], scope: Scope) -> int:
         """How many passages have one of these terms."""
@@ -263,22 +280,22 @@ class Index:
         most = searcher.num_docs + 1
         return _enough(searcher, lambda limit: searcher.search(wanted, min(limit, most), False).hits, num_parts)
 
-    def embed_passages(self, progress: Progress = silent) -> _Embedded:
+    def embed_passages(self, embedder: str, progress: Progress = silent) -> _Embedded:
         """Give every passage its vector, if that has not been done since the index last changed."""
-        if self._embedded is None:
+        if embedder not in self._embedded:
             searcher = self._index.searcher()
             addresses = _addresses(searcher)
             digests: Any = searcher.fast_field_values("digest", addresses)
-            vectors = self._vectors.of(digests, lambda row: _stored(searcher, addresses[row]).text, progress)
+            vectors = self._vectors.of(embedder, digests, lambda row: _stored(searcher, addresses[row]).text, progress)
             key_digests = np.array(searcher.fast_field_values("key_digest", addresses), dtype=np.int64)
-            self._embedded = _Embedded(searcher, addresses, key_digests, vectors)
-        return self._embedded
+            self._embedded[embedder] = _Embedded(searcher, addresses, key_digests, vectors)
+        return self._embedded[embedder]
 
     def forget_vectors(self) -> None:
         """Remove the vectors of passages that the index no longer has. This needs no model."""
         searcher = self._index.searcher()
         digests: Any = searcher.fast_field_values("digest", _addresses(searcher))
-        self._vectors.keep_only(set(digests))
+        self._vectors.keep_only(digests)
 
     def respelt(self, word: str, scope: Scope) -> str:
         """If the documents lack this word: a word of theirs that is nearly the same, or that starts with it."""
@@ -352,8 +369,13 @@ def _segment_files(folder: Path) -> dict[str, tuple[int, int]]:
 
 
 def _digest(text: str) -> int:
-    """The number that a text's vector is kept under. It changes with the embedding models."""
-    return int.from_bytes(hashlib.sha256(f"{models.EMBEDDERS}\n{text}".encode()).digest()[:7])
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7])
+
+
+def _vector_keys(embedder: str, digests: Iterable[int]) -> list[int]:
+    """The numbers that the vectors of these texts are kept under. They differ with the embedder."""
+    own = _digest(embedder)
+    return [digest ^ own for digest in digests]
 
 
 class Vectors:
@@ -368,20 +390,27 @@ class Vectors:
         self._path, self._is_borrowed, self._packs = path, is_borrowed, dict(packs) if packs else None
         self._known: dict[int, NDArray[np.float16]] = {}
 
-    def keep_only(self, digests: Container[int]) -> None:
-        stored = self._read()
-        self._known = {digest: vector for digest, vector in (stored | self._known).items() if digest in digests}
-        if stored.keys() - self._known.keys():
+    def keep_only(self, digests: Sequence[int]) -> None:
+        stored, kept = self._read(), {key for each in models.EMBEDDERS for key in _vector_keys(each, digests)}
+        self._known = {key: vector for key, vector in (stored | self._known).items() if key in kept}
+        if stored.keys() - kept:
             self._write()
 
-    def of(self, digests: Sequence[int], text_of: Callable[[int], str], progress: Progress) -> NDArray[np.float32]:
-        """A row for each digest. text_of gives a row's text, if it has to be embedded. Other vectors are dropped."""
-        self.keep_only(rows := {digest: row for row, digest in enumerate(digests)})
-        missing, saved_at = [digest for digest in rows if digest not in self._known], time.monotonic()
+    def get(self, embedder: str, digest: int) -> NDArray[np.float16]:
+        return self._known[_vector_keys(embedder, [digest])[0]]
+
+    def of(
+        self, embedder: str, digests: Sequence[int], text_of: Callable[[int], str], progress: Progress
+    ) -> NDArray[np.float32]:
+        """A row for each digest. text_of gives a row's text, if it has to be embedded. Other texts are forgotten."""
+        self.keep_only(digests)
+        keys = _vector_keys(embedder, digests)
+        rows = {key: row for row, key in enumerate(keys)}
+        missing, saved_at = [key for key in rows if key not in self._known], time.monotonic()
         for start in range(0, len(missing), _CHUNK_TEXTS):
             progress("Indexing by meaning", start, len(missing))
             chunk = missing[start : start + _CHUNK_TEXTS]
-            vectors = models.embed_passages([text_of(rows[digest]) for digest in chunk]).astype(np.float16)
+            vectors = models.embed_passages(embedder, [text_of(rows[key]) for key in chunk]).astype(np.float16)
             self._known.update(zip(chunk, vectors, strict=True))
             progress("Indexing by meaning", start + len(chunk), len(missing))
             if time.monotonic() - saved_at > _SAVE_SECONDS:
@@ -389,7 +418,7 @@ class Vectors:
                 saved_at = time.monotonic()
         if missing:
             self._write()
-        return np.array([self._known[digest] for digest in digests], dtype=np.float32)
+        return np.array([self._known[key] for key in keys], dtype=np.float32)
 
     def _read(self) -> dict[int, NDArray[np.float16]]:
         if self._path is not None:

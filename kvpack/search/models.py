@@ -4,6 +4,7 @@ import functools
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -13,13 +14,31 @@ from kvpack.errors import ModelError
 from kvpack.progress import Progress, silent
 from kvpack.search.encoder import Encoder
 
-# The thresholds in ranking.py are set for these models.
-MULTILINGUAL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
-ENGLISH = "intfloat/e5-small-v2"  # It knows synonyms that the other misses, such as "holiday" and "leave".
-EMBEDDERS = (MULTILINGUAL, ENGLISH)
-RERANKER = "cross-encoder/mmarco-mMiniLMv2-L12-H384-v1"
+
+class Reranker(NamedTuple):
+    name: str
+    scale: float = 1.0
+    shift: float = 0.0
+    """Scaled and then shifted by these, its logits are relevances."""
+
+
+class Suite(NamedTuple):
+    """The models that one search runs."""
+
+    embedders: tuple[str, ...]
+    """The first always runs. The others run only if it and the search by words leave a doubt."""
+    reranker: Reranker
+
+
+# The thresholds in ranking.py and routing.py are set for these models.
+E5 = "intfloat/e5-small-v2"  # It knows synonyms that the other embedder misses, such as "holiday" and "leave".
+PARAPHRASE = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
+MINI = "sentence-transformers/all-MiniLM-L6-v2"
+EMBEDDERS = (E5, PARAPHRASE, MINI)
+ENGLISH = Suite((MINI, E5), Reranker("cross-encoder/ms-marco-MiniLM-L6-v2"))
+MULTILINGUAL = Suite((PARAPHRASE, E5), Reranker("cross-encoder/mmarco-mMiniLMv2-L12-H384-v1"))
 READER = "deepset/tinyroberta-squad2"  # It marks the words of an English passage that answer a question.
-_PROMPTS = {(ENGLISH, "query"): "query: ", (ENGLISH, "passage"): "passage: "}  # It was trained with these.
+_PROMPTS = {(E5, "query"): "query: ", (E5, "passage"): "passage: "}  # It was trained with these.
 _MAX_TOKENS = 256  # A whole passage, with its headings or a question.
 _READER_TOKENS, _LONGEST_SPAN = 512, 30
 _QUERY_END = 250  # Of a long query, this many characters at each end are read. A question mostly stands at one.
@@ -40,9 +59,9 @@ class Reading(NamedTuple):
     """The places where an answer may start, each with its share."""
 
 
-def load_models(progress: Progress = silent) -> None:
+def load_models(suite: Suite, progress: Progress = silent) -> None:
     """Load the models of a search now, so that the first question does not wait for them."""
-    for name in (*EMBEDDERS, RERANKER):
+    for name in (*suite.embedders, suite.reranker.name):
         _model(name, progress)
 
 
@@ -54,29 +73,29 @@ def read(query: str, text: str) -> Reading:
     return _read(_ends_of(query), text)
 
 
-def embed_passages(texts: Sequence[str]) -> NDArray[np.float32]:
-    """A vector of length 1 for each text, from each embedder [texts, embedders, D]."""
-    return np.array([[_embed(name, text, "passage") for name in EMBEDDERS] for text in texts])
+def embed_passages(embedder: str, texts: Sequence[str]) -> NDArray[np.float32]:
+    """A vector of length 1 for each text [texts, D]."""
+    return np.array([_embed(embedder, text, "passage") for text in texts])
 
 
 def embed_query(embedder: str, query: str) -> NDArray[np.float32]:
     return _embed_query(embedder, _ends_of(query))
 
 
-def relevance(query: str, passage: str) -> float:
-    """The reranker's logit for the passage answering the query."""
-    return _relevance(_ends_of(query), passage)
+def relevance(reranker: Reranker, query: str, passage: str) -> float:
+    """How well the passage answers the query."""
+    return reranker.scale * _logit(reranker.name, _ends_of(query), passage) + reranker.shift
 
 
-def is_common(word: str) -> bool:
+def is_common(word: str, progress: Progress = silent) -> bool:
     """Whether it is among the 20,000 or so English words that the English embedder has a token for."""
-    return len(_model(ENGLISH).tokenizer.encode(word, add_special_tokens=False)) == 1
+    return len(_model(E5, progress).tokenizer.encode(word, add_special_tokens=False)) == 1
 
 
 def forget_queries() -> None:
     """Make the next search do all its work again, as a timing needs."""
     _embed_query.cache_clear()
-    _relevance.cache_clear()
+    _logit.cache_clear()
     _read.cache_clear()
 
 
@@ -95,10 +114,11 @@ def _embed(name: str, text: str, kind: str) -> NDArray[np.float32]:
 
 
 @functools.lru_cache(4096)
-def _relevance(query: str, passage: str) -> float:
-    model = _model(RERANKER)
+def _logit(name: str, query: str, passage: str) -> float:
+    model = _model(name)
     states, _ = model(query, passage)
-    return model.head("classifier.out_proj", np.tanh(model.head("classifier.dense", states[0]))).item()
+    hidden, last = ("pooler.dense", "classifier") if model.is_bert else ("classifier.dense", "classifier.out_proj")
+    return model.head(last, np.tanh(model.head(hidden, states[0]))).item()
 
 
 @functools.lru_cache(256)
@@ -135,9 +155,14 @@ def _model(name: str, progress: Progress = silent) -> Encoder:
 
 
 def _fetch(name: str, progress: Progress, file: str) -> str:
+    from huggingface_hub import constants
+
+    # A file that has been downloaded is used without asking the hub, and without the 0.2 s that its client takes to load.
+    folder = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+    with suppress(OSError):
+        if (path := folder / "snapshots" / (folder / "refs" / "main").read_text().strip() / file).is_file():
+            return str(path)
     from huggingface_hub import hf_hub_download
 
-    with suppress(OSError):  # A file that has been downloaded is used without asking the hub.
-        return hf_hub_download(name, file, local_files_only=True)
     progress(f"Downloading {name} (up to 0.5 GB) from Hugging Face, once", 0, 0)
     return hf_hub_download(name, file)

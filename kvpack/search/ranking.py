@@ -10,7 +10,7 @@ from kvpack.progress import Progress, silent
 from kvpack.search import models, names
 from kvpack.search.index import Candidate, Index, Scope
 from kvpack.search.versions import Version, VersionChoice, Versions
-from kvpack.search.words import WORD, YEAR, is_english, words_of
+from kvpack.search.words import WORD, YEAR, is_english, is_foreign_query, words_of
 
 # A relevance is a logit of the reranker.
 PLAIN_RELEVANCE = 4.0  # A passage with this much plainly answers, and reranking stops at it.
@@ -57,6 +57,8 @@ class Found(NamedTuple):
     """
     passages: tuple[tuple[float, Passage], ...]
     """All of its passages that were found, with their scores, the best first."""
+    cosine: float
+    """The English embedder's, between the query and its best passage. It is 0 after a search by words."""
 
 
 class _Named(NamedTuple):
@@ -89,22 +91,23 @@ def search(
     choices = _choose_versions(index, query, keys, versions) if versions else []
     scope = Scope(keys, _keys_left_out(choices))
     if by_meaning:
-        models.load_models(progress)
-        query = _respelt(index, query, scope)
+        query = _respelt(index, query, scope, progress)
     # 2. Rank the passages by their words, and look up what the query names.
     ranked = index.by_words(query, count, scope)
     named = _look_up(index, query, count, scope, ranked)
     # 3. Put the named passages first. A search by meaning also fuses in the embeddings' rankings, and reranks.
     if by_meaning:
-        index.embed_passages(progress)
-        ranked, relevances = _with_meaning(index, query, count, scope, _led_by(named.passages, ranked), named)
+        suite = _prepared_suite(index, query, scope, progress)
+        ranked, relevances = _with_meaning(suite, index, query, count, scope, _led_by(named.passages, ranked), named)
     else:
         ranked = _led_by(named.passages, ranked, named.num_settled)
         relevances = [math.inf] * len(ranked)
     if any(map(named.is_look_alike, ranked[:_MAX_RERANKED])):
         relevances = [min(each, _LOOK_ALIKE_RELEVANCE) for each in relevances]
     # 4. Gather the passages by their parts.
-    return _by_part(ranked, relevances, choices)[:count]
+    return _by_part(
+        ranked, relevances, choices, lambda best: index.cosine(models.E5, query, best) if by_meaning else 0.0
+    )[:count]
 
 
 # 1. Versions and spelling
@@ -130,12 +133,12 @@ def _keys_left_out(choices: Iterable[VersionChoice]) -> list[str]:
     return [key for choice in choices for version in choice.others for key in version.keys]
 
 
-def _respelt(index: Index, query: str, scope: Scope) -> str:
+def _respelt(index: Index, query: str, scope: Scope, progress: Progress) -> str:
     """Mend the typing mistakes of a short English query. A word with a capital may be a name, and stays."""
 
     def mended(match: re.Match[str]) -> str:
         own = index.respelt(match[0], scope)
-        return match[0] if own == match[0] or models.is_common(match[0]) else own
+        return match[0] if own == match[0] or models.is_common(match[0], progress) else own
 
     return re.sub(r"\b[a-z]{5,20}\b", mended, query) if len(query) <= _LONGEST_RESPELT and is_english(query) else query
 
@@ -299,11 +302,23 @@ def _led_by(leaders: list[Candidate], ranked: list[Candidate], num_equal: int = 
     return [each.scored(score) for each, score in zip(leaders + rest, scores, strict=True)]
 
 
+def _prepared_suite(index: Index, query: str, scope: Scope, progress: Progress) -> models.Suite:
+    """The models for these languages, loaded and with every passage embedded. The English ones are far smaller."""
+    is_multilingual = index.has_foreign_text(scope) or is_foreign_query(
+        query, lambda word: models.is_common(word, progress), index.has_word
+    )
+    suite = models.MULTILINGUAL if is_multilingual else models.ENGLISH
+    models.load_models(suite, progress)
+    for embedder in suite.embedders:
+        index.embed_passages(embedder, progress)
+    return suite
+
+
 def _with_meaning(
-    index: Index, query: str, count: int, scope: Scope, by_words: list[Candidate], named: _Named
+    suite: models.Suite, index: Index, query: str, count: int, scope: Scope, by_words: list[Candidate], named: _Named
 ) -> tuple[list[Candidate], list[float]]:
     """The passages in their final order, and the relevances of the first few. Each model runs only if it is needed."""
-    near = index.by_meaning(models.MULTILINGUAL, query, count, scope)
+    near = index.by_meaning(suite.embedders[0], query, count, scope)
     if not near:
         return [], []
     coverage = index.coverage(query, by_words[0].text) if by_words else 0.0
@@ -315,11 +330,11 @@ def _with_meaning(
     if do_agree and coverage >= _SURE_COVERAGE and near[0].score >= _SURE_COSINE:
         return _fuse(rankings), [math.inf]
     if len(named.passages) != 1:
-        rankings.append((index.by_meaning(models.ENGLISH, query, count, scope), 1.0))
+        rankings += [(index.by_meaning(each, query, count, scope), 1.0) for each in suite.embedders[1:]]
     fused = _fuse(rankings)
     if not named.passages:
-        return _rerank(query, fused, [*by_words[:1], near[0]])
-    leaders, logits = _rerank(query, list(filter(named.has, fused)), by_words[:1])
+        return _rerank(suite.reranker, query, fused, [*by_words[:1], near[0]])
+    leaders, logits = _rerank(suite.reranker, query, list(filter(named.has, fused)), by_words[:1])
     return _led_by(leaders, fused), [max(logits[0], _NAMED_RELEVANCE) if named.is_rare else logits[0], *logits[1:]]
 
 
@@ -334,14 +349,14 @@ def _fuse(rankings: Sequence[tuple[Sequence[Candidate], float]]) -> list[Candida
     return [each.scored(each.score / ranked[0].score) for each in ranked]
 
 
-def _rerank(query: str, fused: list[Candidate], winners: list[Candidate]) -> tuple[list[Candidate], list[float]]:
+def _rerank(reranker: models.Reranker, query: str, fused: list[Candidate], winners: list[Candidate]) -> tuple[list[Candidate], list[float]]:
     """The passages in a new order, and the logits of those that now lead.
 
     The reranker judges the best passage, then the winners of the single rankings, and then the next best.
     """
     logits: dict[object, float] = {}
     for each in (fused[0], *winners, *fused):
-        logits[each.identity] = models.relevance(query, each.text)
+        logits[each.identity] = models.relevance(reranker, query, each.text)
         enough = PLAIN_RELEVANCE if len(logits) > 1 else _SURE_RELEVANCE
         if len(logits) >= _MAX_RERANKED or max(logits.values()) >= enough:
             break
@@ -357,7 +372,7 @@ def _rerank(query: str, fused: list[Candidate], winners: list[Candidate]) -> tup
 # 4. From passages to parts
 
 
-def _by_part(ranked: Sequence[Candidate], relevances: Sequence[float], choices: Iterable[VersionChoice]) -> list[Found]:
+def _by_part(ranked: Sequence[Candidate], relevances: Sequence[float], choices: Iterable[VersionChoice], cosine_of: Callable[[Candidate], float]) -> list[Found]:
     """The parts that the ranked passages are in, the best first. relevances are those of the first few passages."""
     other_versions = {
         key: tuple(each.edition.name for each in others)
@@ -381,5 +396,6 @@ def _by_part(ranked: Sequence[Candidate], relevances: Sequence[float], choices: 
             is_pending=best.is_pending,
             other_versions=other_versions.get(key, ()),
         )
-        hits.append(Found(key, source, relevances[own[0]] if own[0] < len(relevances) else -math.inf, passages))
+        relevance = relevances[own[0]] if own[0] < len(relevances) else -math.inf
+        hits.append(Found(key, source, relevance, passages, cosine_of(best)))
     return sorted(hits, key=lambda hit: -(hit.source.score or 0))

@@ -5,7 +5,7 @@ import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import tantivy
@@ -31,9 +31,18 @@ ANALYZER = (
     .build()
 )
 # Short words that are common in other languages of the Latin script, and are not English.
-_FOREIGN = """der das und ist wie wer wann welche nicht ein eine den dem von mit für le les des est une du qui que
-quel quelle combien el los las del cuál qué quién cuántos una por che di il della het een van wat hoe não qual uma och
+_FOREIGN = """der das und ist sind wie wer wen wann welche nicht ein eine den dem von mit für le les des est une du qui que
+quel quelle combien el los las del cuál cómo qué quién cuántos una por che di il della het een van wat hoe não qual uma och
 är się jest"""
+_FOREIGN_WORDS, _ENGLISH_WORDS = frozenset(_FOREIGN.split()), frozenset(filter(str.isascii, _FILLERS.split()))
+# English words such as "a", "in", "do" and "was" are common in other languages too.
+_TELLING_WORDS = frozenset(word for word in _ENGLISH_WORDS if len(word) > 2 or word in ("of", "it")) - {"was", "has"}
+_LETTERS = re.compile(r"[^\W\d_]+")
+_OTHER_SCRIPT = re.compile(r"[^\W\d_\x00-\u024f]")
+# Four or more words in a row without a capital. Names, tables and code have few of these.
+_PROSE = re.compile(r"(?<!\S)(?:[^\W\d_A-Z]+ ){3,}[^\W\d_A-Z]+")
+_LEAST_PROSE_WORDS = 30
+_LEAST_TELLING_SHARE, _LEAST_FILLER_SHARE = 0.08, 0.2  # English prose has about 0.25 and 0.45.
 
 # A full stop ends no sentence after an initial, or before a word in lower case. Nor does the end of a long line that
 # is followed by a letter, as in a PDF or other wrapped text.
@@ -66,10 +75,45 @@ def spaced(text: str) -> str:
 
 def is_english(text: str) -> bool:
     """A rough test, which takes a few bare words of the Latin script for English."""
-    words = re.findall(r"[^\W\d_]+", text[:2000].lower())
-    foreign, english = set(_FOREIGN.split()), set(filter(str.isascii, _FILLERS.split()))
-    weight = sum(1 if word in foreign else len(word) if max(word) > "\u024f" else 0 for word in words)
-    return weight <= 0.05 * len(words) or weight <= sum(word in english for word in words) / 2
+    words = _LETTERS.findall(text[:2000].lower())
+    weight = sum(1 if word in _FOREIGN_WORDS else len(word) if max(word) > "\u024f" else 0 for word in words)
+    return weight <= 0.05 * len(words) or weight <= sum(word in _ENGLISH_WORDS for word in words) / 2
+
+
+def is_foreign(text: str) -> bool:
+    """Whether much of a document is plainly in another language than English. A quotation or a name does not count."""
+    words = _LETTERS.findall(text)
+    if 2 * len("".join(_OTHER_SCRIPT.findall(text)).encode()) > len("".join(words).encode()):
+        return True
+    num_telling = sum(word.lower() in _TELLING_WORDS for word in words)
+    if num_telling >= _LEAST_TELLING_SHARE * len(words):
+        return False
+    if sum(word in _FOREIGN_WORDS for word in words) > max(1, num_telling, 0.05 * len(words)):
+        return True
+    prose = " ".join(_PROSE.findall(text)).split()
+    is_long = len(set(prose)) >= _LEAST_PROSE_WORDS
+    return is_long and sum(word in _ENGLISH_WORDS for word in prose) < _LEAST_FILLER_SHARE * len(prose)
+
+
+def is_foreign_query(query: str, is_common: Callable[[str], bool], is_indexed: Callable[[str], bool]) -> bool:
+    """Whether more of its words speak for another language than for English. One unknown word may be a name.
+
+    is_common tells English words, and is_indexed those of the documents, which are taken to be in English.
+    """
+    foreign = english = 0.0
+    for at, word in enumerate(_LETTERS.findall(query[:2000])):
+        lower, may_be_name = word.lower(), at > 0 and word[0].isupper()
+        if lower in _FOREIGN_WORDS:
+            foreign += 0 if may_be_name else 1.5
+        elif lower in _ENGLISH_WORDS:
+            english += 2 if lower in _TELLING_WORDS else 0.5
+        elif _OTHER_SCRIPT.search(word):
+            foreign += 0 if is_indexed(word) else max(0, 2 * len(word.encode()) - 4)  # One Greek letter is a symbol.
+        elif word.isascii() and is_common(word):
+            english += 0 if may_be_name or len(word) < 4 else 1
+        elif not is_indexed(word):
+            foreign += (0.5 if may_be_name or len(word) < 4 else 1) + (0 if word.isascii() else 0.5)
+    return foreign > max(1.5, english) or "¿" in query
 
 
 class Sentence(NamedTuple):
