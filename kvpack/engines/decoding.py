@@ -3,6 +3,7 @@
 A `Batch` decides what each turn reads next, has a `Runner` put that through the model, and samples from the logits.
 """
 
+import copy
 import math
 import weakref
 from collections import Counter
@@ -71,10 +72,14 @@ class Turn:
     def __post_init__(self) -> None:
         self.context.check_room(len(self.token_ids))
 
+    @property
+    def num_left(self) -> int:
+        """How many more tokens its answer may have."""
+        return min(self.sampling.max_new_tokens, self.context.room - len(self.token_ids) + 1) - len(self.answer)
+
     def write(self, token: int) -> None:
         self.answer.append(token)
-        most = min(self.sampling.max_new_tokens, self.context.room - len(self.token_ids) + 1)
-        if token in self.sampling.stop or len(self.answer) >= most:
+        if token in self.sampling.stop or self.num_left <= 0:
             self.is_done = True
         if (grammar := self.sampling.grammar) is not None:
             try:
@@ -100,7 +105,7 @@ class Runner(Protocol):
     def forward(self, chunks: Sequence[Chunk]) -> list[tuple[list[Turn], Array]]:
         """Read the chunks. Returns, for each pass, the turns that wanted logits and those logits [turns, vocabulary].
 
-        After a chunk that wants none, its turn's `read` must hold all of the prompt that has been read.
+        It may leave some chunks to a later step. After a chunk that wants none, its turn's `read` must hold all of the prompt that has been read.
         """
 
     def cache_of(self, turn: Turn) -> Any:
@@ -121,7 +126,7 @@ class Batch:
         self._turns.append(turn)
 
     def step(self) -> list[tuple[Turn, Array]]:
-        """Give each turn that has read its prompt its next token, and return those turns with their logits."""
+        """Give turns that have read their prompts their next token, and return those turns with their logits."""
         with self._lock:
             self.drop_done()
             advanced: list[tuple[Turn, Array]] = []
@@ -261,11 +266,14 @@ class Grammar:
 
     def __init__(self, schema: Mapping[str, Any], tokenizer: Any, stop: Collection[int]) -> None:
         require_extra("json", "A JSON schema")
-        import llguidance.hf
+        import llguidance
 
         known = _grammar_tokenizers.setdefault(tokenizer, {})
         if (key := frozenset(stop)) not in known:  # This takes about a second.
-            known[key] = llguidance.hf.from_tokenizer(tokenizer, eos_token=sorted(stop) or None)
+            backend = copy.copy(tokenizer.backend_tokenizer)
+            backend.no_padding()
+            backend.no_truncation()
+            known[key] = llguidance.LLTokenizer(backend.to_str(), eos_token=sorted(stop) or None)
         try:
             grammar = llguidance.LLMatcher.grammar_from_json_schema(dict(schema), overrides=_COMPACT_JSON)
         except (ValueError, TypeError, RecursionError) as error:
