@@ -15,28 +15,25 @@ from kvpack.progress import Progress, silent
 from kvpack.search.encoder import Encoder
 
 
-class Reranker(NamedTuple):
-    name: str
-    scale: float = 1.0
-    shift: float = 0.0
-    """Scaled and then shifted by these, its logits are relevances."""
-
-
 class Suite(NamedTuple):
-    """The models that one search runs."""
+    """The models that one search runs, and what their numbers mean."""
 
     embedders: tuple[str, ...]
-    """The first always runs. The others run only if it and the search by words leave a doubt."""
-    reranker: Reranker
+    """The later ones run only if the first and the search by words leave a doubt."""
+    usual_cosine: float
+    """The first embedder's ranking has a weight of 1 if its best match has this cosine."""
+    sure_cosine: float
+    """From this cosine on, that embedder confirms the best passage by words."""
+    reranker: str
+    shift: float
+    """Added to the reranker's logits, so that the thresholds of ranking.py and routing.py hold for both suites."""
 
 
-# The thresholds in ranking.py and routing.py are set for these models.
-E5 = "intfloat/e5-small-v2"  # It knows synonyms that the other embedder misses, such as "holiday" and "leave".
+E5 = "intfloat/e5-small-v2"  # It knows English synonyms that the other embedder misses, such as "holiday" and "leave".
 PARAPHRASE = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
-MINI = "sentence-transformers/all-MiniLM-L6-v2"
-EMBEDDERS = (E5, PARAPHRASE, MINI)
-ENGLISH = Suite((MINI, E5), Reranker("cross-encoder/ms-marco-MiniLM-L6-v2"))
-MULTILINGUAL = Suite((PARAPHRASE, E5), Reranker("cross-encoder/mmarco-mMiniLMv2-L12-H384-v1"))
+EMBEDDERS = (E5, PARAPHRASE)
+ENGLISH = Suite((E5,), 0.6, 0.82, "cross-encoder/ms-marco-MiniLM-L6-v2", 0.0)
+MULTILINGUAL = Suite((PARAPHRASE, E5), 0.35, 0.4, "cross-encoder/mmarco-mMiniLMv2-L12-H384-v1", 0.0)
 READER = "deepset/tinyroberta-squad2"  # It marks the words of an English passage that answer a question.
 _PROMPTS = {(E5, "query"): "query: ", (E5, "passage"): "passage: "}  # It was trained with these.
 _MAX_TOKENS = 256  # A whole passage, with its headings or a question.
@@ -61,7 +58,7 @@ class Reading(NamedTuple):
 
 def load_models(suite: Suite, progress: Progress = silent) -> None:
     """Load the models of a search now, so that the first question does not wait for them."""
-    for name in (*suite.embedders, suite.reranker.name):
+    for name in (*suite.embedders, suite.reranker):
         _model(name, progress)
 
 
@@ -82,9 +79,9 @@ def embed_query(embedder: str, query: str) -> NDArray[np.float32]:
     return _embed_query(embedder, _ends_of(query))
 
 
-def relevance(reranker: Reranker, query: str, passage: str) -> float:
+def relevance(suite: Suite, query: str, passage: str) -> float:
     """How well the passage answers the query."""
-    return reranker.scale * _logit(reranker.name, _ends_of(query), passage) + reranker.shift
+    return _logit(suite.reranker, _ends_of(query), passage) + suite.shift
 
 
 def is_common(word: str, progress: Progress = silent) -> bool:

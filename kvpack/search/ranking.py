@@ -34,10 +34,10 @@ _RARE_NAME = 3
 _NAME_COVERAGE = 0.6
 _ENTRY_COVERAGE = 0.25
 
-# A passage needs no reranker if it is first in both rankings, and has this share of the query's words and this cosine.
+# The best passage by words needs no reranker if it has this share of the query's words, and the embedder confirms it.
 _SURE_COVERAGE = 0.5
-_SURE_COSINE = 0.4
-_USUAL_COSINE = 0.35  # With a best match this close, the multilingual ranking counts as much as the English one.
+# It needs no embedder either if those are at least this many words, and it has this many times the next one's score.
+_SURE_WORDS, _SURE_LEAD = 3, 1.4
 _RANK_OFFSET = 2
 _MAX_RERANKED = 3  # Reranking is most of a search's time, and more passages than this found no more answers.
 _LOGITS_PER_SCORE = 6  # A passage that is this many logits worse scores 1/e as much, which spreads scores as BM25 does.
@@ -57,8 +57,8 @@ class Found(NamedTuple):
     """
     passages: tuple[tuple[float, Passage], ...]
     """All of its passages that were found, with their scores, the best first."""
-    cosine: float
-    """The English embedder's, between the query and its best passage. It is 0 after a search by words."""
+    cosine: float = 0.0
+    """The English embedder's, between the query and its best passage. Only the best part has one, if it is in doubt."""
 
 
 class _Named(NamedTuple):
@@ -97,17 +97,18 @@ def search(
     named = _look_up(index, query, count, scope, ranked)
     # 3. Put the named passages first. A search by meaning also fuses in the embeddings' rankings, and reranks.
     if by_meaning:
-        suite = _prepared_suite(index, query, scope, progress)
-        ranked, relevances = _with_meaning(suite, index, query, count, scope, _led_by(named.passages, ranked), named)
+        ranked, relevances = _with_meaning(_prepared_suite(index, query, scope, progress), index, query, count, scope, ranked, named)
     else:
         ranked = _led_by(named.passages, ranked, named.num_settled)
         relevances = [math.inf] * len(ranked)
     if any(map(named.is_look_alike, ranked[:_MAX_RERANKED])):
         relevances = [min(each, _LOOK_ALIKE_RELEVANCE) for each in relevances]
     # 4. Gather the passages by their parts.
-    return _by_part(
-        ranked, relevances, choices, lambda best: index.cosine(models.E5, query, best) if by_meaning else 0.0
-    )[:count]
+    found = _by_part(ranked, relevances, choices)[:count]
+    if by_meaning and found and (best := found[0]).relevance < PLAIN_RELEVANCE:
+        passage = next(each for each in ranked if (each.key, each.part) == (best.key, best.source.part))
+        found[0] = best._replace(cosine=index.cosine(models.E5, query, passage))
+    return found
 
 
 # 1. Versions and spelling
@@ -318,24 +319,37 @@ def _with_meaning(
     suite: models.Suite, index: Index, query: str, count: int, scope: Scope, by_words: list[Candidate], named: _Named
 ) -> tuple[list[Candidate], list[float]]:
     """The passages in their final order, and the relevances of the first few. Each model runs only if it is needed."""
+    by_words, unled = _led_by(named.passages, by_words), by_words
+    coverage = index.coverage(query, by_words[0].text) if by_words else 0.0
+    if coverage >= _SURE_COVERAGE and named.num_settled < 2 and _stands_out(by_words[0], query, unled, count):
+        return _fuse([(by_words, 1.0)]), [math.inf]
     near = index.by_meaning(suite.embedders[0], query, count, scope)
     if not near:
         return [], []
-    coverage = index.coverage(query, by_words[0].text) if by_words else 0.0
     # Each ranking counts by how good its best match is. The words of a question in another language match by chance.
-    rankings = [(by_words, 2 * coverage), (near, max(near[0].score / _USUAL_COSINE, 0.1) ** 2)]
+    rankings = [(by_words, 2 * coverage), (near, max(near[0].score / suite.usual_cosine, 0.1) ** 2)]
     if named.num_settled:
         return _led_by(named.passages, _fuse(rankings), named.num_settled), [PLAIN_RELEVANCE] * named.num_settled
     do_agree = by_words and by_words[0].identity == near[0].identity
-    if do_agree and coverage >= _SURE_COVERAGE and near[0].score >= _SURE_COSINE:
+    if do_agree and coverage >= _SURE_COVERAGE and near[0].score >= suite.sure_cosine:
         return _fuse(rankings), [math.inf]
     if len(named.passages) != 1:
         rankings += [(index.by_meaning(each, query, count, scope), 1.0) for each in suite.embedders[1:]]
     fused = _fuse(rankings)
     if not named.passages:
-        return _rerank(suite.reranker, query, fused, [*by_words[:1], near[0]])
-    leaders, logits = _rerank(suite.reranker, query, list(filter(named.has, fused)), by_words[:1])
+        return _rerank(suite, query, fused, [*by_words[:1], near[0]])
+    leaders, logits = _rerank(suite, query, list(filter(named.has, fused)), by_words[:1])
     return _led_by(leaders, fused), [max(logits[0], _NAMED_RELEVANCE) if named.is_rare else logits[0], *logits[1:]]
+
+
+def _stands_out(best: Candidate, query: str, by_words: Sequence[Candidate], count: int) -> bool:
+    """Whether this passage is far ahead by its words, and the words alone have found as many parts as are wanted."""
+    return (
+        len({(each.key, each.part) for each in by_words}) >= count
+        and best.identity == by_words[0].identity
+        and all(by_words[0].score >= _SURE_LEAD * each.score for each in by_words[1:2])
+        and len(set(words_of(query)).intersection(words_of(best.text))) >= _SURE_WORDS
+    )
 
 
 def _fuse(rankings: Sequence[tuple[Sequence[Candidate], float]]) -> list[Candidate]:
@@ -349,14 +363,14 @@ def _fuse(rankings: Sequence[tuple[Sequence[Candidate], float]]) -> list[Candida
     return [each.scored(each.score / ranked[0].score) for each in ranked]
 
 
-def _rerank(reranker: models.Reranker, query: str, fused: list[Candidate], winners: list[Candidate]) -> tuple[list[Candidate], list[float]]:
+def _rerank(suite: models.Suite, query: str, fused: list[Candidate], winners: list[Candidate]) -> tuple[list[Candidate], list[float]]:
     """The passages in a new order, and the logits of those that now lead.
 
     The reranker judges the best passage, then the winners of the single rankings, and then the next best.
     """
     logits: dict[object, float] = {}
     for each in (fused[0], *winners, *fused):
-        logits[each.identity] = models.relevance(reranker, query, each.text)
+        logits[each.identity] = models.relevance(suite, query, each.text)
         enough = PLAIN_RELEVANCE if len(logits) > 1 else _SURE_RELEVANCE
         if len(logits) >= _MAX_RERANKED or max(logits.values()) >= enough:
             break
@@ -372,7 +386,7 @@ def _rerank(reranker: models.Reranker, query: str, fused: list[Candidate], winne
 # 4. From passages to parts
 
 
-def _by_part(ranked: Sequence[Candidate], relevances: Sequence[float], choices: Iterable[VersionChoice], cosine_of: Callable[[Candidate], float]) -> list[Found]:
+def _by_part(ranked: Sequence[Candidate], relevances: Sequence[float], choices: Iterable[VersionChoice]) -> list[Found]:
     """The parts that the ranked passages are in, the best first. relevances are those of the first few passages."""
     other_versions = {
         key: tuple(each.edition.name for each in others)
@@ -397,5 +411,5 @@ def _by_part(ranked: Sequence[Candidate], relevances: Sequence[float], choices: 
             other_versions=other_versions.get(key, ()),
         )
         relevance = relevances[own[0]] if own[0] < len(relevances) else -math.inf
-        hits.append(Found(key, source, relevance, passages, cosine_of(best)))
+        hits.append(Found(key, source, relevance, passages))
     return sorted(hits, key=lambda hit: -(hit.source.score or 0))
