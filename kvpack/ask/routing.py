@@ -38,12 +38,12 @@ from kvpack.search.words import words_of
 
 # The reranker gives low logits to many right passages if the question has other words than they do. Such a passage
 # is still read if its cosine with the question reaches this.
-LEAST_COSINE = 0.79
+LEAST_COSINE = 0.795
 # A code that no document has is close in meaning to its look-alikes, so no cosine makes up for a relevance this low.
 WRONG_CODE_RELEVANCE = LEAST_RELEVANCE - 5
 # A short follow-up leaves the conversation's documents only for a hit that reaches one of these.
 CLEAR_RELEVANCE = 0.0
-CLEAR_COSINE = 0.805
+CLEAR_COSINE = 0.81
 # A conversation moves to another document only if that is better by this many of the reranker's logits.
 SWITCH_MARGIN = 2.0
 

@@ -25,15 +25,13 @@ class Suite(NamedTuple):
     sure_cosine: float
     """From this cosine on, that embedder confirms the best passage by words."""
     reranker: str
-    shift: float
-    """Added to the reranker's logits, so that the thresholds of ranking.py and routing.py hold for both suites."""
 
 
 E5 = "intfloat/e5-small-v2"  # It knows English synonyms that the other embedder misses, such as "holiday" and "leave".
 PARAPHRASE = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 EMBEDDERS = (E5, PARAPHRASE)
-ENGLISH = Suite((E5,), 0.6, 0.82, "cross-encoder/ms-marco-MiniLM-L6-v2", 0.0)
-MULTILINGUAL = Suite((PARAPHRASE, E5), 0.35, 0.4, "cross-encoder/mmarco-mMiniLMv2-L12-H384-v1", 0.0)
+ENGLISH = Suite((E5,), 0.6, 0.82, "cross-encoder/ms-marco-MiniLM-L6-v2")
+MULTILINGUAL = Suite((PARAPHRASE, E5), 0.35, 0.4, "cross-encoder/mmarco-mMiniLMv2-L12-H384-v1")
 READER = "deepset/tinyroberta-squad2"  # It marks the words of an English passage that answer a question.
 _PROMPTS = {(E5, "query"): "query: ", (E5, "passage"): "passage: "}  # It was trained with these.
 _MAX_TOKENS = 256  # A whole passage, with its headings or a question.
@@ -79,9 +77,9 @@ def embed_query(embedder: str, query: str) -> NDArray[np.float32]:
     return _embed_query(embedder, _ends_of(query))
 
 
-def relevance(suite: Suite, query: str, passage: str) -> float:
-    """How well the passage answers the query."""
-    return _logit(suite.reranker, _ends_of(query), passage) + suite.shift
+def relevance(reranker: str, query: str, passage: str) -> float:
+    """The reranker's logit for the passage answering the query. Both suites' rerankers have about the same scale."""
+    return _logit(reranker, _ends_of(query), passage)
 
 
 def is_common(word: str, progress: Progress = silent) -> bool:

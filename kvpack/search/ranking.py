@@ -337,8 +337,8 @@ def _with_meaning(
         rankings += [(index.by_meaning(each, query, count, scope), 1.0) for each in suite.embedders[1:]]
     fused = _fuse(rankings)
     if not named.passages:
-        return _rerank(suite, query, fused, [*by_words[:1], near[0]])
-    leaders, logits = _rerank(suite, query, list(filter(named.has, fused)), by_words[:1])
+        return _rerank(suite.reranker, query, fused, [*by_words[:1], near[0]])
+    leaders, logits = _rerank(suite.reranker, query, list(filter(named.has, fused)), by_words[:1])
     return _led_by(leaders, fused), [max(logits[0], _NAMED_RELEVANCE) if named.is_rare else logits[0], *logits[1:]]
 
 
@@ -363,14 +363,14 @@ def _fuse(rankings: Sequence[tuple[Sequence[Candidate], float]]) -> list[Candida
     return [each.scored(each.score / ranked[0].score) for each in ranked]
 
 
-def _rerank(suite: models.Suite, query: str, fused: list[Candidate], winners: list[Candidate]) -> tuple[list[Candidate], list[float]]:
+def _rerank(reranker: str, query: str, fused: list[Candidate], winners: list[Candidate]) -> tuple[list[Candidate], list[float]]:
     """The passages in a new order, and the logits of those that now lead.
 
     The reranker judges the best passage, then the winners of the single rankings, and then the next best.
     """
     logits: dict[object, float] = {}
     for each in (fused[0], *winners, *fused):
-        logits[each.identity] = models.relevance(suite, query, each.text)
+        logits[each.identity] = models.relevance(reranker, query, each.text)
         enough = PLAIN_RELEVANCE if len(logits) > 1 else _SURE_RELEVANCE
         if len(logits) >= _MAX_RERANKED or max(logits.values()) >= enough:
             break
