@@ -5,6 +5,7 @@ Search reads only a pack's text, so the packs here hold the real texts beside th
 
 import dataclasses
 import random
+import subprocess
 import sys
 import tempfile
 import time
@@ -18,12 +19,16 @@ from documents import Document, make_parser, read_documents, read_pairs
 from msgspec.structs import replace
 
 import kvpack
+from kvpack.ask.focusing import find_evidence
 from kvpack.ask.options import Options
 from kvpack.ask.routing import Router
+from kvpack.documents.questions import contains
 from kvpack.format.contents import Contents, write_contents
 from kvpack.format.document import source_of
+from kvpack.progress import silent
 from kvpack.readers.reading import read_document
-from kvpack.search.models import forget_queries
+from kvpack.search import models
+from kvpack.search.options import HYBRID, chosen_retriever
 
 sys.path.append(str(Path(__file__).parents[1]))
 from tests.tiny import tiny_model, tiny_tokenizer
@@ -36,6 +41,10 @@ Could you explain it more simply?|What about the others?|Who decided that?|Is th
 Which source says so?|And before then?|How does that compare with other countries?|I don't understand.
 What were the consequences?""".replace("\n", "|").split("|")
 
+COLD_LOAD = """import time; from kvpack.search import models
+for name in {names!r}: models._model(name)
+print(time.process_time())"""
+
 
 class Asked(msgspec.Struct):
     """A question with the documents that it needs, and the turns before it."""
@@ -44,6 +53,7 @@ class Asked(msgspec.Struct):
     needs: list[str] = []
     messages: list[dict[str, str]] = []
     kind: str = ""
+    answers: list[str] = []
 
 
 class WithNeeds(msgspec.Struct):
@@ -77,17 +87,49 @@ def show(what: str, outcomes: Iterable[bool]) -> None:
     print(f"{what}: {mean(outcomes or [0]):.1%} of {len(outcomes)}", flush=True)
 
 
+class Stopwatch:
+    """Times each piece of work without the results that the models have cached."""
+
+    def __init__(self) -> None:
+        self._wall, self._cpu = list[float](), list[float]()
+
+    def __enter__(self) -> None:
+        models.forget_queries()
+        self._start = time.perf_counter(), time.process_time()
+
+    def __exit__(self, *_: object) -> None:
+        self._wall.append(1000 * (time.perf_counter() - self._start[0]))
+        self._cpu.append(1000 * (time.process_time() - self._start[1]))
+
+    def __str__(self) -> str:
+        wall, cpu = self._wall, self._cpu
+        return (
+            f"median {median(wall):.1f} ms, mean {mean(wall):.1f}, slowest {max(wall):.1f}; "
+            f"in CPU time, median {median(cpu):.1f} and mean {mean(cpu):.1f}"
+        )
+
+
+def measure_models() -> None:
+    """The downloads of the models that have run, and the time that a new process takes to import and load them."""
+    files = ("config.json", "tokenizer.json", "model.safetensors")
+    searching = [name for name in models._loaded if name != models.READER]
+    for label, names in (("The search models", searching), ("With the reader", [*searching, models.READER])):
+        if names and set(names) <= models._loaded.keys():
+            size = sum(Path(models._fetch(name, silent, file)).stat().st_size for name in names for file in files)
+            seconds = float(subprocess.check_output([sys.executable, "-c", COLD_LOAD.format(names=names)]))
+            print(f"{label}: {size / 1e6:.0f} MB to download, and {seconds:.2f} s of CPU time to load")
+
+
 def measure_search(library: kvpack.Library, asked: list[tuple[str, str]], label: str | None) -> None:
     """Without a label, the search is only timed."""
-    times, firsts, declined = [], [], []
+    stopwatch, firsts, declined = Stopwatch(), [], []
+    library.search(asked[0][1])  # A question in another language loads other models.
     for name, question in asked:
-        forget_queries()
-        start = time.perf_counter()
-        found = library.search(question)
-        times.append(1000 * (time.perf_counter() - start))
+        with stopwatch:
+            found = library.search(question)
         firsts.append([source.name for source in found[:1]] == [name])
         declined.append(label is not None and library.declines(question))
-    print(f"{len(asked)} searches: median {median(times):.1f} ms, mean {mean(times):.1f}, slowest {max(times):.1f}")
+    print(f"{len(asked)} searches: {stopwatch}")
     if label is not None:
         show(f"{label}, the right document is first", firsts)
         show(f"{label}, declined", declined)
@@ -129,11 +171,36 @@ def measure_needs(library: kvpack.Library, asked: list[Asked]) -> None:
     print(f"Parts read: a mean of {mean([len(names) for _, names in answerable if names] or [0]):.2f}")
 
 
-def measure_folder(documents: Path, questions: Path, some: slice) -> None:
+def measure_focus(library: kvpack.Library, asked: list[Asked]) -> None:
+    """All that comes before the language model: routing, and finding the evidence."""
+    if chosen_retriever(None) == HYBRID:
+        models.load_reader()
+    stopwatch, right, warned = Stopwatch(), [], {True: [], False: []}
+    for each in asked:
+        last_answer = "".join(turn["content"] for turn in each.messages[-1:])
+        with stopwatch:
+            route = Router(library, Options()).route([*each.messages, {"role": "user", "content": each.question}])
+            texts = [library._open(hit).text for hit in route.hits]
+            form = route.form if route.hits else "free"
+            evidence = find_evidence(texts, route.hits, form, last_answer, by_meaning=route.is_by_meaning)
+        warned[each.kind == "open"].append(evidence.is_open or not route.hits)
+        if each.answers and each.kind != "yes-no":
+            right.append(contains(evidence.text, each.answers))
+    print(f"{len(asked)} questions, routed and focused: {stopwatch}")
+    show("The sentence in focus has the answer", right)
+    show("Declined or warned of, of the answerable questions", warned[False])
+    if warned[True]:
+        show("Declined or warned of, of the open questions", warned[True])
+
+
+def measure_folder(documents: Path, questions: Path, some: slice, *, with_focus: bool) -> None:
     paths = sorted(path for path in documents.rglob("[!.]*") if path.is_file())
     with tempfile.TemporaryDirectory() as folder:
         write_packs({path.relative_to(documents).as_posix(): read_document(path) for path in paths}, Path(folder))
-        measure_needs(kvpack.Library(folder), msgspec.json.Decoder(Asked).decode_lines(questions.read_bytes())[some])
+        library, asked = kvpack.Library(folder), msgspec.json.Decoder(Asked).decode_lines(questions.read_bytes())[some]
+        measure_needs(library, asked)
+        if with_focus:
+            measure_focus(library, asked)
 
 
 def main() -> None:
@@ -145,12 +212,13 @@ def main() -> None:
     parser.add_argument("--pairs", type=Path, metavar="FILE", help="Two questions about two documents in each turn.")
     parser.add_argument("--outside", action="store_true", help="Leave every second document out of the library.")
     parser.add_argument("--follow-ups", action="store_true", help="Go on from a first question.")
+    parser.add_argument("--focus", action="store_true", help="Also find the sentence that answers, and time it all.")
     parser.add_argument("--needs", action="store_true", help="The questions have needs, and may have earlier turns.")
     parser.add_argument("--questions", type=Path, metavar="FILE", help="Questions with needs, where data is a folder.")
     arguments = parser.parse_args()
     some = slice(arguments.skip, None, arguments.every)
     if arguments.questions:
-        measure_folder(arguments.data, arguments.questions, some)
+        measure_folder(arguments.data, arguments.questions, some, with_focus=arguments.focus)
         return
     if arguments.needs and (arguments.data is None or arguments.lines):
         parser.error("--needs takes a whole data file.")
@@ -187,6 +255,12 @@ def main() -> None:
             measure_conversations(library, asked)
         if arguments.outside:
             measure_declining(documents, asked, Path(folder, ".half"))
+        if arguments.focus:
+            entries = [entry for each in documents for entry in each.questions][some]
+            measure_focus(
+                library, [Asked(each.question, kind=each.kind or "", answers=list(each.answers)) for each in entries]
+            )
+        measure_models()
 
 
 if __name__ == "__main__":

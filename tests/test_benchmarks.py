@@ -31,7 +31,7 @@ RUNS = {
     "reading list.html pages.pdf --scale 0.001": "characters",
     "scale --tokens 100 --effort fast": "Peak memory",
     "search --asked-in asked.jsonl --pairs pairs.jsonl --outside --follow-ups": "new subject",
-    "search --parts 5": "9 searches",
+    "search --parts 5 --focus": "9 questions, routed and focused",
     "serving --lines 1 2 --packs packs --requests 4 --mixed 20": "4 of 4 answers are the same",
     "serving --lines 1 --packs packs --turns 2": "beside five refused",
     "sources --packs 5": "Without inotify",

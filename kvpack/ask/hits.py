@@ -47,7 +47,7 @@ class Hit(NamedTuple):
     queries: tuple[str, ...] = ()
     """The questions that it was found for. The model's attention is focused on the sentences that answer them."""
     cosine: float = 0.0
-    """The English embedder's, between the query and its best passage."""
+    """The English embedder's, between the query and its best passage. Only a best hit in doubt has one."""
 
     @property
     def score(self) -> float:

@@ -28,7 +28,7 @@ from kvpack.format.guard import OWNER, Guard
 from kvpack.format.header import Header, SourceInfo
 from kvpack.progress import Progress, silent
 from kvpack.search import models, names
-from kvpack.search.words import ANALYZER, is_foreign, spaced, words_of
+from kvpack.search.words import ANALYZER, Language, language_of, spaced, words_of
 
 CACHE_FOLDER = ".kvpack"
 MAX_QUERY_WORDS = 4096  # Of a longer query only the rarest words are used, since they count most.
@@ -36,7 +36,6 @@ _GROUP_SCORE = 1000.0  # More than any words can score, so that a passage with m
 _LEAST_LIKENESS, _MAX_SPELLINGS = 0.8, 2000  # One letter in five may be wrong, but not one of the first two.
 # This file has the size and time of each of the others. tantivy does not check them, and panics on a broken one.
 _SEAL = "seal.json"
-_FOREIGN = "!foreign"  # The term of passages whose part is not in English.
 _CHUNK_TEXTS = 128
 _SAVE_SECONDS = 60  # Embeddings are saved this often, so that little is lost if a long run is stopped.
 
@@ -116,8 +115,8 @@ class Writer:
         _, outline, terms = self._document
         passages = passages_of(text, header.parts[index].span, header.source, outline)
         title, source = names.title_words(header.source), source_of_part(header, index, None)
-        language = {_FOREIGN} if is_foreign(text) else set()
-        self.add_passages(key, source, passages, title, terms | names.kind_terms(text) | language)
+        languages = {_language_term(language)} if (language := language_of(text)) else set()
+        self.add_passages(key, source, passages, title, terms | names.kind_terms(text) | languages)
 
     def add_passages(
         self,
@@ -254,8 +253,11 @@ class Index:
         """Between the query and a passage that this model has embedded."""
         return float(self._vectors.get(embedder, _digest(candidate.text)) @ models.embed_query(embedder, query))
 
-    def has_foreign_text(self, scope: Scope) -> bool:
-        return self.count([_FOREIGN], scope) > 0
+    def is_english(self) -> bool:
+        """Whether some of its parts are in English, and none is in another language."""
+        return bool(self.count([_language_term("english")], Scope())) and not self.count(
+            [_language_term("foreign")], Scope()
+        )
 
     def has_word(self, word: str) -> bool:
         searcher = self._index.searcher()
@@ -327,6 +329,10 @@ def index_texts(texts: Sequence[str]) -> Index:
         for number, text in enumerate(texts):
             writer.add_passages(str(number), Source(None, 0), passages_of(text, None, unnamed))
     return index
+
+
+def _language_term(language: Language) -> str:
+    return f"!{language}"
 
 
 def _any_of(field: str, values: Iterable[str], score: float = 0.0) -> tantivy.Query:

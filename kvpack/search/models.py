@@ -1,6 +1,7 @@
 """The small models of the search by meaning. Each is loaded when it is first needed, once in a process."""
 
 import functools
+import os
 import threading
 from collections.abc import Sequence
 from contextlib import suppress
@@ -10,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvpack.errors import ModelError
+from kvpack.errors import ModelError, OptionError
 from kvpack.progress import Progress, silent
 from kvpack.search.encoder import Encoder
 
@@ -52,6 +53,14 @@ class Reading(NamedTuple):
     """Its logit for that span, less that for the text having no answer."""
     starts: tuple[tuple[int, float], ...]
     """The places where an answer may start, each with its share."""
+
+
+def chosen_suite() -> Suite | None:
+    """The suite that the environment names, or None if the languages of each search are to decide."""
+    suites = {"auto": None, "english": ENGLISH, "multilingual": MULTILINGUAL}
+    if (name := os.environ.get("KVPACK_SEARCH_MODELS") or "auto") not in suites:
+        raise OptionError(f"KVPACK_SEARCH_MODELS must be auto, english or multilingual; got {name!r}.")
+    return suites[name]
 
 
 def load_models(suite: Suite, progress: Progress = silent) -> None:
@@ -143,21 +152,25 @@ def _model(name: str, progress: Progress = silent) -> Encoder:
                 _loaded[name] = Encoder(functools.partial(_fetch, name, progress), max_tokens)
             except OSError as error:
                 raise ModelError(
-                    f"Cannot get {name}, which the search by meaning needs. Check your connection, or search by words "
-                    'alone: --retriever words, or retriever="words" in Python.'
+                    f"Cannot get {name}, which the search by meaning needs{_purpose(name)}. Check your connection, or "
+                    'search by words alone: --retriever words, or retriever="words" in Python.'
                 ) from error
         return _loaded[name]
+
+
+def _purpose(name: str) -> str:
+    return " for other languages than English" if name in (PARAPHRASE, MULTILINGUAL.reranker) else ""
 
 
 def _fetch(name: str, progress: Progress, file: str) -> str:
     from huggingface_hub import constants
 
-    # A file that has been downloaded is used without asking the hub, and without the 0.2 s that its client takes to load.
+    # A file that has been downloaded is used without asking the hub, whose client takes 0.2 s to import.
     folder = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
     with suppress(OSError):
         if (path := folder / "snapshots" / (folder / "refs" / "main").read_text().strip() / file).is_file():
             return str(path)
     from huggingface_hub import hf_hub_download
 
-    progress(f"Downloading {name} (up to 0.5 GB) from Hugging Face, once", 0, 0)
+    progress(f"Downloading {name} (up to 0.5 GB){_purpose(name)} from Hugging Face, once", 0, 0)
     return hf_hub_download(name, file)

@@ -1,5 +1,6 @@
 """From a query to the ranked parts. `search` has the steps, and the functions below it follow in the same order."""
 
+import functools
 import math
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -58,7 +59,7 @@ class Found(NamedTuple):
     passages: tuple[tuple[float, Passage], ...]
     """All of its passages that were found, with their scores, the best first."""
     cosine: float = 0.0
-    """The English embedder's, between the query and its best passage. Only the best part has one, if it is in doubt."""
+    """The English embedder's, between the query and its best passage. Only a best part in doubt has one."""
 
 
 class _Named(NamedTuple):
@@ -97,13 +98,14 @@ def search(
     named = _look_up(index, query, count, scope, ranked)
     # 3. Put the named passages first. A search by meaning also fuses in the embeddings' rankings, and reranks.
     if by_meaning:
-        ranked, relevances = _with_meaning(_prepared_suite(index, query, scope, progress), index, query, count, scope, ranked, named)
+        suite = _prepared_suite(index, query, progress)
+        ranked, relevances = _with_meaning(suite, index, query, count, scope, ranked, named)
     else:
         ranked = _led_by(named.passages, ranked, named.num_settled)
         relevances = [math.inf] * len(ranked)
     if any(map(named.is_look_alike, ranked[:_MAX_RERANKED])):
         relevances = [min(each, _LOOK_ALIKE_RELEVANCE) for each in relevances]
-    # 4. Gather the passages by their parts.
+    # 4. Gather the passages by their parts. Routing declines by the cosine if the relevance is low.
     found = _by_part(ranked, relevances, choices)[:count]
     if by_meaning and found and (best := found[0]).relevance < PLAIN_RELEVANCE:
         passage = next(each for each in ranked if (each.key, each.part) == (best.key, best.source.part))
@@ -303,12 +305,12 @@ def _led_by(leaders: list[Candidate], ranked: list[Candidate], num_equal: int = 
     return [each.scored(score) for each, score in zip(leaders + rest, scores, strict=True)]
 
 
-def _prepared_suite(index: Index, query: str, scope: Scope, progress: Progress) -> models.Suite:
+def _prepared_suite(index: Index, query: str, progress: Progress) -> models.Suite:
     """The models for these languages, loaded and with every passage embedded. The English ones are far smaller."""
-    is_multilingual = index.has_foreign_text(scope) or is_foreign_query(
-        query, lambda word: models.is_common(word, progress), index.has_word
-    )
-    suite = models.MULTILINGUAL if is_multilingual else models.ENGLISH
+    if (suite := models.chosen_suite()) is None:
+        is_common = functools.partial(models.is_common, progress=progress)
+        is_all_english = index.is_english() and not is_foreign_query(query, is_common, index.has_word)
+        suite = models.ENGLISH if is_all_english else models.MULTILINGUAL
     models.load_models(suite, progress)
     for embedder in suite.embedders:
         index.embed_passages(embedder, progress)
@@ -363,7 +365,9 @@ def _fuse(rankings: Sequence[tuple[Sequence[Candidate], float]]) -> list[Candida
     return [each.scored(each.score / ranked[0].score) for each in ranked]
 
 
-def _rerank(reranker: str, query: str, fused: list[Candidate], winners: list[Candidate]) -> tuple[list[Candidate], list[float]]:
+def _rerank(
+    reranker: str, query: str, fused: list[Candidate], winners: list[Candidate]
+) -> tuple[list[Candidate], list[float]]:
     """The passages in a new order, and the logits of those that now lead.
 
     The reranker judges the best passage, then the winners of the single rankings, and then the next best.

@@ -6,7 +6,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import tantivy
 
@@ -31,9 +31,9 @@ ANALYZER = (
     .build()
 )
 # Short words that are common in other languages of the Latin script, and are not English.
-_FOREIGN = """der das und ist sind wie wer wen wann welche nicht ein eine den dem von mit für le les des est une du qui que
-quel quelle combien el los las del cuál cómo qué quién cuántos una por che di il della het een van wat hoe não qual uma och
-är się jest"""
+_FOREIGN = """der das und ist sind wie wer wen wann welche nicht ein eine den dem von mit für le les des est une du qui
+que quel quelle combien el los las del cuál cómo qué quién cuántos una por che di il della het een van wat hoe não qual
+uma och är się jest"""
 _FOREIGN_WORDS, _ENGLISH_WORDS = frozenset(_FOREIGN.split()), frozenset(filter(str.isascii, _FILLERS.split()))
 # English words such as "a", "in", "do" and "was" are common in other languages too.
 _TELLING_WORDS = frozenset(word for word in _ENGLISH_WORDS if len(word) > 2 or word in ("of", "it")) - {"was", "has"}
@@ -43,6 +43,7 @@ _OTHER_SCRIPT = re.compile(r"[^\W\d_\x00-\u024f]")
 _PROSE = re.compile(r"(?<!\S)(?:[^\W\d_A-Z]+ ){3,}[^\W\d_A-Z]+")
 _LEAST_PROSE_WORDS = 30
 _LEAST_TELLING_SHARE, _LEAST_FILLER_SHARE = 0.08, 0.2  # English prose has about 0.25 and 0.45.
+Language = Literal["english", "foreign"]
 
 # A full stop ends no sentence after an initial, or before a word in lower case. Nor does the end of a long line that
 # is followed by a letter, as in a PDF or other wrapped text.
@@ -80,23 +81,27 @@ def is_english(text: str) -> bool:
     return weight <= 0.05 * len(words) or weight <= sum(word in _ENGLISH_WORDS for word in words) / 2
 
 
-def is_foreign(text: str) -> bool:
-    """Whether much of a document is plainly in another language than English. A quotation or a name does not count."""
+def language_of(text: str) -> Language | None:
+    """A document is foreign if much of it is plainly not in English. A quotation or a name does not count.
+
+    None if it has no sign of either, as a table or a sentence or two may not.
+    """
     words = _LETTERS.findall(text)
-    if 2 * len("".join(_OTHER_SCRIPT.findall(text)).encode()) > len("".join(words).encode()):
-        return True
+    if not text.isascii() and 2 * len("".join(_OTHER_SCRIPT.findall(text)).encode()) > len("".join(words).encode()):
+        return "foreign"
     num_telling = sum(word.lower() in _TELLING_WORDS for word in words)
-    if num_telling >= _LEAST_TELLING_SHARE * len(words):
-        return False
-    if sum(word in _FOREIGN_WORDS for word in words) > max(1, num_telling, 0.05 * len(words)):
-        return True
-    prose = " ".join(_PROSE.findall(text)).split()
-    is_long = len(set(prose)) >= _LEAST_PROSE_WORDS
-    return is_long and sum(word in _ENGLISH_WORDS for word in prose) < _LEAST_FILLER_SHARE * len(prose)
+    if num_telling < _LEAST_TELLING_SHARE * len(words):
+        if sum(word in _FOREIGN_WORDS for word in words) > max(1, num_telling, 0.05 * len(words)):
+            return "foreign"
+        prose = " ".join(_PROSE.findall(text)).split()
+        num_fillers = sum(word in _ENGLISH_WORDS for word in prose)
+        if len(set(prose)) >= _LEAST_PROSE_WORDS and num_fillers < _LEAST_FILLER_SHARE * len(prose):
+            return "foreign"
+    return "english" if num_telling else None
 
 
 def is_foreign_query(query: str, is_common: Callable[[str], bool], is_indexed: Callable[[str], bool]) -> bool:
-    """Whether more of its words speak for another language than for English. One unknown word may be a name.
+    """Whether more of its words speak for another language than for English. Two unknown words may be names or jargon.
 
     is_common tells English words, and is_indexed those of the documents, which are taken to be in English.
     """
@@ -113,7 +118,7 @@ def is_foreign_query(query: str, is_common: Callable[[str], bool], is_indexed: C
             english += 0 if may_be_name or len(word) < 4 else 1
         elif not is_indexed(word):
             foreign += (0.5 if may_be_name or len(word) < 4 else 1) + (0 if word.isascii() else 0.5)
-    return foreign > max(1.5, english) or "¿" in query
+    return foreign > max(2, english) or "¿" in query
 
 
 class Sentence(NamedTuple):

@@ -234,10 +234,10 @@ def judged(monkeypatch):
 
     def judge(relevance, cosine):
         def find(self, query, count, within=None):
-            return [each._replace(relevance=relevance) for each in self._by_words(query, count, within)]
+            found = self._by_words(query, count, within)
+            return [each._replace(relevance=relevance, cosine=cosine) for each in found]
 
         monkeypatch.setattr(Router, "find", find)
-        monkeypatch.setattr(routing, "cosine", lambda *_: cosine)
 
     return judge
 

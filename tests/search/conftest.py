@@ -11,10 +11,11 @@ from tests.tiny import tiny_model
 def retriever(request, monkeypatch):
     """The hybrid search gets models that know nothing, and a reranker that likes only passages with "decoy"."""
     monkeypatch.setenv("KVPACK_RETRIEVER", request.param)
-    monkeypatch.setattr(models, "load_models", lambda progress: None)
-    monkeypatch.setattr(models, "embed_passages", lambda texts: np.full((len(texts), 2, 4), 0.05, np.float32))
+    monkeypatch.setattr(models, "is_common", lambda *_, **__: True)
+    monkeypatch.setattr(models, "load_models", lambda *_: None)
+    monkeypatch.setattr(models, "embed_passages", lambda _, texts: np.full((len(texts), 4), 0.05, np.float32))
     monkeypatch.setattr(models, "embed_query", lambda *_: np.ones(4, np.float32))
-    monkeypatch.setattr(models, "relevance", lambda _, passage: 9.0 if "decoy" in passage else -6.0)
+    monkeypatch.setattr(models, "relevance", lambda _, query, passage: 9.0 if "decoy" in passage else -6.0)
 
 
 @pytest.fixture

@@ -46,6 +46,23 @@ def test_a_long_text_is_cut_and_a_special_token_in_it_stays_text(saved, tokenize
     assert tokenizer.eos_token_id not in encoder(f"Who {tokenizer.eos_token} sails?")[1].ids
 
 
+def test_the_graph_is_written_once_and_again_if_it_is_damaged(saved, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    expected, written, write = saved[1](*PAIR)[0], [], Encoder._graph
+    monkeypatch.setattr(Encoder, "_graph", lambda self: written.append(self) or write(self))
+
+    def num_written_after_a_start():
+        np.testing.assert_array_equal(Encoder(lambda file: str(tmp_path / file), 80)(*PAIR)[0], expected)
+        return len(written)
+
+    assert [num_written_after_a_start() for _ in range(2)] == [1, 1]
+    (graph,) = (tmp_path / "cache").rglob("*.onnx")
+    graph.write_bytes(graph.read_bytes()[:-100])
+    assert [num_written_after_a_start() for _ in range(2)] == [2, 2]
+    os.utime(tmp_path / "model.safetensors", ns=(1, 1))
+    assert num_written_after_a_start() == 3
+
+
 def test_onnx_runtime_is_told_not_to_report_before_it_is_imported():
     script = """
 import os, sys

@@ -4,14 +4,18 @@ import functools
 
 import numpy as np
 import pytest
+import safetensors.numpy
 
 import kvpack
 from kvpack.readers.text import front_matter
 from kvpack.search import models
+from kvpack.search.encoder import Encoder
+from kvpack.search.index import _checksum
+from kvpack.search.words import language_of
 from tests.tiny import tiny_model
 
 CONCEPTS = [("holiday", "leave"), ("oven", "stove"), ("dog",)]
-TEXTS = {"leave": "Staff get paid leave.", "oven": "The oven is allowed to cool."}
+TEXTS = {"leave": "The staff get paid leave.", "oven": "The oven is allowed to cool."}
 
 
 def concepts(text):
@@ -19,14 +23,20 @@ def concepts(text):
 
 
 class Models:
+    """It stands in for each encoder too, whose tokenizer knows every word of ASCII that does not end in "en"."""
+
     def __init__(self):
-        self.embedded, self.reranked = [], []
+        self.embedded, self.queries, self.reranked, self.tokenizer = [], [], [], self
+
+    def encode(self, word, add_special_tokens):
+        return [word] if word.isascii() and not word.endswith("en") else [*word]
 
     def embed(self, name, text, kind):
-        self.embedded += [text] if (name, kind) == (models.ENGLISH, "passage") else []
+        if name == models.E5:
+            (self.embedded if kind == "passage" else self.queries).append(text)
         return concepts(text)
 
-    def relevance(self, query, passage):
+    def logit(self, name, query, passage):
         self.reranked.append((query, passage))
         return 5.0 if concepts(query) @ concepts(passage) else -9.0
 
@@ -34,9 +44,11 @@ class Models:
 @pytest.fixture
 def stand_ins(monkeypatch):
     monkeypatch.delenv("KVPACK_RETRIEVER")
-    monkeypatch.setattr(models, "_loaded", dict.fromkeys([*models.EMBEDDERS, models.RERANKER]))
-    monkeypatch.setattr(models, "_embed", (both := Models()).embed)
-    monkeypatch.setattr(models, "_relevance", functools.cache(both.relevance))
+    both = Models()
+    monkeypatch.setattr(models, "_loaded", {})
+    monkeypatch.setattr(models, "Encoder", lambda *_: both)
+    monkeypatch.setattr(models, "_embed", both.embed)
+    monkeypatch.setattr(models, "_logit", functools.cache(both.logit))
     models.forget_queries()
     yield both
     models.forget_queries()
@@ -63,6 +75,57 @@ def test_the_reranker_runs_only_where_words_and_meaning_leave_a_doubt(folder, st
     assert names(library, "paid leave") == ["leave"] and not stand_ins.reranked
     assert names(library, "Is a holiday allowed?") == ["leave"] and stand_ins.reranked
     assert names(library, "Is a holiday allowed?", retriever="words") == ["oven"]
+
+
+def test_no_model_runs_where_the_words_leave_no_doubt(folder, stand_ins):
+    library, question = kvpack.Library(folder), "Is the oven allowed to cool?"
+    assert names(library, question) == ["oven"] and not stand_ins.queries and not stand_ins.reranked
+    assert names(library, question, top_k=2) == ["oven", "leave"]  # The words alone find only one of them.
+
+
+ENGLISH = {models.E5, models.ENGLISH.reranker}
+MULTILINGUAL = {*models.EMBEDDERS, models.MULTILINGUAL.reranker}
+
+
+@pytest.mark.parametrize(
+    ("texts", "query", "setting", "expected"),
+    [
+        (TEXTS, "How long is my holiday?", "", ENGLISH),
+        (TEXTS, "Who is Łukasz Żółć?", "", ENGLISH),
+        (TEXTS, "Wie lange dürfen wir verreisen?", "", MULTILINGUAL),
+        (TEXTS, "休假有多少天", "", MULTILINGUAL),
+        (TEXTS | {"zh": "员工每年有二十七天带薪假。"}, "How long is my holiday?", "", MULTILINGUAL),
+        ({"fi": "Työntekijöillä on 27 päivää lomaa."}, "How long is my holiday?", "", MULTILINGUAL),
+        (TEXTS, "休假有多少天", "english", ENGLISH),
+        (TEXTS, "holiday", "multilingual", MULTILINGUAL),
+    ],
+)
+def test_only_the_models_for_the_languages_at_hand_are_loaded(
+    library_of, stand_ins, monkeypatch, texts, query, setting, expected
+):
+    monkeypatch.setenv("KVPACK_SEARCH_MODELS", setting)
+    assert library_of(texts).search(query) and models._loaded.keys() == expected
+
+
+def test_an_unknown_choice_of_models_is_named(folder, stand_ins, monkeypatch):
+    monkeypatch.setenv("KVPACK_SEARCH_MODELS", "german")
+    with pytest.raises(kvpack.OptionError, match="english or multilingual; got 'german'"):
+        kvpack.Library(folder).search("oven")
+
+
+def test_a_document_is_foreign_by_its_prose_and_not_by_a_name_or_a_quotation():
+    assert language_of("Der Ofen ist heiß, und das Brot ist nicht fertig.") == "foreign"
+    assert language_of('Ludwig von der Mühle of Los Angeles wrote "Der Ofen ist heiß" on the wall.') == "english"
+    assert language_of("| KTR-10 | 4.50 |") is None
+
+
+def test_an_index_and_vectors_of_an_earlier_release_are_replaced(folder, stand_ins):
+    (older := folder / ".kvpack" / "index-7").mkdir(parents=True)
+    digests, vectors = np.arange(2), np.ones((2, 2, 3), np.float16)  # Each row had the vectors of both embedders.
+    stored = {"digests": digests, "vectors": vectors, "checksum": np.frombuffer(_checksum(digests, vectors), np.uint8)}
+    safetensors.numpy.save_file(stored, path := folder / ".kvpack" / "vectors")
+    assert names(kvpack.Library(folder), "stove") == ["oven"] and not older.exists()
+    assert safetensors.numpy.load_file(path)["vectors"].shape == (2, 3)
 
 
 def test_a_stray_word_is_declined_unless_the_user_insists(folder, stand_ins, model, tokenizer):
@@ -106,7 +169,7 @@ def offline(stand_ins, monkeypatch):
     def fetch(name, progress, file):
         raise OSError("No network.")
 
-    monkeypatch.setattr(models, "_loaded", {})
+    monkeypatch.setattr(models, "Encoder", Encoder)
     monkeypatch.setattr(models, "_fetch", fetch)
 
 

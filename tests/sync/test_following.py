@@ -233,8 +233,9 @@ def test_text_that_is_removed_is_in_no_file(build, how):
 
 
 def test_vectors_go_with_their_pack(build, monkeypatch):
-    monkeypatch.setattr(models, "load_models", lambda progress: None)
-    monkeypatch.setattr(models, "embed_passages", lambda texts: np.ones((len(texts), 2, 4), np.float32))
+    monkeypatch.setattr(models, "load_models", lambda *_: None)
+    monkeypatch.setattr(models, "is_common", lambda *_, **__: True)
+    monkeypatch.setattr(models, "embed_passages", lambda _, texts: np.ones((len(texts), 4), np.float32))
     monkeypatch.setattr(models, "embed_query", lambda *_: np.ones(4, np.float32))
     monkeypatch.setattr("kvpack.ask.pack._MAX_UNSAVED_TOKENS", 0)
     write(FILES)
