@@ -271,9 +271,10 @@ class Router:
 
     def _subject(self, earlier: Sequence[_Turn]) -> list[Hit]:
         """The parts that the conversation was last about. They are searched for again, so a server needs no state."""
+        while earlier and wording.is_small_talk(earlier[-1].text):
+            earlier = earlier[:-1]
         if (key := tuple(earlier)) not in self._subjects:
-            route = self._by_search(earlier, _Log()) if earlier else Route([])
-            self._subjects[key] = [] if route.way == "unread" else route.hits[:MAX_JOINED_PARTS]
+            self._subjects[key] = self._by_search(earlier, _Log()).hits[:MAX_JOINED_PARTS] if earlier else []
         return self._subjects[key]
 
     def _follow_up(self, earlier: Sequence[_Turn], question: str, log: _Log) -> list[Hit]:

@@ -224,8 +224,9 @@ def test_a_route_tells_small_talk_and_summaries(library, long, pack, retriever):
 
 
 def test_a_follow_up_is_focused_on_what_was_asked_with_the_last_turn_last(library, retriever):
-    (hit,) = route(library, LEAVE, "Who approves it?").hits
-    assert hit.queries == (f"{LEAVE}\nWho approves it?",) and hit.passages
+    for between in ([], ["Thanks!"]):
+        (hit,) = route(library, LEAVE, *between, "Who approves it?").hits
+        assert hit.queries == (f"{LEAVE}\nWho approves it?",) and hit.passages
 
 
 @pytest.fixture
