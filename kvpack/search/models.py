@@ -26,13 +26,15 @@ class Suite(NamedTuple):
     sure_cosine: float
     """From this cosine on, that embedder confirms the best passage by words."""
     reranker: str
+    scale: float
+    """The reranker's logits are multiplied by this, so that the same thresholds hold for both suites."""
 
 
 E5 = "intfloat/e5-small-v2"  # It knows English synonyms that the other embedder misses, such as "holiday" and "leave".
 PARAPHRASE = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 EMBEDDERS = (E5, PARAPHRASE)
-ENGLISH = Suite((E5,), 0.6, 0.82, "cross-encoder/ms-marco-MiniLM-L6-v2")
-MULTILINGUAL = Suite((PARAPHRASE, E5), 0.35, 0.4, "cross-encoder/mmarco-mMiniLMv2-L12-H384-v1")
+ENGLISH = Suite((E5,), 0.6, 0.84, "cross-encoder/ms-marco-MiniLM-L6-v2", 0.82)
+MULTILINGUAL = Suite((PARAPHRASE, E5), 0.35, 0.4, "cross-encoder/mmarco-mMiniLMv2-L12-H384-v1", 1.0)
 READER = "deepset/tinyroberta-squad2"  # It marks the words of an English passage that answer a question.
 _PROMPTS = {(E5, "query"): "query: ", (E5, "passage"): "passage: "}  # It was trained with these.
 _MAX_TOKENS = 256  # A whole passage, with its headings or a question.
@@ -86,9 +88,9 @@ def embed_query(embedder: str, query: str) -> NDArray[np.float32]:
     return _embed_query(embedder, _ends_of(query))
 
 
-def relevance(reranker: str, query: str, passage: str) -> float:
-    """The reranker's logit for the passage answering the query. Both suites' rerankers have about the same scale."""
-    return _logit(reranker, _ends_of(query), passage)
+def relevance(suite: Suite, query: str, passage: str) -> float:
+    """The reranker's scaled logit for how well the passage answers the query."""
+    return suite.scale * _logit(suite.reranker, _ends_of(query), passage)
 
 
 def is_common(word: str, progress: Progress = silent) -> bool:

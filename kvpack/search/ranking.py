@@ -13,13 +13,14 @@ from kvpack.search.index import Candidate, Index, Scope
 from kvpack.search.versions import Version, VersionChoice, Versions
 from kvpack.search.words import WORD, YEAR, is_english, is_foreign_query, words_of
 
-# A relevance is a logit of the reranker.
+# A relevance is a logit of the reranker, times its suite's scale.
 PLAIN_RELEVANCE = 4.0  # A passage with this much plainly answers, and reranking stops at it.
 LEAST_RELEVANCE = -4.0  # Below this, a passage does not answer the question.
 _SURE_RELEVANCE = 7.0  # If the first passage has this much, no second one is reranked.
 _NAMED_RELEVANCE = 0.0  # A passage with a rare name or code of the query gets at least this.
 _LOOK_ALIKE_RELEVANCE = LEAST_RELEVANCE - 5  # Passages get at most this if the query's code is in none of them.
-_TELLING_RELEVANCE = -3.0  # If no passage reaches this, the reranker's order is noise, and the fused order stays.
+# The reranker's order is noise, and the fused order stays, unless a passage reaches this or leads the first by so much.
+_TELLING_RELEVANCE, _TELLING_LEAD = -3.0, 2.0
 
 _LONGEST_RESPELT = 300
 _QUERY_END = 1000  # Names are looked for in this many characters at each end of a query.
@@ -339,8 +340,8 @@ def _with_meaning(
         rankings += [(index.by_meaning(each, query, count, scope), 1.0) for each in suite.embedders[1:]]
     fused = _fuse(rankings)
     if not named.passages:
-        return _rerank(suite.reranker, query, fused, [*by_words[:1], near[0]])
-    leaders, logits = _rerank(suite.reranker, query, list(filter(named.has, fused)), by_words[:1])
+        return _rerank(suite, query, fused, [*by_words[:1], near[0]])
+    leaders, logits = _rerank(suite, query, list(filter(named.has, fused)), by_words[:1])
     return _led_by(leaders, fused), [max(logits[0], _NAMED_RELEVANCE) if named.is_rare else logits[0], *logits[1:]]
 
 
@@ -366,7 +367,7 @@ def _fuse(rankings: Sequence[tuple[Sequence[Candidate], float]]) -> list[Candida
 
 
 def _rerank(
-    reranker: str, query: str, fused: list[Candidate], winners: list[Candidate]
+    suite: models.Suite, query: str, fused: list[Candidate], winners: list[Candidate]
 ) -> tuple[list[Candidate], list[float]]:
     """The passages in a new order, and the logits of those that now lead.
 
@@ -374,11 +375,11 @@ def _rerank(
     """
     logits: dict[object, float] = {}
     for each in (fused[0], *winners, *fused):
-        logits[each.identity] = models.relevance(reranker, query, each.text)
+        logits[each.identity] = models.relevance(suite, query, each.text)
         enough = PLAIN_RELEVANCE if len(logits) > 1 else _SURE_RELEVANCE
         if len(logits) >= _MAX_RERANKED or max(logits.values()) >= enough:
             break
-    if max(logits.values()) < _TELLING_RELEVANCE:
+    if max(logits.values()) < min(_TELLING_RELEVANCE, logits[fused[0].identity] + _TELLING_LEAD):
         return fused, [logits.get(each.identity, -math.inf) for each in fused]
     judged = sorted((each for each in fused if each.identity in logits), key=lambda each: -logits[each.identity])
     ordered = [logits[each.identity] for each in judged]
