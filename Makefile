@@ -14,7 +14,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 .PHONY: demo test test-slow test-wheel test-vllm lint install llama
 
 demo: .venv/bin/kvpack
-	$(BIN)/kvpack build samples/handbook.txt
+	$(BIN)/kvpack build samples/handbook.txt -m HuggingFaceTB/SmolLM2-360M-Instruct
 	$(BIN)/kvpack ask samples/handbook.txt.safetensors "How long are new hires on probation?"
 
 # The few that need a heavy extra are skipped until make install has added it.

@@ -14,7 +14,6 @@ from typer import Option
 
 from kvpack.ask.options import DEFAULT_MAX_NEW_TOKENS, Options
 from kvpack.checks import given
-from kvpack.engines.models import DEFAULT_MODEL
 from kvpack.errors import OptionError
 from kvpack.format.files import SUFFIX
 from kvpack.readers.reading import is_pack
@@ -26,7 +25,7 @@ Model = Annotated[
         "-m",
         metavar="NAME",
         help="A hub name, a folder, a GGUF file, an Ollama name or owner/repo:Q4_K_M. "
-        f"For a document the default is $KVPACK_MODEL, else {DEFAULT_MODEL}; for a pack, its own model.",
+        "The default is the packs' own model, then $KVPACK_MODEL, then the SmolLM2 that suits this machine.",
     ),
 ]
 Engine = Annotated[

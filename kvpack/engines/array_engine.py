@@ -226,7 +226,8 @@ def row_behind(context: Context, cache: LiveCache, token_ids: Sequence[int], num
     def angles(frequencies: dict[str, list[float]], shift: int) -> Floats:
         """In float32, as transformers rounds them."""
         (own,) = frequencies.values()
-        return np.outer(np.arange(first - shift, first - shift + len(token_ids), dtype=np.float32), np.float32(own))
+        positions = np.arange(first - shift, first - shift + len(token_ids), dtype=np.float32)
+        return np.outer(positions, np.array(own, np.float32))
 
     live = angles(context.frequencies, 0)
     for run in context.runs:

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,7 +13,9 @@ from kvpack.engines.gguf.names import is_gguf as is_gguf
 from kvpack.errors import GenerationError, ModelError, OptionError
 from kvpack.format.header import ModelIdentity
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+SMALL_DEFAULT, LARGE_DEFAULT = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+_LARGE_MEMORY = 11e9  # A build holds 6.8 GB of weights in float32, and 1.8 GB more for the native engine.
+_LARGE_CORES = 4  # One is enough with AVX2.
 
 GGUF = "gguf"  # The quantization of a pack that was built from one.
 
@@ -64,8 +67,18 @@ class ModelSpec:
         return replace(self, name=name, revision=revision, adapter=self.adapter or own.adapter, quantize=quantize)
 
 
-def default_model() -> str:
-    return os.environ.get("KVPACK_MODEL") or DEFAULT_MODEL
+def default_model(beside: Iterable[str | None] = ()) -> str:
+    """beside has the models of the packs that a new one will stand beside.
+
+    It depends on those, and on nothing that changes from run to run, so that the packs can be asked together.
+    """
+    from kvpack import machine
+
+    known = (each for each in beside if each in (SMALL_DEFAULT, LARGE_DEFAULT))
+    if name := os.environ.get("KVPACK_MODEL") or next(known, None):
+        return name
+    is_quick = "avx2" in machine.cpu_features() or machine.num_cores() >= _LARGE_CORES
+    return LARGE_DEFAULT if is_quick and machine.total_memory() >= _LARGE_MEMORY else SMALL_DEFAULT
 
 
 def has_moved(name: str | None) -> bool:

@@ -186,7 +186,9 @@ class _Writer:
         return self._write(Kind.PICK, x, self._buffer(name, x.shape[1]))
 
     def _write(self, kind: Kind, x: Floats, y: Any, data: Floats | None = None, *more: Any, **named: Any) -> Floats:
-        self.operations.append(Operation(kind, x, y, data, x.shape[1], *more, is_picked=self._is_picked, **named))
+        self.operations.append(
+            Operation(kind, x, y, data, x.shape[1], *more, **named)._replace(is_picked=self._is_picked)
+        )
         return y
 
     def _vector(self, name: str) -> Floats | None:

@@ -54,7 +54,7 @@ def start_engine(
     from kvpack.engines.identity import check_checkpoint, check_design, own_tokenizer
 
     own = own or stock(None, replace(spec, quantize=None), progress).identity
-    found, whole = spec.for_pack(own), replace(spec, quantize="none")
+    found, whole = spec.for_pack(own), replace(spec, quantize=None)
     if engine in ("auto", NATIVE):
         from kvpack.engines.native import NativeLayers, UnsupportedError, supported_checkpoint
 
@@ -75,6 +75,9 @@ def start_engine(
         progress(f"Loading {found.name}", 0, 0)
         layers = _other_layers(engine, found, progress)
         check_checkpoint(own, layers.weights(), layers.label)
+    fewest = min(check_quantize(spec.quantize) or 8, *(each.bits for each in layers.weights().values()))
+    if fewest < 8 and own.quantization in (None, "8"):
+        progress(f"These packs were built from finer weights. At {fewest} bits they lose more than they state", 0, 0)
     if engine == MLX:  # transformers cannot load what mlx-lm has quantised.
         whole = ModelSpec(device=spec.device)
     return ArrayEngine(

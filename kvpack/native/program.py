@@ -107,7 +107,7 @@ def _library() -> ctypes.CDLL:
 @functools.cache
 def threads() -> tuple[int, ThreadPoolExecutor]:
     """How many threads to compute with, and a pool of as many. A core's second hardware thread would gain nothing."""
-    count = max(1, min(num_threads(), psutil.cpu_count(logical=False) or math.inf))
+    count = max(1, min(num_threads(), psutil.cpu_count(logical=False) or num_threads()))
     return count, ThreadPoolExecutor(count, "kvpack-native")
 
 
@@ -135,7 +135,7 @@ class Pass:
     """The rows of one forward pass. It makes room for their tokens in their caches, but does not count them there."""
 
     def __init__(self, rows: Sequence[Row], num_heads: int) -> None:
-        self.rows, spans, picked, first = rows, [], [], 0
+        self.rows, spans, picked, first = rows, [], list[int](), 0
         self.head_shape, self.num_attended = (num_heads, rows[0].rotations.shape[1]), 0
         self._held: list[Any] = []  # All that the C structs point into.
         for row in rows:

@@ -15,7 +15,7 @@ from kvpack.compact.settings import default_bits
 from kvpack.engines.models import ModelSpec, default_model, has_moved, quantize_for
 from kvpack.errors import ModelMismatchError, PackError
 from kvpack.format.document import Document, digest, is_held_by
-from kvpack.format.files import is_gone, located, read_header, source_path
+from kvpack.format.files import find_packs, is_gone, located, read_header, source_path
 from kvpack.format.guard import EVERYONE, Guard, Permissions, check_destination
 from kvpack.format.header import Header, NewerFormatError, describe_mix, group_by_model
 from kvpack.sync.jobs import Job
@@ -109,7 +109,7 @@ def loss(job: Job, old: StoredPack, document: Document) -> str | None:
     return None
 
 
-def inherited_model(spec: ModelSpec, packs: Sequence[StoredPack]) -> ModelSpec:
+def inherited_model(spec: ModelSpec, packs: Sequence[StoredPack], outputs: Sequence[Path]) -> ModelSpec:
     """The model to build with: the one that spec names, else that of the packs, else the default one."""
     groups = group_by_model((pack.header.model, pack) for pack in packs)
     if spec.name is not None:
@@ -123,7 +123,8 @@ def inherited_model(spec: ModelSpec, packs: Sequence[StoredPack]) -> ModelSpec:
         raise ModelMismatchError(f"{mix} Choose one with -m.")
     named = [pack.header.model for pack in packs if pack.header.model.name]
     if not named:
-        return replace(spec, name=default_model())
+        beside = [*outputs, *(each for path in outputs[:1] for each in find_packs(path.parent, recursive=False))]
+        return replace(spec, name=default_model(pack.header.model.name for pack in survey(beside).values()))
     return spec.for_pack(min(named, key=lambda model: has_moved(model.name)))
 
 

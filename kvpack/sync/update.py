@@ -98,7 +98,7 @@ class Update:
 
     @cached_property
     def model_to_load(self) -> ModelSpec:
-        return inherited_model(self.spec, self._neighbours)
+        return inherited_model(self.spec, self._neighbours, list(self.guards))
 
     @cached_property
     def worker(self) -> "Worker":

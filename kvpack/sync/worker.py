@@ -19,7 +19,7 @@ from kvpack.engines.models import ModelSpec, check_quantize, default_model
 from kvpack.engines.transformers.architecture import architecture_of, empty_model, unwrap, weight_bytes
 from kvpack.engines.transformers.devices import check_dtype, choose_device, choose_dtype, free_bytes
 from kvpack.engines.transformers.identity import identify
-from kvpack.engines.transformers.loading import has_weights, load_tokenizer, load_weights
+from kvpack.engines.transformers.loading import describe_download, has_weights, load_tokenizer, load_weights
 from kvpack.errors import OUT_OF_MEMORY, KvpackError, ModelError, PackError, is_out_of_memory
 from kvpack.format.contents import Contents, open_contents, write_contents
 from kvpack.format.document import Document
@@ -188,7 +188,9 @@ class DryWorker(Worker):
         device = choose_device("auto" if spec.device == "spread" else spec.device)
         self._dtype = choose_dtype(spec.dtype, device, weight_bytes(self._empty, torch.float32, bits))
         self._weight_bytes = weight_bytes(self._empty, self._dtype, bits)
-        self._loads_weights = has_weights(self._name, spec.revision) and self._weight_bytes < free_bytes(device)
+        if not (is_here := has_weights(self._name, spec.revision)):
+            progress(f"A build would download {describe_download(self._name, self._empty)}", 0, 0)
+        self._loads_weights = is_here and self._weight_bytes < free_bytes(device)
 
     @cached_property
     def _model(self) -> Any:

@@ -89,7 +89,7 @@ def test_a_model_that_is_quantised_on_loading_is_still_its_checkpoint(bits, fold
     pack = kvpack.build(*small, TEXT, ratio=0.3)
     assert pack.fidelity > 0.5 and kvpack.Session(pack, *plain).ask("Why?", max_new_tokens=1).token_ids
     assert kvpack.Session(kvpack.build(*plain, TEXT, ratio=1), *small).ask("Why?", max_new_tokens=1).token_ids
-    assert kvpack.Session(pack, engine="transformers").model.is_quantized
+    assert kvpack.Session(pack).model.is_quantized
     assert not getattr(kvpack.Session(pack, quantize="none").model, "is_quantized", False)
 
     tuned = AutoModelForCausalLM.from_pretrained(folder)

@@ -161,3 +161,10 @@ def test_its_session_still_prepares_inputs_for_transformers(saved):
     session = saved.session("native", saved.build(bits=16))
     logits = session.model(**session.prepare(QUESTIONS[0])).logits[0, -1].detach().float()
     np.testing.assert_allclose(logits, logits_of(session, focus=False)[0, 0], atol=0.2)  # It may be in bfloat16.
+
+
+def test_the_user_is_told_where_coarser_weights_answer_than_those_of_the_build(saved):
+    for bits in (8, 4):
+        notes = []
+        kvpack.Session(saved.build(), engine="native", quantize=bits, progress=lambda *said, to=notes: to.append(said))
+        assert ("lose more than they state" in str(notes)) == (bits == 4)

@@ -24,6 +24,8 @@ from kvpack.engines.gguf.vocabulary import tokenizer_of
 from kvpack.engines.identity import keep_tokenizer, own_tokenizer, tokenizer_file
 from kvpack.engines.models import (
     GGUF,
+    LARGE_DEFAULT,
+    SMALL_DEFAULT,
     Loading,
     ModelSpec,
     cached_commit,
@@ -167,8 +169,7 @@ def load_weights(spec: ModelSpec, config: PreTrainedConfig, progress: Progress =
                 remedy = "Choose a smaller model, --quantize 4, or --device spread to use several GPUs."
                 require_memory(device, weight_bytes(empty, dtype, bits), name, remedy)
             if not has_weights(name, revision):
-                millions = empty.num_parameters() / 1e6
-                progress(f"Downloading {name} ({millions:,.0f} million weights) from Hugging Face, once", 0, 0)
+                progress(f"Downloading {describe_download(name, empty)}", 0, 0)
             progress(f"Loading {name}", 0, 0)
             options = {"quantization_config": _quantization_config(bits, dtype)} if bits else {}
             model, report = _fetch(
@@ -221,6 +222,12 @@ def has_weights(name: str, revision: str | None) -> bool:
     if shards := shards_of(name, revision):
         return all(local_file(name, file, revision) for file in shards)
     return any(local_file(name, file, revision) for file in _WEIGHT_FILES)
+
+
+def describe_download(name: str, empty: Any) -> str:
+    size = empty.num_parameters() * (empty.config.dtype or torch.float32).itemsize
+    smaller = f"; -m {SMALL_DEFAULT} is smaller and quicker" if name == LARGE_DEFAULT else ""
+    return f"{name} (about {size / 1e9:.1f} GB{smaller}) from Hugging Face, once"
 
 
 def _check_adapter(adapter: str, progress: Progress) -> None:
