@@ -72,13 +72,13 @@ def default_model(beside: Iterable[str | None] = ()) -> str:
 
     It depends on those, and on nothing that changes from run to run, so that the packs can be asked together.
     """
-    from kvpack import machine
+    from kvpack.machine import cpu_features, num_cores, total_memory
 
     known = (each for each in beside if each in (SMALL_DEFAULT, LARGE_DEFAULT))
     if name := os.environ.get("KVPACK_MODEL") or next(known, None):
         return name
-    is_quick = "avx2" in machine.cpu_features() or machine.num_cores() >= _LARGE_CORES
-    return LARGE_DEFAULT if is_quick and machine.total_memory() >= _LARGE_MEMORY else SMALL_DEFAULT
+    is_quick = "avx2" in cpu_features() or num_cores() >= _LARGE_CORES
+    return LARGE_DEFAULT if is_quick and total_memory() >= _LARGE_MEMORY else SMALL_DEFAULT
 
 
 def has_moved(name: str | None) -> bool:
