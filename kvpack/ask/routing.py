@@ -20,7 +20,6 @@ from kvpack.ask.hits import (
     Route,
     best_relevance,
     close_to_best,
-    cosine,
     merged,
     second_document,
     weighted,
@@ -39,12 +38,12 @@ from kvpack.search.words import words_of
 
 # The reranker gives low logits to many right passages if the question has other words than they do. Such a passage
 # is still read if its cosine with the question reaches this.
-LEAST_COSINE = 0.79
+LEAST_COSINE = 0.795
 # A code that no document has is close in meaning to its look-alikes, so no cosine makes up for a relevance this low.
 WRONG_CODE_RELEVANCE = LEAST_RELEVANCE - 5
 # A short follow-up leaves the conversation's documents only for a hit that reaches one of these.
 CLEAR_RELEVANCE = 0.0
-CLEAR_COSINE = 0.805
+CLEAR_COSINE = 0.81
 # A conversation moves to another document only if that is better by this many of the reranker's logits.
 SWITCH_MARGIN = 2.0
 
@@ -158,7 +157,6 @@ class Router:
         # Only the reranker can tell a part that answers from one that merely shares a word with the question.
         self._has_reranker, self._has_searched_by_meaning = self._retriever == HYBRID, False
         self._subjects: dict[tuple[_Turn, ...], list[Hit]] = {}
-        self._cosines: dict[tuple[str, Hashable], float] = {}
         self._allowed = {each.key for each in self._filtered} if options.where else None
         self._named_packs = documents._named_packs
         if self._named_packs is not None and self._allowed is not None:
@@ -254,7 +252,7 @@ class Router:
         if relevance <= WRONG_CODE_RELEVANCE and any(map(str.isdigit, query)):
             log.steps.append("The question has a code or a number, and no passage comes close to answering it.")
             return False
-        closeness = self._cosine(query, found[0])
+        closeness = found[0].cosine
         is_close = closeness >= LEAST_COSINE
         log.steps.append(
             f"No passage reaches a relevance of {LEAST_RELEVANCE:g}, {'but' if is_close else 'and'} the best has a "
@@ -273,9 +271,10 @@ class Router:
 
     def _subject(self, earlier: Sequence[_Turn]) -> list[Hit]:
         """The parts that the conversation was last about. They are searched for again, so a server needs no state."""
+        while earlier and wording.is_small_talk(earlier[-1].text):
+            earlier = earlier[:-1]
         if (key := tuple(earlier)) not in self._subjects:
-            route = self._by_search(earlier, _Log()) if earlier else Route([])
-            self._subjects[key] = [] if route.way == "unread" else route.hits[:MAX_JOINED_PARTS]
+            self._subjects[key] = self._by_search(earlier, _Log()).hits[:MAX_JOINED_PARTS] if earlier else []
         return self._subjects[key]
 
     def _follow_up(self, earlier: Sequence[_Turn], question: str, log: _Log) -> list[Hit]:
@@ -285,7 +284,7 @@ class Router:
         if found and found[0].relevance >= PLAIN_RELEVANCE and (self._has_reranker or not may_go_on):
             return found
         subject, own_words = self._subject(earlier), wording.own_words(question)
-        if found and (not subject or len(own_words) >= wording.INDEPENDENT_WORDS or self._is_clear(question, found[0])):
+        if found and (not subject or len(own_words) >= wording.INDEPENDENT_WORDS or _is_clear(found[0])):
             documents = {each.document for each in subject}
             least = max(found[0].relevance - SWITCH_MARGIN, LEAST_RELEVANCE)
             near = [each for each in log.nearest if each.document in documents and each.relevance >= least]
@@ -305,9 +304,6 @@ class Router:
         if own_words:
             subject = self._moved_subject(subject, query, log)
         return [each._replace(queries=(query,)) for each in subject]
-
-    def _is_clear(self, question: str, best: Hit) -> bool:
-        return best.relevance >= CLEAR_RELEVANCE or self._cosine(question, best) >= CLEAR_COSINE
 
     def _moved_subject(self, subject: list[Hit], query: str, log: _Log) -> list[Hit]:
         """A follow-up's own words may lead to another document that answers, or to another part of the same one."""
@@ -442,10 +438,9 @@ class Router:
                 hits.setdefault(hit.key, hit._replace(source=source, relevance=relevance))
         return list(hits.values())
 
-    def _cosine(self, query: str, hit: Hit) -> float:
-        if (key := (query, (hit.key, hit.best_passage))) not in self._cosines:
-            self._cosines[key] = cosine(query, hit)
-        return self._cosines[key]
+
+def _is_clear(best: Hit) -> bool:
+    return best.relevance >= CLEAR_RELEVANCE or best.cosine >= CLEAR_COSINE
 
 
 def _turns(messages: Messages) -> list[_Turn]:

@@ -1,5 +1,6 @@
 """From a query to the ranked parts. `search` has the steps, and the functions below it follow in the same order."""
 
+import functools
 import math
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -10,15 +11,16 @@ from kvpack.progress import Progress, silent
 from kvpack.search import models, names
 from kvpack.search.index import Candidate, Index, Scope
 from kvpack.search.versions import Version, VersionChoice, Versions
-from kvpack.search.words import WORD, YEAR, is_english, words_of
+from kvpack.search.words import WORD, YEAR, is_english, is_foreign_query, words_of
 
-# A relevance is a logit of the reranker.
+# A relevance is a logit of the reranker, times its suite's scale.
 PLAIN_RELEVANCE = 4.0  # A passage with this much plainly answers, and reranking stops at it.
 LEAST_RELEVANCE = -4.0  # Below this, a passage does not answer the question.
 _SURE_RELEVANCE = 7.0  # If the first passage has this much, no second one is reranked.
 _NAMED_RELEVANCE = 0.0  # A passage with a rare name or code of the query gets at least this.
 _LOOK_ALIKE_RELEVANCE = LEAST_RELEVANCE - 5  # Passages get at most this if the query's code is in none of them.
-_TELLING_RELEVANCE = -3.0  # If no passage reaches this, the reranker's order is noise, and the fused order stays.
+# The reranker's order is noise, and the fused order stays, unless a passage reaches this or leads the first by so much.
+_TELLING_RELEVANCE, _TELLING_LEAD = -3.0, 2.0
 
 _LONGEST_RESPELT = 300
 _QUERY_END = 1000  # Names are looked for in this many characters at each end of a query.
@@ -34,10 +36,10 @@ _RARE_NAME = 3
 _NAME_COVERAGE = 0.6
 _ENTRY_COVERAGE = 0.25
 
-# A passage needs no reranker if it is first in both rankings, and has this share of the query's words and this cosine.
+# The best passage by words needs no reranker if it has this share of the query's words, and the embedder confirms it.
 _SURE_COVERAGE = 0.5
-_SURE_COSINE = 0.4
-_USUAL_COSINE = 0.35  # With a best match this close, the multilingual ranking counts as much as the English one.
+# It needs no embedder either if those are at least this many words, and it has this many times the next one's score.
+_SURE_WORDS, _SURE_LEAD = 3, 1.4
 _RANK_OFFSET = 2
 _MAX_RERANKED = 3  # Reranking is most of a search's time, and more passages than this found no more answers.
 _LOGITS_PER_SCORE = 6  # A passage that is this many logits worse scores 1/e as much, which spreads scores as BM25 does.
@@ -57,6 +59,8 @@ class Found(NamedTuple):
     """
     passages: tuple[tuple[float, Passage], ...]
     """All of its passages that were found, with their scores, the best first."""
+    cosine: float = 0.0
+    """The English embedder's, between the query and its best passage. Only a best part in doubt has one."""
 
 
 class _Named(NamedTuple):
@@ -89,22 +93,25 @@ def search(
     choices = _choose_versions(index, query, keys, versions) if versions else []
     scope = Scope(keys, _keys_left_out(choices))
     if by_meaning:
-        models.load_models(progress)
-        query = _respelt(index, query, scope)
+        query = _respelt(index, query, scope, progress)
     # 2. Rank the passages by their words, and look up what the query names.
     ranked = index.by_words(query, count, scope)
     named = _look_up(index, query, count, scope, ranked)
     # 3. Put the named passages first. A search by meaning also fuses in the embeddings' rankings, and reranks.
     if by_meaning:
-        index.embed_passages(progress)
-        ranked, relevances = _with_meaning(index, query, count, scope, _led_by(named.passages, ranked), named)
+        suite = _prepared_suite(index, query, progress)
+        ranked, relevances = _with_meaning(suite, index, query, count, scope, ranked, named)
     else:
         ranked = _led_by(named.passages, ranked, named.num_settled)
         relevances = [math.inf] * len(ranked)
     if any(map(named.is_look_alike, ranked[:_MAX_RERANKED])):
         relevances = [min(each, _LOOK_ALIKE_RELEVANCE) for each in relevances]
-    # 4. Gather the passages by their parts.
-    return _by_part(ranked, relevances, choices)[:count]
+    # 4. Gather the passages by their parts. Routing declines by the cosine if the relevance is low.
+    found = _by_part(ranked, relevances, choices)[:count]
+    if by_meaning and found and (best := found[0]).relevance < PLAIN_RELEVANCE:
+        passage = next(each for each in ranked if (each.key, each.part) == (best.key, best.source.part))
+        found[0] = best._replace(cosine=index.cosine(models.E5, query, passage))
+    return found
 
 
 # 1. Versions and spelling
@@ -130,12 +137,12 @@ def _keys_left_out(choices: Iterable[VersionChoice]) -> list[str]:
     return [key for choice in choices for version in choice.others for key in version.keys]
 
 
-def _respelt(index: Index, query: str, scope: Scope) -> str:
+def _respelt(index: Index, query: str, scope: Scope, progress: Progress) -> str:
     """Mend the typing mistakes of a short English query. A word with a capital may be a name, and stays."""
 
     def mended(match: re.Match[str]) -> str:
         own = index.respelt(match[0], scope)
-        return match[0] if own == match[0] or models.is_common(match[0]) else own
+        return match[0] if own == match[0] or models.is_common(match[0], progress) else own
 
     return re.sub(r"\b[a-z]{5,20}\b", mended, query) if len(query) <= _LONGEST_RESPELT and is_english(query) else query
 
@@ -299,28 +306,53 @@ def _led_by(leaders: list[Candidate], ranked: list[Candidate], num_equal: int = 
     return [each.scored(score) for each, score in zip(leaders + rest, scores, strict=True)]
 
 
+def _prepared_suite(index: Index, query: str, progress: Progress) -> models.Suite:
+    """The models for these languages, loaded and with every passage embedded. The English ones are far smaller."""
+    if (suite := models.chosen_suite()) is None:
+        is_common = functools.partial(models.is_common, progress=progress)
+        is_all_english = index.is_english() and not is_foreign_query(query, is_common, index.has_word)
+        suite = models.ENGLISH if is_all_english else models.MULTILINGUAL
+    models.load_models(suite, progress)
+    for embedder in suite.embedders:
+        index.embed_passages(embedder, progress)
+    return suite
+
+
 def _with_meaning(
-    index: Index, query: str, count: int, scope: Scope, by_words: list[Candidate], named: _Named
+    suite: models.Suite, index: Index, query: str, count: int, scope: Scope, by_words: list[Candidate], named: _Named
 ) -> tuple[list[Candidate], list[float]]:
     """The passages in their final order, and the relevances of the first few. Each model runs only if it is needed."""
-    near = index.by_meaning(models.MULTILINGUAL, query, count, scope)
+    by_words, unled = _led_by(named.passages, by_words), by_words
+    coverage = index.coverage(query, by_words[0].text) if by_words else 0.0
+    if coverage >= _SURE_COVERAGE and named.num_settled < 2 and _stands_out(by_words[0], query, unled, count):
+        return _fuse([(by_words, 1.0)]), [math.inf]
+    near = index.by_meaning(suite.embedders[0], query, count, scope)
     if not near:
         return [], []
-    coverage = index.coverage(query, by_words[0].text) if by_words else 0.0
     # Each ranking counts by how good its best match is. The words of a question in another language match by chance.
-    rankings = [(by_words, 2 * coverage), (near, max(near[0].score / _USUAL_COSINE, 0.1) ** 2)]
+    rankings = [(by_words, 2 * coverage), (near, max(near[0].score / suite.usual_cosine, 0.1) ** 2)]
     if named.num_settled:
         return _led_by(named.passages, _fuse(rankings), named.num_settled), [PLAIN_RELEVANCE] * named.num_settled
     do_agree = by_words and by_words[0].identity == near[0].identity
-    if do_agree and coverage >= _SURE_COVERAGE and near[0].score >= _SURE_COSINE:
+    if do_agree and coverage >= _SURE_COVERAGE and near[0].score >= suite.sure_cosine:
         return _fuse(rankings), [math.inf]
     if len(named.passages) != 1:
-        rankings.append((index.by_meaning(models.ENGLISH, query, count, scope), 1.0))
+        rankings += [(index.by_meaning(each, query, count, scope), 1.0) for each in suite.embedders[1:]]
     fused = _fuse(rankings)
     if not named.passages:
-        return _rerank(query, fused, [*by_words[:1], near[0]])
-    leaders, logits = _rerank(query, list(filter(named.has, fused)), by_words[:1])
+        return _rerank(suite, query, fused, [*by_words[:1], near[0]])
+    leaders, logits = _rerank(suite, query, list(filter(named.has, fused)), by_words[:1])
     return _led_by(leaders, fused), [max(logits[0], _NAMED_RELEVANCE) if named.is_rare else logits[0], *logits[1:]]
+
+
+def _stands_out(best: Candidate, query: str, by_words: Sequence[Candidate], count: int) -> bool:
+    """Whether this passage is far ahead by its words, and the words alone have found as many parts as are wanted."""
+    return (
+        len({(each.key, each.part) for each in by_words}) >= count
+        and best.identity == by_words[0].identity
+        and all(by_words[0].score >= _SURE_LEAD * each.score for each in by_words[1:2])
+        and len(set(words_of(query)).intersection(words_of(best.text))) >= _SURE_WORDS
+    )
 
 
 def _fuse(rankings: Sequence[tuple[Sequence[Candidate], float]]) -> list[Candidate]:
@@ -334,18 +366,20 @@ def _fuse(rankings: Sequence[tuple[Sequence[Candidate], float]]) -> list[Candida
     return [each.scored(each.score / ranked[0].score) for each in ranked]
 
 
-def _rerank(query: str, fused: list[Candidate], winners: list[Candidate]) -> tuple[list[Candidate], list[float]]:
+def _rerank(
+    suite: models.Suite, query: str, fused: list[Candidate], winners: list[Candidate]
+) -> tuple[list[Candidate], list[float]]:
     """The passages in a new order, and the logits of those that now lead.
 
     The reranker judges the best passage, then the winners of the single rankings, and then the next best.
     """
     logits: dict[object, float] = {}
     for each in (fused[0], *winners, *fused):
-        logits[each.identity] = models.relevance(query, each.text)
+        logits[each.identity] = models.relevance(suite, query, each.text)
         enough = PLAIN_RELEVANCE if len(logits) > 1 else _SURE_RELEVANCE
         if len(logits) >= _MAX_RERANKED or max(logits.values()) >= enough:
             break
-    if max(logits.values()) < _TELLING_RELEVANCE:
+    if max(logits.values()) < min(_TELLING_RELEVANCE, logits[fused[0].identity] + _TELLING_LEAD):
         return fused, [logits.get(each.identity, -math.inf) for each in fused]
     judged = sorted((each for each in fused if each.identity in logits), key=lambda each: -logits[each.identity])
     ordered = [logits[each.identity] for each in judged]
@@ -381,5 +415,6 @@ def _by_part(ranked: Sequence[Candidate], relevances: Sequence[float], choices: 
             is_pending=best.is_pending,
             other_versions=other_versions.get(key, ()),
         )
-        hits.append(Found(key, source, relevances[own[0]] if own[0] < len(relevances) else -math.inf, passages))
+        relevance = relevances[own[0]] if own[0] < len(relevances) else -math.inf
+        hits.append(Found(key, source, relevance, passages))
     return sorted(hits, key=lambda hit: -(hit.source.score or 0))
