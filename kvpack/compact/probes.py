@@ -138,10 +138,13 @@ def _hold_back(
     passages = split_passages(text, prompt, effort.passage_tokens)
     # min_fidelity gets more questions, or its search for a ratio would follow the noise of a few.
     count = effort.num_held_back * (1 if settings.min_fidelity is None else 3)
-    return passages, dict(_exchange(words, prompt, effort, rng) for words in _spread(passages, count, rng))
+    opens = not effort.dictates_answers  # An opening could fill all the few tokens that fidelity is measured on.
+    return passages, dict(_exchange(words, prompt, effort, rng, opens) for words in _spread(passages, count, rng))
 
 
-def _exchange(words: list[str], prompt: Prompt, effort: Effort, rng: random.Random) -> tuple[str, str]:
+def _exchange(
+    words: list[str], prompt: Prompt, effort: Effort, rng: random.Random, opens: bool = True
+) -> tuple[str, str]:
     """A question on the passage, and as much of its answer as the model is given."""
     if not effort.begins_answers:
         return _question(words, prompt, rng), ""
@@ -149,7 +152,7 @@ def _exchange(words: list[str], prompt: Prompt, effort: Effort, rng: random.Rand
     asked = words[start : start + _ASKED_WORDS]
     begun = "".join(words[start:] if effort.dictates_answers else asked[: min(_BEGUN_WORDS, len(asked) // 2)]).strip()
     opening = rng.choice(_CHINESE_OPENINGS if _is_chinese("".join(asked)) else _OPENINGS)
-    return _question(asked, prompt, rng), (opening + begun).rstrip()
+    return _question(asked, prompt, rng), (opening + begun if opens else begun).rstrip()
 
 
 def _question(words: list[str], prompt: Prompt, rng: random.Random) -> str:

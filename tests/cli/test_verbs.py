@@ -164,7 +164,7 @@ def test_eval_of_a_pack_as_json(run):
     built = json.loads(run("build", "doc.txt", "-o", "unsuffixed", "--json").out)
     report = json.loads(run("eval", "unsuffixed", "--json").out)
     assert [score["kind"] for score in report["scores"]] == ["full", "pack", "cut", "none"]
-    assert report["scores"][1]["fidelity"] == pytest.approx(built["fidelity"], abs=0.05)  # Longer answers.
+    assert report["scores"][1]["fidelity"] == pytest.approx(built["fidelity"], abs=0.1)  # Other answers.
     run("build", "doc.txt", "--no-text")
     assert "--no-text" in run("eval", PACK).err
 

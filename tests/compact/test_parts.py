@@ -83,9 +83,9 @@ def test_a_pack_of_parts_is_plain_safetensors_and_gives_its_document_back(model,
     assert kvpack.read_document(path) == document
     assert safetensors.torch.load_file(path)["parts.2.token_ids"].tolist() == pack.parts[2].token_ids
     assert [part.source.pages for part in (pack.parts[0], pack.parts[-1])] == [(1,), (2,)]
-    # The estimate has a margin of 1.4, and follows other answers than those that the model writes.
+    # The estimate of short parts follows answers from the text, and an evaluation those that the model writes.
     loss = 1 - kvpack.evaluate(model, tokenizer, pack).packs[0].fidelity
-    assert loss < 1 - pack.fidelity < 2 * loss
+    assert 1 - pack.fidelity == pytest.approx(loss, rel=0.2)
 
 
 def test_the_estimate_counts_the_kl_of_the_held_back_probes_as_the_manual_says(model, tokenizer):
