@@ -14,7 +14,7 @@ from tests.tiny import TEXT, tiny_model, tiny_tokenizer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=40)
 settings.load_profile("seeded")
-os.environ["KVPACK_RETRIEVER"] = "words"  # The search by meaning downloads two models. Its own tests ask for it.
+os.environ["KVPACK_RETRIEVER"] = "words"  # The search by meaning downloads models. Its own tests ask for it.
 _STATE = tempfile.TemporaryDirectory()  # For the key that seals the ledgers.
 os.environ["XDG_STATE_HOME"] = _STATE.name
 os.environ["KVPACK_KEEP_WARM"] = "0"  # No command leaves a process behind, but in the tests of that.

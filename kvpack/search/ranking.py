@@ -22,7 +22,7 @@ _LOOK_ALIKE_RELEVANCE = LEAST_RELEVANCE - 5  # Passages get at most this if the 
 # The reranker's order is noise, and the fused order stays, unless a passage reaches this or leads the first by so much.
 _TELLING_RELEVANCE, _TELLING_LEAD = -3.0, 2.0
 
-_LONGEST_RESPELT = 300
+_SHORT_QUERY = 300  # A longer query is mostly pasted text. It is neither respelt nor searched for a rare name.
 _QUERY_END = 1000  # Names are looked for in this many characters at each end of a query.
 _MAX_NAMED = 16
 _ABOUT_BONUS = 3.0
@@ -31,6 +31,8 @@ _RARE_CODE = (
     8  # A code in more passages than this is a subject, such as a manual's product, and points to no one answer.
 )
 _RARE_NAME = 3
+_PLAIN_WORD = re.compile(r"(?<!\S)[^\W_]++(?![.@_/]?\w)")  # It is no piece of a path or an address.
+_CAPITALISED = re.compile(r"(?<=[\w,] )(?=[^\Wa-z])\w+")  # Within a sentence.
 # A rare name counts if the best passage by words has it, and also this share of the query's words. A name in a table's
 # cell or in a file's path stands for one thing, and so needs less than a name that a sentence mentions.
 _NAME_COVERAGE = 0.6
@@ -144,7 +146,7 @@ def _respelt(index: Index, query: str, scope: Scope, progress: Progress) -> str:
         own = index.respelt(match[0], scope)
         return match[0] if own == match[0] or models.is_common(match[0], progress) else own
 
-    return re.sub(r"\b[a-z]{5,20}\b", mended, query) if len(query) <= _LONGEST_RESPELT and is_english(query) else query
+    return re.sub(r"\b[a-z]{5,20}\b", mended, query) if len(query) <= _SHORT_QUERY and is_english(query) else query
 
 
 # 2. What the query names
@@ -246,24 +248,31 @@ def _by_terms(
 
 def _by_rare_name(index: Index, query: str, ranked: Sequence[Candidate]) -> _Named:
     """The passages with the rare names and numbers that the best passage by words shares with the query."""
-    if not ranked:
+    if not ranked or len(query) > _SHORT_QUERY:
         return _Named([])
-    texts, patterns, least = [each.text.lower() for each in ranked], list[re.Pattern[str]](), math.inf
+    texts, rare, least = [each.text.lower() for each in ranked], list[str](), math.inf
     own = set(WORD.findall(texts[0]))
     for word in [word for word in dict.fromkeys(WORD.findall(query.lower())) if word in own and words_of(word)][:32]:
-        pattern = re.compile(rf"(?i)(?<![^\W_]){re.escape(word)}(?![^\W_])")
-        holders = [each for each, text in zip(ranked, texts, strict=True) if word in text and pattern.search(each.text)]
+        holders = [each for each, text in zip(ranked, texts, strict=True) if _has_word(text, word)]
         if (needed := _coverage_needed(word, query, holders)) < math.inf:
-            patterns.append(pattern)
+            rare.append(word)
             least = min(least, needed)
-    if not patterns or index.coverage(query, ranked[0].text) < least:
+    if not rare or index.coverage(query, ranked[0].text) < least:
         return _Named([])
 
     def has(candidate: Candidate) -> bool:
-        return all(pattern.search(candidate.text) for pattern in patterns)
+        return all(_has_word(candidate.text.lower(), word) for word in rare)
 
     holders = list(filter(has, ranked))
     return _Named(holders, has, len(holders) <= _RARE_NAME)
+
+
+def _has_word(text: str, word: str) -> bool:
+    """Compiling a regular expression for each word of a query would take longer than the rest of a search by words."""
+    at = text.find(word)
+    while at >= 0 and (text[at - 1 : at].isalnum() or text[at + len(word) : at + len(word) + 1].isalnum()):
+        at = text.find(word, at + 1)
+    return at >= 0
 
 
 def _coverage_needed(word: str, query: str, holders: Sequence[Candidate]) -> float:
@@ -273,22 +282,26 @@ def _coverage_needed(word: str, query: str, holders: Sequence[Candidate]) -> flo
     """
     if not holders or re.fullmatch(rf"\d\d?|\d+00|{YEAR}|.", word):
         return math.inf
-    best, escaped = holders[0], re.escape(word)
-    has_digit = not word.isalpha()
-    texts = (each.passage.text for each in holders if word in each.passage.text)
-    if not has_digit and any(re.search(rf"(?<!\S){escaped}(?![.@_/]?\w)", text) for text in texts):
-        return math.inf  # A name is never written in lower case.
-    capitalised = rf"[\w,] (?=[^\Wa-z])(?i:{escaped})\b"
+    best, has_digit = holders[0], not word.isalpha()
     is_in_path = word in WORD.findall((best.name or "").lower())
+    if len(holders) > _RARE_NAME and not is_in_path:
+        return math.inf
+    texts = (each.passage.text for each in holders if word in each.passage.text)
+    if not has_digit and any(word in _PLAIN_WORD.findall(text) for text in texts):
+        return math.inf  # A name is never written in lower case.
+
+    def is_capitalised(text: str) -> bool:
+        return word in map(str.lower, _CAPITALISED.findall(text))
+
     is_only_in_paths = all(word in (each.name or "").lower() for each in holders) and len(holders) <= _RARE_NAME
-    if is_in_path and (is_only_in_paths or re.search(capitalised, query)):
+    if is_in_path and (is_only_in_paths or is_capitalised(query)):
         return _ENTRY_COVERAGE
     if len(holders) > _RARE_NAME:
         return math.inf
     rows = "\n".join(re.findall(r"(?m)^\|.*", best.passage.text)[2:])
-    if re.search(rf"(?i)\| (?:\w+ )?{escaped}(?: \w+)? \|", rows):
+    if rows and re.search(rf"(?i)\| (?:\w+ )?{re.escape(word)}(?: \w+)? \|", rows):
         return _ENTRY_COVERAGE
-    is_name = has_digit or re.search(capitalised, best.passage.text) or re.search(capitalised, query)
+    is_name = has_digit or is_capitalised(best.passage.text) or is_capitalised(query)
     return _NAME_COVERAGE if is_name else math.inf
 
 

@@ -31,9 +31,9 @@ ANALYZER = (
     .build()
 )
 # Short words that are common in other languages of the Latin script, and are not English.
-_FOREIGN = """der das und ist sind wie wer wen wann welche nicht ein eine den dem von mit für le les des est une du qui
-que quel quelle combien el los las del cuál cómo qué quién cuántos una por che di il della het een van wat hoe não qual
-uma och är się jest"""
+_FOREIGN = """der das und ist sind wurde wie wer wen wann warum welche nicht ein eine den dem von mit für le les des est
+une du qui que quel quelle combien el los las del cuál cómo qué quién cuántos una por che di il della het een van wat
+hoe não qual uma och är się jest"""
 _FOREIGN_WORDS, _ENGLISH_WORDS = frozenset(_FOREIGN.split()), frozenset(filter(str.isascii, _FILLERS.split()))
 # English words such as "a", "in", "do" and "was" are common in other languages too.
 _TELLING_WORDS = frozenset(word for word in _ENGLISH_WORDS if len(word) > 2 or word in ("of", "it")) - {"was", "has"}
@@ -109,7 +109,7 @@ def is_foreign_query(query: str, is_common: Callable[[str], bool], is_indexed: C
     for at, word in enumerate(_LETTERS.findall(query[:2000])):
         lower, may_be_name = word.lower(), at > 0 and word[0].isupper()
         if lower in _FOREIGN_WORDS:
-            foreign += 0 if may_be_name else 1.5
+            foreign += 0 if may_be_name else 2
         elif lower in _ENGLISH_WORDS:
             english += 2 if lower in _TELLING_WORDS else 0.5
         elif _OTHER_SCRIPT.search(word):
