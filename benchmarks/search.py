@@ -66,10 +66,10 @@ class Translated(msgspec.Struct):
     question: str
 
 
-def write_packs(texts: Mapping[str, str | kvpack.Document], folder: Path, title: str | None = None) -> None:
+def write_packs(texts: Mapping[str, str | kvpack.Document], folder: Path) -> None:
     model = kvpack.build(tiny_model(), tiny_tokenizer(), "A text.")._contents
     for number, (name, text) in enumerate(texts.items()):
-        document = kvpack.Document(text, name, title) if isinstance(text, str) else replace(text, name=name)
+        document = kvpack.Document(text, name) if isinstance(text, str) else replace(text, name=name)
         part = dataclasses.replace(model.parts[0](), text=np.frombuffer(document.text.encode(), np.uint8))
         header = replace(model.header, source=source_of(document))
         with (folder / f"{number}.safetensors").open("wb") as file:
@@ -230,10 +230,10 @@ def main() -> None:
     if arguments.parts:
         rng, words = random.Random(0), " ".join(texts.values()).split()
         fillers = ["\n\n".join(" ".join(rng.choices(words, k=120)) for _ in range(5)) for _ in range(30)]
-        texts |= {str(number): rng.choice(fillers) for number in range(len(texts), arguments.parts)}
+        # A passage is indexed with its file's name, but not the suffix. So the repeated passages are embedded once.
+        texts |= {f"filler.{number}": rng.choice(fillers) for number in range(len(texts), arguments.parts)}
     with tempfile.TemporaryDirectory() as folder:
-        # Under one title, the passages that a large library repeats are embedded once.
-        write_packs(texts, Path(folder), "Text" if arguments.parts else None)
+        write_packs(texts, Path(folder))
         for label in ("Indexing", "Opening the index again"):
             start = time.perf_counter()
             (library := kvpack.Library(folder)).search("A first search embeds the passages.")
