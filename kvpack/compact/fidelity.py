@@ -1,6 +1,6 @@
 """Fidelity: how closely the model follows its own full-cache answers when it is given something less."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -73,11 +73,14 @@ def write_answers(
     return [Exchange(turns[row], running[row].answer, torch.stack(log_probs.pop(row))) for row in kept]
 
 
-def follow(model: PreTrainedModel, context: Context, exchanges: Sequence[Exchange | Lesson]) -> Iterator[Tensor]:
-    """Feed each answer to the model behind this context, and yield its log-probabilities [answer, vocabulary]."""
+def follow(
+    model: PreTrainedModel, contexts: Context | Sequence[Context], exchanges: Sequence[Exchange | Lesson]
+) -> Iterator[Tensor]:
+    """Feed each answer to the model behind its context, and yield its log-probabilities [answer, vocabulary]."""
     for start in range(0, len(exchanges), 8):
         batch = exchanges[start : start + 8]
-        inputs = inputs_for(model, context, [exchange.turn + exchange.answer[:-1] for exchange in batch])
+        own = contexts if isinstance(contexts, Context) else contexts[start : start + 8]
+        inputs = inputs_for(model, own, [exchange.turn + exchange.answer[:-1] for exchange in batch])
         longest = max(len(exchange.answer) for exchange in batch)
         logits = model(**inputs, logits_to_keep=longest, use_cache=True).logits
         for row, exchange in zip(logits, batch, strict=True):
@@ -92,7 +95,11 @@ def divergence(full: Tensor, other: Tensor) -> Tensor:
 @torch.no_grad()
 def mean_kl(model: PreTrainedModel, context: Context, exchanges: Sequence[Exchange]) -> float:
     """The KL from the full cache, averaged over all answer tokens."""
-    pairs = zip(exchanges, follow(model, context, exchanges), strict=True)
+    return kl_along(exchanges, follow(model, context, exchanges))
+
+
+def kl_along(exchanges: Sequence[Exchange], log_probs: Iterable[Tensor]) -> float:
+    pairs = zip(exchanges, log_probs, strict=True)
     return max(0.0, torch.cat([divergence(exchange.log_probs, other) for exchange, other in pairs]).mean().item())
 
 

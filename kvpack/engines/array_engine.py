@@ -153,6 +153,10 @@ class ArrayEngine(Engine):
         tiles = [self._prefix_tiles(prefix), _part_tiles(part, header, len(prefix))]
         return empty.followed_by(tiles, len(prefix) + info.tokens).with_text_of(part)
 
+    def place_prefix(self, token_ids: Sequence[int]) -> Context:
+        """The prefix with no document behind it."""
+        return self._empty.followed_by([self._prefix_tiles(tuple(token_ids))], len(token_ids))
+
     def _prefill(self, token_ids: tuple[int, ...]) -> Context:
         context = self._empty.followed_by([self._tiles_of(token_ids)], len(token_ids))
         return replace(context, runs=(replace(context.runs[0], token_ids=token_ids),))
@@ -222,7 +226,8 @@ def row_behind(context: Context, cache: LiveCache, token_ids: Sequence[int], num
     def angles(frequencies: dict[str, list[float]], shift: int) -> Floats:
         """In float32, as transformers rounds them."""
         (own,) = frequencies.values()
-        return np.outer(np.arange(first - shift, first - shift + len(token_ids), dtype=np.float32), np.float32(own))
+        positions = np.arange(first - shift, first - shift + len(token_ids), dtype=np.float32)
+        return np.outer(positions, np.array(own, np.float32))
 
     live = angles(context.frequencies, 0)
     for run in context.runs:
