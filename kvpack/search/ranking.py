@@ -19,8 +19,7 @@ LEAST_RELEVANCE = -4.0  # Below this, a passage does not answer the question.
 _SURE_RELEVANCE = 7.0  # If the first passage has this much, no second one is reranked.
 _NAMED_RELEVANCE = 0.0  # A passage with a rare name or code of the query gets at least this.
 _LOOK_ALIKE_RELEVANCE = LEAST_RELEVANCE - 5  # Passages get at most this if the query's code is in none of them.
-# The reranker's order is noise, and the fused order stays, unless a passage reaches this or leads the first by so much.
-_TELLING_RELEVANCE, _TELLING_LEAD = -3.0, 2.0
+_TELLING_RELEVANCE = -3.0  # If no passage reaches this, the reranker's order is noise, and the fused order stays.
 
 _SHORT_QUERY = 300  # A longer query is mostly pasted text. It is neither respelt nor searched for a rare name.
 _QUERY_END = 1000  # Names are looked for in this many characters at each end of a query.
@@ -392,7 +391,7 @@ def _rerank(
         enough = PLAIN_RELEVANCE if len(logits) > 1 else _SURE_RELEVANCE
         if len(logits) >= _MAX_RERANKED or max(logits.values()) >= enough:
             break
-    if max(logits.values()) < min(_TELLING_RELEVANCE, logits[fused[0].identity] + _TELLING_LEAD):
+    if max(logits.values()) < _TELLING_RELEVANCE:
         return fused, [logits.get(each.identity, -math.inf) for each in fused]
     judged = sorted((each for each in fused if each.identity in logits), key=lambda each: -logits[each.identity])
     ordered = [logits[each.identity] for each in judged]
