@@ -24,7 +24,11 @@ from kvpack.matching.score import slots_per_head
 
 def now() -> float:
     """On one thread of a CPU, the process's own time, which other programs disturb less."""
-    return time.process_time() if torch.get_num_threads() == 1 and not torch.accelerator.is_available() else time.monotonic()
+    return (
+        time.process_time()
+        if torch.get_num_threads() == 1 and not torch.accelerator.is_available()
+        else time.monotonic()
+    )
 
 
 def seconds_of(function: Callable[[], object]) -> float:

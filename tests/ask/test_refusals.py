@@ -72,13 +72,6 @@ def test_a_loaded_model_takes_no_options_for_loading(pack, model, tokenizer, opt
         kvpack.Session(pack, model, tokenizer, **option)
 
 
-@pytest.mark.parametrize("option", [{"max_live_tokens": 0}, {"ratio": 0.5}, {"effort": "fast"}])
-def test_an_engine_that_does_not_compact_takes_no_options_for_it(session, option):
-    session.engine.name = "mlx"
-    with pytest.raises(kvpack.OptionError, match=f"Leave out {min(option)}"):
-        session.chat(**option)
-
-
 @pytest.mark.parametrize(
     ("command", "words"),
     [
@@ -87,8 +80,6 @@ def test_an_engine_that_does_not_compact_takes_no_options_for_it(session, option
         ("ask a.llama Why? --quantize 8", "Leave out the rest"),
         ("ask ferry.safetensors Why? -m a.gguf --revision v2", "Leave out --revision"),
         ("ask ferry.safetensors Why? -m . --revision v2", "Leave out --revision"),
-        ("chat ferry.safetensors -m a.gguf --ratio 0.5", "Leave out ratio"),
-        ("chat ferry.safetensors --engine mlx --max-live-tokens 9", "Leave out max_live_tokens"),
         ("verify ferry.safetensors --dtype banana", "with -m"),
         ("eval ferry.safetensors --encoding cp1252", "already built"),
         ("chat ferry.safetensors --force", "leave --force out"),

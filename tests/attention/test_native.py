@@ -12,6 +12,7 @@ from kvpack.attention.arrays import NEVER
 from kvpack.attention.attention import attend
 from kvpack.attention.paged import PagedAttention, Read, paginate
 from kvpack.attention.slots import Slots
+from kvpack.native import compiling
 from tests.tiny import QUESTIONS, TEXT, tiny_model
 
 pytestmark = pytest.mark.skipif(shutil.which("cc") is None, reason="It needs a C compiler.")
@@ -20,9 +21,12 @@ CPU = torch.device("cpu")
 
 @pytest.fixture
 def recompiled():
-    yield native._compiled_function.cache_clear() or native._checked_function.cache_clear()
-    native._compiled_function.cache_clear()
-    native._checked_function.cache_clear()
+    def forget():
+        for each in (compiling.compiled, native._compiled_function, native._checked_function):
+            each.cache_clear()
+
+    yield forget()
+    forget()
 
 
 @given(
@@ -79,10 +83,10 @@ def test_answers_over_joined_packs_are_those_of_torch(family, tokenizer, monkeyp
 
 
 def test_without_a_compiler_torch_does_the_work(recompiled, monkeypatch):
-    monkeypatch.setenv("CC", "no-such-compiler")
+    monkeypatch.setattr(compiling, "_compilers", lambda: [["no-such-compiler"]])
     assert not native.is_available(CPU, torch.float32, 64)
 
 
 def test_a_kernel_that_computes_wrongly_is_not_used(recompiled, monkeypatch):
-    monkeypatch.setattr(native, "_FLAGS", (*native._FLAGS, "-Dlogf=log2f"))
+    monkeypatch.setenv("KVPACK_CFLAGS", "-Dlogf=log2f")
     assert native._compiled_function() is not None and not native.is_available(CPU, torch.float32, 64)

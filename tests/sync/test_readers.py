@@ -107,6 +107,7 @@ def test_unfinished_work_is_as_private_as_its_document(loaded, monkeypatch, is_n
 
     monkeypatch.setattr(building, "_build_part", fit)
     monkeypatch.setattr(worker, "SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(worker, "SAVING_SHARE", 1e9)
     kvpack.build_folder("docs", "packs", ratio=1, part_tokens=120)
     assert modes == {0o600}
 
