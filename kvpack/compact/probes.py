@@ -5,7 +5,7 @@ import random
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 from kvpack.compact.settings import SPARE_POSITIONS, Effort, effort_for
@@ -69,6 +69,8 @@ class Probes:
 
 def make_probes(text: str, prompt: Prompt, settings: Settings, effort: Effort, questions: Sequence[str] = ()) -> Probes:
     """questions are those that the user expects."""
+    if prompt.thinks:  # A dictated answer would stand where the model's thought belongs.
+        effort = replace(effort, dictates_answers=False)
     rng = random.Random(settings.seed)
     passages, unseen = _hold_back(text, prompt, settings, effort, rng)
     answers: dict[tuple[int, ...], str] = {}  # As much of each turn's answer as the model is given.
