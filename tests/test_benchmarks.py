@@ -132,9 +132,9 @@ def test_the_llama_cpp_benchmark_runs(run_benchmark, model, tokenizer, tmp_path)
 def test_the_engines_benchmark_runs(run_benchmark, model, tokenizer, tmp_path):
     pytest.importorskip("llama_cpp"), pytest.importorskip("mlx_lm")
     weights = write_gguf(model, tokenizer, tmp_path / "model.gguf")
-    options = ["--lines", "1", "--questions", "1", "--engines", "transformers", "mlx", f"llama.cpp={weights}"]
-    assert run_benchmark("engines", *options).count("answers are its own") == 3
-    assert run_benchmark("engines", *options, "--time").count("its own prompt cache") == 2
+    engines = ["native", "native=4", "mlx", f"llama.cpp={weights}"]
+    table = run_benchmark("engines", "--lines", "1", "--packs", "packs", "--questions", "1", "--engines", *engines)
+    assert all(f"| {each} |" in table for each in engines)
 
 
 def test_the_count_of_operations_runs(monkeypatch, capsys):

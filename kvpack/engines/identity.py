@@ -26,7 +26,6 @@ from kvpack.errors import ModelError, ModelMismatchError, PackError
 from kvpack.format.header import ModelIdentity, model_difference
 from kvpack.format.slots import Floats, Integers
 from kvpack.machine import cache_folder
-from kvpack.native.program import HEAD_SIZES
 
 EMBEDDING = "model.embed_tokens.weight"
 SAMPLES_PER_TENSOR = 16
@@ -119,8 +118,6 @@ def check_design(own: ModelIdentity, engine: str) -> None:
         raise ModelError(
             f"{engine} reads packs of {', '.join(FAMILIES)} models, and this is {own.family}. Use transformers."
         )
-    if own.head_size not in HEAD_SIZES:
-        raise ModelError(f"{engine} cannot read a pack with heads of {own.head_size} numbers. Use transformers.")
     is_scaled = own.attention.get("rope_type", "llama3") != "llama3"
     if any(own.windows) or own.adapter or is_scaled or own.quantization not in (None, "8", "4", GGUF):
         raise ModelError(

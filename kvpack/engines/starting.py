@@ -11,7 +11,7 @@ from typing import Any
 
 from kvpack.engines.engine import Engine
 from kvpack.engines.models import ModelSpec, cached_file, check_quantize, is_gguf, model_folder
-from kvpack.errors import OptionError
+from kvpack.errors import ModelError, OptionError
 from kvpack.extras import require_extra
 from kvpack.format.header import ModelIdentity
 from kvpack.progress import Progress
@@ -52,6 +52,7 @@ def start_engine(
         return stock(own, spec, progress)
     from kvpack.engines.array_engine import ArrayEngine
     from kvpack.engines.identity import check_checkpoint, check_design, own_tokenizer
+    from kvpack.native.program import HEAD_SIZES
 
     own = own or stock(None, replace(spec, quantize=None), progress).identity
     found, whole = spec.for_pack(own), replace(spec, quantize=None)
@@ -72,6 +73,8 @@ def start_engine(
             raise OptionError("llama.cpp runs only a GGUF, and MLX none. Name another model, or leave out --engine.")
         require_extra("llama-cpp" if engine == LLAMA_CPP else "mlx", f"The {engine} engine")
         check_design(own, engine)
+        if own.head_size not in HEAD_SIZES:  # Both attend in the native kernel.
+            raise ModelError(f"{engine} cannot read a pack with heads of {own.head_size} numbers. Use transformers.")
         progress(f"Loading {found.name}", 0, 0)
         layers = _other_layers(engine, found, progress)
         check_checkpoint(own, layers.weights(), layers.label)
