@@ -129,8 +129,9 @@ def test_the_llama_cpp_benchmark_runs(run_benchmark, model, tokenizer, tmp_path)
         assert "full.bin" in run_benchmark("llama_server", *options, "--time")
 
 
-def test_the_engines_benchmark_runs(run_benchmark, model, tokenizer, tmp_path):
+def test_the_engines_benchmark_runs(run_benchmark, tokenizer, tmp_path):
     pytest.importorskip("llama_cpp"), pytest.importorskip("mlx_lm")
+    (model := tiny_model(head_dim=32, intermediate_size=64)).save_pretrained("model")  # Whole blocks of 32.
     weights = write_gguf(model, tokenizer, tmp_path / "model.gguf")
     engines = ["native", "native=4", "mlx", f"llama.cpp={weights}"]
     table = run_benchmark("engines", "--lines", "1", "--packs", "packs", "--questions", "1", "--engines", *engines)
