@@ -1,12 +1,11 @@
-"""The memory and the cores that this process may use. In a container they are fewer than the machine's."""
+"""The memory, cores and caches that this process may use. A container has less than its machine."""
 
+import functools
 import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
-
-import psutil
 
 CGROUPS = Path("/sys/fs/cgroup")
 MEMBERSHIP = Path("/proc/self/cgroup")
@@ -18,10 +17,14 @@ _MEMORY_FILES = (
 
 
 def free_memory() -> int:
+    import psutil
+
     return max(0, min([psutil.virtual_memory().available, *(limit - used for limit, used in _groups())]))
 
 
 def total_memory() -> int:
+    import psutil
+
     return min([psutil.virtual_memory().total, *(limit for limit, _ in _groups())])
 
 
@@ -47,6 +50,34 @@ def num_threads() -> int:
 def cache_folder() -> Path:
     """For files that kvpack can make again. It may not exist yet."""
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "kvpack")  # noqa: PTH111
+
+
+def write_whole(path: Path, data: bytes | memoryview, mode: int = 0o666) -> None:
+    """Write a file of the cache, in a folder that exists. Another process sees all of it or none of it."""
+    draft = path.with_name(f"{path.name}.{os.urandom(8).hex()}")
+    try:
+        with open(draft, "xb", opener=functools.partial(os.open, mode=mode)) as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def hub_snapshots(repository: str, revision: str | None, cache: str | None = None) -> Iterator[Path]:
+    """A repository's folders in the hub's cache: that of the revision, or else that of main and then all others.
+
+    huggingface_hub's own look-up imports its HTTP client, which takes a fifth of a second.
+    """
+    from huggingface_hub import constants
+
+    folder, commit = Path(cache or constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}"), revision
+    with suppress(OSError, ValueError):
+        commit = (folder / "refs" / (revision or "main")).read_text().strip()
+    with suppress(OSError, ValueError):
+        found = sorted(folder.joinpath("snapshots").iterdir(), key=lambda each: (each.name != commit, each.name))
+        yield from (each for each in found if revision is None or each.name == commit)
 
 
 def import_onnxruntime() -> Any:

@@ -40,10 +40,10 @@ class Pages:
 
 
 def page_layout(
-    offsets: NDArray[np.int64], size: int, min_pages: int = 0
+    offsets: NDArray[np.int64], size: int
 ) -> tuple[NDArray[np.int64], NDArray[np.bool_], NDArray[np.int64]]:
     """The heads' offsets [H + 1] -> the slot at each place [pages, W], whether it is padding, and each head's pages."""
-    pages_per_head = np.maximum(-(-np.diff(offsets) // size), min_pages)
+    pages_per_head = -(-np.diff(offsets) // size)
     heads = np.repeat(np.arange(len(pages_per_head)), pages_per_head)
     numbers = np.arange(len(heads)) - (pages_per_head.cumsum() - pages_per_head)[heads]
     places, last = (offsets[heads] + size * numbers)[:, None] + np.arange(size), offsets[heads + 1, None] - 1

@@ -1,6 +1,6 @@
 """Measure a part in the native engine, which is what answers from it on a CPU.
 
-Its weights and activations have 8 bits. That loses a little of its own, which a pack's estimate has to include.
+Its weights have 8 bits. That loses a little of its own, which a pack's estimate has to include.
 """
 
 import weakref

@@ -18,6 +18,7 @@ from kvpack.engines.identity import Weight, check_checkpoint, mismatch
 from kvpack.engines.models import ModelSpec, is_gguf, local_file, shards_of
 from kvpack.engines.rotary import frequencies_for, rope_of
 from kvpack.errors import ModelError
+from kvpack.format.files import stamp_of
 from kvpack.format.header import ModelIdentity, model_difference
 from kvpack.format.slots import Floats, Integers
 from kvpack.native.program import Blocks
@@ -108,7 +109,7 @@ def open_checkpoint(spec: ModelSpec, progress: Progress = silent) -> Checkpoint 
 
 def stamps_of(paths: Iterable[Path]) -> list[tuple[object, ...]]:
     """These change whenever a file does."""
-    return [(path.resolve(), (own := path.stat()).st_size, own.st_mtime_ns, own.st_ctime_ns) for path in paths]
+    return [(path.resolve(), stamp_of(path)) for path in paths]
 
 
 def _stored(tensor: Any) -> Stored:

@@ -7,7 +7,6 @@ one comparison in kvpack.format sets that against the pack's. This needs no torc
 import hashlib
 import math
 import os
-import tempfile
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -25,7 +24,7 @@ from kvpack.engines.tokenizer import Tokenizer
 from kvpack.errors import ModelError, ModelMismatchError, PackError
 from kvpack.format.header import ModelIdentity, model_difference
 from kvpack.format.slots import Floats, Integers
-from kvpack.machine import cache_folder
+from kvpack.machine import cache_folder, write_whole
 
 EMBEDDING = "model.embed_tokens.weight"
 SAMPLES_PER_TENSOR = 16
@@ -185,9 +184,7 @@ def keep_tokenizer(tokenizer: Any, file: Path | None) -> None:
         if file is None or (path := _kept_at(tokenizer_hash(tokenizer), file)).exists():
             return
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-            (draft := Path(folder, path.name)).write_text(Tokenizer.text_of(tokenizer), "utf-8")
-            draft.replace(path)
+        write_whole(path, Tokenizer.text_of(tokenizer).encode())
 
 
 def _kept_at(own_hash: str, file: Path) -> Path:

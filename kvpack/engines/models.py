@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
-from kvpack.engines.gguf.names import hub_snapshots
 from kvpack.engines.gguf.names import is_gguf as is_gguf
 from kvpack.errors import GenerationError, ModelError, OptionError
 from kvpack.format.header import ModelIdentity
+from kvpack.machine import hub_snapshots
 
 SMALL_DEFAULT, LARGE_DEFAULT = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _LARGE_MEMORY = 11e9  # A build holds 6.8 GB of weights in float32, and 1.8 GB more for the native engine.

@@ -4,7 +4,6 @@ import hashlib
 import itertools
 import os
 import shutil
-import tempfile
 import threading
 from collections.abc import Mapping
 from contextlib import suppress
@@ -16,7 +15,7 @@ from numpy.typing import NDArray
 from kvpack.engines.checkpoint import Checkpoint, Stored
 from kvpack.engines.identity import EMBEDDING
 from kvpack.errors import ModelError
-from kvpack.machine import cache_folder, free_memory
+from kvpack.machine import cache_folder, free_memory, write_whole
 from kvpack.native.program import PANEL, Blocks, Matrix, layout_digest, threads
 
 HEAD = "lm_head.weight"
@@ -79,9 +78,4 @@ def _keep(memory: NDArray[np.uint8], path: Path) -> None:
         for old in sorted(path.parent.iterdir(), key=lambda each: -each.stat().st_mtime)[KEPT_MODELS - 1 :]:
             old.unlink()
         if shutil.disk_usage(path.parent).free > 3 * len(memory):
-            with tempfile.NamedTemporaryFile(dir=path.parent) as file:
-                file.write(memory.data)
-                file.flush()
-                os.fsync(file.fileno())
-                path.unlink(missing_ok=True)
-                os.link(file.name, path)
+            write_whole(path, memory.data, 0o600)

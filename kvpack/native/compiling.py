@@ -12,7 +12,7 @@ import tempfile
 from contextlib import suppress
 from pathlib import Path
 
-from kvpack.machine import cache_folder, cpu_features
+from kvpack.machine import cache_folder, cpu_features, write_whole
 
 _FLAGS = ("-O2", "-march=native", "-ffp-contract=fast", "-shared", "-fPIC")
 
@@ -48,11 +48,8 @@ def _load(source: Path, command: list[str]) -> ctypes.CDLL:
         with suppress(OSError):  # Without a cache, each process compiles for itself.
             kept.parent.mkdir(0o700, parents=True, exist_ok=True)
             if _is_private(kept.parent):
-                with tempfile.NamedTemporaryFile(dir=kept.parent, delete=False) as file:
-                    file.write(library.read_bytes())
-                    file.flush()
-                    os.fsync(file.fileno())
-                return ctypes.CDLL(str(Path(file.name).replace(kept)))
+                write_whole(kept, library.read_bytes(), 0o600)
+                return ctypes.CDLL(str(kept))
         return ctypes.CDLL(str(library))
 
 

@@ -7,8 +7,6 @@ user's cache folder.
 
 import hashlib
 import json
-import os
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -19,7 +17,7 @@ from numpy.typing import NDArray
 from safetensors import safe_open
 from tokenizers import Encoding, Tokenizer
 
-from kvpack.machine import cache_folder, import_onnxruntime, num_threads
+from kvpack.machine import cache_folder, import_onnxruntime, num_threads, write_whole
 
 _LARGEST_CODE = 63  # With 127, the sum of two products would overflow the 16 bits that AVX2 gives it.
 _GRAPH_VERSION = 1  # Raise it with any change to the graph, so that cached ones are written again.
@@ -70,7 +68,8 @@ class Encoder:
             return _session(str(path))
         graph = self._graph()
         with suppress(OSError):  # Without a cache, each start only takes longer.
-            _write_whole(path, graph)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_whole(path, graph)
         return _session(graph)
 
     def _graph(self) -> bytes:
@@ -127,14 +126,3 @@ def _session(graph: str | bytes) -> Any:
     # Threads that wait by spinning would take cores from the language model, which runs next.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     return runtime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
-
-
-def _write_whole(path: Path, data: bytes) -> None:
-    """Another process sees all of the file or none of it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
-        with (draft := Path(folder, path.name)).open("wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)

@@ -4,14 +4,13 @@ import functools
 import os
 import threading
 from collections.abc import Sequence
-from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvpack.errors import ModelError, OptionError
+from kvpack.machine import hub_snapshots
 from kvpack.progress import Progress, silent
 from kvpack.search.encoder import Encoder
 
@@ -165,13 +164,9 @@ def _purpose(name: str) -> str:
 
 
 def _fetch(name: str, progress: Progress, file: str) -> str:
-    from huggingface_hub import constants
-
-    # A file that has been downloaded is used without asking the hub, whose client takes 0.2 s to import.
-    folder = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
-    with suppress(OSError):
-        if (path := folder / "snapshots" / (folder / "refs" / "main").read_text().strip() / file).is_file():
-            return str(path)
+    for folder in hub_snapshots(name, "main"):  # A file that has been downloaded is used without asking the hub.
+        if os.path.isfile(folder / file):
+            return str(folder / file)
     from huggingface_hub import hf_hub_download
 
     progress(f"Downloading {name} (up to 0.5 GB){_purpose(name)} from Hugging Face, once", 0, 0)

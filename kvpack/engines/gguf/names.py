@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kvpack.errors import ModelError, OptionError, some_of
+from kvpack.machine import hub_snapshots
 from kvpack.progress import Progress, silent
 
 MAGIC = b"GGUF"
@@ -177,21 +178,6 @@ def _in_ollama(name: str, manifest: Path) -> Located:
 
 
 # The hub
-
-
-def hub_snapshots(repository: str, revision: str | None, cache: str | None = None) -> Iterator[Path]:
-    """A repository's folders in the hub's cache: that of the revision, or else that of main and then all others.
-
-    huggingface_hub's own look-up imports its HTTP client, which takes a fifth of a second.
-    """
-    from huggingface_hub import constants
-
-    folder, commit = Path(cache or constants.HF_HUB_CACHE, f"models--{repository.replace('/', '--')}"), revision
-    with suppress(OSError, ValueError):
-        commit = (folder / "refs" / (revision or "main")).read_text().strip()
-    with suppress(OSError, ValueError):
-        found = sorted(folder.joinpath("snapshots").iterdir(), key=lambda each: (each.name != commit, each.name))
-        yield from (each for each in found if revision is None or each.name == commit)
 
 
 def _downloaded(repository: str, tag: str, revision: str | None) -> Located | None:
