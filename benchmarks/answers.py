@@ -47,6 +47,7 @@ def parse_arguments() -> argparse.Namespace:
     way.add_argument("--own", action="store_true", help="Ask each document's own pack, and its whole text.")
     way.add_argument("--pairs", type=Path, metavar="FILE", help="Ask two questions in each turn. Both must be right.")
     way.add_argument("--fit-read", action="store_true", help="Hold every document, and fit only those that are read.")
+    way.add_argument("--text", action="store_true", help="Fit nothing, and ask as `kvpack ask docs/` does at first.")
     parser.add_argument("--max-new-tokens", type=int, help="In place of the exam's 96 or 192.")
     parser.add_argument("--no-timing", action="store_true", help="Do not time the first tokens.")
     parser.add_argument("--save", type=Path, metavar="FILE", help="Write every answer and its marks as JSON Lines.")
@@ -110,6 +111,17 @@ def whole_library(questions: list[Question], arguments: argparse.Namespace) -> k
             documents = read_documents(argparse.Namespace(data=arguments.data, lines=None))
             build({document.id: document.text for document in documents}, arguments.packs, arguments)
 
+    if arguments.text:
+        folder = (
+            arguments.data if arguments.questions else arguments.packs.with_name(f"{arguments.packs.name}-documents")
+        )
+        folder.mkdir(parents=True, exist_ok=True)
+        for document in (
+            () if arguments.questions else read_documents(argparse.Namespace(data=arguments.data, lines=None))
+        ):
+            (folder / f"{document.id.replace('/', '-')}.txt").write_text(document.text)
+        kvpack.Shelf(folder, arguments.packs, model=arguments.model).update()
+        return kvpack.Library(arguments.packs)
     if not arguments.fit_read:
         update()
         return kvpack.Library(arguments.packs)
@@ -175,7 +187,7 @@ def sit_exam(arguments: argparse.Namespace) -> tuple[list[Question], list[kvpack
     if arguments.pairs:
         pairs = read_pairs(arguments.pairs, documents)[:: arguments.every]
         questions = [Question(pair.turn, points=tuple(each.answers for each in pair.questions)) for pair in pairs]
-    if arguments.fit_read or any(each.needs for each in questions):
+    if arguments.fit_read or arguments.text or any(each.needs for each in questions):
         library = whole_library(questions, arguments)
     else:
         library = kvpack.Library(*build({each.id: each.text for each in documents}, arguments.packs, arguments))

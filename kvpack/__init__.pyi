@@ -56,6 +56,7 @@ from .sync.files import build_file as build_file
 from .sync.files import check_sources as check_sources
 from .sync.files import keep as keep
 from .sync.folders import build_folder as build_folder
+from .sync.shelf import Shelf as Shelf
 from .sync.tasks import FileResult as FileResult
 
 __version__: str

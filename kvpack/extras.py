@@ -17,7 +17,7 @@ _MODULES = {
     "plot": ("matplotlib",),
     "quantize": ("bitsandbytes", "torchao"),
     "ray": ("ray",),
-    "serve": ("fastapi", "uvicorn", "prometheus_client", "llguidance"),
+    "serve": ("fastapi", "uvicorn", "prometheus_client", "llguidance", "watchfiles", "mcp", "httpx"),
 }
 
 

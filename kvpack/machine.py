@@ -52,6 +52,11 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "kvpack")  # noqa: PTH111
 
 
+def state_folder() -> Path:
+    """For files that kvpack cannot make again. It may not exist yet."""
+    return Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "kvpack")  # noqa: PTH111
+
+
 def write_whole(path: Path, data: bytes | memoryview, mode: int = 0o666) -> None:
     """Write a file of the cache, in a folder that exists. Another process sees all of it or none of it."""
     draft = path.with_name(f"{path.name}.{os.urandom(8).hex()}")

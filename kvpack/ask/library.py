@@ -2,10 +2,10 @@
 
 import copy
 import functools
-from collections.abc import Collection, Hashable
+from collections.abc import Callable, Collection, Hashable
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from kvpack.ask.hits import Hit
 from kvpack.ask.parts import Part, PartCache
@@ -32,11 +32,15 @@ class Library(Documents):
 
     It notices packs and sources that are added, changed or removed, and opens only the packs that a question reads.
     It holds the slots of its latest few parts, or as many as fit in max_memory bytes.
+
+    With embeds_later, a search does not wait for many new passages to be embedded. Call `embed` for that.
     """
 
     _has_text = True  # Packs without text are left out.
 
-    def __init__(self, *paths: StrPath, max_memory: int | None = None, progress: Progress = silent) -> None:
+    def __init__(
+        self, *paths: StrPath, max_memory: int | None = None, embeds_later: bool = False, progress: Progress = silent
+    ) -> None:
         if not paths:
             raise OptionError("Name the library's folder.")
         if max_memory is not None:
@@ -45,7 +49,8 @@ class Library(Documents):
         for root in self._roots:
             if stamp_of(root) is None:
                 raise PackError(f"Cannot read {root}: No such file or directory. Check the path.")
-        self._catalogue, self._cache = Catalogue(self._roots, progress), PartCache(max_memory, PARTS_HELD)
+        self._catalogue = Catalogue(self._roots, progress, defers=embeds_later)
+        self._cache = PartCache(max_memory, PARTS_HELD)
         self._open_pack = functools.lru_cache(PACKS_OPEN)(functools.partial(_open_pack, self._cache))
         self._catalogue.entries()  # Index the packs now, and not during the first question.
 
@@ -91,10 +96,31 @@ class Library(Documents):
         other._catalogue = Catalogue(other._roots, silent, self._catalogue)
         return other
 
+    def embed(self, goes_on: Callable[[int], bool] = lambda left: True) -> int:
+        """Embed passages for as long as goes_on says, and return how many are left. Searches can run meanwhile.
+
+        The search by meaning sees a passage without a vector only if the query shares words with it.
+        """
+        left = self._catalogue.embed_some(0)
+        while left and goes_on(left):
+            left = self._catalogue.embed_some(1)
+        return left and self._catalogue.embed_some(0)
+
     def load(self, path: StrPath) -> "Pack":
         """One of its packs, as its file and its source are now. It shares the library's memory."""
         path = Path(path)
         return self._open_pack(path, stamp_of(path), self._catalogue.link_to_read(path))
+
+    def _forget_replaced(self) -> None:
+        """Index what has changed, and let go of the files and the slots of packs that have been replaced."""
+
+        def is_stale(key: Any) -> bool:
+            path, stamp = key[0] if isinstance(key[0][0], Path) else key[0][0]  # The latter's source has changed.
+            return stamp_of(path) != stamp
+
+        self._catalogue.entries()
+        self._open_pack.cache_clear()
+        self._cache.forget(is_stale)
 
     def _model_identity(self) -> ModelIdentity:
         left_out = (Path(path) for path, entry in self._catalogue.entries() if entry.problem or entry.withdrawal)

@@ -204,7 +204,15 @@ class PartCache:
                 return False
             self._reserved |= sizes
             self._num_reservations.update(sizes.keys())
-            return True
+            unloaded = sum(size for key, size in self._reserved.items() if key not in self._loaded)
+        if unloaded:  # A text that is prefilled never enters the cache, and needs its room too.
+            self._make_room(None, unloaded)
+        return True
+
+    def forget(self, is_stale: Callable[[Any], bool]) -> None:
+        with self._lock:
+            for key in list(filter(is_stale, self._loaded)):
+                del self._loaded[key]
 
     def release(self, sizes: Mapping[Hashable, int]) -> None:
         with self._lock:

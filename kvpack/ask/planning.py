@@ -4,13 +4,14 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
 
 from kvpack.ask.answers import ReadText
+from kvpack.ask.excerpts import excerpt_of
 from kvpack.ask.focusing import Evidence, find_evidence
 from kvpack.ask.hits import Hit, Route
 from kvpack.ask.options import Options
 from kvpack.ask.parts import CachedSlots, Part, check_joinable
 from kvpack.ask.reasoning import answer_text
 from kvpack.ask.routing import Documents
-from kvpack.ask.wording import instructed
+from kvpack.ask.wording import instructed, says_summarise
 from kvpack.compact.settings import room_for
 from kvpack.engines.decoding import Grammar, Sampling, answers_of, turns_behind
 from kvpack.engines.engine import Engine, Plan, Segment
@@ -113,10 +114,12 @@ class Planner:
         else:
             read = parts[:1] if self._reads_one_part else parts
             evidence = self._evidence(route, read) if self._options.is_guided else None
-            segments = [
-                Segment(CachedSlots(part), route.hits[row].weight, tuple(evidence.focus[row]) if evidence else ())
-                for row, part in enumerate(read)
-            ]
+            segments = []
+            for row, (hit, part) in enumerate(zip(route.hits, read, strict=False)):
+                focus = tuple(evidence.focus[row]) if evidence else ()
+                is_excerpted = evidence is not None and part.source.is_pending and not says_summarise(route.question)
+                excerpt = excerpt_of(part.text, hit, focus, prompt) if is_excerpted else None
+                segments.append(excerpt or Segment(CachedSlots(part), hit.weight, focus))
         plan = AnswerPlan(
             prefix_ids,
             tuple(segments),

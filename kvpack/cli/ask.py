@@ -3,9 +3,10 @@
 import dataclasses
 import os
 import sys
+import time
 from pathlib import Path
 from textwrap import shorten
-from typing import Annotated, NoReturn
+from typing import Annotated, NamedTuple, NoReturn
 
 from rich.text import Text
 from typer import Argument, Exit, Option
@@ -14,12 +15,13 @@ import kvpack
 from kvpack.ask.options import STATE_SUFFIX, Options
 from kvpack.checks import check_question
 from kvpack.cli import held, warm
-from kvpack.cli.options import AskFlags, Engine, Json, LoadFlags, Model, Retriever, Where, split_question
+from kvpack.cli.options import AskFlags, Engine, Json, LoadFlags, Model, Output, Retriever, Where, split_question
 from kvpack.cli.summary import count_of, one_line, warn_if_low
 from kvpack.cli.terminal import out, print_json, printable, progress_bars, show, tell, warn
 from kvpack.errors import some_of
 from kvpack.format.header import describe_mix, require_document
 from kvpack.progress import Progress
+from kvpack.search.options import HYBRID, chosen_retriever
 
 ROUTING = ("top_k", "all_parts", "quote", "exact", "where", "retriever")  # The options that choose what is read.
 _SOURCES_SHOWN = _PROBLEMS_SHOWN = 5
@@ -42,16 +44,17 @@ def ask(
     server: Annotated[
         str | None, Option(metavar="URL", help=f"For an exported {STATE_SUFFIX} file. Default: port 8080 or 9931 here.")
     ] = None,
+    output: Output = None,
     model: Model = None,
     engine: Engine = "auto",
     loading: LoadFlags,
     as_json: Json = False,
 ) -> None:
-    """Answer a question from packs, or from a folder of them. A pack knows its model.
+    """Answer a question from packs, or from a folder of packs or of documents.
 
     \b
     kvpack ask doc.txt.safetensors "Who signed it?"
-    kvpack ask packs/ "How long is the notice period?" --quote
+    kvpack ask docs/ "How long is the notice period?" --quote
     """
     if questions_file is None:
         paths, question = split_question(arguments, 'kvpack ask PACK "Why?"')
@@ -64,8 +67,8 @@ def ask(
     is_streamed = not (is_list or as_json)
 
     if server is not None or paths[0].endswith(STATE_SUFFIX):
-        others = [paths[1:], *asking.only(*ROUTING).values(), explain, model, engine != "auto", loading != LoadFlags()]
-        if any(others) or not paths[0].endswith(STATE_SUFFIX):
+        others = [paths[1:], *asking.only(*ROUTING).values(), explain, output, model, engine != "auto"]
+        if any(others) or loading != LoadFlags() or not paths[0].endswith(STATE_SUFFIX):
             raise kvpack.OptionError(f"llama-server answers from one {STATE_SUFFIX} file as it is. Leave out the rest.")
         state, sampling = kvpack.LlamaState(paths[0], server), asking.only("max_new_tokens", "temperature", "seed")
         answers = [state.ask(question, **sampling) for question in questions]
@@ -74,7 +77,7 @@ def ask(
         return
 
     with progress_bars() as progress:
-        documents = open_documents(paths, progress)
+        documents = open_documents(paths, progress, Opening(output, model, loading, asking.retriever))
         options = Options(progress=progress, **asking.keywords)
         # The search comes first, so that a question that is declined does not wait for the model to load.
         if is_streamed and not (route := documents._route(questions[0], options)).hits:
@@ -95,7 +98,8 @@ def ask(
         _print_answers(questions, answers, documents.num_parts, is_list=is_list, as_json=as_json, quote=asking.quote)
     _explain(answers if explain else [])
     if not asking.exact:
-        for path in dict.fromkeys(source.path for answer in answers for source in answer.sources if source.path):
+        read = (source for answer in answers for source in answer.sources if not source.is_pending)
+        for path in dict.fromkeys(source.path for source in read if source.path):
             warn_if_low(kvpack.read_header(path), None if [path] == [*map(Path, paths)] else path)
     tell_cuts(answers, asking.max_new_tokens)
     if unmatched := sum(answer.finish_reason == "no_match" for answer in answers):
@@ -109,6 +113,8 @@ def search(
     top_k: Annotated[int, Option(metavar="N", help="How many parts to show.")] = 5,
     where: Where = None,
     retriever: Retriever = None,
+    output: Output = None,
+    model: Model = None,
     as_json: Json = False,
 ) -> None:
     """Find the parts that match a query, by its words and its meaning.
@@ -120,7 +126,7 @@ def search(
     check_question(query, "The query")
     flags = AskFlags(top_k=top_k, where=where, retriever=retriever)  # This checks them before a folder is indexed.
     with progress_bars() as progress:
-        library = _open_library(paths, progress)
+        library = _open_library(paths, progress, Opening(output, model, LoadFlags(), retriever))
         found = library.search(query, **flags.only("top_k", "where", "retriever"))
         if found and library.declines(query, **flags.only("where", "retriever")):
             tell("No passage clearly answers this. These are the nearest.", "yellow")
@@ -149,10 +155,20 @@ def stop() -> None:
     warm.stop()
 
 
-def open_documents(paths: list[str], progress: Progress) -> "kvpack.Library | kvpack.Composition":
+class Opening(NamedTuple):
+    """The options that a folder of documents needs."""
+
+    output: str | None
+    model: str | None
+    loading: LoadFlags
+    retriever: str | None
+    embedding_seconds: float = 15
+
+
+def open_documents(paths: list[str], progress: Progress, opening: Opening) -> "kvpack.Library | kvpack.Composition":
     """Packs are joined. If any path is a folder, all are searched as one library."""
-    if any(map(os.path.isdir, paths)):
-        library = _open_library(paths, progress)
+    if any(map(os.path.isdir, paths)) or opening.output is not None:
+        library = _open_library(paths, progress, opening)
         if len(models := library.models) > 1:
             warn(f"{describe_mix(models)} Only one model's can answer. Rebuild the folder with -m.")
         return library
@@ -161,21 +177,52 @@ def open_documents(paths: list[str], progress: Progress) -> "kvpack.Library | kv
     return held.packs(paths)
 
 
-def _open_library(paths: list[str], progress: Progress) -> "kvpack.Library":
+def _open_library(paths: list[str], progress: Progress, opening: Opening) -> "kvpack.Library":
+    if opening.output is not None and paths[1:]:
+        raise kvpack.OptionError("-o is for one folder of documents. Name only that, or leave out -o.")
+    roots, shelves = [], []
     for path in paths:
-        if not os.path.isdir(path):
+        if shelf := held.shelf(path, opening.output, opening.model, opening.loading, progress):
+            is_new = not os.path.isdir(shelf.packs)
+            shelf.update()
+            shelves.append(shelf)
+            if is_new and os.path.isdir(shelf.packs):
+                tell(f"The packs of {path} are in {shelf.packs}", "dim")
+        elif not os.path.isdir(path):
             kvpack.read_header(path)  # A library would only leave a bad file out. One that is named is an error.
-    library = held.library(paths, progress)
-    problems = [*library.problems.values(), *(f"{path}: {cause}." for path, cause in library.withdrawn.items())]
+        roots.append(str(shelf.packs) if shelf and os.path.isdir(shelf.packs) else path)
+    library = held.library(roots, progress, embeds_later=bool(shelves))
+    withdrawn = {
+        path: cause
+        for path, cause in library.withdrawn.items()
+        if not any(path.is_relative_to(each.packs) and each.packs != each.folder for each in shelves)
+    }
+    problems = [*library.problems.values(), *(cause for each in shelves for cause in each.failures.values())]
+    problems += (f"{path}: {cause}." for path, cause in withdrawn.items())
     if not (library.num_parts or problems):
-        raise kvpack.PackError(f"No packs in {', '.join(paths)}. Make some with: kvpack build FOLDER")
+        raise kvpack.PackError(f"No packs or documents in {', '.join(paths)}. Check the path.")
     if not library.num_parts:
         remedy = " Build the folder again, ask the pack by its path, or use kvpack keep."
-        raise kvpack.PackError(problems[-1] + remedy if library.withdrawn else problems[0])
+        raise kvpack.PackError(problems[-1] + remedy if withdrawn else problems[0])
     warn(*(f"left out of the search: {problem}" for problem in problems[:_PROBLEMS_SHOWN]))
     if len(problems) > _PROBLEMS_SHOWN:
         warn(f"{len(problems) - _PROBLEMS_SHOWN:,} more packs are left out.")
+    if shelves and chosen_retriever(opening.retriever) == HYBRID:
+        _embed(library, opening.embedding_seconds, progress)
     return library
+
+
+def _embed(library: "kvpack.Library", seconds: float, progress: Progress) -> None:
+    total, end = library.embed(lambda _: False), time.monotonic() + seconds
+
+    def goes_on(left: int) -> bool:
+        progress("Indexing by meaning", total - left, total)
+        return time.monotonic() < end
+
+    if left := total and library.embed(goes_on):
+        warn(f"{left:,} passages can be found only by their own words so far. Each command indexes more by meaning.")
+    elif total:
+        progress("Indexing by meaning", total, total)
 
 
 class StreamPrinter:

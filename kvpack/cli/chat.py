@@ -12,8 +12,8 @@ from typer import Argument, Exit, Option
 
 import kvpack
 from kvpack.checks import check_count, given
-from kvpack.cli.ask import ROUTING, StreamPrinter, open_documents, source_lines, tell_cuts, tell_evidence
-from kvpack.cli.options import AskFlags, Effort, Engine, LoadFlags, Model, parse_ratio
+from kvpack.cli.ask import ROUTING, Opening, StreamPrinter, open_documents, source_lines, tell_cuts, tell_evidence
+from kvpack.cli.options import AskFlags, Effort, Engine, LoadFlags, Model, Output, parse_ratio
 from kvpack.cli.summary import count_of, warn_if_low
 from kvpack.cli.terminal import complain, progress_bars, tell, warn
 from kvpack.compact.settings import make_settings
@@ -44,11 +44,12 @@ def chat(
     effort: Effort = None,
     asking: AskFlags,
     force: Annotated[bool, Option("--force", help="Let --save overwrite another file.")] = False,
+    output: Output = None,
     model: Model = None,
     engine: Engine = "auto",
     loading: LoadFlags,
 ) -> None:
-    """Hold a conversation over packs, a line at a time. Ctrl-D ends it.
+    """Hold a conversation over packs or documents, a line at a time. Ctrl-D ends it.
 
     \b
     kvpack chat doc.txt.safetensors --save talk.safetensors
@@ -70,7 +71,8 @@ def chat(
 
     with progress_bars() as progress:
         resume, others = kvpack.load(resumed[0]) if resumed else None, [path for path in paths if path not in resumed]
-        documents = resume if resume and not others else open_documents(others, progress)
+        opening = Opening(output, model, loading, asking.retriever)
+        documents = resume if resume and not others else open_documents(others, progress, opening)
         if others:  # A trial question builds the index and checks --where now, and not within the first answer.
             documents.declines("Is this searched?", progress=progress, **asking.only(*ROUTING))
         session = kvpack.Session(documents, model, engine=engine, progress=progress, **loading.keywords)

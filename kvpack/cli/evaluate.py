@@ -1,5 +1,6 @@
 """kvpack eval, with its tables and its plot."""
 
+import math
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,12 +10,12 @@ from typer import Argument, Option
 
 import kvpack
 from kvpack.ask.options import checked
-from kvpack.cli.ask import open_documents
-from kvpack.cli.options import Encoding, FitFlags, Json, LoadFlags, Model, parse_ratio
+from kvpack.cli.ask import Opening, open_documents
+from kvpack.cli.options import Encoding, FitFlags, Json, LoadFlags, Model, Output, parse_ratio
 from kvpack.cli.summary import count_of, fidelity_text, one_line, percent, size_of
 from kvpack.cli.terminal import out, print_json, print_rows, print_table, printable, progress_bars, show, tell, warn
 from kvpack.compact.settings import make_sweep_settings, questions_digest
-from kvpack.documents.questions import Question, check_gold
+from kvpack.documents.questions import Question, check_gold, has_gold
 from kvpack.engines.models import ModelSpec, default_model
 from kvpack.extras import require_extra
 from kvpack.format.files import SUFFIX
@@ -32,7 +33,7 @@ def evaluate(
         str,
         Argument(
             metavar="PACK | DIR | DOCUMENT",
-            help="A pack, a folder of packs to set beside ordinary RAG, or a document to try at several ratios.",
+            help="A pack, a folder to set beside ordinary RAG, or a document to try at several ratios.",
         ),
     ],
     *,
@@ -53,6 +54,7 @@ def evaluate(
     ] = None,
     fitting: FitFlags,
     encoding: Encoding = None,
+    output: Output = None,
     model: Model = None,
     loading: LoadFlags,
     as_json: Json = False,
@@ -74,14 +76,23 @@ def evaluate(
     if os.path.isdir(target):
         if has_build_options or plot:
             raise kvpack.OptionError(f"{target} is already built. To try other settings, evaluate one document.")
-        questions = check_gold(questions)
+        # A question that was marked as wrong without its right answer cannot be scored, and is only asked again.
+        unscored = [each for each in questions or () if each.reported and not has_gold(each)]
+        questions = [each for each in questions or () if each not in unscored]
+        questions = check_gold(questions) if questions or not unscored else []
         with progress_bars() as progress:
-            session = kvpack.Session(open_documents([target], progress), model, progress=progress, **loading.keywords)
-            ways = kvpack.compare_with_rag(session, questions, progress=progress)
+            documents = open_documents([target], progress, Opening(output, model, loading, None, math.inf))
+            session = kvpack.Session(documents, model, progress=progress, **loading.keywords)
+            ways = kvpack.compare_with_rag(session, questions, progress=progress) if questions else ()
         if as_json:
             print_json(ways)
-        else:
+            return
+        if ways:
             _print_exam(ways, questions, worst)
+        for each in unscored:
+            show(f"\n{each.question}", "bold")
+            now = session.ask(each.question, messages=each.messages).text
+            print_rows({"Marked as wrong": one_line(each.reported), "Now": one_line(now)})
         return
 
     with progress_bars() as progress:

@@ -10,22 +10,36 @@ import kvpack
 from kvpack.cli.options import LoadFlags
 from kvpack.documents.following import Follower
 from kvpack.engines.models import cached_file
-from kvpack.format.files import settled_stamp
+from kvpack.format.files import inode_of, settled_stamp
 from kvpack.progress import Progress, silent
 
 T = TypeVar("T")
 
 latest: dict[str, tuple[object, Any]] = {}
-"""The "documents" and the "session", each behind a key that has all that opening it depended on."""
+"""The "shelf", the "documents" and the "session", each behind a key that has all that opening it depended on."""
 _progress: Progress = silent
 
 
-def library(paths: list[str], progress: Progress) -> "kvpack.Library":
+def shelf(
+    path: str, output: str | None, model: str | None, flags: LoadFlags, progress: Progress
+) -> "kvpack.Shelf | None":
+    """A shelf remembers which of its documents it has checked."""
+    global _progress
+    _progress = progress
+    new = kvpack.Shelf.of(path, output, model=model, progress=lambda *report: _progress(*report), **flags.keywords)
+    return new and _held("shelf", (os.getcwd(), path, new.packs, inode_of(new.packs), model, flags), lambda: new)  # noqa: PTH109
+
+
+def library(paths: list[str], progress: Progress, *, embeds_later: bool) -> "kvpack.Library":
     """A library notices by itself when its packs and their sources change."""
     global _progress
     _progress = progress  # A library keeps its callback, and each command has its own.
     key = [(path, os.path.realpath(path), os.path.isdir(path)) for path in paths]
-    return _held("documents", key, lambda: kvpack.Library(*paths, progress=lambda *report: _progress(*report)))
+    return _held(
+        "documents",
+        (key, embeds_later),
+        lambda: kvpack.Library(*paths, embeds_later=embeds_later, progress=lambda *report: _progress(*report)),
+    )
 
 
 def packs(paths: list[str]) -> "kvpack.Composition":

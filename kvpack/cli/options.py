@@ -48,6 +48,10 @@ Where = Annotated[
 Retriever = Annotated[
     str | None, Option(metavar="NAME", help="hybrid (words and meaning, the default), or words, which loads no model.")
 ]
+Output = Annotated[
+    str | None,
+    Option("--output", "-o", metavar="DIR", help="Where a folder of documents keeps its packs. Default: the cache."),
+]
 Encoding = Annotated[str | None, Option(metavar="NAME", help="Of text files, such as cp1252. Default: detected.")]
 Json = Annotated[bool, Option("--json", help="Print JSON, for scripts.")]
 

@@ -13,12 +13,25 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 import kvpack
-from kvpack.cli.options import Engine, Flags, LoadFlags, Model, Retriever, parse_size
+from kvpack.cli.options import Engine, Flags, LoadFlags, Model, Output, Retriever, parse_size
 from kvpack.cli.terminal import progress_bars, tell, warn
 from kvpack.format.guard import OWNER
 from kvpack.serving.limits import DEFAULT_HOST, DEFAULT_PORT, Limits
 
 _MAX_WAITING_LINES = 10_000
+_Served = Annotated[str, Argument(metavar="DIR | PACK", help="Documents or packs. Later changes are picked up.")]
+
+
+@dataclass
+class _ShelfFlags(Flags):
+    output: Output = None
+    max_disk: Annotated[
+        int | None,
+        Option(metavar="SIZE", parser=parse_size, help="For the documents' packs, such as 20GB. Cold parts give way."),
+    ] = None
+    retriever: Retriever = None
+    model: Model = None
+    engine: Engine = "auto"
 
 
 @dataclass
@@ -51,39 +64,60 @@ class _ServeFlags(Flags):
     max_new_tokens: Annotated[int, Option(metavar="N", help="The most that a request may ask for.")] = (
         Limits.max_new_tokens
     )
-    retriever: Retriever = None
-    model: Model = None
-    engine: Engine = "auto"
+    feedback: Annotated[str | None, Option(metavar="FILE", help="Where answers that are marked as wrong go.")] = None
 
 
 def serve(
-    packs: Annotated[str, Argument(metavar="DIR | PACK", help="Packs that come or change later are picked up.")],
+    packs: _Served,
+    shelving: _ShelfFlags,
     serving: _ServeFlags,
     loading: LoadFlags,
     log: Annotated[str | None, Option(metavar="FILE", help="Append the requests' log here, not to stderr.")] = None,
     log_questions: Annotated[bool, Option("--log-questions", help="Put each question in the log.")] = False,
 ) -> None:
-    """Serve packs over OpenAI's chat completions protocol.
+    """Serve documents or packs: a page, OpenAI's protocols and MCP.
 
     \b
-    kvpack serve packs/
+    kvpack serve docs/
     curl http://127.0.0.1:8000/v1/models
     """
 
     def announce(url: str) -> None:
         starting.close()  # This ends the progress bars.
         tell(f"Serving {packs} at {url}", "bold")
-        tell(f'Ask the model "library", or a pack from {url}/models\nCtrl-C stops it once its requests are done.')
+        tell(f'Open {url.removesuffix("v1")} in a browser, or have a client ask the model "library".')
+        tell("Ctrl-C stops it once its requests are done.")
 
     with closing(RequestLog(log)) as requests, ExitStack() as starting:
         kvpack.serve(
             packs,
             on_ready=announce,
+            on_note=tell,
             on_warning=warn,
             on_request=requests.add,
             log_questions=log_questions,
             progress=starting.enter_context(progress_bars()),
+            **shelving.keywords,
             **serving.keywords,
+            **loading.keywords,
+        )
+
+
+def mcp(packs: _Served, shelving: _ShelfFlags, loading: LoadFlags) -> None:
+    """Offer search and ask to an MCP client, on standard input and output.
+
+    \b
+    kvpack mcp docs/
+    """
+    with ExitStack() as starting:
+        kvpack.serve(
+            packs,
+            stdio=True,
+            on_ready=lambda _: starting.close(),
+            on_note=tell,
+            on_warning=warn,
+            progress=starting.enter_context(progress_bars()),
+            **shelving.keywords,
             **loading.keywords,
         )
 

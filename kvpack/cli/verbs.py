@@ -26,6 +26,7 @@ _VERBS: dict[str, Callable[..., None]] = {
     "append": build.append,
     "keep": build.keep,
     "serve": serve.serve,
+    "mcp": serve.mcp,
     "eval": evaluate.evaluate,
     "verify": inspect.verify,
     "export": build.export,
@@ -33,7 +34,7 @@ _VERBS: dict[str, Callable[..., None]] = {
     "models": doctor.models,
     "doctor": doctor.doctor,
 }
-_NEED_MEMORY = ("build", "chat", "append", "serve", "eval", "doctor")  # These load a model of their own.
+_NEED_MEMORY = ("build", "chat", "append", "serve", "mcp", "eval", "doctor")  # These load a model of their own.
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _name, _verb in _VERBS.items():

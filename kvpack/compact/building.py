@@ -174,7 +174,7 @@ def fit_document(
     if settings.max_size is not None:
         size_at = size_by_ratio(parts, identity, settings, source, document.fields)
         settings = msgspec.structs.replace(settings, ratio=ratio_for_size(parts, size_at, settings.max_size))
-    done = dict(_reusable(earlier, parts, settings, spool)) if earlier and spool else {}
+    done = dict(reusable_parts(earlier, parts, settings, spool)) if earlier and spool else {}
     prefix, num_kept = earlier.prefix if earlier and done else None, len(done)
 
     unfinished = partial(unfinished_pack, identity, document, parts, source, settings, done)
@@ -236,7 +236,7 @@ def unfinished_pack(
     return assemble(model, settings, document, source, prefix, fitted)
 
 
-def _reusable(
+def reusable_parts(
     earlier: Contents, parts: list[PartTokens], settings: Settings, spool: Spool
 ) -> Iterator[tuple[int, FittedPart]]:
     """The earlier parts that a fit would only make again, each with its new index."""
@@ -244,9 +244,8 @@ def _reusable(
         return
     stored = stored_parts(earlier)
     # A part is known by its text, and by whether it keeps recent tokens exact, which only the last does.
-    known = {
-        (old.text, settings.keep_recent > 0 and old is stored[-1]): old for old in stored if not old.info.is_pending
-    }
+    whole = (old for old in stored if earlier.header.is_as_built(old.info))
+    known = {(old.text, settings.keep_recent > 0 and old is stored[-1]): old for old in whole}
     for index, part in enumerate(parts):
         old = known.get((part.text, part.num_recent > 0))
         if old is not None and (settings.min_fidelity is not None or old.ratio == settings.ratio):

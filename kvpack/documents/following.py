@@ -26,6 +26,7 @@ from kvpack.format.document import Document, digest, document_of, joined, source
 from kvpack.format.files import Stamp, decode_path, escape, is_gone, real_path, settled_stamp, unescape
 from kvpack.format.guard import EVERYONE, OWNER, ConflictError, Guard
 from kvpack.format.header import FEWEST_PART_TOKENS, FORMAT_VERSION, UNMEASURED, Header, PartInfo, SourceFile
+from kvpack.machine import state_folder
 from kvpack.readers.reading import read_document
 
 LEDGER_FILE = ".kvpack-sources"
@@ -67,7 +68,7 @@ class LedgerKey:
 
     @functools.cached_property
     def _secret(self) -> bytes:
-        path = Path(os.environ.get("XDG_STATE_HOME") or os.path.expanduser("~/.local/state"), "kvpack", "key")  # noqa: PTH111
+        path = state_folder() / "key"
         if self._create and not os.path.lexists(path):
             with suppress(OSError, PackError):  # Another build may have been first.
                 path.parent.mkdir(parents=True, exist_ok=True)

@@ -35,6 +35,8 @@ class Question(msgspec.Struct, frozen=True):
     """The earlier turns of the conversation."""
     needs: tuple[str, ...] = ()
     """The names of the documents that hold the answer."""
+    reported: str = ""
+    """An answer that someone has marked as wrong, on the server's page."""
 
     def __post_init__(self) -> None:
         if self.kind is None:
@@ -66,7 +68,7 @@ class Question(msgspec.Struct, frozen=True):
 
 
 def check_gold(questions: Sequence[Question] | None) -> list[Question]:
-    if not questions or not all(isinstance(each, Question) and _has_gold(each) for each in questions):
+    if not questions or not all(isinstance(each, Question) and has_gold(each) for each in questions):
         raise OptionError(
             'The exam needs questions that each have a gold answer. Write {"question": "Who?", "answers": ["Idra"]} on '
             'each line of a file, and name it with --questions. Where the documents leave it open, "answers" is [].'
@@ -77,7 +79,7 @@ def check_gold(questions: Sequence[Question] | None) -> list[Question]:
     return list(questions)
 
 
-def _has_gold(question: Question) -> bool:
+def has_gold(question: Question) -> bool:
     return question.kind == "open" or all(any(map(_normalise, own)) for own in question.wordings)
 
 

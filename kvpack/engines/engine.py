@@ -6,6 +6,8 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+import numpy as np
+
 from kvpack.engines.context import Context, Focus, join
 from kvpack.engines.decoding import Batch, Runner
 from kvpack.engines.models import Architecture
@@ -51,6 +53,8 @@ class Segment:
     weight: float = 1.0
     """How much it counts beside the plan's other segments."""
     focus: tuple[Focus, ...] = ()
+    token_lengths: tuple[int, ...] = ()
+    """For a text with a focus, each token's length in characters."""
 
     @property
     def num_tokens(self) -> int:
@@ -159,7 +163,11 @@ class Engine(ABC):
                     if isinstance(content, tuple)
                     else content.context_in(self.placer)
                 )
-            return loaded[key].focused(segment.focus)
+            context = loaded[key]
+            if segment.token_lengths:
+                text = PartTensors(token_ids=np.array(content), token_lengths=np.array(segment.token_lengths))
+                context = context.with_text_of(text)
+            return context.focused(segment.focus)
 
         def joined(plan: Plan) -> Context:
             parts, weights = [load(plan, each) for each in plan.segments], [each.weight for each in plan.segments]

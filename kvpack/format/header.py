@@ -266,6 +266,10 @@ class Header(Struct, frozen=True, kw_only=True):
         """How many parts have no slots yet."""
         return sum(part.is_pending for part in self.parts)
 
+    def is_as_built(self, part: PartInfo) -> bool:
+        """Whether the part has the slots that the settings ask for. A server may have shrunk or dropped them."""
+        return not part.is_pending and (part.storage == "plain" or self.settings.is_coded)
+
     @property
     def num_slots(self) -> int:
         return sum(part.slots for part in self.parts)

@@ -25,11 +25,12 @@ from kvpack.format.files import Stamp, list_tensor_files, may_be_pack, open_pack
 from kvpack.format.header import Header
 from kvpack.progress import Progress
 from kvpack.readers.text import front_matter
+from kvpack.search import models
 from kvpack.search.index import CACHE_FOLDER, Index, Vectors, Writer, make_cache_folder, remove_stale_vectors
-from kvpack.search.ranking import Found, search
+from kvpack.search.ranking import Found, search, usual_suite
 from kvpack.search.versions import Edition, Version, Versions, edition_of
 
-INDEX_FOLDER = Path(CACHE_FOLDER, "index-8")  # The number changes with the way that text is indexed.
+INDEX_FOLDER = Path(CACHE_FOLDER, "index-9")  # The number changes with the way that text is indexed.
 _LOCK_SECONDS = 20
 ALWAYS_POLLED = 1000  # Looking at this many paths takes about 2 ms.
 # On these file systems inotify sees every change, which it does not on a network drive.
@@ -55,6 +56,7 @@ class Entry(msgspec.Struct, array_like=True):
     fields: dict[str, Any] = {}
     front_matter: dict[str, Any] = {}
     edition: Edition | None = None
+    num_pending: int = 0
 
 
 class _File(NamedTuple):
@@ -83,8 +85,11 @@ class Catalogue:
     The index is on disk if there is a single folder, and otherwise in memory.
     """
 
-    def __init__(self, roots: Sequence[Path], progress: Progress, whole: "Catalogue | None" = None) -> None:
+    def __init__(
+        self, roots: Sequence[Path], progress: Progress, whole: "Catalogue | None" = None, *, defers: bool = False
+    ) -> None:
         """whole is a larger catalogue that has these packs too. Its vectors are then used, and nothing is written."""
+        self._defers: bool = whole._defers if whole else defers
         self._roots, self._progress, self._lock = roots, progress, threading.RLock()
         self._home = roots[0] / INDEX_FOLDER if len(roots) == 1 and roots[0].is_dir() and whole is None else None
         self._vectors: Path | None = whole._vectors if whole else self._home and self._home.with_name("vectors")
@@ -144,6 +149,13 @@ class Catalogue:
                 hits = find()
             return [self._with_path_and_fields(hit) for hit in hits if hit.key in self._files]
 
+    def embed_some(self, count: int) -> int:
+        with self._lock, _panics_as_errors():
+            if not any(entry.num_parts for _, entry in self.entries()):
+                return 0
+            models.load_models(suite := usual_suite(index := self._refresh()), self._progress)
+            return index.embed_some(suite.embedders, count)
+
     def _with_path_and_fields(self, hit: Found) -> Found:
         path, fields = Path(self._files[hit.key].path), copy.deepcopy(self._entries[hit.key].fields)
         return hit._replace(source=dataclasses.replace(hit.source, path=path, fields=fields))
@@ -193,7 +205,7 @@ class Catalogue:
             home.mkdir(mode=0o700, exist_ok=True)
             for older in set(home.parent.glob("index-*")) - {home}:  # These may have the text of deleted packs.
                 shutil.rmtree(older, ignore_errors=True)
-        return Index(home, Vectors(self._vectors, is_borrowed=home is None))
+        return Index(home, Vectors(self._vectors, is_borrowed=home is None), defers=self._defers)
 
     def _scan(self, watch: "_Watch", follower: Follower) -> None:
         """List the files. No pack or source is opened."""
@@ -269,7 +281,7 @@ class Catalogue:
             writer.add(key, header, index, text)
         entry.num_parts, entry.model_key, entry.fields = len(texts), _hash(header.model)[:16], header.fields
         entry.name, entry.title, entry.front_matter = header.source.name, header.source.title, front_matter(texts[0])
-        entry.edition = edition_of(entry.name, entry.title, texts)
+        entry.edition, entry.num_pending = edition_of(entry.name, entry.title, texts), header.num_pending
         return entry
 
     def _read_entries(self, index: Index) -> None:

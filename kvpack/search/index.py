@@ -9,6 +9,7 @@ import time
 import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from itertools import islice
 from operator import methodcaller
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -36,7 +37,7 @@ _GROUP_SCORE = 1000.0  # More than any words can score, so that a passage with m
 _LEAST_LIKENESS, _MAX_SPELLINGS = 0.8, 2000  # One letter in five may be wrong, but not one of the first two.
 # This file has the size and time of each of the others. tantivy does not check them, and panics on a broken one.
 _SEAL = "seal.json"
-_CHUNK_TEXTS = 128
+_SHORT_BACKLOG = 32  # Embedding this many passages is never deferred.
 _SAVE_SECONDS = 60  # Embeddings are saved this often, so that little is lost if a long run is stopped.
 
 _SCHEMA = (
@@ -99,6 +100,8 @@ class _Embedded(NamedTuple):
     addresses: list[tantivy.DocAddress]
     key_digests: NDArray[np.int64]
     vectors: NDArray[np.float32]  # [passages, D]
+    missing: dict[int, list[int]]
+    """The rows that have no vector yet, by the digest of their text."""
 
 
 class Writer:
@@ -170,8 +173,9 @@ class Writer:
 class Index:
     """A search index, in a folder or in memory. Its failures are ValueError or OSError."""
 
-    def __init__(self, folder: Path | None = None, vectors: "Vectors | None" = None) -> None:
-        self._folder, self._vectors = folder, vectors or Vectors(None)
+    def __init__(self, folder: Path | None = None, vectors: "Vectors | None" = None, *, defers: bool = False) -> None:
+        """With defers, a search does not wait for many passages to be embedded. That is left to embed_some."""
+        self._folder, self._vectors, self._defers = folder, vectors or Vectors(None), defers
         self._embedded: dict[str, _Embedded] = {}  # By embedder.
         self._sealed: dict[str, tuple[int, int]] = {}
         if folder is not None and (folder / _SEAL).exists():
@@ -232,13 +236,14 @@ class Index:
 
     def by_meaning(self, embedder: str, query: str, num_parts: int, scope: Scope) -> list[Candidate]:
         """The best passages by the cosine between this model's embeddings."""
-        searcher, addresses, key_digests, vectors = self.embed_passages(embedder)
+        searcher, addresses, key_digests, vectors, missing = self._table(embedder)
         if not addresses:
             return []
         # Unlike @, einsum starts no threads of numpy's own, which would spin beside torch's for a while after.
         cosines, rows = np.einsum("pd,d->p", vectors, models.embed_query(embedder, query)), np.arange(len(vectors))
+        rows = np.delete(rows, [row for own in missing.values() for row in own])
         if scope.keys is not None:
-            rows = rows[np.isin(key_digests, list(map(_digest, scope.keys)))]
+            rows = rows[np.isin(key_digests[rows], list(map(_digest, scope.keys)))]
         if scope.left_out:
             rows = rows[~np.isin(key_digests[rows], list(map(_digest, scope.left_out)))]
 
@@ -250,8 +255,9 @@ class Index:
         return _enough(searcher, best, num_parts)
 
     def cosine(self, embedder: str, query: str, candidate: Candidate) -> float:
-        """Between the query and a passage that this model has embedded."""
-        return float(self._vectors.get(embedder, _digest(candidate.text)) @ models.embed_query(embedder, query))
+        """Between the query and a passage."""
+        vector = self._vectors.add(embedder, _digest(candidate.text), candidate.text)
+        return float(vector @ models.embed_query(embedder, query))
 
     def is_english(self) -> bool:
         """Whether some of its parts are in English, and none is in another language."""
@@ -282,16 +288,53 @@ class Index:
         most = searcher.num_docs + 1
         return _enough(searcher, lambda limit: searcher.search(wanted, min(limit, most), False).hits, num_parts)
 
-    def embed_passages(self, embedder: str, progress: Progress = silent) -> _Embedded:
-        """Give every passage its vector, if that has not been done since the index last changed."""
+    def embed_passages(self, embedder: str, progress: Progress, likely: Sequence[Candidate] | None) -> None:
+        """Give every passage its vector. If that is deferred, only the likely ones get theirs, unless that is None."""
+        missing = self._table(embedder).missing
+        if self._defers and likely is not None and len(missing) > _SHORT_BACKLOG:
+            self._embed(embedder, [_digest(each.text) for each in likely])
+        else:
+            self._embed(embedder, missing, progress)
+
+    def embed_some(self, embedders: Sequence[str], count: int) -> int:
+        """Embed up to so many of the passages that have no vector, and return how many are left.
+
+        With a count of 0, this only brings the index and the file of vectors in step with each other.
+        """
+        if not count:
+            self._vectors.save()
+            self._embedded = {name: own for name, own in self._embedded.items() if not own.missing}
+        for embedder in embedders:
+            self._embed(embedder, islice(self._table(embedder).missing, count))
+        return max(len(self._table(each).missing) for each in embedders)
+
+    def _table(self, embedder: str) -> _Embedded:
         if embedder not in self._embedded:
             searcher = self._index.searcher()
-            addresses = _addresses(searcher)
+            addresses, missing = _addresses(searcher), dict[int, list[int]]()
             digests: Any = searcher.fast_field_values("digest", addresses)
-            vectors = self._vectors.of(embedder, digests, lambda row: _stored(searcher, addresses[row]).text, progress)
+            self._vectors.keep_only(digests)
+            vectors = np.zeros((len(digests), len(models.embed_query(embedder, ""))), np.float32)
+            for row, digest in enumerate(digests):
+                if (vector := self._vectors.get(embedder, digest)) is None:
+                    missing.setdefault(digest, []).append(row)
+                else:
+                    vectors[row] = vector
             key_digests = np.array(searcher.fast_field_values("key_digest", addresses), dtype=np.int64)
-            self._embedded[embedder] = _Embedded(searcher, addresses, key_digests, vectors)
+            self._embedded[embedder] = _Embedded(searcher, addresses, key_digests, vectors, missing)
         return self._embedded[embedder]
+
+    def _embed(self, embedder: str, digests: Iterable[int], progress: Progress = silent) -> None:
+        searcher, addresses, _, vectors, missing = self._table(embedder)
+        wanted = [digest for digest in dict.fromkeys(digests) if digest in missing]
+        for done, digest in enumerate(wanted):
+            progress("Indexing by meaning", done, len(wanted))
+            vector = self._vectors.add(embedder, digest, _stored(searcher, addresses[missing[digest][0]]).text)
+            vectors[missing.pop(digest)] = vector
+        if wanted:
+            progress("Indexing by meaning", len(wanted), len(wanted))
+        if not missing:
+            self._vectors.save()
 
     def forget_vectors(self) -> None:
         """Remove the vectors of passages that the index no longer has. This needs no model."""
@@ -395,6 +438,7 @@ class Vectors:
         """
         self._path, self._is_borrowed, self._packs = path, is_borrowed, dict(packs) if packs else None
         self._known: dict[int, NDArray[np.float16]] = {}
+        self._unsaved_since = 0.0
 
     def keep_only(self, digests: Sequence[int]) -> None:
         stored, kept = self._read(), {key for each in models.EMBEDDERS for key in _vector_keys(each, digests)}
@@ -402,29 +446,22 @@ class Vectors:
         if stored.keys() - kept:
             self._write()
 
-    def get(self, embedder: str, digest: int) -> NDArray[np.float16]:
-        return self._known[_vector_keys(embedder, [digest])[0]]
+    def get(self, embedder: str, digest: int) -> NDArray[np.float16] | None:
+        return self._known.get(_vector_keys(embedder, [digest])[0])
 
-    def of(
-        self, embedder: str, digests: Sequence[int], text_of: Callable[[int], str], progress: Progress
-    ) -> NDArray[np.float32]:
-        """A row for each digest. text_of gives a row's text, if it has to be embedded. Other texts are forgotten."""
-        self.keep_only(digests)
-        keys = _vector_keys(embedder, digests)
-        rows = {key: row for row, key in enumerate(keys)}
-        missing, saved_at = [key for key in rows if key not in self._known], time.monotonic()
-        for start in range(0, len(missing), _CHUNK_TEXTS):
-            progress("Indexing by meaning", start, len(missing))
-            chunk = missing[start : start + _CHUNK_TEXTS]
-            vectors = models.embed_passages(embedder, [text_of(rows[key]) for key in chunk]).astype(np.float16)
-            self._known.update(zip(chunk, vectors, strict=True))
-            progress("Indexing by meaning", start + len(chunk), len(missing))
-            if time.monotonic() - saved_at > _SAVE_SECONDS:
+    def add(self, embedder: str, digest: int, text: str) -> NDArray[np.float16]:
+        """The text's vector, which is made if it is not known."""
+        (key,) = _vector_keys(embedder, [digest])
+        if key not in self._known:
+            self._known[key] = models.embed_passages(embedder, [text])[0].astype(np.float16)
+            self._unsaved_since = self._unsaved_since or time.monotonic()
+            if time.monotonic() - self._unsaved_since > _SAVE_SECONDS:
                 self._write()
-                saved_at = time.monotonic()
-        if missing:
+        return self._known[key]
+
+    def save(self) -> None:
+        if self._unsaved_since:
             self._write()
-        return np.array([self._known[key] for key in keys], dtype=np.float32)
 
     def _read(self) -> dict[int, NDArray[np.float16]]:
         if self._path is not None:
@@ -435,6 +472,7 @@ class Vectors:
         return {}
 
     def _write(self) -> None:
+        self._unsaved_since = 0.0
         if self._path is None or self._is_borrowed:
             return
         digests, vectors = np.array(list(self._known), dtype=np.int64), np.array(list(self._known.values()))

@@ -42,6 +42,7 @@ _SURE_COVERAGE = 0.5
 # It needs no embedder either if those are at least this many words, and it has this many times the next one's score.
 _SURE_WORDS, _SURE_LEAD = 3, 1.4
 _RANK_OFFSET = 2
+_NUM_LIKELY = 6  # While embedding is deferred, a search embeds this many of the best passages by words.
 _MAX_RERANKED = 3  # Reranking is most of a search's time, and more passages than this found no more answers.
 _LOGITS_PER_SCORE = 6  # A passage that is this many logits worse scores 1/e as much, which spreads scores as BM25 does.
 _PASSAGES_PER_PART = 3
@@ -100,7 +101,7 @@ def search(
     named = _look_up(index, query, count, scope, ranked)
     # 3. Put the named passages first. A search by meaning also fuses in the embeddings' rankings, and reranks.
     if by_meaning:
-        suite = _prepared_suite(index, query, progress)
+        suite = _prepared_suite(index, query, [*named.passages[:_NUM_LIKELY], *ranked[:_NUM_LIKELY]], progress)
         ranked, relevances = _with_meaning(suite, index, query, count, scope, ranked, named)
     else:
         ranked = _led_by(named.passages, ranked, named.num_settled)
@@ -318,15 +319,20 @@ def _led_by(leaders: list[Candidate], ranked: list[Candidate], num_equal: int = 
     return [each.scored(score) for each, score in zip(leaders + rest, scores, strict=True)]
 
 
-def _prepared_suite(index: Index, query: str, progress: Progress) -> models.Suite:
-    """The models for these languages, loaded and with every passage embedded. The English ones are far smaller."""
-    if (suite := models.chosen_suite()) is None:
-        is_common = functools.partial(models.is_common, progress=progress)
-        is_all_english = index.is_english() and not is_foreign_query(query, is_common, index.has_word)
-        suite = models.ENGLISH if is_all_english else models.MULTILINGUAL
+def usual_suite(index: Index) -> models.Suite:
+    """The models for a query in the documents' own language. The English ones are far smaller."""
+    return models.chosen_suite() or (models.ENGLISH if index.is_english() else models.MULTILINGUAL)
+
+
+def _prepared_suite(index: Index, query: str, likely: list[Candidate], progress: Progress) -> models.Suite:
+    """The models for these languages, loaded and with the passages embedded."""
+    suite, is_common = usual_suite(index), functools.partial(models.is_common, progress=progress)
+    may_change = suite == models.ENGLISH and models.chosen_suite() is None
+    if is_foreign := may_change and is_foreign_query(query, is_common, index.has_word):
+        suite = models.MULTILINGUAL
     models.load_models(suite, progress)
-    for embedder in suite.embedders:
-        index.embed_passages(embedder, progress)
+    for embedder in suite.embedders:  # The words of another language say nothing about which passages are likely.
+        index.embed_passages(embedder, progress, None if is_foreign else likely)
     return suite
 
 

@@ -16,7 +16,7 @@ from kvpack.ask.library import Library
 from kvpack.ask.pack import compose
 from kvpack.ask.routing import Documents
 from kvpack.errors import KvpackError, OptionError, some_of
-from kvpack.format.files import SUFFIX, StrPath
+from kvpack.format.files import SUFFIX, StrPath, real_path
 from kvpack.readers.reading import read_text, storable
 from kvpack.serving.limits import RefusalError
 
@@ -35,6 +35,9 @@ class Caller(msgspec.Struct, frozen=True):
     @property
     def reads_everything(self) -> bool:
         return "." in self.folders
+
+    def reads(self, name: str) -> bool:
+        return any(map(PurePosixPath(name).is_relative_to, self.folders))
 
 
 Keys = dict[bytes, Caller]
@@ -114,11 +117,14 @@ def _keys_in(text: str, path: StrPath) -> Keys:
 class Names:
     """The model names by which one caller chooses documents. A name is only looked up, never made into a path."""
 
-    def __init__(self, library: Library, root: Path) -> None:
-        """library holds all that the caller may read, and nothing else. Names start at root."""
-        self.library, self._root = library, root
+    def __init__(self, library: Library, root: Path, documents: Path | None = None) -> None:
+        """library holds all that the caller may read, and no more. Names start at root, which mirrors documents."""
+        self.library, self._root, self._documents = library, root, documents
         self._folder = root if root.is_dir() else root.parent
         self._within = functools.lru_cache(_FOLDERS_OPEN)(library.within)
+
+    def only(self, folders: Sequence[str]) -> "Names":
+        return Names(self.library.within(*(self._root / each for each in folders)), self._root, self._documents)
 
     def all(self) -> dict[str, Path]:
         """Each name with its path. A pack that cannot be searched is listed too: one without text still answers."""
@@ -134,10 +140,16 @@ class Names:
     def path_of(self, name: str) -> Path:
         return self._root if name == LIBRARY else _look_up(self.all(), name, "model")
 
+    def pack_of(self, name: str) -> Path:
+        return _look_up(self._packs(), name, "name")
+
+    def _packs(self) -> dict[str, Path]:
+        return {name: path for name, path in self.all().items() if name != LIBRARY and name[-1] != "/"}
+
     def documents(self, model: str, packs: Sequence[str] | None = None) -> Documents:
         """The library, a folder or a pack. packs, if given, are read in its place."""
         if packs is not None:
-            known = {name: path for name, path in self.all().items() if name != LIBRARY and name[-1] != "/"}
+            known = self._packs()
             return compose([self.library.load(_look_up(known, name, "packs")) for name in dict.fromkeys(packs)])
         if model == LIBRARY:
             return self.library
@@ -145,8 +157,11 @@ class Names:
         return self._within(path) if path.is_dir() else self.library.load(path)
 
     def without_folder(self, message: str) -> str:
-        """A client must not learn from an error where the packs are stored."""
-        return message.replace(f"{self._folder}{os.sep}", "") if self._folder.name else message
+        """A client must not learn from an error where the packs and the documents are stored."""
+        own = [self._folder, *([real_path(self._documents), self._documents] if self._documents else [])]
+        for folder in (each for each in own if each.name):
+            message = message.replace(f"{folder}{os.sep}", "")
+        return message
 
     def _relative(self, path: Path) -> str:
         return storable(str(PurePosixPath(path.relative_to(self._folder))))
@@ -172,11 +187,9 @@ class Grant(NamedTuple):
 class Access:
     """Checks each request's key and origin. Once the server runs, only the thread that serves HTTP uses it."""
 
-    def __init__(
-        self, keys: Callable[[], Keys], library: Library, root: Path, hosts: set[str] | None, origins: Sequence[str]
-    ) -> None:
+    def __init__(self, keys: Callable[[], Keys], whole: Names, hosts: set[str] | None, origins: Sequence[str]) -> None:
         """hosts, unless None, are the only host names that a request without a key may be addressed to."""
-        self.keys, self.origins, self._library, self._root, self._hosts = keys, origins, library, root, hosts
+        self.keys, self.origins, self._whole, self._hosts = keys, origins, whole, hosts
         self._names: dict[tuple[str, ...], Names] = {}
 
     def grant(self, method: str, headers: Mapping[str, str]) -> Grant:
@@ -190,21 +203,21 @@ class Access:
             caller = Caller("anyone")
         return Grant(caller, self._names_of(caller, keys), is_shared=len(keys) > 1)
 
-    def libraries(self) -> list[Library]:
-        """The whole library, and the one of each key."""
+    def open_libraries(self) -> None:
         with suppress(RefusalError):  # The keys file may have been broken while the model loaded.
-            keys = self.keys()
-            return [*dict.fromkeys([self._library, *(self._names_of(each, keys).library for each in keys.values())])]
-        return [self._library]
+            for caller in (keys := self.keys()).values():
+                self._names_of(caller, keys)
+
+    def libraries(self) -> list[Library]:
+        """The whole library, and the one of each key that is open. Any thread may call this."""
+        return [*dict.fromkeys(each.library for each in (self._whole, *self._names.copy().values()))]
 
     def _names_of(self, caller: Caller, keys: Keys) -> Names:
         """Each set of folders has its own library, so that not even a score depends on a pack outside them."""
         if caller.folders not in self._names:
             in_use = {each.folders for each in keys.values()}
             self._names = {folders: names for folders, names in self._names.items() if folders in in_use}
-            folders = (self._root / folder for folder in caller.folders)
-            library = self._library if caller.reads_everything else self._library.within(*folders)
-            self._names[caller.folders] = Names(library, self._root)
+            self._names[caller.folders] = self._whole if caller.reads_everything else self._whole.only(caller.folders)
         return self._names[caller.folders]
 
     def _refuse_other_sites(self, method: str, headers: Mapping[str, str]) -> None:

@@ -2,10 +2,12 @@
 
 import asyncio
 import datetime
+import importlib
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
 
 import msgspec
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
@@ -19,25 +21,37 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from kvpack.ask.answers import Answer
 from kvpack.ask.reasoning import Piece
 from kvpack.errors import KvpackError
-from kvpack.serving import protocol
+from kvpack.serving import page, protocol
 from kvpack.serving.access import Access, Grant
+from kvpack.serving.keeper import Keeper
 from kvpack.serving.limits import RefusalError
 from kvpack.serving.planning import Event, Job
 from kvpack.serving.protocol import Completion, Json, Reply, Start
+from kvpack.serving.responses import ResponsesReply, as_chat
 from kvpack.serving.scheduler import Scheduler, on_new_thread
 
 MAX_BODY_BYTES, BODY_SECONDS = 1_000_000, 30
 MAX_SEARCHES, MAX_SHARED_SEARCHES = 64, 4  # The searches that a key may have under way: alone, and beside other keys.
 
-_ROUTES = "kvpack serves POST /v1/chat/completions, /v1/completions and /v1/search, and GET /v1/models."
+_ROUTES = (
+    "kvpack serves POST /v1/chat/completions, /v1/responses, /v1/search and /mcp, GET /v1/models, and a page at /."
+)
 _HEADERS = {429: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}, 408: {"Connection": "close"}}
-_UNLOGGED = ("/health", "/metrics")  # Monitors ask for these every few seconds.
+_UNLOGGED = ("/health", "/metrics", "/v1/documents")  # Monitors and the page ask for these every few seconds.
 _LOGGED_CHARACTERS = 2000  # The most of a question that the log holds.
 
 
 def make_app(
-    scheduler: Scheduler, access: Access, on_request: Callable[[Json], None], *, logs_questions: bool
+    scheduler: Scheduler,
+    access: Access,
+    keeper: Keeper | None,
+    feedback: Path,
+    on_request: Callable[[Json], None],
+    *,
+    logs_questions: bool,
 ) -> FastAPI:
+    """There is a keeper where a folder of documents is served. feedback is the file for answers that are wrong."""
+
     async def let_in(request: Request) -> None:
         request.state.grant = grant = access.grant(request.method, request.headers)
         request.state.record["key"] = grant.caller.name
@@ -71,8 +85,44 @@ def make_app(
 
     @guarded.post("/v1/chat/completions")
     @guarded.post("/v1/completions")
+    @guarded.post("/v1/responses")
     async def complete(request: Request) -> Response:
-        return await _CompletionHandler(request, scheduler, logs_question=logs_questions).respond()
+        return await _CompletionHandler(request, scheduler, keeper, logs_question=logs_questions).respond()
+
+    @guarded.post("/mcp")
+    async def mcp(request: Request) -> Response:
+        return _ToolsResponse(app, request.headers.get("authorization", ""), await _read_body(request))
+
+    def page_file(request: Request) -> Response:
+        return page.file_of(request.scope["route"].path)
+
+    for route in page.FILES:
+        app.get(route)(page_file)
+
+    @guarded.get("/v1/documents")
+    def documents(request: Request) -> Response:
+        with _catching_panics():
+            return _json_response(page.states(request.state.grant, keeper))
+
+    @guarded.get("/v1/document")
+    def document(request: Request, name: str = "") -> Response:
+        with _catching_panics():
+            text = page.text_of(request.state.grant.names, name, keeper)
+        request.state.record["sources"] = [name]
+        return _json_response(text)
+
+    @guarded.get("/v1/original")
+    def original(request: Request, name: str = "") -> Response:
+        with _catching_panics():
+            response = page.original_of(request.state.grant.names, name, keeper)
+        request.state.record["sources"] = [name]
+        return response
+
+    @guarded.post("/v1/feedback")
+    async def report(request: Request) -> Response:
+        given = protocol.decode(await _read_body(request), page.Feedback)
+        await asyncio.to_thread(page.keep_feedback, given, request.state.grant.caller.name, feedback)
+        return _json_response({"status": "kept"})
 
     @guarded.post("/v1/search")
     async def search(request: Request) -> Response:
@@ -100,15 +150,31 @@ def make_app(
     app.include_router(guarded)
     if origins := access.origins:
         app.add_middleware(CORSMiddleware, allow_origins=origins, allow_methods=["GET", "POST"], allow_headers=["*"])
-    app.add_middleware(_Recording, on_request)
+    app.add_middleware(_Recording, on_request, keeper)
     return app
+
+
+class _ToolsResponse(Response):
+    """Hands a request whose body has been read to the MCP SDK. That is imported only once a client uses it."""
+
+    def __init__(self, app: ASGIApp, authorization: str, body: bytes) -> None:
+        super().__init__()
+        self._app, self._authorization, self._unread = app, authorization, [{"type": "http.request", "body": body}]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def replay() -> Message:
+            return self._unread.pop() if self._unread else await receive()
+
+        tools = await asyncio.to_thread(importlib.import_module, "kvpack.serving.tools")
+        await tools.respond(tools.tools_of(self._app, self._authorization), scope, replay, send)
 
 
 class _CompletionHandler:
     """Hands one request for a completion to the scheduler, and turns the job's events into the response."""
 
-    def __init__(self, request: Request, scheduler: Scheduler, *, logs_question: bool) -> None:
-        self._request, self._scheduler, self._logs_question = request, scheduler, logs_question
+    def __init__(self, request: Request, scheduler: Scheduler, keeper: Keeper | None, *, logs_question: bool) -> None:
+        self._request, self._scheduler, self._keeper, self._logs_question = request, scheduler, keeper, logs_question
+        self._route: str = request.scope["route"].path
         self._grant: Grant = request.state.grant
         self._record: Json = request.state.record
         self._events: asyncio.Queue[Event] = asyncio.Queue()
@@ -120,7 +186,10 @@ class _CompletionHandler:
             # The status is sent only once the job runs, so that a stream can still be refused with an error status.
             start, names = await self._submit(completion), self._grant.names
             self._record["sources"] = [*dict.fromkeys(names.name_of(each.path) for each in start.sources if each.path)]
-            reply = Reply(completion, start, names)
+            if self._keeper is not None:
+                self._keeper.packer.note(start.sources)
+            kind = ResponsesReply if self._route == "/v1/responses" else Reply
+            reply = kind(completion, start, names, str(self._request.base_url))
             if completion.is_streamed:
                 headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
                 return StreamingResponse(self._stream(reply), headers=headers, media_type="text/event-stream")
@@ -135,8 +204,8 @@ class _CompletionHandler:
 
     def _read(self, body: bytes) -> Completion:
         limits, engine = self._scheduler.limits, self._scheduler.engine
-        is_chat = self._request.scope["route"].path == "/v1/chat/completions"
-        completion = protocol.read_completion(body, limits, is_chat=is_chat)
+        renamed = as_chat if self._route == "/v1/responses" else dict
+        completion = protocol.read_completion(body, limits, is_chat=self._route != "/v1/completions", renamed=renamed)
         messages = completion.options.messages or ()
         if self._logs_question:
             asked = next(each["content"] for each in reversed(messages) if each["role"] == "user")
@@ -164,7 +233,7 @@ class _CompletionHandler:
                 yield reply.piece(event)
         except RefusalError as refusal:
             self._note_outcome(refusal.status)
-            yield protocol.stream_event(protocol.error_object(refusal))
+            yield reply.failure(refusal)
             return
         assert isinstance(event, Answer)
         self._note_answer(reply, event)
@@ -198,10 +267,13 @@ class _CompletionHandler:
 
 
 class _Recording:
-    """Middleware that makes a record of each request. A route adds to it in request.state. It never holds a key."""
+    """Middleware that makes a record of each request. A route adds to it in request.state. It never holds a key.
 
-    def __init__(self, app: ASGIApp, on_request: Callable[[Json], None]) -> None:
-        self._app, self._on_request = app, on_request
+    It also holds the keeper's work back for as long as a question lasts.
+    """
+
+    def __init__(self, app: ASGIApp, on_request: Callable[[Json], None], keeper: Keeper | None) -> None:
+        self._app, self._on_request, self._keeper = app, on_request, keeper
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         record: Json = {"time": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"), "key": None}
@@ -213,7 +285,8 @@ class _Recording:
             await send(message)
 
         try:
-            await self._app(scope, receive, send_and_note_status)
+            with self._keeper.yielding() if self._keeper and scope["method"] == "POST" else nullcontext():
+                await self._app(scope, receive, send_and_note_status)
         finally:
             # The log has the route's pattern, since the path that a client sent could hold anything, even its key.
             route, seconds = getattr(scope.get("route"), "path", None), round(time.monotonic() - start, 3)

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from kvpack.ask.options import Messages
 from kvpack.ask.planning import Planner
 from kvpack.ask.reasoning import Piece
 from kvpack.engines.engine import Engine
+from kvpack.errors import PackError
 from kvpack.progress import Progress
 from kvpack.serving.access import Grant, digest
 from kvpack.serving.limits import RefusalError
@@ -132,5 +134,11 @@ def plan_job(job: Job, engine: Engine, progress: Progress) -> PlannedJob | Answe
     options = replace(completion.options, progress=progress)
     planner = Planner(documents, engine, options)
     planner.check_schema()
-    route = documents._route(None, options)
-    return PlannedJob(job, engine, planner, route) if route.hits else route.declined
+
+    def plan() -> PlannedJob | Answer:
+        route = documents._route(None, options)
+        return PlannedJob(job, engine, planner, route) if route.hits else route.declined
+
+    with suppress(PackError):  # A document may have changed between the search and the opening of its pack.
+        return plan()
+    return plan()

@@ -4,9 +4,10 @@ import dataclasses
 import re
 import time
 import uuid
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple, TypeVar
-from urllib.parse import quote
+from urllib.parse import urlencode
 
 import msgspec
 from msgspec import Meta, Struct
@@ -47,11 +48,14 @@ _IDLE_VALUES: dict[str, tuple[Any, ...]] = {
     "modalities": (["text"],),
     "reasoning_effort": ("none",),
     "verbosity": ("medium",),
+    "truncation": ("disabled",),
+    "background": (False,),
 }
 # How LlamaIndex writes a conversation as a prompt.
 _TRANSCRIPT = re.compile(r"(?s)(system|user): .*\nassistant: ")
 _ROLE = re.compile(r"(?:\A|\n)(system|user|assistant): ")
 _CHUNK_CHARACTERS = 2000
+_LINKED_CHARACTERS = 300  # The most of a quote that a link holds.
 
 Json = dict[str, Any]
 _Packs = Annotated[list[str], Meta(min_length=1, max_length=MAX_PARTS)]
@@ -141,8 +145,11 @@ class Completion(NamedTuple):
     streams_usage: bool = False
 
 
-def read_completion(data: bytes, limits: Limits, *, is_chat: bool) -> Completion:
-    body: _Chat | _Prompt = _decode(data, _Chat) if is_chat else _decode(data, _Prompt)
+def read_completion(
+    data: bytes, limits: Limits, *, is_chat: bool, renamed: Callable[[Json], Json] = dict
+) -> Completion:
+    """renamed gives the fields of another protocol the names of this one."""
+    body: _Chat | _Prompt = decode(data, _Chat, renamed) if is_chat else decode(data, _Prompt)
     messages = _turns(body.messages) if isinstance(body, _Chat) else _turns_in_prompt("".join(body.prompt))
     length = body.max_completion_tokens or body.max_tokens or min(USUAL_NEW_TOKENS, limits.max_new_tokens)
     if length > limits.max_new_tokens:
@@ -166,7 +173,7 @@ def read_completion(data: bytes, limits: Limits, *, is_chat: bool) -> Completion
 
 
 def read_search(data: bytes) -> Search:
-    search = _decode(data, Search)
+    search = decode(data, Search)
     check_question(search.query, "The query", MAX_QUERY_CHARACTERS)
     return search
 
@@ -205,9 +212,9 @@ def _schema_of(wanted: _Format | None) -> dict[str, Any] | None:
     return schema
 
 
-def _decode(data: bytes, kind: type[T]) -> T:
+def decode(data: bytes, kind: type[T], renamed: Callable[[Json], Json] = dict) -> T:
     try:
-        fields = msgspec.json.decode(data, type=dict[str, Any])
+        fields = renamed(msgspec.json.decode(data, type=dict[str, Any]))
         fields = {name: value for name, value in fields.items() if value is not None}
         for name in sorted(fields.keys() - _IGNORED - set(kind.__struct_fields__)):
             if fields[name] not in _IDLE_VALUES.get(name, ()):
@@ -253,8 +260,9 @@ class Start(NamedTuple):
 class Reply:
     """The reply to one completion: whole, or as the opening, pieces and closing of a stream."""
 
-    def __init__(self, completion: Completion, start: Start, names: Names) -> None:
-        self._completion, self._start, self._is_chat = completion, start, completion.is_chat
+    def __init__(self, completion: Completion, start: Start, names: Names, page: str) -> None:
+        """page is the address of the page at /, which opens a citation."""
+        self._completion, self._start, self._is_chat, self._page = completion, start, completion.is_chat, page
         own_id = f"{'chatcmpl' if self._is_chat else 'cmpl'}-{uuid.uuid4().hex}"
         self._labels = {"id": own_id, "created": int(time.time()), "model": completion.model}
         self._names, self._sources = names, [with_model_name(source, names) for source in start.sources]
@@ -279,6 +287,9 @@ class Reply:
         usage = self._chunk(None, usage=self.usage(answer)) if self._completion.streams_usage else b""
         return last + usage + b"data: [DONE]\n\n"
 
+    def failure(self, refusal: RefusalError) -> bytes:
+        return stream_event(error_object(refusal))
+
     def _choice(self, name: str, message: Json, finish_reason: str | None) -> Json:
         content = {name: message} if self._is_chat else {"text": message.get("content", "")}
         return {"index": 0, **content, "logprobs": None, "finish_reason": finish_reason}
@@ -290,20 +301,25 @@ class Reply:
         return stream_event({**self._labels, "object": kind, "choices": choices, **usage, **extras})
 
     def _annotations(self, answer: Answer) -> Json:
+        cited = [{"type": "url_citation", "url_citation": each} for each in self._links(answer)]
+        return {"annotations": cited} if cited else {}
+
+    def _links(self, answer: Answer) -> list[Json]:
         """The sources in the protocol's own form: the cited ones with their pages, or else all that were read."""
         sources = {(each.path, each.part): each for each in answer.sources}
-        places = [(sources[each.path, each.part], each.passage.page) for each in answer.citations]
-        links = {}
-        for source, page in places or [(each, None) for each in answer.sources]:
+        places = [(sources[each.path, each.part], each.passage.page, each.quote) for each in answer.citations]
+        links: dict[object, tuple[str, str]] = {}
+        for source, page, quote in places or [(each, None, "") for each in answer.sources]:
             name, given = self._names.name_of(source.path) if source.path else "", source.fields.get("url")
             is_link = isinstance(given, str) and given.startswith(("https://", "http://"))
-            url = given if is_link else f"kvpack:///{quote(name)}" + (f"#page={page}" if page else "")
-            links[url] = (source.name or name) + (f", page {page}" if page else "")
+            place = {"document": name, "page": page, "quote": quote[:_LINKED_CHARACTERS]}
+            url = str(given) if is_link else f"{self._page}#{urlencode({k: v for k, v in place.items() if v})}"
+            title = (source.name or name) + (f", page {page}" if page else "")
+            links.setdefault(url if is_link else (name, page), (url, title))
         span = {"start_index": 0, "end_index": len(answer.text)}
         # A warning goes into the title, since chat front ends show that, and drop the fields that they do not know.
         doubt = "Does not support the answer: " if answer.unsupported else "May not answer this: " * answer.is_open
-        cited = [{"url": url, "title": doubt + title, **span} for url, title in links.items()]
-        return {"annotations": [{"type": "url_citation", "url_citation": each} for each in cited]} if cited else {}
+        return [{"url": url, "title": doubt + title, **span} for url, title in links.values()]
 
     def _evidence(self, answer: Answer) -> Json:
         """kvpack's own fields. no_match is one, since typed clients refuse a finish_reason that they do not know."""

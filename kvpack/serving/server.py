@@ -20,22 +20,29 @@ from kvpack.errors import KvpackError, OptionError, some_of
 from kvpack.extras import require_extra
 from kvpack.format.files import StrPath, read_header
 from kvpack.format.header import ModelIdentity, check_identity, model_difference
+from kvpack.machine import state_folder
 from kvpack.progress import Progress, silent
 from kvpack.search import models
 from kvpack.search.options import HYBRID, Retriever, chosen_retriever
-from kvpack.serving.access import Access, Caller, KeysFile, digest
+from kvpack.serving.access import Access, Caller, KeysFile, Names, digest
 from kvpack.serving.limits import DEFAULT_HOST, DEFAULT_PORT, Limits
+from kvpack.sync.shelf import Shelf, label_of
 
 if TYPE_CHECKING:
     from kvpack.engines.engine import Engine
     from kvpack.serving.scheduler import Scheduler
 
+_FIRST_READING_SECONDS = 20  # Documents that have not been read by then are read while the server runs.
 _LOCAL_NAMES = {"localhost", "127.0.0.1", "::1", "host.docker.internal"}
 
 
 def serve(
     packs: StrPath,
     *,
+    output: StrPath | None = None,
+    max_disk: int | None = None,
+    feedback: StrPath | None = None,
+    stdio: bool = False,
     host: str = DEFAULT_HOST,
     port: int = DEFAULT_PORT,
     api_key: str | None = None,
@@ -52,19 +59,23 @@ def serve(
     model: str | None = None,
     engine: str = "auto",
     on_ready: Callable[[str], None] = lambda url: None,
+    on_note: Callable[[str], None] = lambda note: None,
     on_warning: Callable[[str], None] = lambda message: None,
     on_request: Callable[[dict[str, Any]], None] = lambda record: None,
     log_questions: bool = False,
     progress: Progress = silent,
     **loading: Unpack[Loading],
 ) -> None:
-    """Serve a folder of packs, or one, until SIGTERM or Ctrl-C. Requests that it has taken are then finished.
+    """Serve a folder of documents or of packs, or one pack, until SIGTERM or Ctrl-C. Requests are then finished.
+
+    Documents are watched, and packed into output in idle time. With stdio, this offers MCP's tools on standard input
+    and output until that input ends, and opens no port.
 
     Port 0 takes any free one. retriever is for the requests that name none. keys is a file of keys with their folders,
     which may change while the server runs.
 
-    on_ready is given the base URL for clients. on_warning hears of the packs that will not answer, and of mistakes in
-    the keys file. on_request is given a record of each request. Those two also run on the thread that serves HTTP.
+    on_ready is given the base URL for clients, and on_note says where files are kept. on_warning hears of what will not
+    answer, and of mistakes in the keys file. on_request is given a record of each request. Any thread calls those two.
     """
     require_extra("serve", "Serving")
     spec, root, retriever = ModelSpec(model, **loading), Path(packs), chosen_retriever(retriever)
@@ -80,15 +91,31 @@ def serve(
     if conversation_memory is not None:
         check_count(conversation_memory, "conversation_memory", "bytes", 0)
 
-    with _bind(host, port, is_guarded=is_guarded) as listener:
-        if not root.is_dir():
+    shelf = Shelf.of(root, output, model=model, progress=progress, **loading)
+    if max_disk is not None:
+        check_count(max_disk, "max_disk", "bytes")
+        if shelf is None:
+            raise OptionError(f"--max-disk is for a folder of documents, and {packs} has packs. Name the documents.")
+    feedback = Path(feedback or state_folder() / "wrong" / f"{label_of(root)}.jsonl")
+
+    with ExitStack() as stack:
+        listener = None if stdio else stack.enter_context(_bind(host, port, is_guarded=is_guarded))
+        if shelf is not None:
+            shelf.update(_FIRST_READING_SECONDS)
+            shelf.make_folder()
+            on_note(f"The packs of {packs} are in {shelf.packs}")
+            for cause in shelf.failures.values():
+                on_warning(cause)
+        elif not root.is_dir():
             read_header(packs)  # A library would only leave a bad pack out.
-        library = Library(packs, max_memory=max_memory, progress=progress)
-        running = _start_engine(engine, library, spec, progress)
+        home = shelf.packs if shelf else root
+        library = Library(home, max_memory=max_memory, embeds_later=shelf is not None, progress=progress)
+        running = _start_engine(engine, library, shelf, spec, progress)
         _check_packs(library, running.identity, on_warning)
-        address, port = listener.getsockname()[:2]
+        address, port = listener.getsockname()[:2] if listener else (host, port)
         hosts = None if is_guarded else {*_LOCAL_NAMES, host.lower(), address}
-        access = Access(current_keys, library, root, hosts, origins)
+        access = Access(current_keys, Names(library, home, root if shelf else None), hosts, origins)
+        access.open_libraries()
         if not isinstance(retriever, Retriever):
             for each in access.libraries():
                 each.search("A first search loads the search models and embeds the passages.", retriever=retriever)
@@ -96,21 +123,31 @@ def serve(
             models.load_reader(progress)
 
         from kvpack.serving.app import make_app
+        from kvpack.serving.keeper import Keeper
         from kvpack.serving.scheduler import Scheduler
 
         cache, free = library._cache, running.free_bytes()
         cache.max_bytes = max_memory or free // 2
         scheduler = Scheduler(running, limits, cache, free // 8 if conversation_memory is None else conversation_memory)
-        app = make_app(scheduler, access, on_request, logs_questions=log_questions)
+        keeper = Keeper(shelf, access.libraries, max_disk, on_warning, embeds=retriever == HYBRID) if shelf else None
+        app = make_app(scheduler, access, keeper, feedback, on_request, logs_questions=log_questions)
+        if keeper is not None:
+            stack.enter_context(keeper.running())
+        if listener is None:
+            on_ready("")
+            _run_on_stdio(app, scheduler)
+            return
+        on_note(f"Answers that are marked as wrong go to {feedback}")
         url = f"http://{f'[{address}]' if ':' in address else address}:{port}/v1"
         _run(app, scheduler, listener, lambda: on_ready(url))
 
 
-def _start_engine(engine: str, library: Library, spec: ModelSpec, progress: Progress) -> "Engine":
+def _start_engine(engine: str, library: Library, shelf: Shelf | None, spec: ModelSpec, progress: Progress) -> "Engine":
     from kvpack.engines.starting import start_engine
 
     awaits_packs = spec.name is not None and not library.paths  # Given its model, a server can start with no packs.
-    return start_engine(engine, None if awaits_packs else library._model_identity(), spec, progress, _start_stock)
+    own = shelf.model if shelf else None if awaits_packs else library._model_identity()
+    return start_engine(engine, own, spec, progress, _start_stock)
 
 
 def _start_stock(own: ModelIdentity | None, spec: ModelSpec, progress: Progress) -> "Engine":
@@ -201,3 +238,16 @@ def _run(app: Any, scheduler: "Scheduler", listener: socket.socket, on_ready: Ca
         finally:
             server.should_exit = server.force_exit = True
         serving.result()
+
+
+def _run_on_stdio(app: Any, scheduler: "Scheduler") -> None:
+    from kvpack.serving.tools import tools_of
+
+    def talk() -> None:
+        try:
+            tools_of(app).run("stdio")
+        finally:
+            scheduler.close()
+
+    threading.Thread(target=talk, name="kvpack-mcp", daemon=True).start()  # After Ctrl-C it still waits for input.
+    scheduler.run()

@@ -1,7 +1,7 @@
 """Build a pack for each document of a folder, or for each record of a file, and deal with the packs left over."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -128,9 +128,7 @@ def build_folder(
         if is_mirrored and not dry_run:
             if jobs or place.selections:
                 place.remember(to_remember)
-            orphans = _find_orphans(update, place, selection, set())
-            own = {located(each.pack.path): each.file for each in orphans if each.is_ours and each.is_certain}
-            update.ledgers.review(real_path(place.output), selection, own)
+            review_ledgers(update, place, selection, find_orphans(update, place, selection, set()))
         with update.writing():
             # Slots are reused before any document is fitted, since a fit may overwrite the pack that has them.
             unfitted = _reuse_all(update, report)
@@ -140,8 +138,8 @@ def build_folder(
             update.store_moved_model(on_note)
             if is_many:
                 # A folder that is empty may only be a disk that is not mounted.
-                removes, orphans = prune and (bool(jobs) or discard), _find_orphans(update, place, selection, secret)
-                for result in _settle_orphans(update, orphans, results, removes):
+                removes, orphans = prune and (bool(jobs) or discard), find_orphans(update, place, selection, secret)
+                for result in settle_orphans(update, orphans, results, removes):
                     results.append(result)
                     on_result(result)
     order = {(job.name, job.pack): number for number, job in enumerate(jobs)}
@@ -261,7 +259,7 @@ class _Orphan:
     """False where the pack knows only its folder's name, which another folder may have too."""
 
 
-def _find_orphans(update: Update, place: Place, selection: Selection, secret: set[Path]) -> Iterator[_Orphan]:
+def find_orphans(update: Update, place: Place, selection: Selection, secret: set[Path]) -> Iterator[_Orphan]:
     """secret has the packs of the documents that hold a private key."""
     jobs = [job for job in update.jobs if job.pack not in secret]
     records, secret, rules = selection.records, set(map(located, secret)), IgnoreRules(place.root)
@@ -291,6 +289,11 @@ def _find_orphans(update: Update, place: Place, selection: Selection, secret: se
             yield _Orphan(pack, file, _GONE, is_ours, is_certain)
 
 
+def review_ledgers(update: Update, place: Place, selection: Selection, orphans: Iterable[_Orphan]) -> None:
+    own = {located(each.pack.path): each.file for each in orphans if each.is_ours and each.is_certain}
+    update.ledgers.review(real_path(place.output), selection, own)
+
+
 def _source_of_place(place: Place, path: Path, name: str, is_record: bool) -> Path | None:
     """The file that a build of this source would have read, to put a pack of this name there."""
     relative = path.relative_to(real_path(place.home))
@@ -303,8 +306,8 @@ def _source_of_place(place: Place, path: Path, name: str, is_record: bool) -> Pa
     return place.root / relative.parent.with_suffix("") if relative.parent.suffix == ".packs" else None
 
 
-def _settle_orphans(
-    update: Update, orphans: Iterator[_Orphan], results: Sequence[FileResult], prune: bool
+def settle_orphans(
+    update: Update, orphans: Iterable[_Orphan], results: Sequence[FileResult], prune: bool
 ) -> Iterator[FileResult]:
     """Name each orphan, and remove those that may go. results are those of the documents."""
     done = {each.path: each for each in results if each.status != "failed"}

@@ -65,13 +65,15 @@ class Update:
     options: Mapping[str, Any]
     """The build options that the user gave, without any defaults."""
     encoding: str | None
-    force: bool
-    discard: bool
-    reset: bool
-    early: bool
     progress: Progress
-    confirm: Callable[[str], bool]
+    force: bool = False
+    discard: bool = False
+    reset: bool = False
+    early: bool = True
+    confirm: Callable[[str], bool] = lambda change: False
     dry_run: bool = False
+    only_text: bool = False
+    """Whether nothing will be fitted, so that a pack will do with whatever slots it has."""
 
     def __post_init__(self) -> None:
         self.guards = {job.pack: Guard.begin(job.pack) for job in self.jobs}
@@ -231,7 +233,7 @@ class Update:
         old = self.packs.get(located(task.path))
         for pack in sorted(self._by_text[task.source.sha256], key=lambda pack: pack is not old):
             if (
-                not pack.header.num_pending
+                (self.only_text or all(map(pack.header.is_as_built, pack.header.parts)))
                 and task.has_settings_of(pack.header, any_questions=self._usual is not None)
                 and task.has_headings_of(pack.header)
                 and model_difference(pack.header.model, self.model) is None

@@ -12,20 +12,29 @@ from typing import Any
 import msgspec
 import torch
 
-from kvpack.compact.building import fit_document, split_into_parts, unfinished_pack
+from kvpack.compact.building import (
+    build_parts,
+    fit_document,
+    part_limit,
+    reusable_parts,
+    split_into_parts,
+    unfinished_pack,
+)
 from kvpack.compact.costs import Pace, size_by_ratio, working_bytes
 from kvpack.compact.parts import PartTokens, stored_parts
 from kvpack.engines.models import ModelSpec, check_quantize, default_model
+from kvpack.engines.prompt import Prompt
 from kvpack.engines.transformers.architecture import architecture_of, empty_model, unwrap, weight_bytes
 from kvpack.engines.transformers.devices import check_dtype, choose_device, choose_dtype, free_bytes
 from kvpack.engines.transformers.identity import identify
 from kvpack.engines.transformers.loading import describe_download, has_weights, load_tokenizer, load_weights
 from kvpack.errors import OUT_OF_MEMORY, KvpackError, ModelError, PackError, is_out_of_memory
-from kvpack.format.contents import Contents, open_contents, write_contents
+from kvpack.format.contents import Contents, Spool, open_contents, write_contents
 from kvpack.format.document import Document
 from kvpack.format.files import read_header
 from kvpack.format.guard import ConflictError, Guard, unfinished_path
-from kvpack.format.header import Header, ModelIdentity, Settings, model_difference
+from kvpack.format.header import Header, ModelIdentity, PartInfo, Settings, check_identity, model_difference
+from kvpack.format.tensors import PartTensors
 from kvpack.progress import Progress, silent
 from kvpack.sync.tasks import FileResult, Task, result_of
 
@@ -51,9 +60,34 @@ class Worker:
         return identify(self._model, self._tokenizer)
 
     def save_text(self, task: Task, model: ModelIdentity) -> Guard:
-        """Save the pack without any slots. This loads no weights."""
-        contents = unfinished_pack(model, task.document, self._split(task, None), task.source, task.settings, {})
+        """Save the pack with only those slots that an edit has left right. This loads no weights."""
+        parts, settings = self._split(task, earlier := self._earlier_pack(task, model)), task.settings
+        done = dict(reusable_parts(earlier, parts, settings, Spool(task.path.parent))) if earlier and parts[1:] else {}
+        prefix = earlier.prefix if earlier and done else None
+        contents = unfinished_pack(model, task.document, parts, task.source, settings, done, prefix)
         return task.guard.write(partial(write_contents, contents), task.readers)
+
+    def identify_and_unload(self) -> ModelIdentity:
+        return identify(unwrap(load_weights(self._spec, self._config, self._progress)), self._tokenizer)
+
+    def usual_part_tokens(self) -> int:
+        return part_limit(architecture_of(self._config), len(Prompt(self._tokenizer, None, {}).prefix_ids()), None)
+
+    def fit_stored(self, path: Path, index: int) -> tuple[Header, PartInfo, PartTensors]:
+        """Fit one part of a pack from its stored tokens, and write nothing. Returns the pack's header too."""
+        header, tensors = (contents := open_contents(path)).header, contents.parts[index]()
+        check_identity(header.model, identify(self._model, self._tokenizer), path)
+        assert tensors.token_ids is not None and tensors.token_lengths is not None
+        part = PartTokens(
+            contents.texts()[index],
+            tensors.token_ids.tolist(),
+            tensors.token_lengths.tolist(),
+            Prompt(self._tokenizer, header.settings.system, header.settings.template_args),
+            contents.prefix.token_ids.tolist(),
+            header.parts[index].span,
+        )
+        ((_, _, fitted),) = build_parts(self._model, [part], header.settings, None, silent)
+        return header, fitted.info, fitted.read()
 
     def run_all(
         self, tasks: Iterable[Task], progress_of: Callable[[Task], Progress]
@@ -95,21 +129,22 @@ class Worker:
         pieces = [(part.text, part.info.span) for part in stored_parts(earlier) if part.info.span] if earlier else []
         return split_into_parts(self._config, self._tokenizer, task.document, task.settings, pieces)
 
-    def _earlier_pack(self, task: Task) -> Contents | None:
+    def _earlier_pack(self, task: Task, model: ModelIdentity | None = None) -> Contents | None:
         """A pack whose parts may be kept: that of a build that was cut off, or else the one from before an edit."""
         for path in (unfinished_path(task.path), task.path):
             with suppress(PackError):
                 header = (contents := open_contents(path)).header
-                is_wanted = header.num_pending or not (task.force or header.source.sha256 == task.source.sha256)
-                if is_wanted and self._would_fit_alike(header, task):
+                is_unfinished = not all(map(header.is_as_built, header.parts))
+                is_wanted = is_unfinished or not (task.force or header.source.sha256 == task.source.sha256)
+                if is_wanted and self._would_fit_alike(header, task, model):
                     contents.texts()  # This raises if they are damaged.
                     return contents
         return None
 
-    def _would_fit_alike(self, header: Header, task: Task) -> bool:
+    def _would_fit_alike(self, header: Header, task: Task, model: ModelIdentity | None) -> bool:
         if len(header.parts) == 1 or not header.source.has_text or not task.has_settings_of(header):
             return False
-        own, model = header.model, identify(self._model, self._tokenizer)
+        own, model = header.model, model or identify(self._model, self._tokenizer)
         is_loaded_alike = (own.frequencies, own.quantization) == (model.frequencies, model.quantization)
         return is_loaded_alike and model_difference(own, model) is None
 
@@ -202,7 +237,9 @@ class DryWorker(Worker):
 
     def _build(self, task: Task, progress: Progress) -> FileResult:
         parts, settings, pace = self._split(task, earlier := self._earlier_pack(task)), task.settings, self._pace
-        fitted = {part.text for part in stored_parts(earlier) if not part.info.is_pending} if earlier else ()
+        fitted = (
+            {part.text for part in stored_parts(earlier) if earlier.header.is_as_built(part.info)} if earlier else ()
+        )
         unfitted = [part for part in parts if part.text not in fitted]
         identity = identify(self._model, self._tokenizer)
         size = size_by_ratio(parts, identity, settings, task.source, task.document.fields)(settings.ratio)

@@ -1,19 +1,23 @@
 """One page as the words and ruled tables that a person sees on it. A scanned page is read by RapidOCR."""
 
 import functools
+import hashlib
 import math
 from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from operator import attrgetter
+from importlib.metadata import version
+from operator import attrgetter, xor
 from statistics import median
 from typing import Any
 
+import msgspec
 import numpy as np
 from pypdfium2 import PdfPage
 
-from kvpack.machine import import_onnxruntime
+from kvpack.machine import cache_folder, import_onnxruntime, write_whole
 from kvpack.readers.notation import TICKED, UNTICKED
 from kvpack.readers.pdf.content import (
     UNKNOWN,
@@ -216,7 +220,24 @@ def _ocr_engine() -> Any:
 
 
 def recognise(picture: Any) -> Page:
-    """Read a Pillow image in RGB by OCR, in whichever of the four directions reads best."""
+    """Read a Pillow image in RGB by OCR, once. The cache holds the result, masked so that only the picture opens it."""
+    key = hashlib.sha256(f"{version('rapidocr')} {picture.size}".encode() + picture.tobytes()).digest()
+    path = cache_folder() / "ocr-1" / hashlib.sha256(key).hexdigest()
+
+    def masked(data: bytes) -> bytes:
+        return bytes(map(xor, data, hashlib.shake_256(b"mask" + key).digest(len(data))))
+
+    with suppress(OSError, ValueError):
+        return msgspec.json.decode(masked(path.read_bytes()), type=Page)
+    data = msgspec.json.encode(_recognise(picture), enc_hook=float)
+    with suppress(OSError):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        write_whole(path, masked(data), 0o600)
+    return msgspec.json.decode(data, type=Page)
+
+
+def _recognise(picture: Any) -> Page:
+    """In whichever of the four directions reads best."""
     best, best_merit = Page([], 0, _OCR_POINTS), -1.0
     for degrees in (0, 90, 180, 270):
         found = _ocr_engine()(rotated := picture.rotate(degrees, expand=True))
