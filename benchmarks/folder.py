@@ -169,13 +169,10 @@ def warming(docs: Path, packs: Path, questions: list[str], arguments: argparse.N
                 ]
     for label, own in zip(("With no packing", "While it packs"), zip(*pairs, strict=True), strict=True):
         times = [each.seconds for each in own]
-        print(
-            f"{label}: median {median(times):.3f} s, mean {mean(times):.3f} s, 90% {quantiles(times, n=10)[-1]:.3f} s ({len(times)} from text)"
-        )
-    last = asked[-len(asked) // 4 :]
-    print(
-        f"From slots: {mean(each.is_from_slots for each in last):.1%} of the last quarter, {mean(each.is_from_slots for each in asked):.1%} of all {len(asked):,} answers"
-    )
+        ninth = quantiles(times, n=10)[-1]
+        print(f"{label}: median {median(times):.3f} s, mean {mean(times):.3f} s, 90% {ninth:.3f} s, of {len(times)}")
+    shares = [each.is_from_slots for each in asked]
+    print(f"From slots: {mean(shares[-len(shares) // 4 :]):.1%} of the last quarter, and {mean(shares):.1%} of all")
     print(f"The disk held at most {most / budget:.0%} of its budget")
     if arguments.plot:
         plot(asked, arguments.plot)

@@ -18,6 +18,7 @@ RUNS = {
     "answers --packs packs --passages 1 --unfocused": "The packs, without focus",
     "answers --packs packs --passages 2 --own --lines 1 --rouge": "The whole text",
     "answers --packs packs --passages 2 --pairs pairs.jsonl": "RAG, 2 passages",
+    "answers --packs packs --passages 1 --text": "RAG, 1 passage",
     "append --lines 1 --pieces 2 --time": "estimated",
     "build_cost --lines 1 --methods fast paper": "Peak memory",
     "build_cost --lines 1 2 --methods fast --folder": "2 documents",
@@ -76,6 +77,12 @@ def test_a_benchmark_runs(run_benchmark, command, expected):
 
 
 QUICK = ("--packs", "packs", "--passages", "--no-timing", "--max-new-tokens", "2")
+
+
+def test_the_soak_runs(run_benchmark):
+    options = ["--folder", "soak", "--documents", "3", "--minutes", "0.03"]
+    out = run_benchmark("folder", *options, data=("soak", "data.jsonl"))
+    assert "of the disk" in out and "WITHDRAWN" not in out and "status 5" not in out
 
 
 def test_the_exam_fits_only_the_packs_that_are_read_and_keeps_them(run_benchmark):

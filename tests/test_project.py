@@ -105,7 +105,7 @@ def test_the_examples_run(page, run, monkeypatch, tmp_path):
     shutil.copytree(ROOT / "samples", "samples", ignore=shutil.ignore_patterns("*.safetensors"))
     for path in Path("samples").glob("*.txt"):
         path.write_text(path.read_text()[:150] + " The notice period is short.")
-    monkeypatch.setattr(kvpack, "serve", lambda packs, **options: kvpack.Library(packs).paths[0], raising=False)
+    monkeypatch.setattr(kvpack, "serve", lambda packs, **options: next(Path(packs).iterdir()), raising=False)
     monkeypatch.setattr("sys.stdin", open(tmp_path / "doc.txt"))  # noqa: PTH123, SIM115
     count = 0
     for language, block in re.findall(r"(?s)```(\w+)\n(.*?)```", (ROOT / page).read_text()):

@@ -12,7 +12,6 @@ from kvpack.format.tensors import PartTensors
 
 SHRUNK_BITS = 4
 _KEY_BITS = 0.5  # Keys get this much more, and values this much less.
-_KEY_POWER = 0.0
 
 
 def shrunk(part: PartTensors, head_size: int) -> PartTensors:
@@ -28,11 +27,9 @@ def shrunk(part: PartTensors, head_size: int) -> PartTensors:
     variances = by_head(np.square(states - means[heads])) + 1e-6 * np.square(means).mean(axis=1, keepdims=True)
     # The channels of a head's keys share one step, and so do those of its values. A normal variable has 2.05 bits more
     # than the log of its spread over its step.
-    logs = np.log2(variances + 1e-20).reshape(len(means), 2, head_size) / 2
-    spreads = logs.mean(axis=2, keepdims=True)
-    spreads = spreads + (logs - spreads) * np.array([_KEY_POWER, 0])[:, None]
-    octaves = (spreads + 2.05 - SHRUNK_BITS + np.array([-_KEY_BITS, _KEY_BITS])[:, None]).reshape(len(means), -1)
-    steps = (STEPS_PER_OCTAVE * octaves).round()
+    spreads = np.log2(variances + 1e-20).reshape(len(means), 2, head_size).mean(axis=2) / 2
+    octaves = spreads + 2.05 - SHRUNK_BITS + np.array([-_KEY_BITS, _KEY_BITS])
+    steps = (STEPS_PER_OCTAVE * octaves).round().repeat(head_size, axis=1)
     centres = (means / (MEAN_STEP * np.exp2(steps / STEPS_PER_OCTAVE))).round()
     grid = Grid(centres.astype(np.int32), steps.astype(np.int32), np.zeros((len(heads), 2), np.int32))
     codes = ((states - grid.centres(heads)) / grid.spacing(heads)).round().astype(np.int32)

@@ -206,6 +206,8 @@ def _generate(engine: Engine, prompts: list[list[int]], max_new_tokens: int) -> 
     if chunk < longest and not engine.architecture.recurrent_layers:
         inputs["prefill_chunk_size"] = chunk
     with evaluating(engine.model):
-        output = engine.model.generate(**inputs, **greedy, pad_token_id=stops[0], max_new_tokens=max_new_tokens)
+        output = engine.model.generate(
+            **inputs, **greedy, pad_token_id=min(stops, default=0), max_new_tokens=max_new_tokens
+        )
     answers = output[:, longest:].tolist()
     return [own[: next((at + 1 for at, token in enumerate(own) if token in stops), len(own))] for own in answers]

@@ -9,6 +9,7 @@ import time
 import uuid
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from itertools import islice
 from operator import methodcaller
 from pathlib import Path
@@ -93,7 +94,8 @@ class Scope(NamedTuple):
     left_out: Collection[str] = ()
 
 
-class _Embedded(NamedTuple):
+@dataclass
+class _Embedded:
     """All the passages of one state of the index, a row each."""
 
     searcher: tantivy.Searcher
@@ -102,6 +104,11 @@ class _Embedded(NamedTuple):
     vectors: NDArray[np.float32]  # [passages, D]
     missing: dict[int, list[int]]
     """The rows that have no vector yet, by the digest of their text."""
+
+    def put(self, digest: int, vector: NDArray[np.float16]) -> None:
+        if not self.vectors.size:
+            self.vectors = np.zeros((len(self.addresses), len(vector)), np.float32)
+        self.vectors[self.missing.pop(digest)] = vector
 
 
 class Writer:
@@ -236,8 +243,8 @@ class Index:
 
     def by_meaning(self, embedder: str, query: str, num_parts: int, scope: Scope) -> list[Candidate]:
         """The best passages by the cosine between this model's embeddings."""
-        searcher, addresses, key_digests, vectors, missing = self._table(embedder)
-        if not addresses:
+        searcher, addresses, key_digests, vectors, missing = vars(self._table(embedder)).values()
+        if not vectors.size:
             return []
         # Unlike @, einsum starts no threads of numpy's own, which would spin beside torch's for a while after.
         cosines, rows = np.einsum("pd,d->p", vectors, models.embed_query(embedder, query)), np.arange(len(vectors))
@@ -314,23 +321,23 @@ class Index:
             addresses, missing = _addresses(searcher), dict[int, list[int]]()
             digests: Any = searcher.fast_field_values("digest", addresses)
             self._vectors.keep_only(digests)
-            vectors = np.zeros((len(digests), len(models.embed_query(embedder, ""))), np.float32)
             for row, digest in enumerate(digests):
-                if (vector := self._vectors.get(embedder, digest)) is None:
-                    missing.setdefault(digest, []).append(row)
-                else:
-                    vectors[row] = vector
+                missing.setdefault(digest, []).append(row)
             key_digests = np.array(searcher.fast_field_values("key_digest", addresses), dtype=np.int64)
-            self._embedded[embedder] = _Embedded(searcher, addresses, key_digests, vectors, missing)
+            table = _Embedded(searcher, addresses, key_digests, np.zeros(0, np.float32), missing)
+            for digest in list(missing):
+                if (vector := self._vectors.get(embedder, digest)) is not None:
+                    table.put(digest, vector)
+            self._embedded[embedder] = table
         return self._embedded[embedder]
 
     def _embed(self, embedder: str, digests: Iterable[int], progress: Progress = silent) -> None:
-        searcher, addresses, _, vectors, missing = self._table(embedder)
+        missing = (table := self._table(embedder)).missing
         wanted = [digest for digest in dict.fromkeys(digests) if digest in missing]
         for done, digest in enumerate(wanted):
             progress("Indexing by meaning", done, len(wanted))
-            vector = self._vectors.add(embedder, digest, _stored(searcher, addresses[missing[digest][0]]).text)
-            vectors[missing.pop(digest)] = vector
+            text = _stored(table.searcher, table.addresses[missing[digest][0]]).text
+            table.put(digest, self._vectors.add(embedder, digest, text))
         if wanted:
             progress("Indexing by meaning", len(wanted), len(wanted))
         if not missing:

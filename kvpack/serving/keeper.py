@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 from kvpack.ask.library import Library
 from kvpack.errors import KvpackError
@@ -15,6 +16,7 @@ from kvpack.sync.shelf import Shelf
 
 QUIET_SECONDS = 1  # A file that was written more recently may be only half there.
 _READING_SECONDS = 3  # A long list of new files is read in turns, so that the first can be asked meanwhile.
+_EMBEDDING_SECONDS = 10  # Then the budget is looked at again.
 _RESCAN_SECONDS = 30  # A network drive sends no events.
 _REST_SECONDS = 60  # After this long without work, the process that packs gives back its memory.
 _log = logging.getLogger(__name__)
@@ -40,6 +42,8 @@ class Keeper:
     @contextmanager
     def running(self) -> Iterator[None]:
         threads = [threading.Thread(target=self._keep_on, args=(work,)) for work in (self._watch, self._pack)]
+        if self._embeds:  # A small folder is indexed whole before the first question.
+            self.num_unembedded = self._libraries()[0].embed(partial(self._embeds_on, time.monotonic() + 5))
         for thread in threads:
             thread.start()
         try:
@@ -131,9 +135,9 @@ class Keeper:
         while not self._stopping.is_set():
             self._has_news.clear()
             whole, *others = self._libraries()
-            if self.num_unembedded and self._is_idle.is_set():
-                left = whole.embed(self._embeds_on)
-                self.num_unembedded = left or sum(each.embed(self._embeds_on) for each in others)
+            if self.num_unembedded:
+                goes_on = partial(self._embeds_on, time.monotonic() + _EMBEDDING_SECONDS)
+                self.num_unembedded = whole.embed(goes_on) or sum(each.embed(goes_on) for each in others)
             is_free = self._is_idle.is_set() and not (self.num_unembedded or self.shelf.waiting)
             if self.packer.step(whole.paths, may_fit=is_free):
                 self._refresh()
@@ -143,16 +147,16 @@ class Keeper:
                     self._warn("the texts and their index alone take more than --max-disk. Allow more.")
                 if is_free and time.monotonic() - worked_at > _REST_SECONDS:
                     self.packer.fitter.rest()
-                self._has_news.wait(_RESCAN_SECONDS)
+                self._has_news.wait(0 if self.num_unembedded else _RESCAN_SECONDS)
                 self._stopping.wait(0.2)
             if time.monotonic() - saved_at > _REST_SECONDS:
                 self.packer.save_heat()
                 saved_at = time.monotonic()
 
-    def _embeds_on(self, left: int) -> bool:
-        self.num_unembedded = left
-        self._is_idle.wait(1)
-        return self._is_idle.is_set() and not self._stopping.is_set()
+    def _embeds_on(self, end: float, left: int) -> bool:
+        """Right answers depend on this, so beside questions it slows down and does not stop."""
+        self._is_idle.wait(0.2)
+        return time.monotonic() < end and not self._stopping.is_set()
 
     def _warn(self, message: str) -> None:
         if message not in self._warned:

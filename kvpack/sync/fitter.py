@@ -1,5 +1,6 @@
 """Fit single parts in a second process, which can be stopped at once for a question, and whose memory can be freed."""
 
+import logging
 import os
 import pickle
 import signal
@@ -17,7 +18,7 @@ from kvpack.format.header import Header, PartInfo
 if TYPE_CHECKING:
     from kvpack.format.tensors import PartTensors
 
-_START = "import sys; sys.path[:] = sys.argv[1:]; from kvpack.sync.fitter import work; work()"
+_START = "import sys; sys.path[:] = sys.argv[1:]; import kvpack.sync.fitter as own; own.work()"
 
 
 class Fitter:
@@ -69,6 +70,7 @@ def work() -> None:
         Path("/proc/self/oom_score_adj").write_text("1000")
     replies, worker = os.fdopen(os.dup(1), "wb"), None
     os.dup2(2, 1)  # What a library prints must not get among the replies.
+    logging.disable(logging.WARNING)
     import transformers
 
     from kvpack.sync.worker import Worker

@@ -18,7 +18,17 @@ from kvpack.documents.following import LEDGER_FILE, Follower, LedgerKey, edit_le
 from kvpack.documents.selection import MEMORY_FILE, SecretError, Selection
 from kvpack.engines.models import Loading, ModelSpec, default_model, has_moved, portable_name
 from kvpack.errors import DocumentError, KvpackError, OptionError, PackError
-from kvpack.format.files import Stamp, StrPath, escape, find_packs, read_header, real_path, stamp_of
+from kvpack.format.files import (
+    Stamp,
+    StrPath,
+    escape,
+    find_packs,
+    list_tensor_files,
+    may_be_pack,
+    read_header,
+    real_path,
+    stamp_of,
+)
 from kvpack.format.guard import make_folder
 from kvpack.format.header import Header, ModelIdentity
 from kvpack.machine import cache_folder
@@ -93,9 +103,14 @@ class Shelf:
         self.failures = {name: cause for name, cause in self.failures.items() if name in known}
         self._seen = {pack: stamps for pack, stamps in self._seen.items() if pack in wanted}
         self.waiting = [names[job] for job in stale]
-        if not stale and set(find_packs(place.output)) - wanted <= self._spared:
+        others = self._others(place, wanted)
+        if not stale and others <= self._spared:
             return
-        update = self._begin(place, stale, selection)
+        # Of the packs that are up to date, only a few are read: for their settings, and where a new file may be a copy.
+        sizes = {job.size for job in stale}
+        alike = (job.pack for at, job in enumerate(jobs) if job.size in sizes or at % (len(jobs) // 16 + 1) == 0)
+        packs = [*others, *filter(os.path.isfile, alike)] or list(islice(find_packs(place.home), 16))
+        update = self._begin(place, stale, packs, selection)
         self.make_folder()
         place.remember(to_remember)
         secret, results, deadline = set[Path](), list[FileResult](), time.monotonic() + seconds
@@ -120,7 +135,10 @@ class Shelf:
             # A file that waits may be an orphan's under a new name, and an empty folder a disk that is not mounted.
             prunes = bool(jobs) and not self.waiting and os.path.isfile(place.home / _OWN_MARK)
             list(settle_orphans(update, orphans, results, prunes))
-        self._spared = set() if self.waiting else set(find_packs(place.output)) - wanted
+        self._spared = set() if self.waiting else set(filter(os.path.lexists, others))
+
+    def _others(self, place: Place, wanted: set[Path]) -> set[Path]:
+        return set(filter(may_be_pack, set(map(Path, list_tensor_files(str(place.output)).files)) - wanted))
 
     def _has_seen(self, job: Job) -> bool:
         return self._seen.get(job.pack) == (stamp_of(job.pack), job.stamp)
@@ -134,8 +152,7 @@ class Shelf:
                     self._seen[job.pack] = stamp, job.stamp
         return self._has_seen(job)
 
-    def _begin(self, place: Place, jobs: list[Job], selection: Selection) -> Update:
-        packs = list(find_packs(place.home))
+    def _begin(self, place: Place, jobs: list[Job], packs: list[Path], selection: Selection) -> Update:
         if jobs and not packs and not self._options:  # In short parts, only what is asked has to be fitted.
             self._options = {"part_tokens": self.worker.usual_part_tokens()}
         update = Update(

@@ -6,6 +6,7 @@ import pytest
 from fpdf import FPDF
 
 import kvpack
+from kvpack.machine import cache_folder
 from tests.readers.files import drawn_pdf, lines_at, pdf_of, read, text_at
 
 LEFT = [
@@ -183,3 +184,7 @@ def test_a_scan_is_read_by_ocr(tmp_path, monkeypatch):
         turned.save(file := io.BytesIO(), name[2:])
         document = read(tmp_path, name, file.getvalue())
         assert document.text == f"The ferry leaves at seven.\n\n{TABLE}\n\n" and "OCR" in document.notes[0]
+        with monkeypatch.context() as second_time:
+            second_time.setattr("kvpack.readers.pdf.pages._ocr_engine", None)
+            assert read(tmp_path, f"copy-{name}", file.getvalue()).text == document.text
+    assert (kept := list(cache_folder().glob("ocr*/*"))) and not any(b"ferry" in path.read_bytes() for path in kept)

@@ -48,9 +48,20 @@ class Server:
             assert time.monotonic() < deadline
             time.sleep(0.01)
 
+    def states(self):
+        return {each["name"]: each for each in self.http.get("/v1/documents").json()["data"]}
+
     def ask(self, model="ferry.txt", question="Why?", **options):
         options = {"messages": [{"role": "user", "content": question}], "max_tokens": 12} | options
         return self.client.chat.completions.create(model=model, **options)
+
+
+def eventually(holds):
+    deadline = time.monotonic() + 120
+    while not (result := holds()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return result
 
 
 @pytest.fixture(scope="package")
@@ -107,11 +118,15 @@ def on_a_thread(arguments):
 
 @pytest.fixture(scope="module")
 def start(tmp_path_factory, endless):
-    def start(*options, key=None, documents=DOCUMENTS, takes_signals=False):
-        folder = tmp_path_factory.mktemp("packs")
+    def start(*options, key=None, documents=DOCUMENTS, takes_signals=False, is_built=True):
+        folder = tmp_path_factory.mktemp("packs" if is_built else "documents")
         for name, text in documents.items():
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            kvpack.build(*endless, text, name=name, ratio=1).save(folder / f"{name}.safetensors")
+            if is_built:
+                kvpack.build(*endless, text, name=name, ratio=1).save(folder / f"{name}.safetensors")
+            else:
+                (folder / name).write_bytes(text if isinstance(text, bytes) else text.encode())
+        options += () if is_built else ("-m", endless[0].name_or_path)
         arguments = ["serve", folder, "--port", "0", "--dtype", "float32", *options, *["--api-key", key] * bool(key)]
         run = in_a_process if takes_signals else on_a_thread
         stop, process, url = servers.enter_context(run([*map(str, arguments)]))

@@ -32,7 +32,10 @@ def test_open_webuis_request(server):
     )
     *_, last = (json.loads(line[6:]) for line in reply.iter_lines() if line.startswith("data: {"))
     (annotation,) = last["choices"][0]["delta"]["annotations"]
-    assert (annotation["type"], annotation["url_citation"]["url"]) == ("url_citation", "kvpack:///ferry.txt")
+    assert (annotation["type"], annotation["url_citation"]["url"]) == (
+        "url_citation",
+        f"{server.url}/#document=ferry.txt",
+    )
 
 
 def test_annotations_are_in_the_protocols_form(server):
