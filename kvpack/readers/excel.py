@@ -24,7 +24,8 @@ from kvpack.readers.archives import (
     value,
 )
 from kvpack.readers.notation import SHIFTS, symbol_font
-from kvpack.readers.sheets import HIDDEN_SHEETS, MAX_COLUMNS, Sheet, iso_date, shown_number
+from kvpack.readers.numbers import iso_date, shown_number
+from kvpack.readers.sheets import HIDDEN_SHEETS, MAX_COLUMNS, Sheet
 from kvpack.readers.slides import write_text_body
 from kvpack.readers.writer import COMMENTS, PICTURES, PLAIN, Look, Writer
 
@@ -34,9 +35,9 @@ _LOCAL_FORMATS = dict.fromkeys([5, 6, 42], "#,##0") | dict.fromkeys([7, 8, 44], 
 _LOCAL_FORMATS |= dict.fromkeys([*range(27, 37), *range(50, 59)], "yyyy-mm-dd")
 # The other formats that a file names only by number (ECMA-376, 18.8.30). Those that show as General does are left out.
 _BUILT_IN_FORMATS = {1: "0", 2: "0.00", 3: "#,##0", 4: "#,##0.00", 9: "0%", 10: "0.00%", 46: "[h]:mm:ss"}
-_BUILT_IN_FORMATS |= dict.fromkeys([14, 15, 16, 17, 22], "yyyy-mm-dd") | dict.fromkeys([18, 19, 20, 21, 45, 47], "h:mm")
+_BUILT_IN_FORMATS |= dict.fromkeys([14, 15, 16, 22], "yyyy-mm-dd") | dict.fromkeys([18, 19, 20, 21, 45, 47], "h:mm")
 _BUILT_IN_FORMATS |= dict.fromkeys([37, 38], "#,##0;(#,##0)") | dict.fromkeys([39, 40], "#,##0.00;(#,##0.00)")
-_BUILT_IN_FORMATS |= {41: "#,##0;(#,##0);-", 43: "#,##0.00;(#,##0.00);-"}
+_BUILT_IN_FORMATS |= {12: "# ?/?", 13: "# ??/??", 17: "mmm-yy", 41: "#,##0;(#,##0);-", 43: "#,##0.00;(#,##0.00);-"}
 
 _RichText = str | list[tuple[str, Look | None]]  # A plain text, or its runs. One without a look has its cell's.
 
@@ -65,6 +66,8 @@ class _Workbook:
             str(at): (codes.get(integer(xf.get("numFmtId"))) or "General", looks.get(integer(xf.get("fontId")), PLAIN))
             for at, xf in enumerate(children(child(styles, "cellXfs"), "xf"))
         }
+        bold = {str(number) for number, font in fonts.items() if is_on(child(font, "b"))}
+        self._bold = {str(at) for at, xf in enumerate(children(child(styles, "cellXfs"), "xf")) if xf.get("fontId") in bold}
         self._strings = list(map(_rich_text, archive.stream(strings, "si"))) if strings and strings in archive else []
 
     def write_cells(self, path: str, name: str) -> None:
@@ -76,7 +79,8 @@ class _Workbook:
                 for cell in element:
                     column = _column(place.rstrip("0123456789")) if (place := cell.get("r")) else column + 1
                     if len(cell):
-                        sheet.put(row, column, self._text(cell), is_hidden=is_hidden or bool(hidden_columns[column]))
+                        is_unseen, is_bold = is_hidden or bool(hidden_columns[column]), cell.get("s") in self._bold
+                        sheet.put(row, column, self._text(cell), is_hidden=is_unseen, is_bold=is_bold)
             elif name_of(element) == "col" and is_true(element, "hidden"):
                 first, last = integer(element.get("min"), 1) - 1, min(integer(element.get("max")), MAX_COLUMNS)
                 hidden_columns[first:last] = b"\1" * (last - first)
@@ -129,7 +133,7 @@ def _shown(text: _RichText, cell_look: Look, out: Writer) -> str:
 def _rich_text(string: Element | None) -> _RichText:
     if not (runs := children(string, "r")):
         return _unescaped(string)
-    return [(_unescaped(run), None if (font := child(run, "rPr")) is None else _look(font)) for run in runs]
+    return [(_unescaped(run), None if (font := child(run, "rPr")) is None else _look(font)) for run in (string, *runs)]
 
 
 def _unescaped(parent: Element | None) -> str:
@@ -183,7 +187,8 @@ def read_xls(data: bytes, out: Writer) -> None:
             for column, cell in enumerate(stored.row(row)):
                 text = text_of(cell, stored.rich_text_runlist_map.get((row, column), []))
                 settings = stored.rowinfo_map.get(row), stored.colinfo_map.get(column)
-                sheet.put(row, column, text, is_hidden=any(each and each.hidden for each in settings))
+                is_bold = book.font_list[book.xf_list[cell.xf_index or 0].font_index].weight > 500
+                sheet.put(row, column, text, is_hidden=any(each and each.hidden for each in settings), is_bold=is_bold)
         if stored.cell_note_map:
             out.report.left_out(COMMENTS)
         sheet.write(out)

@@ -222,6 +222,10 @@ def _content(node: LexborNode, tag: str, attributes: _Attributes, style: _Style,
         out.heading = int(tag[1])
         yield from _children(node, outer)
         out.close()
+    elif tag == "blockquote":
+        first = len(out.blocks)
+        yield from _children(node, outer)
+        out.quote(first)
     elif tag in ("pre", "xmp", "listing") and not out.is_code:
         out.is_code = True
         yield from _children(node, outer._replace(keeps_lines=True))

@@ -21,8 +21,10 @@ from kvpack.readers.archives import (
     resolve,
 )
 from kvpack.readers.notation import SHIFTS, mathml, numeral, symbol_font, tick_box
-from kvpack.readers.sheets import HIDDEN_CELLS, HIDDEN_SHEETS, MAX_COLUMNS, Sheet, iso_date
-from kvpack.readers.slides import HIDDEN_SLIDES, NOTES_LABEL
+from kvpack.readers.arranging import Shape, arranged
+from kvpack.readers.numbers import iso_date
+from kvpack.readers.sheets import HIDDEN_SHEETS, MAX_COLUMNS, Sheet
+from kvpack.readers.slides import BESIDE_SLIDES, HIDDEN_SLIDES, NOTES_LABEL
 from kvpack.readers.writer import BULLET, COMMENTS, HIDDEN, OBJECTS, PLAIN, STRUCK, Cell, Look, Writer
 
 _SHAPES = ("frame", "custom-shape", "rect", "ellipse", "g", "caption", "connector", "line", "polygon", "path")
@@ -58,6 +60,10 @@ class _Reader:
 
     def read(self, out: Writer) -> None:
         self._styles.add(shared := self._archive.tree("styles.xml"))
+        master = attribute(descendant(shared, "master-page"), "page-layout-name")
+        layout = next((each for each in descendants(shared, "page-layout") if attribute(each, "name") == master), None)
+        size = child(layout, "page-layout-properties")
+        self._page_size = _centimetres(size, "page-width"), _centimetres(size, "page-height")
         self._blocks(self._archive.stream("content.xml", *_BLOCKS_AND_SHAPES), out)
         if self._archive.read("mimetype").startswith(b"application/vnd.oasis.opendocument.text"):
             self._styles.add(shared)  # The content's styles may have replaced some of the same name.
@@ -177,12 +183,15 @@ class _Reader:
         if self._styles.settings("drawing-page", attribute(page, "style-name")).get("visibility") == "hidden":
             out.report.left_out(HIDDEN_SLIDES, self._num_slides)
             return
-        for shape in sorted((each for each in page if name_of(each) in _SHAPES), key=_position):
-            if attribute(shape, "class") == "title":
-                self._shape(shape, inner := out.inner())
-                out.paragraph(" ".join(block.text for block in inner.blocks), heading=1)
-            else:
-                self._shape(shape, out)
+        shapes = [_placed(each) for each in page if name_of(each) in _SHAPES]
+        for title in (each.element for each in shapes if attribute(each.element, "class") == "title"):
+            self._shape(title, inner := out.inner())
+            out.paragraph(" ".join(block.text for block in inner.blocks), heading=1)
+        for shape in arranged([each for each in shapes if attribute(each.element, "class") != "title"]):
+            if not shape.is_off(*self._page_size):
+                self._shape(shape.element, out)
+            elif shape.text:
+                out.report.left_out(BESIDE_SLIDES, self._num_slides)
         if descendant(page, "annotation") is not None:
             out.report.left_out(COMMENTS)
         for shape in page.iterfind("{*}notes/*"):
@@ -218,12 +227,11 @@ class _Reader:
                     sheet.put(top, left, text, is_hidden=True)
                 elif text:
                     out.report.count(num_rows * num_columns - 1)
+                    weight = self._styles.settings("table-cell", attribute(cell, "style-name")).get("font-weight")
                     for column in range(left, left + num_columns):
-                        if any(hidden_columns[column : column + 1]):
-                            out.report.left_out(HIDDEN_CELLS, sheet.name)
-                            continue
+                        is_unseen = any(hidden_columns[column : column + 1])
                         for row in range(top, top + num_rows):
-                            sheet.put(row, column, text)
+                            sheet.put(row, column, text, is_hidden=is_unseen, is_bold=weight == "bold")
                     if (size := (_count(cell, "rows-spanned"), _count(cell, "columns-spanned"))) != (1, 1):
                         sheet.merged.append((top, left, top + size[0] - 1, left + size[1] - 1))
                 left += num_columns
@@ -231,8 +239,6 @@ class _Reader:
         sheet.write(out)
 
     def _cell_text(self, cell: Element, out: Writer) -> str:
-        if date := attribute(cell, "date-value"):
-            return iso_date(date)
         inner, look = out.inner(), self._styles.look("table-cell", attribute(cell, "style-name"), PLAIN)
         for element in cell:
             if name_of(element) == "p":
@@ -240,7 +246,9 @@ class _Reader:
                 inner.write(" ")
             else:
                 out.report.left_out(COMMENTS if name_of(element) == "annotation" else "pictures or charts in sheets")
-        return inner.as_text()
+        text = inner.as_text()  # A date that shows only a name or a year stays as it shows.
+        is_whole = len(re.findall(r"\d+", text)) > 1 or not re.search(r"[^\W\d]|^\d{4}$", text)
+        return iso_date(date) if (date := attribute(cell, "date-value")) and is_whole else text
 
 
 def _is_shown(element: Element, out: Writer) -> bool:
@@ -285,9 +293,14 @@ def _centimetres(shape: Element, name: str) -> float:
     return float(match[1]) * _CENTIMETRES.get(match[2], 0) if match else 0.0
 
 
-def _position(shape: Element) -> tuple[bool, float, float]:
-    """A slide's title is read first. Shapes in the same half centimetre of height are read from the left."""
-    return attribute(shape, "class") != "title", _centimetres(shape, "y") // 0.5, _centimetres(shape, "x")
+def _placed(shape: Element) -> Shape:
+    """A group has no place of its own, and gets that of its members."""
+    own = [each for each in shape.iter() if name_of(each) in _SHAPES and attribute(each, "y")] or [shape]
+    xs, ys = (
+        [_centimetres(each, start) + share * _centimetres(each, size) for each in own for share in (0, 1)]
+        for start, size in (("x", "width"), ("y", "height"))
+    )
+    return Shape(shape, (min(xs), min(ys), max(xs), max(ys)), "".join(shape.itertext()).strip())
 
 
 class _Level(NamedTuple):

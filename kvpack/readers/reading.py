@@ -16,6 +16,7 @@ from kvpack.errors import DocumentError, KvpackError
 from kvpack.extras import require_extra
 from kvpack.format.document import Document, check_length
 from kvpack.format.files import StrPath, has_signature
+from kvpack.readers.converted import NEWER_SUFFIXES, converted
 from kvpack.readers.text import decode, read_markdown
 from kvpack.readers.writer import OBJECTS, Report, Writer
 
@@ -60,11 +61,11 @@ _FORMATS = (
 )
 _FORMAT_OF = {f".{suffix}": each for each in _FORMATS for suffix in each.suffixes.split()}
 _MARKDOWN_SUFFIXES = (".md", ".markdown", ".mdx")
-_UNREAD_SUFFIXES = (".doc", ".ppt", ".xlsb", ".pages", ".numbers", ".wpd", ".mobi")
+_UNREAD_SUFFIXES = (".pages", ".numbers", ".wpd", ".mobi")
 # What a folder's build takes for documents. Photos and icons are not, but TIFF is what scanners write.
-SUFFIXES = {*_FORMAT_OF, *_MARKDOWN_SUFFIXES, *_UNREAD_SUFFIXES} - {".png", ".jpg", ".jpeg"}
+SUFFIXES = {*_FORMAT_OF, *NEWER_SUFFIXES, *_MARKDOWN_SUFFIXES, *_UNREAD_SUFFIXES} - {".png", ".jpg", ".jpeg"}
 # A path that is found in only one kind of ZIP file.
-_ZIP_PATHS = {"word/": ".docx", "ppt/": ".pptx", "xl/": ".xlsx", "META-INF/container": ".epub", "content.xml": ".odt"}
+_ZIP_PATHS = {"word/": ".docx", "ppt/": ".pptx", "xl/workbook.bin": ".xlsb", "xl/": ".xlsx", "META-INF/container": ".epub", "content.xml": ".odt"}
 
 
 def display_name(path: StrPath) -> str:
@@ -151,6 +152,8 @@ def _convert(data: bytes, suffix: str, label: str, encoding: str | None) -> Docu
     _check_size(len(data), _most_bytes(suffix), label)
     if suffix in _UNREAD_SUFFIXES:
         raise DocumentError(f"{label} is in a format that kvpack does not read. Save it as PDF, DOCX or text.")
+    if suffix in NEWER_SUFFIXES:
+        data, suffix = converted(data, suffix, label), NEWER_SUFFIXES[suffix]
     if (kind := _FORMAT_OF.get(suffix)) is None:
         text, notes = decode(data, label, encoding)
         if not suffix and _is_html(text):
@@ -194,7 +197,8 @@ def _read_inserted(name: str, data: bytes, out: Writer, nesting: int) -> None:
 
 
 def _most_bytes(suffix: str) -> int:
-    return MAX_FILE_BYTES if suffix in _FORMAT_OF and _FORMAT_OF[suffix].is_compressed else MAX_TEXT_BYTES
+    has_pictures = suffix in NEWER_SUFFIXES or (suffix in _FORMAT_OF and _FORMAT_OF[suffix].is_compressed)
+    return MAX_FILE_BYTES if has_pictures else MAX_TEXT_BYTES
 
 
 def _check_size(num_bytes: int, most: int, label: str) -> None:

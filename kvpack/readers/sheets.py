@@ -1,18 +1,15 @@
-"""Spreadsheets in any format: how a number is shown, how a sheet's cells form tables, and CSV."""
+"""Spreadsheets in any format: how a sheet's cells form tables, and CSV."""
 
 import csv
-import datetime
 import functools
 import io
 import re
 from collections.abc import Iterable, Iterator
-from decimal import ROUND_HALF_UP, Context, Decimal
-from itertools import groupby
-from typing import NamedTuple
+from itertools import groupby, islice, pairwise
 
 from kvpack.errors import DocumentError
 from kvpack.readers.notation import plain
-from kvpack.readers.writer import CELL_COST, Cell, Report, Writer
+from kvpack.readers.writer import CELL_COST, MOST_HEADING_ROWS, Cell, Report, Writer
 
 HIDDEN_SHEETS = "hidden sheets"
 HIDDEN_CELLS = "hidden rows or columns in sheets"
@@ -21,9 +18,13 @@ MAX_COLUMNS = 16_384
 _DELIMITERS = ",;\t|"
 _NUMBER = re.compile(r"\W{0,3}\d[\d\W]*")
 _YEAR = re.compile(r"(19|20)\d\d")
-# In a number format: quoted text, an escaped character, a currency, a colour, padding, digits, or any other character.
-_TOKEN = re.compile(r'"([^"]*)"|\\(.)|\[\$([^]-]*)[^]]*\]|\[[^]]*\]|[_*].|((?i:general)|[#0?,.]+(?:[Ee][-+]0+)?)|(.)')
-_ROUNDING = Context(prec=400, rounding=ROUND_HALF_UP)
+_DECIMAL = re.compile(r"[^,]*\d,\d{1,2}(?!\d)[^,]*|\D*\d{1,3}(,\d{3})+[^,]*")
+_LONE_QUOTE = re.compile(r'(?m)(?:^|\t)"\t|\t"$')
+_QUOTED_TABS = re.compile(r'(?:(?:"(?:[^"]|"")*+"|[^"\t\n][^\t\n]*+|)(?:[\t\n]|\Z))*+')
+_MAX_SIDES = 200  # Tables side by side are looked for among this many columns.
+_LONGEST_COINCIDENCE = 10  # Two tables of more rows seldom end in the same one.
+
+_Rows = dict[int, dict[int, str]]  # Each row's texts by their columns, from the top down.
 
 
 class Sheet:
@@ -32,73 +33,89 @@ class Sheet:
     def __init__(self, name: str, report: Report) -> None:
         self.name, self._report = name, report
         self.merged: list[tuple[int, int, int, int]] = []  # Each area's first row and column, and its last.
-        self._rows: dict[int, dict[int, str]] = {}
-        self._hidden_rows: set[int] = set()
+        self._rows: _Rows = {}
+        self._widths: dict[tuple[int, int], int] = {}  # Of the merged cells.
+        self._hidden_rows, self._hidden_columns, self._plain_rows = set[int](), set[int](), set[int]()
 
-    def put(self, row: int, column: int, text: str, *, is_hidden: bool = False) -> None:
+    def put(self, row: int, column: int, text: str, *, is_hidden: bool = False, is_bold: bool = False) -> None:
         if not (text := " ".join(plain(text).split())):
             return
         if is_hidden:
             self._report.left_out(HIDDEN_CELLS, self.name)
             self._hidden_rows.add(row)
+            self._hidden_columns.add(column)
         else:
             self._report.count(len(text) + CELL_COST)
             self._rows.setdefault(row, {})[column] = text
+            if not is_bold:
+                self._plain_rows.add(row)
 
     def write(self, out: Writer) -> None:
         if not self._rows:
             return
         out.paragraph(self.name, heading=1)
-        widths = self._repeat_merged()
-        for table in self._tables():
-            num_titles = _count_titles([self._rows[row] for row in table])
-            cells = [self._cells(row, widths) for row in table[num_titles:]]
-            for row in table[:num_titles]:
-                out.paragraph(" ".join(self._rows[row].values()))
-            for row in table:
-                del self._rows[row]
-            out.table(cells)
+        self._repeat_merged()
+        for rows in self._tables():
+            for table in self._side_by_side({row: self._rows.pop(row) for row in rows}):
+                for row in list(table)[: self._count_labels(table)]:
+                    texts = [text for _, text in sorted(table.pop(row).items())]
+                    out.paragraph(f"{texts[0].rstrip(':')}: {texts[1]}" if len(texts) == 2 else " ".join(texts))
+                self._stretch_upper_heading(table)
+                cells = [self._cells(table, row) for row in table]
+                table.clear()
+                out.table(cells)
 
-    def _repeat_merged(self) -> dict[tuple[int, int], int]:
-        """Repeat each merged cell in those of its rows that have other text. Returns these cells' widths."""
-        widths, last_row = {}, max(self._rows)
+    def _repeat_merged(self) -> None:
+        """Repeat each merged cell in those of its rows that have other text."""
+        last_row = max(self._rows)
         for top, left, bottom, right in self.merged:
             if text := self._rows.get(top, {}).get(left):
                 self._report.count(max(0, min(bottom, last_row) - top))
                 for row in filter(self._rows.__contains__, range(top, min(bottom, last_row) + 1)):
                     self._report.count(len(text) * (row > top))
-                    self._rows[row][left], widths[row, left] = text, right - left + 1
-        return widths
+                    self._rows[row][left], self._widths[row, left] = text, right - left + 1
 
-    def _cells(self, row: int, widths: dict[tuple[int, int], int]) -> list[Cell]:
-        cells, end = [], 0
-        above = self._rows.get(row - 1, {})
-        for column, text in sorted(self._rows[row].items()):
+    def _cells(self, table: _Rows, row: int) -> list[Cell]:
+        cells, end, above, widths = [], 0, table.get(row - 1, {}), self._widths
+        is_in_heading = row - next(iter(table)) < MOST_HEADING_ROWS
+        for column, text in sorted(table[row].items()):
             if column > end:
                 cells.append(Cell("", column - end))
             if column >= end:
-                # The writer recognises a heading of two rows by a blank first cell in the second row.
-                is_repeated = column == 0 and (row, 0) in widths and above.get(0) == text
-                is_heading = is_repeated and any(widths.get((row - 1, each), 1) > 1 for each in above)
+                # The writer recognises a heading's lower rows by a blank first cell.
+                is_repeated = is_in_heading and not end and (row, column) in widths and above.get(column) == text
+                is_heading = is_repeated and any(widths.get((row - 1, each), 1) > 1 for each in above if each > column)
                 cells.append(Cell("" if is_heading else text, widths.get((row, column), 1)))
                 end = column + cells[-1].num_columns
         return cells
 
     def _tables(self) -> list[list[int]]:
-        """The rows of each table. A blank row ends a table, unless more numbers follow in the same columns."""
+        """The rows of each table. A blank row may end a table, or only a group of its rows."""
         tables: list[list[int]] = []
-        columns: set[int] = set()
+        columns, heading = set[int](), 0
         for block in self._blocks():
-            rows = [self._rows[row] for row in block]
-            first = next((row for row in rows[:3] if len(row) > 1), rows[0])
-            numbers = [text for text in first.values() if _NUMBER.fullmatch(text)]
-            is_heading = not numbers or (len(numbers) > 1 and all(map(_YEAR.fullmatch, numbers)))
-            if is_heading or not columns.issuperset(first):
+            first = next((row for row in block[:3] if len(self._rows[row]) > 1), block[0])
+            if not (columns.issuperset(self._rows[first]) and self._goes_on(tables[-1], heading, first)):
                 tables.append([])
-                columns = set()
+                columns, heading = set(), max(block[:12], key=lambda row: len(self._rows[row]))
             tables[-1] += block
-            columns.update(*rows)
+            columns.update(*(self._rows[row] for row in block))
         return tables
+
+    def _goes_on(self, table: list[int], heading: int, row: int) -> bool:
+        """Whether this row, after blank ones, is more of the table and not the heading of another."""
+        own, last, names = self._rows[row], self._rows[table[-1]], self._rows[heading]
+        if not _is_heading(own):
+            return True
+        if len(own) < 2 or own == names:
+            return False
+        if heading not in self._plain_rows:
+            return row in self._plain_rows
+        if heading == table[-1]:  # A heading may stand apart from its rows.
+            return own.keys() == names.keys() and row == heading + 2
+        had_numbers = any(_NUMBER.fullmatch(last.get(column, "")) for column in own)
+        is_alike = any(self._rows[each].get(at) == own[at] for each in table[-20:] if each > heading for at in own)
+        return not had_numbers and (is_alike or (row == table[-1] + 2 and own.keys() == names.keys()))
 
     def _blocks(self) -> Iterator[list[int]]:
         """The runs of rows between blank ones. A hidden row does not count as blank."""
@@ -107,13 +124,62 @@ class Sheet:
             if block := [row for _, row in run if row in self._rows]:
                 yield block
 
+    def _side_by_side(self, table: _Rows) -> Iterator[_Rows]:
+        """Cut at each blank column that has a table with its own names to its right. Others only space figures out."""
+        columns = sorted(set[int]().union(*table.values()))
+        wide = (row for row, own in table.items() if len(own) > 1) if self._widths else ()
+        ends = {at + self._widths.get((row, at), 1) - 1: at for row in wide for at in table[row]}
+        start = 0
+        for at, (last, first) in list(enumerate(pairwise(columns), 1))[:_MAX_SIDES]:
+            is_blank = first > last + 1 and last + 1 not in self._hidden_columns
+            if not is_blank or at - start < 2 or columns[at + 1 : at + 2] != [first + 1]:
+                continue
+            left, right = _only(table, columns[start], last), _only(table, first, columns[-1])
+            names = [own[first] for own in right.values() if first in own]
+            has_names = len(names) > 1 and 2 * sum(not _NUMBER.fullmatch(name) for name in names[1:]) >= len(names)
+            is_one_list = len(left) > _LONGEST_COINCIDENCE and left.keys() == right.keys()
+            if has_names and not is_one_list and not any(begin <= last < end for end, begin in ends.items()):
+                yield left
+                start = at
+        yield _only(table, columns[start], columns[-1]) if start else table
 
-def _count_titles(rows: list[dict[int, str]]) -> int:
-    """How many rows of one cell stand above the table. A cell that heads a later column is no title."""
-    left = min(min(row) for row in rows)
-    if all(len(row) == 1 for row in rows):
-        return len(rows)
-    return next(at for at, row in enumerate(rows) if len(row) > 1 or min(row) > left + 1)
+    def _count_labels(self, table: _Rows) -> int:
+        """How many rows stand above the heading: titles, and labels with their values."""
+        if all(len(own) == 1 for own in table.values()):
+            return len(table)
+        top, left = list(islice(table.items(), 30)), min(map(min, table.values()))
+        # A cell that heads a later column is no title.
+        titles = next((at for at, (_, own) in enumerate(top) if len(own) > 1 or min(own) > left + 1), 0)
+        count = next((at for at, (_, own) in enumerate(top) if not _is_labels(own, left)), 0)
+        (row, names), body = top[count], [len(own) for _, own in top[count + 1 :]]
+        is_upper = (row, left) in self._widths and table.get(row - 1, {}).get(left) == names.get(left)
+        is_heading = _is_heading(names) and left in names and not is_upper and 2 * sum(n > 2 for n in body) > len(body)
+        return max(titles, count if is_heading else 0)
+
+    def _stretch_upper_heading(self, table: _Rows) -> None:
+        """Where names come again in the second row, each cell of the first stands over a group of them."""
+        if len(table) > 2:
+            (row, upper), (_, lower) = islice(table.items(), 2)
+            repeats = len(set(lower.values())) < len(lower) - 1 and _is_heading(lower)
+            if repeats and len(upper) < len(lower) and min(upper) > min(lower):
+                for start, end in pairwise([*sorted(upper), max(lower) + 1]):
+                    self._widths.setdefault((row, start), max(1, end - start))
+
+
+def _only(table: _Rows, first: int, last: int) -> _Rows:
+    cut = ((row, {at: text for at, text in own.items() if first <= at <= last}) for row, own in table.items())
+    return {row: own for row, own in cut if own}
+
+
+def _is_heading(row: dict[int, str]) -> bool:
+    numbers = [text for text in row.values() if _NUMBER.fullmatch(text)]
+    return not numbers or (len(numbers) > 1 and all(map(_YEAR.fullmatch, numbers)))
+
+
+def _is_labels(row: dict[int, str], left: int) -> bool:
+    """Whether the row is a title, a label with its value, or several that end in colons."""
+    texts = [text for _, text in sorted(row.items())]
+    return (len(row) <= 2 and min(row) == left) or all(text.endswith(":") for text in texts[::2])
 
 
 def read_csv(data: bytes, out: Writer, delimiter: str | None = None) -> None:
@@ -121,12 +187,16 @@ def read_csv(data: bytes, out: Writer, delimiter: str | None = None) -> None:
     if declared := re.match(r'"?sep=(.)"?\n', text):  # Excel's way to name the delimiter.
         text, delimiter = text[declared.end() :], declared[1]
     try:
-        delimiter = delimiter or max(_DELIMITERS, key=lambda each: _regularity(text[:50_000], each))
-        row = 0
+        delimiter = delimiter or _delimiter_of(text[:50_000])
+        if not re.search(r"[^\n]\n[^\n]", text):  # Some programs end every line twice.
+            text = text.replace("\n\n", "\n")
+        row, width, gap = 0, 0, 0
         for record in _records(f"{text}\n\n", delimiter):
+            if record:  # After an empty line, a row as wide as the last that has blank cells is no title.
+                row += 1 + gap * (len(record) != width or all(record))
+            width, gap = len(record) or width, 0 if record else gap + 1
             for column, field in enumerate(record):
                 sheet.put(row, column, field)
-            row += any(record)
         if record:  # An open quote has swallowed the blank line that was appended.
             raise csv.Error
     except csv.Error as error:
@@ -141,7 +211,18 @@ read_tsv = functools.partial(read_csv, delimiter="\t")
 
 
 def _records(text: str, delimiter: str) -> Iterable[list[str]]:
+    """Many programs write tab-separated values as they are. A quote is then a ditto mark, or part of the text."""
+    if delimiter == "\t" and '"' in text and (_LONE_QUOTE.search(text) or _QUOTED_TABS.fullmatch(text) is None):
+        return csv.reader(io.StringIO(text), delimiter=delimiter, quoting=csv.QUOTE_NONE)
     return csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=delimiter != "\t")
+
+
+def _delimiter_of(sample: str) -> str:
+    """A file of one column has none, and the commas of its numbers and sentences are not quoted."""
+    best, (first, *others) = max(_DELIMITERS, key=lambda each: _regularity(sample, each)), sample.strip().split("\n")
+    is_prose = all(line.count(",") == line.count(", ") or _DECIMAL.fullmatch(line) for line in others[:-1] or others)
+    has_few = _regularity(sample, ",")[0] < 0.6 or all(line.count(",") <= 2 for line in others)
+    return "\x1f" if best == "," and "," not in first and is_prose and has_few else best
 
 
 def _regularity(sample: str, delimiter: str) -> tuple[float, bool]:
@@ -152,91 +233,3 @@ def _regularity(sample: str, delimiter: str) -> tuple[float, bool]:
     counts = [len(record) for record in _records(sample, delimiter) if record] or [1]
     usual = max(set(counts), key=counts.count)
     return (counts.count(usual) / len(counts) if usual > 1 else 0.0), delimiter != ","
-
-
-def shown_number(stored: str | float, code: str, *, is_1904: bool = False) -> str:
-    """A number as Excel shows it in the format of this code: 0.15 as 15%. An unknown format gives the bare number.
-
-    Dates are always in ISO 8601, since 03/04 could be in March or in April.
-    """
-    try:
-        number = Decimal(f"{float(stored):.15g}")
-        if kind := _time_kind(code):
-            return _shown_time(float(number), kind, is_1904)
-        return _shown_decimal(number, _sections(code))
-    except (ValueError, ArithmeticError):
-        return str(stored)
-
-
-def iso_date(moment: str) -> str:
-    return moment.replace("T", " ").removesuffix(" 00:00:00").removesuffix(":00")
-
-
-@functools.lru_cache(1024)
-def _time_kind(code: str) -> str | None:
-    """Whether a format shows a "duration", a "date" or a "time" of day, or none of them."""
-    first = re.sub(r'"[^"]*"|[\\_].', "", code.lower()).partition(";")[0]  # Without literal text.
-    if re.search(r"\[(hh?|mm?|ss?)\]", first):
-        return "duration"
-    letters = re.sub(r"\[[^]]*\]", "", first)
-    return "date" if re.search("[yd]|mmm", letters) else "time" if re.search("[hms]", letters) else None
-
-
-def _shown_time(days: float, kind: str, is_1904: bool) -> str:
-    seconds = round(days * 86400)
-    if kind != "date":
-        minutes, rest = divmod(abs(seconds) if kind == "duration" else seconds % 86400, 60)
-        return f"{'-' * (seconds < 0)}{minutes // 60:02}:{minutes % 60:02}" + (f":{rest:02}" if rest else "")
-    # Excel counts a 29 February in 1900, so the days before that are counted from one day later.
-    epoch = datetime.datetime(1904, 1, 1) if is_1904 else datetime.datetime(1899, 12, 31 if days < 60 else 30)
-    return iso_date(str(epoch + datetime.timedelta(seconds=seconds)))
-
-
-class _Section(NamedTuple):
-    """A number format has up to three: for positive numbers, for negative ones, and for zero."""
-
-    before: str
-    digits: str
-    after: str
-    is_percent: bool
-
-
-@functools.lru_cache(1024)
-def _sections(code: str) -> list[_Section | None]:
-    """None stands for a section that is not understood: one with a condition, or with several groups of digits."""
-    sections: list[_Section | None] = []
-    texts, digits, is_percent = [""], list[str](), False
-    for quoted, escaped, currency, number, other in _TOKEN.findall(code[:255] + ";"):
-        if other == ";":
-            section = _Section(texts[0], "".join(digits), "".join(texts[1:]), is_percent)
-            sections.append(None if len(digits) > 1 or re.search(r"\[[<>=]", code) else section)
-            texts, digits, is_percent = [""], [], False
-        elif number or other == "@":
-            digits.append(number or "General")
-            texts.append("")
-        else:
-            texts[-1] += quoted + escaped + currency + other
-            is_percent |= other == "%"
-    return sections
-
-
-def _shown_decimal(number: Decimal, sections: list[_Section | None]) -> str:
-    index = 1 if number < 0 and len(sections) > 1 else 2 if number == 0 and len(sections) > 2 else 0
-    if (section := sections[index]) is None:
-        return f"{number:f}"
-    before, digits, after, is_percent = section
-    size = abs(number).scaleb(2 if is_percent else 0)
-    whole, _, decimals = digits.rstrip(",").partition(".")
-    if "e" in digits.lower():  # General, or scientific.
-        text = f"{size:f}" if not size or abs(size.adjusted()) < 15 else f"{size:E}"
-    elif not digits.strip("?"):
-        text = ""
-    else:
-        size = size.scaleb(-3 * (len(digits) - len(digits.rstrip(","))))  # A comma at the end counts in thousands.
-        text = f"{size.quantize(Decimal(1).scaleb(-len(decimals)), context=_ROUNDING):{',' if ',' in whole else ''}f}"
-        left, _, right = text.partition(".")
-        right = right.rstrip("0").ljust(decimals.count("0"), "0")
-        text = left.zfill(whole.count("0")) + (f".{right}" if right else "")
-    # A negative number that only its colour marks gets a sign too.
-    sign = "-" if number < 0 and text and not set("-(−") & set(before + after if index else "") else ""
-    return (sign + before + text + after).strip()

@@ -1,8 +1,9 @@
 """PowerPoint's PPTX, and the shapes (DrawingML) that Word and Excel share with it: text boxes, tables and charts.
 
-Each slide is a page: its title, its other shapes from the top down, and its speaker's notes.
+Each slide is a page: its title, its other shapes, and its speaker's notes.
 """
 
+import functools
 from collections.abc import Iterator
 
 from kvpack.readers.archives import (
@@ -19,11 +20,13 @@ from kvpack.readers.archives import (
     name_of,
 )
 from kvpack.readers.notation import numeral, office_math
-from kvpack.readers.sheets import shown_number
+from kvpack.readers.arranging import Shape, arranged
+from kvpack.readers.numbers import shown_number
 from kvpack.readers.writer import BULLET, COMMENTS, HIDDEN, OBJECTS, Cell, Look, Writer
 
 NOTES_LABEL = "Notes:"
 HIDDEN_SLIDES = "hidden slides"
+BESIDE_SLIDES = "text beside slides"
 _TITLES = ("title", "ctrTitle")
 _UNITS_PER_CM = 360_000
 _NUMERALS = {"alphaLc": "a", "alphaUc": "A", "romanLc": "i", "romanUc": "I"}
@@ -32,41 +35,67 @@ _NUMERALS = {"alphaLc": "a", "alphaUc": "A", "romanLc": "i", "romanUc": "I"}
 def read_slides(data: bytes, out: Writer) -> None:
     archive = Archive(data, out.report.label)
     slides = archive.links(main := archive.main_path())
-    for number, entry in enumerate(children(child(archive.tree(main), "sldIdLst"), "sldId"), 1):
+    deck, tree_of = archive.tree(main), functools.lru_cache(32)(archive.tree)
+    size = [integer(attribute(child(deck, "sldSz"), name)) / _UNITS_PER_CM for name in ("cx", "cy")]
+    for number, entry in enumerate(children(child(deck, "sldIdLst"), "sldId"), 1):
         out.page()
         slide = archive.tree(path := slides[attribute(entry, "id")].path)
         if slide.get("show") in ("0", "false"):
             out.report.left_out(HIDDEN_SLIDES, number)
             continue
         links = archive.links(path)
-        for shape in _in_reading_order(child(slide, "cSld", "spTree")):
-            _write_shape(shape, archive, links, out, number)
+        layout = tree_of(next((link.path for link in links.values() if link.kind == "slideLayout"), None))
+        for placed in _arranged(child(slide, "cSld", "spTree"), layout):
+            if not placed.is_off(*size):
+                for shape in _members(placed.element):
+                    _write_shape(shape, archive, links, out, number)
+            elif placed.text:
+                out.report.left_out(BESIDE_SLIDES, number)
         for link in links.values():
             if link.kind == "comments":
                 out.report.left_out(COMMENTS)
             elif link.kind == "notesSlide":
-                for shape in _in_reading_order(child(archive.tree(link.path), "cSld", "spTree")):
+                for shape in descendants(archive.tree(link.path), "sp"):
                     if _placeholder_type(shape) == "body":
                         out.label = NOTES_LABEL
                         write_text_body(child(shape, "txBody"), out)
 
 
-def _in_reading_order(group: Element | None) -> Iterator[Element]:
-    shapes = [each for each in (() if group is None else group) if not name_of(each).endswith(("Pr", "Lst"))]
-    for shape in sorted(shapes, key=_position):
-        if name_of(shape) == "AlternateContent":
-            yield from _in_reading_order(child(shape, "Choice"))
-        elif name_of(shape) == "grpSp" and not _is_hidden(shape):
-            yield from _in_reading_order(shape)
-        else:
-            yield shape
+def _arranged(group: Element | None, layout: Element | None = None) -> list[Shape]:
+    """The titles come first. A placeholder without a place of its own has that of the slide's layout."""
+    inherited = {_placeholder_index(each): _box(each) for each in descendants(layout, "sp")} | {None: None}
+    shapes = []
+    for each in (each for each in (() if group is None else group) if not name_of(each).endswith(("Pr", "Lst"))):
+        look, text = descendant(each, "rPr"), "".join(own.text or "" for own in descendants(each, "t")).strip()
+        emphasis = integer(attribute(look, "sz"), 1800) + is_true(look, "b")
+        box = _box(each) or inherited.get(_placeholder_index(each)) or (0, 0, 0, 0)
+        shapes.append(Shape(each, box, text, emphasis))
+    titles = [each for each in shapes if _placeholder_type(each.element) in _TITLES]
+    return titles + arranged([each for each in shapes if each not in titles])
 
 
-def _position(shape: Element) -> tuple[bool, int, int]:
-    """Shapes in the same half centimetre of height are read from the left. One placed by its layout counts as 0, 0."""
-    offset = next(iter(shape.findall("{*}xfrm/{*}off") or shape.findall("*/{*}xfrm/{*}off")), None)
-    x, y = (integer(attribute(offset, axis)) for axis in "xy")
-    return _placeholder_type(shape) not in _TITLES, 2 * y // _UNITS_PER_CM, x
+def _members(shape: Element) -> Iterator[Element]:
+    group = child(shape, "Choice") if name_of(shape) == "AlternateContent" else shape
+    if group is shape and (name_of(shape) != "grpSp" or _is_hidden(shape)):
+        yield shape
+    else:
+        for each in _arranged(group):
+            yield from _members(each.element)
+
+
+def _box(shape: Element) -> tuple[float, float, float, float] | None:
+    if (form := descendant(shape, "xfrm")) is None:
+        return None
+    x, y, width, height = (
+        integer(attribute(child(form, "ext" if "c" in name else "off"), name)) / _UNITS_PER_CM
+        for name in ("x", "y", "cx", "cy")
+    )
+    turn = (width - height) / 2 if 45 <= integer(form.get("rot")) / 60_000 % 180 < 135 else 0
+    return x + turn, y - turn, x + width - turn, y + height + turn
+
+
+def _placeholder_index(shape: Element) -> str | None:
+    return attribute(shape.find("*/{*}nvPr/{*}ph"), "idx")
 
 
 def _placeholder_type(shape: Element) -> str | None:
@@ -184,9 +213,12 @@ def _write_chart(chart: Element, out: Writer) -> None:
 
 
 def _points(data: Element | None) -> dict[int, str]:
-    points: dict[int, str] = {}
-    code = next((each.text for each in descendants(data, "formatCode")), None)
-    for point in descendants(data, "pt"):
-        text = point.findtext("{*}v") or ""
-        points.setdefault(integer(point.get("idx")), shown_number(text, code) if code else text)
+    """An axis may have outer levels, such as years around months. Each of their labels holds until the next."""
+    code, points = next((each.text for each in descendants(data, "formatCode")), None), dict[int, str]()
+    for number, level in enumerate(list(descendants(data, "lvl"))[:8] or [data]):
+        own = {integer(each.get("idx")): each.findtext("{*}v") or "" for each in descendants(level, "pt")}
+        label = ""
+        for index in sorted(own.keys() | points.keys()):
+            label = own.get(index, label if number else "")[:200]
+            points[index] = f"{shown_number(label, code) if code else label} {points.get(index, '')}".strip()
     return points

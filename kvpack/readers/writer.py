@@ -22,6 +22,7 @@ ATTACHMENTS = "attachments"
 
 BULLET = "-"
 CELL_COST = 3  # The characters between two cells.
+MOST_HEADING_ROWS = 4
 _LARGE_PICTURE = 40  # In square centimetres. A logo is smaller.
 _MAX_DEPTH = 8  # Deeper list items are indented no further.
 _LONGEST_CELL = 3000  # A table with a longer cell of several paragraphs only lays out a page.
@@ -177,6 +178,14 @@ class Writer:
         inner.end()
         self._asides += inner.blocks
 
+    def quote(self, first: int) -> None:
+        """Mark the paragraphs from this block on as a quotation."""
+        self.end()
+        for at, block in enumerate(self.blocks[first:], first):
+            if block.kind in ("text", "item"):
+                self.blocks[at] = block._replace(text=re.sub(r"(?m)^", "> ", block.text))
+            self.report.count(2)
+
     def page(self) -> None:
         self.close()
         self.blocks.append(Block("", "page"))
@@ -309,7 +318,7 @@ def markdown_table(rows: Table, report: Report) -> tuple[list[str], str]:
     columns = sorted({column for row in _place(rows, report) for column, cell, _ in row if cell.text})
     titles: list[str] = []
     lines: list[str] = []
-    upper: list[str] = []  # The first row, while it may be the upper half of a heading of two rows.
+    upper: list[list[str]] = []  # The rows of the heading, while another may follow.
     for row in _place(rows, report):
         if not (filled := [each for each in row if each.cell.text]):
             continue
@@ -325,11 +334,13 @@ def markdown_table(rows: Table, report: Report) -> tuple[list[str], str]:
             texts[span.start : span.stop] = [again if is_from_above else cell.text] + [beside] * (len(span) - 1)
         num_counted = sum(len(each.cell.text) for each in filled if not each.is_from_above)
         report.count(max(0, sum(map(len, texts)) - num_counted) + CELL_COST * max(0, len(columns) - len(row)))
-        if upper and (not texts[0] or not upper[0] or any(each.is_from_above for each in filled)):
-            lines[0] = _line(" ".join(dict.fromkeys(filter(None, pair))) for pair in zip(upper, texts, strict=True))
+        is_unnamed = not texts[0] or not any(each[0] for each in upper)
+        if upper and (is_unnamed or any(each.is_from_above for each in filled)):
+            lines[0] = _line(" ".join(dict.fromkeys(filter(None, own))) for own in zip(*upper, texts, strict=True))
         else:
             lines.append(_line(texts))
-        upper = texts if len(lines) == 1 and not upper and max(map(len, spans)) > 1 else []
+        has_groups = any(len(span) > 1 for each, span in zip(filled, spans, strict=True) if not each.is_from_above)
+        upper = [*upper, texts] if len(lines) == 1 and has_groups and len(upper) < MOST_HEADING_ROWS - 1 else []
     if lines:
         lines.insert(1, _line(["---"] * len(columns)))
     return titles, "\n".join(lines)

@@ -8,7 +8,7 @@ import xlwt
 from openpyxl.styles.numbers import BUILTIN_FORMATS
 
 import kvpack
-from kvpack.readers.sheets import shown_number
+from kvpack.readers.numbers import shown_number
 from tests.readers.files import open_of, read, xlsx_of
 
 TABLE = "# Q1\n\nCosts\n\n| Team | Share | Due |\n| --- | --- | --- |\n| Ops | 15% | 2024-03-04 |\n| Ops | 5% |  |\n"
@@ -113,7 +113,7 @@ def test_far_cells_cost_nothing_and_a_formula_without_a_value_is_named(tmp_path)
         (2_500_000, '0.0,,"M"', "2.5M"),
         (0, '0;-0;"-"', "-"),
         (42, "00000", "00042"),
-        (0.75, "# ?/?", "0.75"),
+        (0.75, "# ?/?", "3/4"),
         (45355.4375, "m/d/yy h:mm", "2024-03-04 10:30"),
         (1, "yyyy-mm-dd", "1900-01-01"),
         (0.5, "h:mm AM/PM", "12:00"),

@@ -9,7 +9,7 @@ import string
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import islice, pairwise, product
+from itertools import pairwise, product
 from typing import Any, Literal, NamedTuple
 
 import pypdfium2.raw as raw
@@ -17,13 +17,13 @@ from pypdfium2 import PdfMatrix, PdfPage
 
 from kvpack.errors import DocumentError
 from kvpack.readers.notation import TICKED, UNTICKED, in_font, symbol_font
+from kvpack.readers.pdf.objects import PageObject, address_of, glyph_tests, outputs
 from kvpack.readers.pdf.words import WORD_GAP, Box, Word
-from kvpack.readers.writer import ATTACHMENTS, COMMENTS, Report
+from kvpack.readers.writer import ATTACHMENTS, COMMENTS, HIDDEN, Report
 
 MAX_PAGE_CHARACTERS = 500_000
 UNKNOWN = "\ufffd"  # For a glyph whose font does not say which character it is.
 
-_MAX_OBJECTS = 50_000  # A page with more is a map or a plot, whose lines belong to no table.
 _MAX_SEGMENTS = 5_000
 _THIN = 2.5  # A filled area of at most this many points across is a rule.
 _SMALLEST_TICK_BOX, _LARGEST_TICK_BOX = 5, 16  # In points.
@@ -70,13 +70,13 @@ def turned(box: Box, turn: int) -> Box:
     return min(xs), min(ys), max(xs), max(ys)
 
 
-def read_words(page: PdfPage, label: str) -> dict[TextKind, list[Word]]:
-    text_page = page.get_textpage()
+def read_words(page: PdfPage, objects: list[PageObject], number: int, report: Report) -> dict[TextKind, list[Word]]:
+    text_page, label = page.get_textpage(), report.label
     handle, bounds = text_page.raw, page.get_bbox()
     if (count := text_page.count_chars()) > (most := MAX_PAGE_CHARACTERS):
         raise DocumentError(f"{label} has a page of over {most:,} characters. Export it in smaller pages.")
     glyphs: dict[TextKind, list[Word]] = defaultdict(list)
-    runs: dict[int, _Run] = {}
+    runs, tests = dict[int, _Run](), glyph_tests(page, objects)
     x, y, box, is_spaced = ctypes.c_double(), ctypes.c_double(), raw.FS_RECTF(), False
     for index in range(count):
         letter = chr(min(raw.FPDFText_GetUnicode(handle, index), 0x10FFFF))
@@ -85,8 +85,13 @@ def read_words(page: PdfPage, label: str) -> dict[TextKind, list[Word]]:
             continue
         if not (text_object := raw.FPDFText_GetTextObject(handle, index)):
             continue
-        if (run := runs.get(key := ctypes.addressof(text_object.contents))) is None:
+        if (run := runs.get(key := address_of(text_object))) is None:
             run = runs[key] = _run(handle, index, text_object)
+        if key in tests:
+            left, right, bottom, top = outputs(raw.FPDFText_GetCharBox, [handle, index], ctypes.c_double, 4)
+            if not tests[key]((left, bottom, right, top)):
+                report.left_out(HIDDEN, f"page {number}")
+                continue
         raw.FPDFText_GetCharOrigin(handle, index, x, y)
         raw.FPDFText_GetLooseCharBox(handle, index, box)
         if box.right < bounds[0] or box.left > bounds[2] or box.top < bounds[1] or box.bottom > bounds[3]:
@@ -119,10 +124,10 @@ def _run(handle: Any, index: int, text_object: Any) -> _Run:
     height = box.right - box.left if turn % 2 else box.top - box.bottom
     if (not name.value or size < 0.2 * height) and not 0.5 * height < size < 4 * height:
         # A Type 3 font can have any scale, so its size is taken from the height of its text.
-        left, bottom, right, top = _outputs(raw.FPDFPageObj_GetBounds, [text_object], ctypes.c_float, 4)
+        left, bottom, right, top = outputs(raw.FPDFPageObj_GetBounds, [text_object], ctypes.c_float, 4)
         size = max(1.1 * (right - left if turn % 2 else top - bottom), 8.0)
     mode = raw.FPDFTextObj_GetTextRenderMode(text_object)
-    *colour, opacity = _outputs(raw.FPDFText_GetFillColor, [handle, index], ctypes.c_uint, 4)
+    *colour, opacity = outputs(raw.FPDFText_GetFillColor, [handle, index], ctypes.c_uint, 4)
     is_filled = mode == raw.FPDF_TEXTRENDERMODE_FILL
     if mode == raw.FPDF_TEXTRENDERMODE_INVISIBLE or (is_filled and opacity == 0):
         kind = TextKind(turn, "invisible")
@@ -193,35 +198,20 @@ def _without_copies(words: list[Word]) -> list[Word]:
     return kept
 
 
-def read_shapes(page: PdfPage) -> Shapes:
+def read_shapes(objects: list[PageObject]) -> Shapes:
     shapes = Shapes([], [], [], [], [])
-    objects = _objects(page.raw, raw.FPDFPage_CountObjects, raw.FPDFPage_GetObject, PdfMatrix())
-    for kind, handle, outer in islice(objects, _MAX_OBJECTS):
-        if kind == raw.FPDF_PAGEOBJ_PATH:
-            _add_path(handle, outer, shapes)
-        elif kind == raw.FPDF_PAGEOBJ_IMAGE:
-            shapes.pictures.append(outer.on_rect(*_outputs(raw.FPDFPageObj_GetBounds, [handle], ctypes.c_float, 4)))
+    for each in objects:
+        if each.kind == raw.FPDF_PAGEOBJ_PATH:
+            _add_path(each.handle, each.matrix, shapes)
+        elif each.kind == raw.FPDF_PAGEOBJ_IMAGE:
+            shapes.pictures.append(each.box)
     return shapes
 
 
-def _objects(parent: Any, count: Any, get: Any, outer: PdfMatrix) -> Iterator[tuple[int, Any, PdfMatrix]]:
-    """The objects other than text, also within groups, each with its type and its group's transformation."""
-    for index in range(count(parent)):
-        if (kind := raw.FPDFPageObj_GetType(handle := get(parent, index))) == raw.FPDF_PAGEOBJ_FORM:
-            yield from _objects(handle, raw.FPDFFormObj_CountObjects, raw.FPDFFormObj_GetObject, _matrix(handle, outer))
-        elif kind != raw.FPDF_PAGEOBJ_TEXT:
-            yield kind, handle, outer
-
-
-def _matrix(handle: Any, outer: PdfMatrix) -> PdfMatrix:
-    raw.FPDFPageObj_GetMatrix(handle, matrix := raw.FS_MATRIX())
-    return PdfMatrix.from_raw(matrix).multiply(outer)
-
-
-def _add_path(path: Any, outer: PdfMatrix, shapes: Shapes) -> None:
-    fill_mode, is_stroked = _outputs(raw.FPDFPath_GetDrawMode, [path], ctypes.c_int, 2)
-    is_filled = fill_mode and min(_outputs(raw.FPDFPageObj_GetFillColor, [path], ctypes.c_uint, 4)[:3]) < 253
-    for points, is_curved in _outlines(path, _matrix(path, outer)) if is_filled or is_stroked else ():
+def _add_path(path: Any, matrix: PdfMatrix, shapes: Shapes) -> None:
+    fill_mode, is_stroked = outputs(raw.FPDFPath_GetDrawMode, [path], ctypes.c_int, 2)
+    is_filled = fill_mode and min(outputs(raw.FPDFPageObj_GetFillColor, [path], ctypes.c_uint, 4)[:3]) < 253
+    for points, is_curved in _outlines(path, matrix) if is_filled or is_stroked else ():
         box, sides = _box_around(points), [_box_around(ends) for ends in pairwise(points)]
         short, long = sorted((box[2] - box[0], box[3] - box[1]))
         straight = [side for side in sides if min(side[2] - side[0], side[3] - side[1]) < 1]
@@ -313,9 +303,3 @@ def _string(getter: Any, *arguments: Any) -> str:
     buffer = ctypes.create_string_buffer(size := getter(*arguments, None, 0))
     getter(*arguments, ctypes.cast(buffer, ctypes.POINTER(raw.FPDF_WCHAR)), size)
     return buffer.raw.decode("utf-16-le", "replace").rstrip("\0")
-
-
-def _outputs(getter: Any, arguments: list[Any], c_type: Any, count: int) -> list[Any]:
-    """Call one of PDFium's functions that return numbers through their last arguments."""
-    getter(*arguments, *(outputs := [c_type() for _ in range(count)]))
-    return [each.value for each in outputs]

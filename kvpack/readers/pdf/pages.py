@@ -29,6 +29,7 @@ from kvpack.readers.pdf.content import (
     read_words,
     turned,
 )
+from kvpack.readers.pdf.objects import objects_of
 from kvpack.readers.pdf.tables import ruled_tables
 from kvpack.readers.pdf.words import ASCENT, DESCENT, Box, Word, holds
 from kvpack.readers.writer import HIDDEN, PICTURES, STRUCK, Report
@@ -60,10 +61,10 @@ class Page:
 
 def read_page(page: PdfPage, number: int, report: Report) -> Page:
     """The page is turned so that most of its text is upright. A page in garbled fonts has no words."""
-    shapes, (fields, struck) = read_shapes(page), read_annotations(page, number, report)
+    shapes, (fields, struck) = read_shapes(objects := objects_of(page)), read_annotations(page, number, report)
     directions: dict[tuple[int, bool], list[Word]] = {}  # By their turn, and whether they are slanted.
     num_letters: Counter[int] = Counter()
-    for kind, words in (found := read_words(page, report.label)).items():
+    for kind, words in (found := read_words(page, objects, number, report)).items():
         if len(shown := _shown(words, kind, shapes, page)) < len(words):
             report.left_out(HIDDEN, f"page {number}")
         directions.setdefault((kind.turn, kind.ink == "slanted"), []).extend(shown)

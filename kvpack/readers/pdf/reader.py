@@ -3,16 +3,18 @@
 import io
 import re
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing
 from itertools import accumulate, groupby, pairwise
 
 import pypdfium2 as pdfium
 
 from kvpack.errors import DocumentError, some_of
 from kvpack.extras import has_extra, how_to_install
-from kvpack.format.document import LONGEST_HEADING, Document
+from kvpack.format.document import LONGEST_HEADING, MAX_CHARACTERS, Document, check_length
 from kvpack.format.header import MAX_HEADING_LEVEL, Heading
 from kvpack.readers.notation import plain
+from kvpack.readers.pdf.content import MAX_PAGE_CHARACTERS
 from kvpack.readers.pdf.layout import in_reading_order, without_running_lines
 from kvpack.readers.pdf.pages import OCR_PIXELS, Page, read_page, recognise
 from kvpack.readers.pdf.words import Line, Word, join_lines, mend_broken_words
@@ -33,6 +35,7 @@ def read_pdf(data: bytes, report: Report) -> Document:
             _check_count(len(pdf), label)
             if pdf.get_formtype() == pdfium.raw.FORMTYPE_XFA_FULL:
                 raise DocumentError(f"{label} is an XFA form, which only Adobe Reader shows. Print it to a PDF there.")
+            _check_length(data, len(pdf), label)
             texts = _page_texts(_pages(data, len(pdf), scans, report), report)
             _report_scans(scans, texts, report)
             for index in range(pdf.count_attachments()):
@@ -66,21 +69,33 @@ def _check_count(num_pages: int, label: str) -> None:
         raise DocumentError(f"{label} has more than {MAX_PAGES:,} pages. Split it into smaller files.")
 
 
-def _pages(data: bytes, count: int, scans: list[int], report: Report) -> Iterator[Page]:
-    """Read each page, by OCR where it has no usable text. The numbers of those pages are added to scans."""
-    has_ocr = has_extra("ocr")
+def _check_length(data: bytes, count: int, label: str) -> None:
+    """Counting the characters takes a small share of the time that laying them out does."""
+    if count * MAX_PAGE_CHARACTERS > MAX_CHARACTERS:
+        with closing(_opened(data, count)) as pages:  # The file must be closed while the lock is held.
+            for total in accumulate(page.get_textpage().count_chars() for page in pages):
+                check_length(total, label)
+
+
+def _opened(data: bytes, count: int) -> Generator[pdfium.PdfPage, None, None]:
     for first in range(0, count, _PAGES_PER_OPENING):
         with pdfium.PdfDocument(data) as pdf:
             if pdf.get_formtype() == pdfium.raw.FORMTYPE_ACRO_FORM:
                 pdf.init_forms()
             for index in range(first, min(count, first + _PAGES_PER_OPENING)):
-                page = read_page(source := pdf[index], index + 1, report)
-                if page.needs_ocr:
-                    scans.append(index + 1)
-                    if has_ocr:
-                        page = recognise(source.render(OCR_PIXELS / max(source.get_size())).to_pil().convert("RGB"))
-                source.close()
-                yield page
+                yield (page := pdf[index])
+                page.close()
+
+
+def _pages(data: bytes, count: int, scans: list[int], report: Report) -> Iterator[Page]:
+    """Read each page, by OCR where it has no usable text. The numbers of those pages are added to scans."""
+    has_ocr = has_extra("ocr")
+    for number, source in enumerate(_opened(data, count), 1):
+        if (page := read_page(source, number, report)).needs_ocr:
+            scans.append(number)
+            if has_ocr:
+                page = recognise(source.render(OCR_PIXELS / max(source.get_size())).to_pil().convert("RGB"))
+        yield page
 
 
 def _report_scans(scans: list[int], texts: list[str], report: Report) -> None:

@@ -1,0 +1,45 @@
+"""Old Word and PowerPoint files and binary workbooks, which LibreOffice converts to today's formats."""
+
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from kvpack.errors import DocumentError
+
+NEWER_SUFFIXES = {".doc": ".docx", ".ppt": ".pptx", ".xlsb": ".xlsx"}
+MAX_SECONDS = 300
+_ON_A_MAC = "/Applications/LibreOffice.app/Contents/MacOS/soffice"
+# A document may neither run macros nor pull in the files and addresses that it links to.
+_SETTINGS = """<oor:items xmlns:oor="http://openoffice.org/2001/registry">
+<item oor:path="/org.openoffice.Office.Common/Security/Scripting">
+<prop oor:name="DisableMacrosExecution"><value>true</value></prop>
+<prop oor:name="BlockUntrustedRefererLinks"><value>true</value></prop>
+</item></oor:items>"""
+
+
+def converted(data: bytes, suffix: str, label: str) -> bytes:
+    newer = NEWER_SUFFIXES[suffix]
+    if (program := shutil.which("soffice") or shutil.which(_ON_A_MAC)) is None:
+        raise DocumentError(f"{label} is in an old format. Install LibreOffice to have it read, or save it as {newer}.")
+    with tempfile.TemporaryDirectory() as name:  # With a profile of its own, it leaves an open LibreOffice alone.
+        (profile := Path(name, "profile", "user")).mkdir(parents=True)
+        (profile / "registrymodifications.xcu").write_text(_SETTINGS)
+        (source := Path(name, f"document{suffix}")).write_bytes(data)
+        options = [f"-env:UserInstallation={profile.parent.as_uri()}", "--headless", "--convert-to", newer[1:]]
+        command, null = [program, *options, "--outdir", name, str(source)], subprocess.DEVNULL
+        if data.startswith((b"\xd0\xcf\x11\xe0", b"PK\3\4")):  # It would take anything else for plain text.
+            with subprocess.Popen(command, stdin=null, stdout=null, stderr=null, process_group=0) as process:
+                try:
+                    process.wait(MAX_SECONDS)
+                except subprocess.TimeoutExpired as error:
+                    raise DocumentError(f"{label} takes LibreOffice too long. Save it as {newer}.") from error
+                finally:
+                    with suppress(OSError):
+                        os.killpg(process.pid, signal.SIGKILL)
+        with suppress(FileNotFoundError):
+            return source.with_suffix(newer).read_bytes()
+    raise DocumentError(f"{label} is damaged or locked, or LibreOffice lacks the part for it. Save it as {newer}.")
