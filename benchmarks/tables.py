@@ -84,7 +84,7 @@ READERS: dict[str, Callable[[Path], Rows]] = {
 
 def plain(text: str | None) -> str:
     """Letters, digits and the signs of numbers. Readers differ in bullets, dashes, and markup for bold or exponents."""
-    text = unicodedata.normalize("NFKC", re.sub(r"</?(br|su[bp]|u|mark)>", "", text or ""))
+    text = unicodedata.normalize("NFKC", re.sub(r"</?(br|su[bp]|u|mark)>", "", text or "")).casefold()
     return "".join(re.findall(r"[^\W_]|[.,%](?<=\d.)", text))
 
 
@@ -135,7 +135,11 @@ def main() -> None:
                 print(path.name, len(missed), *(f"\n    {' | '.join(each)[:150]}" for each in missed[:3]))
         counts["all"] = sum(counts.values(), Counter())
         shares = (f"{key}: {1 - own['missed'] / own['rows']:.1%} of {own['rows']:,}" for key, own in counts.items())
-        print(f"{name}, {counts['all']['files']} files in {time.perf_counter() - start:.0f} s.", ". ".join(shares), flush=True)
+        print(
+            f"{name}, {counts['all']['files']} files in {time.perf_counter() - start:.0f} s.",
+            ". ".join(shares),
+            flush=True,
+        )
 
 
 if __name__ == "__main__":

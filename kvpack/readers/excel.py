@@ -67,7 +67,9 @@ class _Workbook:
             for at, xf in enumerate(children(child(styles, "cellXfs"), "xf"))
         }
         bold = {str(number) for number, font in fonts.items() if is_on(child(font, "b"))}
-        self._bold = {str(at) for at, xf in enumerate(children(child(styles, "cellXfs"), "xf")) if xf.get("fontId") in bold}
+        self._bold = {
+            str(at) for at, xf in enumerate(children(child(styles, "cellXfs"), "xf")) if xf.get("fontId") in bold
+        }
         self._strings = list(map(_rich_text, archive.stream(strings, "si"))) if strings and strings in archive else []
 
     def write_cells(self, path: str, name: str) -> None:

@@ -65,7 +65,9 @@ def read_outlook(data: bytes, out: Writer) -> None:
     if "@" not in str(headers["From"]) and own.str_prop_value(_AUTHOR[0]) == own.str_prop_value(_SENDER[0]):
         headers["From"] = _person(*map(own.str_prop_value, _SENDER))
     for kind, name in enumerate(("To", "Cc", "Bcc"), 1):
-        chosen = (each for each in message.recipients if (each.properties.int_prop_value(_RECIPIENT_KIND) or 1) & 3 == kind)
+        chosen = (
+            each for each in message.recipients if (each.properties.int_prop_value(_RECIPIENT_KIND) or 1) & 3 == kind
+        )
         headers[name] = ", ".join(_person(each.name, each.email_address) for each in chosen)
     headers["Date"] = message.sent_date
     if message.message_class.startswith(("IPM.Schedule.Meeting", "IPM.Appointment")):
@@ -119,7 +121,13 @@ def _write_events(part: MIMEPart, out: Writer) -> None:
 
 def _when(start: date | None, end: date | None) -> str:
     if isinstance(start, datetime):
-        last = "" if end in (None, start) else f" to {end:%H:%M}" if f"{end:%F}" == f"{start:%F}" else f" to {end:%F %H:%M}"
+        last = (
+            ""
+            if end in (None, start)
+            else f" to {end:%H:%M}"
+            if f"{end:%F}" == f"{start:%F}"
+            else f" to {end:%F %H:%M}"
+        )
         return f"{start:%F %H:%M}{last} {start.tzinfo or ''}"
     if start and end and (end := end - timedelta(1)) > start:  # A whole day ends when the next begins.
         return f"{start} to {end}"

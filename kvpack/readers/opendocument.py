@@ -20,8 +20,8 @@ from kvpack.readers.archives import (
     outermost,
     resolve,
 )
-from kvpack.readers.notation import SHIFTS, mathml, numeral, symbol_font, tick_box
 from kvpack.readers.arranging import Shape, arranged
+from kvpack.readers.notation import SHIFTS, mathml, numeral, symbol_font, tick_box
 from kvpack.readers.numbers import iso_date
 from kvpack.readers.sheets import HIDDEN_SHEETS, MAX_COLUMNS, Sheet
 from kvpack.readers.slides import BESIDE_SLIDES, HIDDEN_SLIDES, NOTES_LABEL

@@ -65,7 +65,14 @@ _UNREAD_SUFFIXES = (".pages", ".numbers", ".wpd", ".mobi")
 # What a folder's build takes for documents. Photos and icons are not, but TIFF is what scanners write.
 SUFFIXES = {*_FORMAT_OF, *NEWER_SUFFIXES, *_MARKDOWN_SUFFIXES, *_UNREAD_SUFFIXES} - {".png", ".jpg", ".jpeg"}
 # A path that is found in only one kind of ZIP file.
-_ZIP_PATHS = {"word/": ".docx", "ppt/": ".pptx", "xl/workbook.bin": ".xlsb", "xl/": ".xlsx", "META-INF/container": ".epub", "content.xml": ".odt"}
+_ZIP_PATHS = {
+    "word/": ".docx",
+    "ppt/": ".pptx",
+    "xl/workbook.bin": ".xlsb",
+    "xl/": ".xlsx",
+    "META-INF/container": ".epub",
+    "content.xml": ".odt",
+}
 
 
 def display_name(path: StrPath) -> str:

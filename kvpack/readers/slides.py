@@ -19,8 +19,8 @@ from kvpack.readers.archives import (
     is_true,
     name_of,
 )
-from kvpack.readers.notation import numeral, office_math
 from kvpack.readers.arranging import Shape, arranged
+from kvpack.readers.notation import numeral, office_math
 from kvpack.readers.numbers import shown_number
 from kvpack.readers.writer import BULLET, COMMENTS, HIDDEN, OBJECTS, Cell, Look, Writer
 

@@ -13,8 +13,8 @@ from statistics import median
 from typing import NamedTuple
 
 from kvpack.readers.notation import is_page_number
+from kvpack.readers.pdf.gutters import GUTTER, with_unruled_table
 from kvpack.readers.pdf.pages import Page
-from kvpack.readers.pdf.tables import GUTTER, with_unruled_table
 from kvpack.readers.pdf.words import Line, Word, is_right_to_left, lines_of
 from kvpack.readers.writer import Table
 

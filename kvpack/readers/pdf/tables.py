@@ -1,18 +1,14 @@
-"""A page's tables, found from the rules that are drawn around their cells, or from the gutters between their columns.
+"""Tables that are found from the rules around their cells. Rules may be missing between rows, or between figures."""
 
-A gutter is a strip of white that runs down between words.
-"""
-
-import re
 from bisect import bisect_left, bisect_right
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from itertools import accumulate, groupby, pairwise, product
+from collections.abc import Iterator
+from itertools import pairwise, product
 from typing import NamedTuple
 
 import numpy as np
 
-from kvpack.readers.notation import TICKED, UNTICKED
+from kvpack.readers.pdf.rows import Entry, Row, are_two_figures, goes_on, is_figure, joined_rows
 from kvpack.readers.pdf.words import Box, Line, Word, join_lines, lines_of
 from kvpack.readers.writer import Cell, Table
 
@@ -21,17 +17,7 @@ _MAX_RULES = 1_500  # In each direction.
 _MAX_CELLS = 20_000
 _LONGEST_CELL = 150  # In words. A box with more prose is a page's frame, not a cell.
 
-GUTTER = 0.75  # The least width of one, in font sizes.
-_WIDE_GUTTER = 1.5  # Two lines are enough for a table if their cells are this far apart.
-_SPANNING_SHARE = 0.2  # This share of a table's lines may have a cell that spans a gutter.
-_PROSE_CHARACTERS = 30  # A cell with a line this long may go on in the next line.
-# A list's bullet or number, or a form's label. The text after it is the rest of its line, not another cell.
-_MARKER = re.compile(r"\W|o|\(?(\d{1,3}(\.\d+)*[.)]|\d+(\.\d+)+|[a-zA-Z][.)]|[ivx]+[.)])|\[.{1,4}\]|.*[:：]")
-_BULLET = re.compile(r"[•◦▪■●○–]")
-
 _Place = tuple[int, int]  # A row and a column of the grid.
-_Pieces = list[list[Word]]  # A line, cut at its gutters.
-_Row = dict[int, tuple[int, list[str]]]  # By each cell's first column: its last column, and its lines.
 
 
 class _Rule(NamedTuple):
@@ -53,6 +39,8 @@ def ruled_tables(rules: list[Box], words: list[Word]) -> Iterator[tuple[Box, Tab
         if len(xs) < 3 or len(ys) < 3 or len(xs) * len(ys) > _MAX_CELLS:
             continue
         inside = [word for word, (x, y) in middles.items() if xs[0] < x < xs[-1] and ys[0] < y < ys[-1]]
+        if more := list(_rules_between_figures(xs, ys, inside)):
+            xs, down = sorted({*xs, *(rule.position for rule in more)}), down + more
         if inside and (table := _ruled_table(xs, ys, across, down, inside)):
             for word in inside:
                 del middles[word]
@@ -105,17 +93,28 @@ def _ruled_table(xs: list[float], ys: list[float], across: list[_Rule], down: li
     lines = {place: lines_of(each) for place, each in cell_words.items()}
     if not _is_table(lines):
         return []
+    for (top, column), (num_columns, num_rows) in list(spans.items()):
+        if num_rows > 2 and _has_own_rows(own := lines.get((top, column), []), ys, num_rows):
+            for row in range(top, top + num_rows):
+                spans[row, column] = num_columns, 1
+                lines[row, column] = [line for line in own if ys[row] <= line.base - 0.3 * line.size < ys[row + 1]]
+    heights = [max(len(lines.get((row, column), ())) for column in range(width)) for row in range(height)]
     table: Table = []
     for row in range(height):
         places = [(row, column) for column in range(width) if (row, column) in spans]
-        cells = [[line.text for line in lines.get(place, ())] for place in places]
-        has_no_tall_cell = sum(spans[place][0] for place in places if spans[place][1] == 1) == width
-        # Rules may stand only between groups of rows. Several lines of numbers in one cell give that away.
-        if row and has_no_tall_cell and any(map(_are_numbers, cells)) and sum(len(each) > 1 for each in cells) >= 2:
-            rows = _split_row([lines.get(place, []) for place in places])
+        cells = [lines.get(place, []) for place in places]
+        if row and sum(spans[place][0] for place in places if spans[place][1] == 1) == width:
+            widths = [xs[place[1] + spans[place][0]] - xs[place[1]] for place in places]
+            # With rules between all rows, it is rare that so many lines stand in so few of them.
+            rows = _split_band(
+                cells, widths, heights[row] > 1 and sum(map(bool, heights[1:])) <= max(1, heights[row] // 2)
+            )
         else:
-            rows = [list(map(join_lines, cells))]
+            rows = [[join_lines([line.text for line in cell]) for cell in cells]]
         table += [[Cell(text, *spans[place]) for text, place in zip(texts, places, strict=True)] for texts in rows]
+        for at, place in reversed(list(enumerate(places))) if not row else ():
+            if texts := _under_one_heading(cells[at], xs[place[1] : place[1] + spans[place][0] + 1]):
+                table[0][at : at + 1] = [Cell(text, 1, spans[place][1]) for text in texts]
     return table
 
 
@@ -154,143 +153,60 @@ def _is_table(cells: dict[_Place, list[Line]]) -> bool:
     return has_two_each_way and not has_prose and sum(have_gutters) <= max(2, 0.3 * len(have_gutters))
 
 
-def _split_row(cells: list[list[Line]]) -> list[Sequence[str]]:
-    """A row for each line of numbers. A cell whose lines stand between those lines is repeated in every row."""
-    numbers = [line for cell in cells if _are_numbers([line.text for line in cell]) for line in cell]
-    bases = [line.base for line in lines_of(word for line in numbers for word in line.words)]
-    columns = []
-    for cell in cells:
-        rows: list[list[str]] = [[] for _ in bases]
+def _rules_between_figures(xs: list[float], ys: list[float], words: list[Word]) -> Iterator[_Rule]:
+    """Where the lines of a column have several figures with gutters between them, those are rules too."""
+    columns = defaultdict(list)
+    for word in words:
+        columns[bisect_right(xs, word.middle[0])].append(word)
+    for lines in map(lines_of, columns.values()):
+        figures = [line for line in lines if all(is_figure(word.text) for word in line.words)]
+        gaps = [(a.right, b.left) for line in figures for a, b in pairwise(line.words) if are_two_figures(a, b, 0.5)]
+        if len(gaps) < max(3, 0.7 * len(figures)) or 2 * len(figures) < len(lines):
+            continue
+        for left, right in pairwise(Line(word for line in figures for word in line.words).pieces(0.25)):
+            x = (max(word.right for word in left) + right[0].left) / 2
+            if sum(start < x < end for start, end in gaps) >= 3:
+                crossing = (piece for line in lines if line not in figures for piece in line.pieces(0.7))
+                closed = {bisect_right(ys, own[0].middle[1]) - 1 for own in crossing if own[0].left < x < own[-1].right}
+                yield from (_Rule(x, *ends) for row, ends in enumerate(pairwise(ys)) if row not in closed)
+
+
+def _under_one_heading(cell: list[Line], edges: list[float]) -> list[str]:
+    """A wide cell's text for each of its columns, if it has a line with a piece for each. Otherwise nothing."""
+    columns: list[list[str]] = [[] for _ in edges[1:]]
+    for line in cell:
+        pieces = [Line(each) for each in line.pieces(0.7)]
+        for piece in pieces:
+            at = bisect_right(edges, (piece.left + piece.right) / 2, 1, len(edges) - 1) - 1
+            for column in columns[at : at + 1] if pieces[1:] else columns:
+                column.append(piece.text)
+    is_divided = len(columns) > 1 and any(len(line.pieces(0.7)) == len(columns) for line in cell)
+    return list(map(join_lines, columns)) if is_divided else []
+
+
+def _has_own_rows(cell: list[Line], ys: list[float], num_rows: int) -> bool:
+    """Whether a cell that spans rows is really a column of labels, whose rules were left out."""
+    rows = {bisect_right(ys, line.base - 0.3 * line.size) for line in cell}
+    return len(rows) >= max(3, 0.8 * num_rows) and 3 * sum(map(goes_on, cell)) <= len(cell)
+
+
+def _split_band(cells: list[list[Line]], widths: list[float], holds_most: bool) -> list[list[str]]:
+    """The rows between two rules. There are several if figures stand under each other, or most of the table is there."""
+    whole = [[join_lines([line.text for line in cell]) for cell in cells]]
+    has_figures = any(len(cell) > 1 and all(is_figure(line.text) for line in cell) for cell in cells)
+    if sum(len(cell) > 1 for cell in cells) < 2 or not (has_figures or holds_most):
+        return whole
+    bases = [
+        line.base for line in lines_of(word for cell in cells if len(cell) > 1 for line in cell for word in line.words)
+    ]
+    rows: list[Row] = [{} for _ in bases]
+    shared = {}  # A cell whose only line stands between the others belongs to all of them.
+    for column, cell in enumerate(cells):
         for line in cell:
-            rows[max(0, bisect_right(bases, line.base + 0.3 * line.size) - 1)].append(line.text)
-        if not any(abs(line.base - base) < 0.3 * line.size for line in cell for base in bases):
-            rows = [[line.text for line in cell]] * len(bases)
-        columns.append(map(join_lines, rows))
-    return list(zip(*columns, strict=True))
-
-
-def _are_numbers(lines: list[str]) -> bool:
-    return len(lines) > 1 and all(map(_is_number, lines))
-
-
-def _is_number(text: str) -> bool:
-    return sum(map(str.isalpha, text)) <= sum(map(str.isdigit, text))
-
-
-def with_unruled_table(lines: list[Line]) -> list[Line | Table]:
-    """These lines, with a table in place of those that form one."""
-    pieces = [line.pieces(GUTTER) for line in lines]
-    divided = [at for at, each in enumerate(pieces) if len(each) > 1]
-    if len(divided) < 2:
-        return [*lines]
-    first, end = divided[0], divided[-1] + 1
-    starts = _column_starts([pieces[at] for at in divided], lines[first].size)
-    while end < len(lines) and len(starts) > 1 and lines[end].left >= starts[1]:  # The last row's cells may wrap.
-        end += 1
-    is_sure = len(divided) >= 3 or all(len(lines[at].pieces(_WIDE_GUTTER)) >= len(starts) - 1 > 1 for at in divided)
-    is_list = _is_list([Line(pieces[at][0]).text for at in divided], len(starts))
-    if len(starts) < 2 or not is_sure or is_list or 4 * len(divided) < end - first:
-        return [*lines]
-    return [*lines[:first], _unruled_table(pieces[first:end], starts), *lines[end:]]
-
-
-def _is_list(first_cells: list[str], num_columns: int) -> bool:
-    """Whether the first cells are only bullets, labels, tick boxes, or the numbers of items or lines."""
-    marker = _MARKER if num_columns == 2 else _BULLET
-    is_counted = all(map(str.isdecimal, first_cells)) and (len(first_cells) > 10 or first_cells[0] == "1")
-    count = sum(bool(marker.fullmatch(text)) or text.startswith((TICKED, UNTICKED)) for text in first_cells)
-    return (is_counted and num_columns == 2) or 3 * count >= 2 * len(first_cells)
-
-
-class _Strip(NamedTuple):
-    """A stretch of x over which the same number of lines have text."""
-
-    num_lines: int
-    left: float
-    right: float
-
-
-def _column_starts(lines: list[_Pieces], size: float) -> list[float]:
-    """The x at which each column starts: the first at the far left, and each other in the gutter before it."""
-    steps = sorted(step for line in lines for piece in line for step in ((piece[0].left, 1), (piece[-1].right, -1)))
-    counts, spans = accumulate(step for _, step in steps), pairwise(x for x, _ in steps)
-    strips = [_Strip(count, *span) for count, span in zip(counts, spans, strict=False)]
-    most_spanning = int(_SPANNING_SHARE * len(lines)) if len(lines) > 4 else int(len(lines) > 2)
-    runs = [(is_low, list(run)) for is_low, run in groupby(strips, lambda strip: strip.num_lines <= most_spanning)]
-    starts = [-1e9]
-    # Each strip that no line covers is a gutter. Otherwise, between two well-filled columns, the emptiest strip is one.
-    for at, valley in ((at, run) for at, (is_low, run) in enumerate(runs) if is_low):
-        gutters = [strip for strip in valley if strip.num_lines == 0 and strip.right - strip.left >= 0.3 * size]
-        if not gutters and 0 < at < len(runs) - 1 and valley[-1].right - valley[0].left >= GUTTER * size:
-            gutters = [min(valley, key=lambda strip: (strip.num_lines, strip.left - strip.right))]
-        starts += [(strip.left + strip.right) / 2 for strip in gutters]
-    return starts
-
-
-def _unruled_table(lines: list[_Pieces], starts: list[float]) -> Table:
-    orders = [sorted(word.order for piece in line for word in piece) for line in lines]
-    # Most programs write a table cell by cell. A line then starts a row only if the file has it after all above it.
-    latest_above = [-1, *accumulate((each[-1] for each in orders[:-1]), max)]
-    is_by_cell = sum(each[0] > latest for each, latest in zip(orders, latest_above, strict=True)) > 2
-    rows: list[_Row] = []
-    for line, order, latest in zip(lines, orders, latest_above, strict=True):
-        row = _row(line, starts)
-        if rows and _continues(row, rows[-1], is_written_earlier=is_by_cell and order[0] < latest):
-            for first, (_, texts) in row.items():
-                rows[-1][first][1].extend(texts)
-        else:
-            rows.append(row)
-    _move_headings_over_values(rows)
-    return [list(_cells(row)) for row in rows]
-
-
-def _row(line: _Pieces, starts: list[float]) -> _Row:
-    row: _Row = {}
-    start = end = -1
-    for piece in (half for whole in line for half in _cut_between_numbers(whole, starts)):
-        first, last = (bisect_right(starts, x) - 1 for x in (piece[0].left + 1, piece[-1].right - 1))
-        if first <= end:
-            row[start] = (end := max(end, last)), [f"{row[start][1][0]} {Line(piece).text}"]
-        else:
-            row[start := first] = (end := max(first, last)), [Line(piece).text]
-    return row
-
-
-def _cut_between_numbers(piece: list[Word], starts: list[float]) -> Iterator[list[Word]]:
-    """Numbers of neighbouring columns can stand as close together as words do."""
-    begin = 0
-    for at, (left, right) in enumerate(pairwise(piece), 1):
-        is_at_gutter = bisect_right(starts, left.right - 1) != bisect_right(starts, right.left + 1)
-        if is_at_gutter and right.left - left.right > 0.2 * right.size and (left.text[-1] + right.text[-1]).isdigit():
-            yield piece[begin:at]
-            begin = at
-    yield piece[begin:]
-
-
-def _continues(row: _Row, above: _Row, *, is_written_earlier: bool) -> bool:
-    """Whether a line holds only the wrapped ends of the cells above it."""
-    texts = [lines[0] for _, lines in row.values()]
-    if not above.keys() >= row.keys() or any(map(_is_number, texts)):
-        return False
-    follows_prose = 0 not in row and all(len(above[column][1][-1]) >= _PROSE_CHARACTERS for column in row)
-    return is_written_earlier or (len(row) < len(above) and (follows_prose or all(text[0].islower() for text in texts)))
-
-
-def _move_headings_over_values(rows: list[_Row]) -> None:
-    """A heading at one side of a wide column and its numbers at the other side were taken for two columns."""
-    header, filled = rows[0], {column for row in rows[1:] for column in row}
-    headed = {column for first, (last, _) in header.items() for column in range(first, last + 1)}
-    for column in sorted(header.keys() - filled):
-        beside = next((each for each in (column + 1, column - 1) if each in filled - headed and each > 0), None)
-        if beside is not None and header[column][0] == column:
-            header[beside] = beside, header.pop(column)[1]
-            headed.add(beside)
-
-
-def _cells(row: _Row) -> Iterator[Cell]:
-    end = 0
-    for first, (last, lines) in sorted(row.items()):
-        if first > end:
-            yield Cell("", first - end)
-        yield Cell(join_lines(lines), last - first + 1)
-        end = last + 1
+            row = rows[at := min(range(len(bases)), key=lambda at: abs(bases[at] - line.base))]
+            if len(cell) == 1 and abs(bases[at] - line.base) > 0.3 * line.size:
+                shared[column] = line.text
+            else:
+                row.setdefault(column, Entry(column, [])).lines.append(line)
+    rows = joined_rows(list(filter(None, rows)), None, dict(enumerate(widths)))
+    return [[row[at].text if at in row else shared.get(at, "") for at in range(len(cells))] for row in rows]
