@@ -5,6 +5,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 _SLACK = 0.3  # In centimetres. Boxes often overlap a little.
+_FAR = 2.0  # A box so far below columns is a footer.
 _MAX_SHAPES = 300  # More than this are a drawing.
 
 
@@ -63,6 +64,9 @@ def _goes_on_in_columns(upper: list[Shape], band: list[Shape]) -> bool:
     """In a grid, a heading stands above its text or beside it. If the boxes do not show which, the nearer counts."""
     columns = _runs(upper + band, 0)
     if not 1 < len(columns) == len(_runs(upper, 0)):
+        return False
+    gap = min(each.box[1] for each in band) - max(each.box[3] for each in upper)
+    if len(_runs(band, 0)) < len(columns) and gap > _FAR:
         return False
     if len(_runs(upper, 1)) > 1 or any(len(each) != 2 for each in columns):
         return True

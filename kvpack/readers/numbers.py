@@ -45,7 +45,7 @@ def shown_number(stored: str | float, code: str, *, is_1904: bool = False) -> st
         text = _shown_size(abs(number), section)
         # A negative number that only its colour marks gets a sign too.
         is_marked = is_for_negatives and re.search("(?i)[-(−]|[cd]r", "".join(section.texts))
-        return "-" * (number < 0 and not is_marked and any(map(str.isdigit, text))) + text
+        return "-" * (number < 0 and not is_marked and bool(re.search("[1-9]", text))) + text
     except (ValueError, ArithmeticError):
         return str(stored)
 

@@ -135,18 +135,20 @@ def pdf_of(*pages, password=None):
     return bytes(pdf.output())
 
 
-def drawn_pdf(*pages, settings="", catalogue=""):
+def drawn_pdf(*pages, settings="", catalogue="", resources="", more=()):
     """A page is its content stream. /A is Helvetica and /S Symbol. settings go into each page's dictionary."""
     fonts = "/A<</Type/Font/Subtype/Type1/BaseFont/Helvetica/Encoding/WinAnsiEncoding>>"
     fonts += "/S<</Type/Font/Subtype/Type1/BaseFont/Symbol>>"
     kids = " ".join(f"{3 + 2 * at} 0 R" for at in range(len(pages)))
     objects = [f"<</Type/Catalog/Pages 2 0 R{catalogue}>>", f"<</Type/Pages/Kids[{kids}]/Count {len(pages)}>>"]
     for content in pages:
-        own = f"/MediaBox[0 0 600 800]/Resources<</Font<<{fonts}>>>>/Contents {len(objects) + 2} 0 R{settings}"
+        own = (
+            f"/MediaBox[0 0 600 800]/Resources<</Font<<{fonts}>>{resources}>>/Contents {len(objects) + 2} 0 R{settings}"
+        )
         objects += [f"<</Type/Page/Parent 2 0 R{own}>>", f"<</Length {len(content)}>>stream\n{content}\nendstream"]
     file, table = io.BytesIO(), "0000000000 65535 f \n"
     file.write(b"%PDF-1.7\n")
-    for number, text in enumerate(objects, 1):
+    for number, text in enumerate(objects := [*objects, *more], 1):
         table += f"{file.tell():010} 00000 n \n"
         file.write(f"{number} 0 obj\n{text}\nendobj\n".encode("cp1252"))
     trailer = f"trailer\n<</Size {len(objects) + 1}/Root 1 0 R>>\nstartxref\n{file.tell()}\n%%EOF"

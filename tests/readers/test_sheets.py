@@ -119,6 +119,20 @@ def test_far_cells_cost_nothing_and_a_formula_without_a_value_is_named(tmp_path)
         (0.5, "h:mm AM/PM", "12:00"),
         (1.5, "[h]:mm", "36:00"),
         (3, '0 "[h] a day"', "3 [h] a day"),
+        (5550123, "(000) 000-0000", "(000) 555-0123"),
+        (12345678, r"00\.000\.000", "12.345.678"),
+        (0.5, "[Red][<0.9]0%;0.0%", "50%"),
+        (0.95, "[Red][<0.9]0%;0.0%", "95.0%"),
+        (-4, '[<-10]"low";[>10]"high";0', "-4"),
+        (1500, '[>999999]0.0,,"M";[>999]0.0,"k";0', "1.5k"),
+        (-0.001, "0.00", "0.00"),
+        (0.5, "#.00", "0.50"),
+        (2.5, "# ?/8", "2 4/8"),
+        (45355, "dddd", "Monday"),
+        (45355, "ddd d/m/yy", "Monday 2024-03-04"),
+        (45355, "mmm-yy", "March 2024"),
+        (45355.5, "ddd h:mm", "Monday 12:00"),
+        (45355, "yyyy", "2024"),
         (1e300, "yyyy", "1e+300"),
     ],
 )
@@ -144,3 +158,76 @@ def test_a_quote_that_is_never_closed_swallows_no_rows(tmp_path):
     with pytest.raises(kvpack.DocumentError, match="never closed"):
         read(tmp_path, "a.csv", 'Pipe,Price\n"Long,1\nShort,2\n')
     assert '| 5" | 1 |' in read(tmp_path, "a.csv", 'Pipe,Price\n5",1').text
+
+
+def lines_of(tmp_path, rows, merged=(), bold=()):
+    sheet = (book := openpyxl.Workbook()).active
+    for row in rows:
+        sheet.append(row)
+    for area in merged:
+        sheet.merge_cells(area)
+    for cell in (cell for row in bold for cell in sheet[row]):
+        cell.font = openpyxl.styles.Font(bold=True)
+    book.save(file := io.BytesIO())
+    return read(tmp_path, "a.xlsx", file.getvalue()).text.replace(" | ---", "").split("\n\n")[1:]
+
+
+def table(*rows):
+    return "\n".join([f"| {rows[0]} |", "| --- |", *(f"| {row} |" for row in rows[1:])])
+
+
+def test_labels_above_a_table_are_not_its_heading(tmp_path):
+    rows = [["Buyer:", "Osk"], ["Order", 7], ["Item", "Count", "Sum"], ["Rope", 1, 2], ["Tar", 3, 4]]
+    assert lines_of(tmp_path, rows) == [
+        "Buyer: Osk",
+        "Order: 7",
+        table("Item | Count | Sum", "Rope | 1 | 2", "Tar | 3 | 4") + "\n",
+    ]
+
+
+def test_a_blank_row_ends_a_table_only_before_another_heading(tmp_path):
+    rows = [["Name", "Post"], ["Osk", "Mate"], [], ["Idra", "Cook"], [], ["Boat", "Berth"], ["Tern", "East"]]
+    expected = [table("Name | Post", "Osk | Mate", "Idra | Cook"), table("Boat | Berth", "Tern | East") + "\n"]
+    assert lines_of(tmp_path, rows, bold=[1, 6]) == expected
+    assert lines_of(tmp_path, rows[:4]) == [expected[0] + "\n"]
+
+
+def test_a_blank_column_parts_two_tables_but_not_figures(tmp_path):
+    rows = [["Boat", "Seats", None, "Name", "Post"], ["Tern", 9, None, "Osk", "Mate"], ["Gull", 4]]
+    assert lines_of(tmp_path, rows) == [
+        table("Boat | Seats", "Tern | 9", "Gull | 4"),
+        table("Name | Post", "Osk | Mate") + "\n",
+    ]
+    rows = [["Boat", "May", None, "June", "July"], ["Tern", 1, None, 2, 3], ["Gull", 4, None, 5, 6]]
+    assert len(lines_of(tmp_path, rows)) == 1
+
+
+def test_headings_of_several_rows_merged_or_not(tmp_path):
+    rows = [["Pier", "Fares"], [None, "May", None, "June"], [None, "In", "Out", "In", "Out"], ["East", 1, 2, 3, 4]]
+    heading = "Pier | Fares May In | Fares May Out | Fares June In | Fares June Out"
+    assert lines_of(tmp_path, rows, ["A1:A3", "B1:E1", "B2:C2", "D2:E2"]) == [
+        table(heading, "East | 1 | 2 | 3 | 4") + "\n"
+    ]
+    rows[2][0] = "Pier"
+    assert lines_of(tmp_path, rows[1:])[0].startswith(f"| {heading.replace('Fares ', '')} |")
+
+
+def test_rich_text_keeps_the_words_before_its_first_run(tmp_path):
+    cell = '<c t="inlineStr"><is><t>Not </t><r><rPr><b/></rPr><t>allowed</t></r></is></c>'
+    assert read(tmp_path, "a.xlsx", xlsx_of(f"<row>{cell}</row>")).text.endswith("Not allowed\n")
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "expected"),
+    [
+        ("a.csv", "Preis\n3,20\n14,00 €\n", "Preis\n\n3,20\n\n14,00 €\n"),
+        ("a.csv", "Name\nVell, Idra\nTeller, Osk\n", "Name\n\nVell, Idra\n\nTeller, Osk\n"),
+        ("a.csv", "Fares\nPier,Sum\n1,20\n2,30\n", "Fares\n\n| Pier | Sum |\n| --- | --- |\n| 1 | 20 |\n| 2 | 30 |\n"),
+        ("a.csv", "A,B\r\r\nx,y\r\r\n", "| A | B |\n| --- | --- |\n| x | y |\n"),
+        ("a.tsv", 'A\tB\nx\t"\ny\t"\n', '| A | B |\n| --- | --- |\n| x | " |\n| y | " |\n'),
+        ("a.tsv", 'A\tB\n"Big" box\t1\n', '| A | B |\n| --- | --- |\n| "Big" box | 1 |\n'),
+        ("a.tsv", 'A\tB\n"two\nlines"\t"5"""\n', '| A | B |\n| --- | --- |\n| two lines | 5" |\n'),
+    ],
+)
+def test_commas_and_quotes_that_are_only_text(tmp_path, name, data, expected):
+    assert read(tmp_path, name, data).text == expected

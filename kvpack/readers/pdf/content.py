@@ -17,8 +17,8 @@ from pypdfium2 import PdfMatrix, PdfPage
 
 from kvpack.errors import DocumentError
 from kvpack.readers.notation import TICKED, UNTICKED, in_font, symbol_font
-from kvpack.readers.pdf.objects import PageObject, address_of, glyph_tests, outputs
-from kvpack.readers.pdf.words import WORD_GAP, Box, Word
+from kvpack.readers.pdf.objects import PageObject, address_of, hide_unseen, outputs
+from kvpack.readers.pdf.words import WORD_GAP, Box, Word, holds
 from kvpack.readers.writer import ATTACHMENTS, COMMENTS, HIDDEN, Report
 
 MAX_PAGE_CHARACTERS = 500_000
@@ -71,26 +71,33 @@ def turned(box: Box, turn: int) -> Box:
 
 
 def read_words(page: PdfPage, objects: list[PageObject], number: int, report: Report) -> dict[TextKind, list[Word]]:
+    clips, tests, has_hidden = hide_unseen(page, objects)
     text_page, label = page.get_textpage(), report.label
     handle, bounds = text_page.raw, page.get_bbox()
     if (count := text_page.count_chars()) > (most := MAX_PAGE_CHARACTERS):
         raise DocumentError(f"{label} has a page of over {most:,} characters. Export it in smaller pages.")
     glyphs: dict[TextKind, list[Word]] = defaultdict(list)
-    runs, tests = dict[int, _Run](), glyph_tests(page, objects)
+    runs, seen = dict[int, _Run](), -2  # The last glyph that was kept.
+    is_after_f = False
     x, y, box, is_spaced = ctypes.c_double(), ctypes.c_double(), raw.FS_RECTF(), False
     for index in range(count):
         letter = chr(min(raw.FPDFText_GetUnicode(handle, index), 0x10FFFF))
         if letter in " \r\n\t\xa0":
-            is_spaced |= not raw.FPDFText_IsGenerated(handle, index)
+            # The top of an italic f reaches over the gap behind it, so there PDFium's guess at a space counts.
+            is_spaced |= not raw.FPDFText_IsGenerated(handle, index) or (letter == " " and is_after_f)
             continue
         if not (text_object := raw.FPDFText_GetTextObject(handle, index)):
             continue
         if (run := runs.get(key := address_of(text_object))) is None:
             run = runs[key] = _run(handle, index, text_object)
-        if key in tests:
+        is_clipped = False
+        if key in tests or key in clips:
             left, right, bottom, top = outputs(raw.FPDFText_GetCharBox, [handle, index], ctypes.c_double, 4)
-            if not tests[key]((left, bottom, right, top)):
-                report.left_out(HIDDEN, f"page {number}")
+            is_clipped = key in clips and not any(holds(clip, (left, bottom, right, top)) for clip in clips[key])
+            # A word that its cell cuts off is finished, since half of a number would be another number.
+            is_finishing = seen == index - 1 and glyphs.get(run.kind)
+            if not is_finishing if is_clipped else key in tests and not tests[key]((left, bottom, right, top)):
+                has_hidden = True
                 continue
         raw.FPDFText_GetCharOrigin(handle, index, x, y)
         raw.FPDFText_GetLooseCharBox(handle, index, box)
@@ -101,11 +108,16 @@ def read_words(page: PdfPage, objects: list[PageObject], number: int, report: Re
             base = turned((x.value, y.value, x.value, y.value), turn)[1]
         else:
             left, right, base = box.left, box.right, -y.value
+            left = x.value if left < x.value < (left + right) / 2 else left  # An italic letter reaches back.
+        if is_clipped:
+            left = right = glyphs[run.kind][-1].right
         if not " " < letter < "\x7f" or run.font:
             letter = _spelled(letter, run.font, handle, index)
         glyphs[run.kind].append(Word(letter, left, right, base + run.slope * left, run.size, index, is_spaced))
-        is_spaced = False
+        is_spaced, is_after_f, seen = False, letter == "f" and right - left > 0.45 * run.size, index
     text_page.close()
+    if has_hidden:
+        report.left_out(HIDDEN, f"page {number}")
     found = {kind: _without_copies(_join_glyphs(_with_accents(each))) for kind, each in glyphs.items()}
     for order, word in enumerate(sorted((word for each in found.values() for word in each), key=lambda w: w.order)):
         word.order = order

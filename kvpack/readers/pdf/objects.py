@@ -15,7 +15,7 @@ import numpy as np
 import pypdfium2.raw as raw
 from pypdfium2 import PdfBitmap, PdfMatrix, PdfPage
 
-from kvpack.readers.pdf.words import Box, holds
+from kvpack.readers.pdf.words import Box
 
 _MAX_OBJECTS = 50_000  # A page with more is a map or a plot, whose lines belong to no table.
 _MAX_COVERS = 2000
@@ -92,8 +92,19 @@ def _layer_of(handle: Any) -> bytes:
     return names
 
 
-def glyph_tests(page: PdfPage, objects: list[PageObject]) -> dict[int, Callable[[Box], bool]]:
-    """For each text object that may be hidden, by its address: whether its glyph in a given box is seen."""
+class Sight(NamedTuple):
+    """What is seen of the text objects that are hidden in part, by their addresses."""
+
+    clips: dict[int, list[Box]]
+    """A glyph is seen if it is in one of these."""
+    tests: dict[int, Callable[[Box], bool]]
+    """Whether a glyph in this box is seen."""
+    has_hidden: bool
+    """Whether some objects are hidden as a whole."""
+
+
+def hide_unseen(page: PdfPage, objects: list[PageObject]) -> Sight:
+    """Take the text that is hidden as a whole off the page, and tell what is seen of the rest."""
     texts = {at: each for at, each in enumerate(objects) if each.kind == raw.FPDF_PAGEOBJ_TEXT}
     later = objects[min(texts, default=len(objects)) :]
     covers = [(at, each) for at, each in enumerate(later, len(objects) - len(later)) if _may_cover(each)]
@@ -111,19 +122,27 @@ def glyph_tests(page: PdfPage, objects: list[PageObject]) -> dict[int, Callable[
     for at, each in texts.items():
         if (key := _COVERED if at in covered else each.layer) and _is_inked(each):
             groups[key if key in groups or key == _COVERED or len(groups) < _MAX_DRAWINGS else "rest"].append(each)
-    tests = {address_of(each.handle): _within(each.clip) for each in texts.values() if each.clip != _EVERYWHERE}
-    whole = _drawn(page, scans) if groups else np.zeros(0)
+    whole, tests, hidden = _drawn(page, scans) if groups else None, {}, list[PageObject]()
     for key, members in groups.items():
         shows = _shows(page, whole != _drawn(page, scans + members))
         for each in members:
-            is_seen = shows(each.box, 0)
-            if (key == _COVERED or not is_seen) and _can_be_drawn(page, each):
-                tests[address_of(each.handle)] = shows if is_seen else lambda box: False
-    return tests
-
-
-def _within(clip: Box) -> Callable[[Box], bool]:
-    return lambda box: holds((clip[0] - 0.5, clip[1] - 2, clip[2] + 0.5, clip[3] + 2), box)
+            if not shows(each.box, 0.35 * (key == _COVERED)):
+                hidden += [each] * _can_be_drawn(page, each)
+            elif key == _COVERED:
+                tests[address_of(each.handle)] = shows
+    # A page that is printed in tiles has each text once for every tile, and PDFium extracts one of the copies.
+    clips, copies = {}, defaultdict[object, list[Box]](list)
+    for each in (each for each in texts.values() if each.clip != _EVERYWHERE):
+        (left, bottom, right, top), box = each.clip, each.box
+        clips[address_of(each.handle)] = own = copies[tuple(round(edge, 1) for edge in box)]
+        if box[0] < right and left < box[2] and box[1] < top and bottom < box[3]:
+            own.append((left - 0.5, bottom - 4, right + 0.5, top + 4))
+        elif box[2] - box[0] > 0.5:  # Otherwise it is a space.
+            hidden.append(each)
+    for each in hidden:  # PDFium skips a text that lies on a copy of itself, even one that is switched off.
+        raw.FPDFPageObj_Transform(each.handle, 1, 0, 0, 1, 1e5, 0)
+        raw.FPDFPageObj_SetIsActive(each.handle, False)
+    return Sight(clips, tests, bool(hidden))
 
 
 def _may_cover(own: PageObject) -> bool:
@@ -163,6 +182,6 @@ def _shows(page: PdfPage, differs: Any) -> Callable[..., bool]:
     def shows(box: Box, least: float = 0.35) -> bool:
         xs = slice(max(0, int(across * (box[0] - left))), max(0, math.ceil(across * (box[2] - left))))
         rows = differs[max(0, int(down * (top - box[3]))) : max(0, math.ceil(down * (top - box[1]))), xs].any(axis=1)
-        return not len(rows) or (rows.any() and np.ptp(np.flatnonzero(rows)) + 2 >= least * len(rows))
+        return not len(rows) or bool(rows.any() and np.ptp(np.flatnonzero(rows)) + 2 >= least * len(rows))
 
     return shows

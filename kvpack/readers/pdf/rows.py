@@ -121,7 +121,8 @@ def with_one_heading(rows: list[Row]) -> list[Row]:
     for at, row in enumerate(rows[:count]):
         own = _spread(row, rows[at + 1], edges) if at < count - 1 else row
         for first, entry in own.items():
-            for column in range(first, entry.last + 1):
+            columns = range(first, entry.last + 1)  # A heading that stands in a gutter has made that a column.
+            for column in [each for each in columns if each in edges] or columns:
                 heading.setdefault(column, Entry(column, [])).lines.extend(entry.lines)
     return [heading, *rows[count:]]
 

@@ -191,7 +191,7 @@ def _has_own_rows(cell: list[Line], ys: list[float], num_rows: int) -> bool:
 
 
 def _split_band(cells: list[list[Line]], widths: list[float], holds_most: bool) -> list[list[str]]:
-    """The rows between two rules. There are several if figures stand under each other, or most of the table is there."""
+    """The rows between two rules. There are several if figures stand under each other, or most lines are there."""
     whole = [[join_lines([line.text for line in cell]) for cell in cells]]
     has_figures = any(len(cell) > 1 and all(is_figure(line.text) for line in cell) for cell in cells)
     if sum(len(cell) > 1 for cell in cells) < 2 or not (has_figures or holds_most):
