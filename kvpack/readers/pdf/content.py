@@ -108,7 +108,8 @@ def read_words(page: PdfPage, objects: list[PageObject], number: int, report: Re
             base = turned((x.value, y.value, x.value, y.value), turn)[1]
         else:
             left, right, base = box.left, box.right, -y.value
-            left = x.value if left < x.value < (left + right) / 2 else left  # An italic letter reaches back.
+            if left < x.value < (left + right) / 2 and not run.slope:  # An italic letter reaches back.
+                left = x.value
         if is_clipped:
             left = right = glyphs[run.kind][-1].right
         if not " " < letter < "\x7f" or run.font:

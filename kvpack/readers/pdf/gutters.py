@@ -44,7 +44,8 @@ def with_unruled_table(lines: list[Line]) -> list[Line | Table]:
     while end < len(lines) and len(starts) > 1 and _is_wrapped(lines[end], lines[end - 1], starts[1]):
         end += 1
     if first and len(starts) > 2 and lines[first - 1].left >= starts[1] and _is_near(lines[first - 1], lines[first], 2):
-        first -= len(lines[first - 1].words) <= 6  # One heading may stand over several columns.
+        # One heading may stand over several columns. A note in brackets is about them all.
+        first -= len(lines[first - 1].words) <= 6 and lines[first - 1].text[0] != "("
     is_sure = len(divided) >= 3 or all(len(lines[at].pieces(_WIDE_GUTTER)) >= len(starts) - 1 > 1 for at in divided)
     is_list = _is_list([Line(pieces[at][0]).text for at in divided], len(starts))
     if len(starts) < 2 or not is_sure or is_list or 4 * len(divided) < end - first:

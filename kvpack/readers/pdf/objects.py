@@ -123,10 +123,14 @@ def hide_unseen(page: PdfPage, objects: list[PageObject]) -> Sight:
         if (key := _COVERED if at in covered else each.layer) and _is_inked(each):
             groups[key if key in groups or key == _COVERED or len(groups) < _MAX_DRAWINGS else "rest"].append(each)
     whole, tests, hidden = _drawn(page, scans) if groups else None, {}, list[PageObject]()
+    last_at = {_place_of(each): each for each in texts.values()} if covered else {}
     for key, members in groups.items():
         shows = _shows(page, whole != _drawn(page, scans + members))
         for each in members:
-            if not shows(each.box, 0.35 * (key == _COVERED)):
+            is_printed_again = (
+                key == _COVERED and (copy := last_at[_place_of(each)]) is not each and copy.clip == each.clip
+            )
+            if is_printed_again or not shows(each.box, 0.35 * (key == _COVERED)):
                 hidden += [each] * _can_be_drawn(page, each)
             elif key == _COVERED:
                 tests[address_of(each.handle)] = shows
@@ -134,7 +138,7 @@ def hide_unseen(page: PdfPage, objects: list[PageObject]) -> Sight:
     clips, copies = {}, defaultdict[object, list[Box]](list)
     for each in (each for each in texts.values() if each.clip != _EVERYWHERE):
         (left, bottom, right, top), box = each.clip, each.box
-        clips[address_of(each.handle)] = own = copies[tuple(round(edge, 1) for edge in box)]
+        clips[address_of(each.handle)] = own = copies[_place_of(each)]
         if box[0] < right and left < box[2] and box[1] < top and bottom < box[3]:
             own.append((left - 0.5, bottom - 4, right + 0.5, top + 4))
         elif box[2] - box[0] > 0.5:  # Otherwise it is a space.
@@ -143,6 +147,10 @@ def hide_unseen(page: PdfPage, objects: list[PageObject]) -> Sight:
         raw.FPDFPageObj_Transform(each.handle, 1, 0, 0, 1, 1e5, 0)
         raw.FPDFPageObj_SetIsActive(each.handle, False)
     return Sight(clips, tests, bool(hidden))
+
+
+def _place_of(text: PageObject) -> tuple[float, ...]:
+    return tuple(round(edge, 1) for edge in text.box)
 
 
 def _may_cover(own: PageObject) -> bool:

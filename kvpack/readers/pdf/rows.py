@@ -78,8 +78,13 @@ def _ends_row(line: Row, above: Row, is_earlier: bool, widths: Mapping[int, floa
     last = max((each.lines[-1] for each in above.values()), key=attrgetter("base"))
     beside = [each for each in above.values() if each.lines[-1].base > last.base - 0.3 * last.size]
     if own.base - last.base < 0.8 * last.size and not any(above.get(column) in beside for column in line):
+        if any(column in above and is_figure(entry.text) for column, entry in line.items()):
+            return False
         return all(column in above or not any(at < column <= above[at].last for at in above) for column in line)
-    if not above.keys() >= line.keys() or any(is_figure(each.text) for each in line.values()):
+    if not above.keys() >= line.keys():
+        return False
+    # Between rules, a cell of words may end in a figure.
+    if any(is_figure(own.text) and (not widths or is_figure(above[at].text)) for at, own in line.items()):
         return False
     pairs = [(column, above[column].lines[-1], entry.lines[0]) for column, entry in line.items()]
     if widths is not None:  # The next word would have had no room, or the words say so.
@@ -107,11 +112,23 @@ def _ends_label(line: Row, above: Row, num_rows: int) -> bool:
 
 def with_one_heading(rows: list[Row]) -> list[Row]:
     """The rows of a table without rules, with those of its heading made one. Each column gets all that is over it."""
+    if len(rows) > 2 and len(rows[0]) <= 2 and any(_is_title(*each) for each in rows[0].items()):
+        title = Entry(max(each.last for row in rows for each in row.values()), [])
+        title.lines = [line for _, entry in sorted(rows[0].items()) for line in entry.lines]
+        return [{0: title}, *_with_one_heading(rows[1:])]
+    return _with_one_heading(rows)
+
+
+def _is_title(first: int, entry: Entry) -> bool:
+    return entry.last - first >= 2 and len(entry.text) >= _PROSE_CHARACTERS
+
+
+def _with_one_heading(rows: list[Row]) -> list[Row]:
     count = 1
     while count < min(MOST_HEADING_ROWS, len(rows) - 1) and _is_more_heading(rows[count], rows[:count]):
         count += 1
-    _move_headings_over_values(rows[count - 1], rows[count:])
     if count == 1:
+        _move_headings_over_values(rows[0], rows[1:])
         return rows
     edges: dict[int, tuple[float, float]] = {}
     for column, entry in (each for row in rows[count - 1 :] for each in row.items() if each[0] == each[1].last):
@@ -124,6 +141,7 @@ def with_one_heading(rows: list[Row]) -> list[Row]:
             columns = range(first, entry.last + 1)  # A heading that stands in a gutter has made that a column.
             for column in [each for each in columns if each in edges] or columns:
                 heading.setdefault(column, Entry(column, [])).lines.extend(entry.lines)
+    _move_headings_over_values(heading, rows[count:])
     return [heading, *rows[count:]]
 
 
@@ -135,7 +153,8 @@ def _is_more_heading(row: Row, above: list[Row]) -> bool:
     is_named = any(0 in each for each in above)
     has_groups = len(above[-1]) < len(row) or all(goes_on(entry.lines[0]) for entry in row.values())
     is_grouped = has_groups and (not is_named or len(set(texts)) < len(texts) or goes_on(row[min(row)].lines[0]))
-    return 0 not in row or (is_grouped and (not is_named or len(above[-1]) < len(row)))
+    is_rest = 0 not in row and (len(row) > 1 or not is_named or goes_on(row[min(row)].lines[0]))
+    return is_rest or (is_grouped and (not is_named or len(above[-1]) < len(row)))
 
 
 def _spread(upper: Row, lower: Row, edges: Mapping[int, tuple[float, float]]) -> Row:

@@ -209,4 +209,12 @@ def _split_band(cells: list[list[Line]], widths: list[float], holds_most: bool) 
             else:
                 row.setdefault(column, Entry(column, [])).lines.append(line)
     rows = joined_rows(list(filter(None, rows)), None, dict(enumerate(widths)))
+    # The lines were only wrapped, unless each row has a name and most of its cells.
+    filled = [column for column, cell in enumerate(cells) if cell]
+    is_short = 3 * sum(len(row) <= len(filled) / 2 for row in rows) > len(rows)
+    if not has_figures and (is_short or any(filled[0] not in row for row in rows)):
+        return whole
+    while rows[1:] and filled[0] not in (*rows[0], *shared):  # The first row's name may stand on its last line.
+        for column, entry in rows.pop(0).items():
+            rows[0].setdefault(column, Entry(column, [])).lines[:0] = entry.lines
     return [[row[at].text if at in row else shared.get(at, "") for at in range(len(cells))] for row in rows]
