@@ -7,6 +7,7 @@ import io
 import re
 import struct
 from collections.abc import Iterator
+from contextlib import suppress
 from datetime import date, datetime, timedelta
 from email.message import EmailMessage, MIMEPart
 from typing import Any
@@ -26,7 +27,7 @@ _DATE = rb"(?:Mon|Tue|Wed|Thu|Fri|Sat|Sun),? +(?:\w{3} +\d\d?|\d\d? \w{3} \d{4})
 _SEPARATOR = re.compile(rb"(?m)^From (?:.{0,200}? %s.*|-? ?\r?)\n(?=>From |[\w-]+:)" % _DATE)
 _CALENDARS = ("text/calendar", "application/ics")
 # Outlook's properties (MS-OXPROPS). Those of a meeting have names, which each file maps to numbers of its own.
-_RECIPIENT_KIND, _START, _END = 0x0C15, 0x0060, 0x0061
+_RECIPIENT_KIND, _RTF_BODY, _START, _END = 0x0C15, 0x1009, 0x0060, 0x0061
 _AUTHOR, _SENDER = (0x0042, 0x5D02, 0x0065), (0x0C1A, 0x5D01, 0x0C1F)  # A name, and two places for an address.
 _NAMED_PLACE, _NAMED_START, _NAMED_END = 0x8208, 0x820D, 0x820E
 
@@ -59,11 +60,12 @@ def read_outlook(data: bytes, out: Writer) -> None:
 
     message = Message.load(io.BytesIO(data))
     own, headers = message.properties, dict[str, object]()
-    headers["From"] = _person(*map(own.str_prop_value, _AUTHOR)) or _person(*map(own.str_prop_value, _SENDER))
-    if "@" not in str(headers["From"]) and "@" in (message.sender or ""):
-        headers["From"] = _POLICY.header_factory("From", " ".join(message.sender.split()))
-    if "@" not in str(headers["From"]) and own.str_prop_value(_AUTHOR[0]) == own.str_prop_value(_SENDER[0]):
-        headers["From"] = _person(*map(own.str_prop_value, _SENDER))
+    author, sender = ([_text_property(own, number) for number in each] for each in (_AUTHOR, _SENDER))
+    # The author differs from the sender where one writes for the other.
+    names = author + sender[1:] if author[0] == sender[0] else author if any(author) else sender
+    headers["From"] = _person(*names)
+    if "@" not in _person(*names) and (line := {k.lower(): v for k, v in message.message_headers.items()}.get("from")):
+        headers["From"] = _POLICY.header_factory("From", " ".join(line.split()))
     for kind, name in enumerate(("To", "Cc", "Bcc"), 1):
         chosen = (
             each for each in message.recipients if (each.properties.int_prop_value(_RECIPIENT_KIND) or 1) & 3 == kind
@@ -77,10 +79,16 @@ def read_outlook(data: bytes, out: Writer) -> None:
         write_html(message.html_body, out)
     elif message.body:
         out.verbatim(message.body)
-    elif own.binary_prop_value(0x1009):
+    elif own.binary_prop_value(_RTF_BODY):
         raise DocumentError(f"{out.report.label} has its text only in Outlook's own form. Save it as EML or HTML.")
     for attachment in message.attachments:
         out.report.left_out(ATTACHMENTS, attachment.file_name)
+
+
+def _text_property(own: Any, number: int) -> str | None:
+    with suppress(KeyError):  # The file lists the property, and lacks its stream.
+        return own.str_prop_value(number)
+    return None
 
 
 def _person(name: str | None, *addresses: str | None) -> str:
@@ -100,7 +108,7 @@ def _meeting(data: bytes, own: Any) -> dict[str, object]:
         own.date_prop_value(numbers.get(named, 0)) or own.date_prop_value(plain)
         for named, plain in ((_NAMED_START, _START), (_NAMED_END, _END))
     )
-    return {"When": _when(start, end), "Where": own.str_prop_value(numbers.get(_NAMED_PLACE, 0))}
+    return {"When": _when(start, end), "Where": _text_property(own, numbers.get(_NAMED_PLACE, 0))}
 
 
 def _write_events(part: MIMEPart, out: Writer) -> None:

@@ -138,6 +138,7 @@ class Sheet:
             names = [own[first] for own in right.values() if first in own]
             has_names = len(names) > 1 and 2 * sum(not _NUMBER.fullmatch(name) for name in names[1:]) >= len(names)
             is_one_list = len(left) > _LONGEST_COINCIDENCE and left.keys() == right.keys()
+            has_names &= any(len(own) > 1 and _is_heading(own) for own in islice(right.values(), 3))
             if has_names and not is_one_list and not any(begin <= last < end for end, begin in ends.items()):
                 yield left
                 start = at

@@ -185,7 +185,7 @@ def test_outlook_keeps_its_kinds_of_recipient_apart_and_hides_exchange_addresses
     ]
     sender = properties({0x0C1A: "Idra", 0x0C1F: "/O=PIER/CN=IDRA", 0x5D01: "idra@example.org"})
     own = {"subject": "Keys", "body": "Here.", "html_body": None, "sent_date": None, "attachments": ()}
-    mail = SimpleNamespace(properties=sender, recipients=people, sender="x", message_class="IPM.Note", **own)
+    mail = SimpleNamespace(properties=sender, recipients=people, message_class="IPM.Note", **own)
     monkeypatch.setattr("oxmsg.Message.load", lambda _: mail)  # No library writes this format.
     headers = "From: Idra <idra@example.org>\nTo: Osk\nCc: Bo\nBcc: Ann"
     assert read(tmp_path, "a.msg", b"\xd0\xcf\x11\xe0").text == f"# Keys\n\n{headers}\n\nHere.\n"
