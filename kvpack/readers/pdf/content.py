@@ -9,7 +9,7 @@ import string
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from itertools import islice, pairwise, product
+from itertools import pairwise, product
 from typing import Any, Literal, NamedTuple
 
 import pypdfium2.raw as raw
@@ -17,13 +17,13 @@ from pypdfium2 import PdfMatrix, PdfPage
 
 from kvpack.errors import DocumentError
 from kvpack.readers.notation import TICKED, UNTICKED, in_font, symbol_font
-from kvpack.readers.pdf.words import WORD_GAP, Box, Word
-from kvpack.readers.writer import ATTACHMENTS, COMMENTS, Report
+from kvpack.readers.pdf.objects import PageObject, address_of, hide_unseen, outputs
+from kvpack.readers.pdf.words import WORD_GAP, Box, Word, holds
+from kvpack.readers.writer import ATTACHMENTS, COMMENTS, HIDDEN, Report
 
 MAX_PAGE_CHARACTERS = 500_000
 UNKNOWN = "\ufffd"  # For a glyph whose font does not say which character it is.
 
-_MAX_OBJECTS = 50_000  # A page with more is a map or a plot, whose lines belong to no table.
 _MAX_SEGMENTS = 5_000
 _THIN = 2.5  # A filled area of at most this many points across is a rule.
 _SMALLEST_TICK_BOX, _LARGEST_TICK_BOX = 5, 16  # In points.
@@ -70,23 +70,35 @@ def turned(box: Box, turn: int) -> Box:
     return min(xs), min(ys), max(xs), max(ys)
 
 
-def read_words(page: PdfPage, label: str) -> dict[TextKind, list[Word]]:
-    text_page = page.get_textpage()
+def read_words(page: PdfPage, objects: list[PageObject], number: int, report: Report) -> dict[TextKind, list[Word]]:
+    clips, tests, has_hidden = hide_unseen(page, objects)
+    text_page, label = page.get_textpage(), report.label
     handle, bounds = text_page.raw, page.get_bbox()
     if (count := text_page.count_chars()) > (most := MAX_PAGE_CHARACTERS):
         raise DocumentError(f"{label} has a page of over {most:,} characters. Export it in smaller pages.")
     glyphs: dict[TextKind, list[Word]] = defaultdict(list)
-    runs: dict[int, _Run] = {}
+    runs, seen = dict[int, _Run](), -2  # The last glyph that was kept.
+    is_after_f = False
     x, y, box, is_spaced = ctypes.c_double(), ctypes.c_double(), raw.FS_RECTF(), False
     for index in range(count):
         letter = chr(min(raw.FPDFText_GetUnicode(handle, index), 0x10FFFF))
         if letter in " \r\n\t\xa0":
-            is_spaced |= not raw.FPDFText_IsGenerated(handle, index)
+            # The top of an italic f reaches over the gap behind it, so there PDFium's guess at a space counts.
+            is_spaced |= not raw.FPDFText_IsGenerated(handle, index) or (letter == " " and is_after_f)
             continue
         if not (text_object := raw.FPDFText_GetTextObject(handle, index)):
             continue
-        if (run := runs.get(key := ctypes.addressof(text_object.contents))) is None:
+        if (run := runs.get(key := address_of(text_object))) is None:
             run = runs[key] = _run(handle, index, text_object)
+        is_clipped = False
+        if key in tests or key in clips:
+            left, right, bottom, top = outputs(raw.FPDFText_GetCharBox, [handle, index], ctypes.c_double, 4)
+            is_clipped = key in clips and not any(holds(clip, (left, bottom, right, top)) for clip in clips[key])
+            # A word that its cell cuts off is finished, since half of a number would be another number.
+            is_finishing = seen == index - 1 and glyphs.get(run.kind)
+            if not is_finishing if is_clipped else key in tests and not tests[key]((left, bottom, right, top)):
+                has_hidden = True
+                continue
         raw.FPDFText_GetCharOrigin(handle, index, x, y)
         raw.FPDFText_GetLooseCharBox(handle, index, box)
         if box.right < bounds[0] or box.left > bounds[2] or box.top < bounds[1] or box.bottom > bounds[3]:
@@ -96,11 +108,17 @@ def read_words(page: PdfPage, label: str) -> dict[TextKind, list[Word]]:
             base = turned((x.value, y.value, x.value, y.value), turn)[1]
         else:
             left, right, base = box.left, box.right, -y.value
+            if left < x.value < (left + right) / 2 and not run.slope:  # An italic letter reaches back.
+                left = x.value
+        if is_clipped:
+            left = right = glyphs[run.kind][-1].right
         if not " " < letter < "\x7f" or run.font:
             letter = _spelled(letter, run.font, handle, index)
         glyphs[run.kind].append(Word(letter, left, right, base + run.slope * left, run.size, index, is_spaced))
-        is_spaced = False
+        is_spaced, is_after_f, seen = False, letter == "f" and right - left > 0.45 * run.size, index
     text_page.close()
+    if has_hidden:
+        report.left_out(HIDDEN, f"page {number}")
     found = {kind: _without_copies(_join_glyphs(_with_accents(each))) for kind, each in glyphs.items()}
     for order, word in enumerate(sorted((word for each in found.values() for word in each), key=lambda w: w.order)):
         word.order = order
@@ -119,10 +137,10 @@ def _run(handle: Any, index: int, text_object: Any) -> _Run:
     height = box.right - box.left if turn % 2 else box.top - box.bottom
     if (not name.value or size < 0.2 * height) and not 0.5 * height < size < 4 * height:
         # A Type 3 font can have any scale, so its size is taken from the height of its text.
-        left, bottom, right, top = _outputs(raw.FPDFPageObj_GetBounds, [text_object], ctypes.c_float, 4)
+        left, bottom, right, top = outputs(raw.FPDFPageObj_GetBounds, [text_object], ctypes.c_float, 4)
         size = max(1.1 * (right - left if turn % 2 else top - bottom), 8.0)
     mode = raw.FPDFTextObj_GetTextRenderMode(text_object)
-    *colour, opacity = _outputs(raw.FPDFText_GetFillColor, [handle, index], ctypes.c_uint, 4)
+    *colour, opacity = outputs(raw.FPDFText_GetFillColor, [handle, index], ctypes.c_uint, 4)
     is_filled = mode == raw.FPDF_TEXTRENDERMODE_FILL
     if mode == raw.FPDF_TEXTRENDERMODE_INVISIBLE or (is_filled and opacity == 0):
         kind = TextKind(turn, "invisible")
@@ -193,35 +211,20 @@ def _without_copies(words: list[Word]) -> list[Word]:
     return kept
 
 
-def read_shapes(page: PdfPage) -> Shapes:
+def read_shapes(objects: list[PageObject]) -> Shapes:
     shapes = Shapes([], [], [], [], [])
-    objects = _objects(page.raw, raw.FPDFPage_CountObjects, raw.FPDFPage_GetObject, PdfMatrix())
-    for kind, handle, outer in islice(objects, _MAX_OBJECTS):
-        if kind == raw.FPDF_PAGEOBJ_PATH:
-            _add_path(handle, outer, shapes)
-        elif kind == raw.FPDF_PAGEOBJ_IMAGE:
-            shapes.pictures.append(outer.on_rect(*_outputs(raw.FPDFPageObj_GetBounds, [handle], ctypes.c_float, 4)))
+    for each in objects:
+        if each.kind == raw.FPDF_PAGEOBJ_PATH:
+            _add_path(each.handle, each.matrix, shapes)
+        elif each.kind == raw.FPDF_PAGEOBJ_IMAGE:
+            shapes.pictures.append(each.box)
     return shapes
 
 
-def _objects(parent: Any, count: Any, get: Any, outer: PdfMatrix) -> Iterator[tuple[int, Any, PdfMatrix]]:
-    """The objects other than text, also within groups, each with its type and its group's transformation."""
-    for index in range(count(parent)):
-        if (kind := raw.FPDFPageObj_GetType(handle := get(parent, index))) == raw.FPDF_PAGEOBJ_FORM:
-            yield from _objects(handle, raw.FPDFFormObj_CountObjects, raw.FPDFFormObj_GetObject, _matrix(handle, outer))
-        elif kind != raw.FPDF_PAGEOBJ_TEXT:
-            yield kind, handle, outer
-
-
-def _matrix(handle: Any, outer: PdfMatrix) -> PdfMatrix:
-    raw.FPDFPageObj_GetMatrix(handle, matrix := raw.FS_MATRIX())
-    return PdfMatrix.from_raw(matrix).multiply(outer)
-
-
-def _add_path(path: Any, outer: PdfMatrix, shapes: Shapes) -> None:
-    fill_mode, is_stroked = _outputs(raw.FPDFPath_GetDrawMode, [path], ctypes.c_int, 2)
-    is_filled = fill_mode and min(_outputs(raw.FPDFPageObj_GetFillColor, [path], ctypes.c_uint, 4)[:3]) < 253
-    for points, is_curved in _outlines(path, _matrix(path, outer)) if is_filled or is_stroked else ():
+def _add_path(path: Any, matrix: PdfMatrix, shapes: Shapes) -> None:
+    fill_mode, is_stroked = outputs(raw.FPDFPath_GetDrawMode, [path], ctypes.c_int, 2)
+    is_filled = fill_mode and min(outputs(raw.FPDFPageObj_GetFillColor, [path], ctypes.c_uint, 4)[:3]) < 253
+    for points, is_curved in _outlines(path, matrix) if is_filled or is_stroked else ():
         box, sides = _box_around(points), [_box_around(ends) for ends in pairwise(points)]
         short, long = sorted((box[2] - box[0], box[3] - box[1]))
         straight = [side for side in sides if min(side[2] - side[0], side[3] - side[1]) < 1]
@@ -313,9 +316,3 @@ def _string(getter: Any, *arguments: Any) -> str:
     buffer = ctypes.create_string_buffer(size := getter(*arguments, None, 0))
     getter(*arguments, ctypes.cast(buffer, ctypes.POINTER(raw.FPDF_WCHAR)), size)
     return buffer.raw.decode("utf-16-le", "replace").rstrip("\0")
-
-
-def _outputs(getter: Any, arguments: list[Any], c_type: Any, count: int) -> list[Any]:
-    """Call one of PDFium's functions that return numbers through their last arguments."""
-    getter(*arguments, *(outputs := [c_type() for _ in range(count)]))
-    return [each.value for each in outputs]
