@@ -91,8 +91,8 @@ class Keeper:
         import watchfiles
 
         shelf, folder, due = self.shelf, self.shelf.folder, 0.0
+        self._read()  # If the system has no watches left, each new try at least reads the folder.
         if not os.path.isdir(folder):
-            self._read()
             self._stopping.wait(1)
             return
         inode = folder.stat().st_ino

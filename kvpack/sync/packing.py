@@ -54,6 +54,7 @@ class Packer:
         self.fitter, self._shelf, self._max_disk = Fitter(), shelf, max_disk
         self._parts: dict[Path, tuple[Stamp | None, list[_Part]]] = {}
         self._failed: dict[str, float] = {}  # When each part may be tried again.
+        self._num_failures, self._fits_from = 0, 0.0  # Each failure in a row doubles the wait for the next fit.
         self._heat_file, self._lock = shelf.packs / CACHE_FOLDER / "heat.json", threading.Lock()
         self._heat: dict[str, float] = {}
         self._weight = 1.0  # Of the next question. It grows, which is the same as all earlier ones fading.
@@ -80,6 +81,7 @@ class Packer:
     def step(self, paths: Iterable[Path], *, may_fit: bool) -> bool:
         """Shrink, drop or fit one part of these packs. Returns whether there was anything to do."""
         self._parts = {path: self._parts_of(path) for path in paths}
+        may_fit &= time.monotonic() >= self._fits_from
         parts = [part for _, own in self._parts.values() for part in own]
         with self._lock:
             heat = {part.key: self._heat.get(part.key, 0) / self._weight + _UNASKED_HEAT for part in parts}
@@ -98,9 +100,12 @@ class Packer:
         if best is not None:
             try:
                 self._change(best, levels[best.key])
+                self._num_failures = 0
             except KvpackError:
                 if stamp_of(best.path) == self._parts[best.path][0]:  # Otherwise its document has just changed.
                     self._failed[best.key] = time.monotonic() + _RETRY_SECONDS
+                    self._num_failures += 1
+                    self._fits_from = time.monotonic() + 2 ** min(self._num_failures, 12)
                     raise
         return best is not None
 

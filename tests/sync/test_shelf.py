@@ -180,6 +180,18 @@ def test_cold_parts_shrink_before_they_are_dropped_and_hot_ones_grow_again(shelf
     assert set(storage(shelf).values()) == {"plain"}
 
 
+def test_after_a_failed_fit_the_packer_waits(shelf, monkeypatch):
+    def fail(*_):
+        raise kvpack.ModelError("Out of memory.")
+
+    monkeypatch.setattr(Fitter, "fit", fail)
+    monkeypatch.setattr(packing.time, "monotonic", lambda: 100.0)
+    packer, paths = Packer(shelf, None), kvpack.Library(shelf.packs).paths
+    with pytest.raises(kvpack.ModelError):
+        packer.step(paths, may_fit=True)
+    assert not packer.step(paths, may_fit=True)
+
+
 def test_shrunk_slots_are_close_to_the_whole_ones(pack):
     whole = pack.parts[0]._read()
     old, new = (
