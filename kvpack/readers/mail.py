@@ -72,9 +72,9 @@ def read_outlook(data: bytes, out: Writer) -> None:
         )
         headers[name] = ", ".join(_person(each.name, each.email_address) for each in chosen)
     headers["Date"] = message.sent_date
-    if message.message_class.startswith(("IPM.Schedule.Meeting", "IPM.Appointment")):
-        headers |= _meeting(data, own)
     _write_headers(message.subject, headers, out)
+    if message.message_class.startswith(("IPM.Schedule.Meeting", "IPM.Appointment")):
+        out.paragraph(_event(message.subject, *_meeting(data, own), is_off="Canceled" in message.message_class))
     if message.html_body:
         write_html(message.html_body, out)
     elif message.body:
@@ -97,7 +97,8 @@ def _person(name: str | None, *addresses: str | None) -> str:
     return f"{name} <{address}>" if name and address and address not in name else name or address
 
 
-def _meeting(data: bytes, own: Any) -> dict[str, object]:
+def _meeting(data: bytes, own: Any) -> tuple[str, str | None]:
+    """Its time and its place."""
     from olefile import OleFileIO
 
     with OleFileIO(io.BytesIO(data)) as file:
@@ -108,7 +109,7 @@ def _meeting(data: bytes, own: Any) -> dict[str, object]:
         own.date_prop_value(numbers.get(named, 0)) or own.date_prop_value(plain)
         for named, plain in ((_NAMED_START, _START), (_NAMED_END, _END))
     )
-    return {"When": _when(start, end), "Where": _text_property(own, numbers.get(_NAMED_PLACE, 0))}
+    return _when(start, end), _text_property(own, numbers.get(_NAMED_PLACE, 0))
 
 
 def _write_events(part: MIMEPart, out: Writer) -> None:
@@ -119,12 +120,17 @@ def _write_events(part: MIMEPart, out: Writer) -> None:
         calendar: Any = Calendar.from_ical(_text_of(part, out))
         for event in calendar.walk("VEVENT"):
             is_off = "CANCEL" in f"{calendar.get('METHOD')} {event.get('STATUS')}".upper()
-            lines = {"Cancelled event" if is_off else "Event": event.get("SUMMARY") or "untitled"}
-            lines["When"] = "DTSTART" in event and _when(event.start, event.end)
-            lines["Repeats"] = "RRULE" in event and event["RRULE"].to_ical().decode()
-            _write_headers(None, lines | {"Where": event.get("LOCATION")}, out)
+            when = _when(event.start, event.end) if "DTSTART" in event else ""
+            when += f", repeating as {event['RRULE'].to_ical().decode()}" if "RRULE" in event else ""
+            out.paragraph(_event(event.get("SUMMARY"), when, event.get("LOCATION"), is_off=is_off))
     except (ValueError, AttributeError):
         out.report.left_out(ATTACHMENTS, part.get_filename() or "an invitation")
+
+
+def _event(name: str | None, when: str, where: str | None, *, is_off: bool) -> str:
+    """As one sentence, so that a question about the event finds its time and its place."""
+    facts = [name or "untitled", when and f"on {when}", where and f"at {where}"]
+    return f"{'Cancelled event' if is_off else 'Event'}: {', '.join(filter(None, facts))}."
 
 
 def _when(start: date | None, end: date | None) -> str:
@@ -136,7 +142,7 @@ def _when(start: date | None, end: date | None) -> str:
             if f"{end:%F}" == f"{start:%F}"
             else f" to {end:%F %H:%M}"
         )
-        return f"{start:%F %H:%M}{last} {start.tzinfo or ''}"
+        return f"{start:%F %H:%M}{last} {start.tzinfo or ''}".strip()
     if start and end and (end := end - timedelta(1)) > start:  # A whole day ends when the next begins.
         return f"{start} to {end}"
     return str(start or "")

@@ -131,11 +131,11 @@ def test_a_chart_keeps_the_outer_labels_of_its_axis(tmp_path):
     [
         (
             "DTSTART;TZID=Europe/Oslo:20250602T090000\nDTEND;TZID=Europe/Oslo:20250602T103000\nLOCATION:Pier\\, east",
-            "Event: Drill\nWhen: 2025-06-02 09:00 to 10:30 Europe/Oslo\nWhere: Pier, east",
+            "Event: Drill, on 2025-06-02 09:00 to 10:30 Europe/Oslo, at Pier, east.",
         ),
         (
             "DTSTART;VALUE=DATE:20250602\nDTEND;VALUE=DATE:20250604\nSTATUS:CANCELLED\nRRULE:FREQ=YEARLY",
-            "Cancelled event: Drill\nWhen: 2025-06-02 to 2025-06-03\nRepeats: FREQ=YEARLY",
+            "Cancelled event: Drill, on 2025-06-02 to 2025-06-03, repeating as FREQ=YEARLY.",
         ),
     ],
 )
