@@ -6,6 +6,7 @@ import signal
 import subprocess
 import tempfile
 from contextlib import suppress
+from itertools import starmap
 from pathlib import Path
 
 from kvpack.errors import DocumentError
@@ -13,12 +14,18 @@ from kvpack.errors import DocumentError
 NEWER_SUFFIXES = {".doc": ".docx", ".ppt": ".pptx", ".xlsb": ".xlsx"}
 MAX_SECONDS = 300
 _ON_A_MAC = "/Applications/LibreOffice.app/Contents/MacOS/soffice"
-# A document may neither run macros nor pull in the files and addresses that it links to.
-_SETTINGS = """<oor:items xmlns:oor="http://openoffice.org/2001/registry">
-<item oor:path="/org.openoffice.Office.Common/Security/Scripting">
-<prop oor:name="DisableMacrosExecution"><value>true</value></prop>
-<prop oor:name="BlockUntrustedRefererLinks"><value>true</value></prop>
-</item></oor:items>"""
+_PROVIDERS = "/org.openoffice.ucb.Configuration/ContentProviders/Local/SecondaryKeys/Office/ProviderData/Provider"
+_SETTINGS = [
+    ("/org.openoffice.Office.Common/Security/Scripting", "DisableMacrosExecution", "true"),
+    ("/org.openoffice.Office.Common/Security/Scripting", "BlockUntrustedRefererLinks", "true"),
+    # It would still fetch linked pictures. So every kind of address goes to the handler of files, which refuses them.
+    *(
+        (_PROVIDERS + number, "ServiceName", "com.sun.star.ucb.FileContentProvider")
+        for number in ("3", "4", "4a", "6", "12", "12a", "12b", "43")
+    ),
+]
+_ITEM = '<item oor:path="{}"><prop oor:name="{}"><value>{}</value></prop></item>'
+_PROFILE = '<oor:items xmlns:oor="http://openoffice.org/2001/registry">{}</oor:items>'
 
 
 def converted(data: bytes, suffix: str, label: str) -> bytes:
@@ -27,7 +34,7 @@ def converted(data: bytes, suffix: str, label: str) -> bytes:
         raise DocumentError(f"{label} is in an old format. Install LibreOffice to have it read, or save it as {newer}.")
     with tempfile.TemporaryDirectory() as name:  # With a profile of its own, it leaves an open LibreOffice alone.
         (profile := Path(name, "profile", "user")).mkdir(parents=True)
-        (profile / "registrymodifications.xcu").write_text(_SETTINGS)
+        (profile / "registrymodifications.xcu").write_text(_PROFILE.format("".join(starmap(_ITEM.format, _SETTINGS))))
         (source := Path(name, f"document{suffix}")).write_bytes(data)
         options = [f"-env:UserInstallation={profile.parent.as_uri()}", "--headless", "--convert-to", newer[1:]]
         command, null = [program, *options, "--outdir", name, str(source)], subprocess.DEVNULL

@@ -1,7 +1,9 @@
 import io
 import shutil
 import subprocess
+import threading
 from email.message import EmailMessage
+from http.server import BaseHTTPRequestHandler, HTTPServer
 from types import SimpleNamespace
 
 import docx
@@ -210,3 +212,22 @@ def test_without_libreoffice_an_old_file_names_it(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "which", lambda _: None)
     with pytest.raises(kvpack.DocumentError, match=r"Install LibreOffice to have it read, or save it as \.xlsx"):
         read(tmp_path, "a.xlsb", zip_of({"xl/workbook.bin": "x"}))
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("soffice"), reason="needs LibreOffice")
+def test_an_old_file_fetches_nothing_that_it_links_to(tmp_path):
+    requests = []
+
+    class Noting(BaseHTTPRequestHandler):
+        def log_message(self, *_):
+            requests.append(self.path)
+
+    with HTTPServer(("127.0.0.1", 0), Noting) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        (tmp_path / "a.html").write_text(f'<p>Tides</p><img src="http://127.0.0.1:{server.server_port}/a.png">')
+        options = [f"-env:UserInstallation={(tmp_path / 'profile').as_uri()}", "--infilter=HTML (StarWriter)"]
+        subprocess.run(["soffice", *options, "--headless", "--convert-to", "doc", "a.html"], cwd=tmp_path, check=True)
+        count = len(requests)
+        assert kvpack.read_document(tmp_path / "a.doc").text == "Tides\n" and len(requests) == count > 0
+        server.shutdown()
