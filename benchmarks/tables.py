@@ -50,12 +50,6 @@ def by_gmft(path: Path) -> Rows:
     return [row for table in tables for row in [list(table.columns), *table.fillna("").to_numpy().tolist()]]
 
 
-def by_docling(path: Path) -> Rows:
-    from docling.document_converter import DocumentConverter
-
-    return markdown_rows(DocumentConverter().convert(path).document.export_to_markdown())
-
-
 def by_pdf_oxide(path: Path) -> Rows:
     from pdf_oxide import PdfDocument
 
@@ -76,7 +70,6 @@ READERS: dict[str, Callable[[Path], Rows]] = {
         for own in ("lattice", "stream", "network", "hybrid", "ml")
     },
     "gmft": by_gmft,
-    "docling": by_docling,
     "pdf-oxide": by_pdf_oxide,
     "pymupdf4llm": by_pymupdf4llm,
 }

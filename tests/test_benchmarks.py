@@ -9,6 +9,7 @@ import pytest
 
 import kvpack
 from tests.engines.llama_server import llama_server, needs_engine, write_gguf
+from tests.readers.files import drawn_pdf, text_at
 from tests.tiny import QUESTIONS, TEXT, tiny_model
 
 pytestmark = pytest.mark.slow
@@ -77,6 +78,22 @@ def test_a_benchmark_runs(run_benchmark, command, expected):
 
 
 QUICK = ("--packs", "packs", "--passages", "--no-timing", "--max-new-tokens", "2")
+
+
+def test_a_table_row_is_whole_only_with_all_its_cells(monkeypatch, capsys, tmp_path):
+    def cell(row, column, text):
+        return f'<cell start-row="{row}" start-col="{column}"><content>{text}</content></cell>'
+
+    rows = [["Pier", "Fare"], ["East", "4.50"], ["West", "7"]]
+    page = "".join(text_at(50 + 100 * x, 700 - 14 * y, own) for y, row in enumerate(rows) for x, own in enumerate(row))
+    (tmp_path / "a.pdf").write_bytes(drawn_pdf(page))
+    rows[1][1] = "450"
+    cells = "".join(cell(y, x, own) for y, row in enumerate(rows) for x, own in enumerate(row))
+    (tmp_path / "a-str.xml").write_text(f"<document><region>{cells}</region></document>")
+    monkeypatch.syspath_prepend(FOLDER)
+    monkeypatch.setattr(sys, "argv", ["tables", str(tmp_path)])
+    importlib.import_module("tables").main()
+    assert "all: 50.0% of 2" in capsys.readouterr().out
 
 
 def test_the_soak_runs(run_benchmark):
