@@ -93,8 +93,12 @@ def main_rows(path: Path, header: Header) -> dict[str, str]:
         "Cache": f"{kept} {slots}",
         "Size": f"{size_of(size)}, {size / full_size:.0%} of the full 16-bit cache ({size_of(full_size)})",
     }
-    if header.num_pending < len(header.parts):
+    if num_built := sum(map(header.is_as_built, header.parts)):
         rows["Fidelity"] = _explain_fidelity(header.fidelity)
+    if num_shrunk := len(header.parts) - num_built - header.num_pending:
+        rows["Shrunk"] = (
+            f"A server has halved {count_of(num_shrunk, 'part')}, with no new estimate. A build undoes that."
+        )
     if header.num_pending:
         rows["Unfinished"] = f"{describe_unfinished(header)}. Build it again, unless that still runs."
     if talk := header.conversation:

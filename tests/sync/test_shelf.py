@@ -192,6 +192,13 @@ def test_after_a_failed_fit_the_packer_waits(shelf, monkeypatch):
     assert not packer.step(paths, may_fit=True)
 
 
+def test_inspect_tells_a_shrunk_pack(shelf, run):
+    settle(packer := Packer(shelf, None), shelf)
+    packer._change(packer._parts[pack_of(shelf, "otter")][1][0], packing.SHRUNK)
+    shown = run("inspect", pack_of(shelf, "otter")).out
+    assert "halved 1 part" in shown and "Fidelity" not in shown
+
+
 def test_shrunk_slots_are_close_to_the_whole_ones(pack):
     whole = pack.parts[0]._read()
     old, new = (
