@@ -18,6 +18,13 @@ def is_out_of_memory(error: BaseException | None) -> bool:
     return is_plain or any(words in str(error).lower() for words in _NO_MEMORY) or is_out_of_memory(error.__cause__)
 
 
+def as_failure(error: BaseException) -> "KvpackError | None":
+    """The error to report, if this one fails only one document. Any other, such as Ctrl-C, ends the work."""
+    if isinstance(error, KvpackError):
+        return error
+    return ModelError(OUT_OF_MEMORY) if isinstance(error, Exception) and is_out_of_memory(error) else None
+
+
 class KvpackError(Exception):
     """The base of all of kvpack's errors."""
 

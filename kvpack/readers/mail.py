@@ -33,7 +33,7 @@ _NAMED_PLACE, _NAMED_START, _NAMED_END = 0x8208, 0x820D, 0x820E
 
 
 def read_mail(data: bytes, out: Writer) -> None:
-    _write_message(_parsed(_without_mark(data)), out)
+    _write_message(_parsed(data), out)
 
 
 def read_mailbox(data: bytes, out: Writer) -> None:
@@ -42,7 +42,7 @@ def read_mailbox(data: bytes, out: Writer) -> None:
 
 
 def read_web_archive(data: bytes, out: Writer) -> None:
-    _write_part(_parsed(_without_mark(data)), out)
+    _write_part(_parsed(data), out)
 
 
 def _without_mark(data: bytes) -> bytes:
@@ -52,7 +52,7 @@ def _without_mark(data: bytes) -> bytes:
 
 
 def _parsed(data: bytes) -> EmailMessage:
-    return email.message_from_bytes(data, EmailMessage, policy=_POLICY)
+    return email.message_from_bytes(_without_mark(data), EmailMessage, policy=_POLICY)
 
 
 def read_outlook(data: bytes, out: Writer) -> None:
@@ -63,8 +63,8 @@ def read_outlook(data: bytes, out: Writer) -> None:
     author, sender = ([_text_property(own, number) for number in each] for each in (_AUTHOR, _SENDER))
     # The author differs from the sender where one writes for the other.
     names = author + sender[1:] if author[0] == sender[0] else author if any(author) else sender
-    headers["From"] = _person(*names)
-    if "@" not in _person(*names) and (line := {k.lower(): v for k, v in message.message_headers.items()}.get("from")):
+    headers["From"] = person = _person(*names)
+    if "@" not in person and (line := {k.lower(): v for k, v in message.message_headers.items()}.get("from")):
         headers["From"] = _POLICY.header_factory("From", " ".join(line.split()))
     for kind, name in enumerate(("To", "Cc", "Bcc"), 1):
         chosen = (
@@ -135,13 +135,9 @@ def _event(name: str | None, when: str, where: str | None, *, is_off: bool) -> s
 
 def _when(start: date | None, end: date | None) -> str:
     if isinstance(start, datetime):
-        last = (
-            ""
-            if end in (None, start)
-            else f" to {end:%H:%M}"
-            if f"{end:%F}" == f"{start:%F}"
-            else f" to {end:%F %H:%M}"
-        )
+        last = ""
+        if end not in (None, start):
+            last = f" to {end:%H:%M}" if f"{end:%F}" == f"{start:%F}" else f" to {end:%F %H:%M}"
         return f"{start:%F %H:%M}{last} {start.tzinfo or ''}".strip()
     if start and end and (end := end - timedelta(1)) > start:  # A whole day ends when the next begins.
         return f"{start} to {end}"

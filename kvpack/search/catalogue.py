@@ -151,9 +151,10 @@ class Catalogue:
 
     def embed_some(self, count: int) -> int:
         with self._lock, _panics_as_errors():
-            if not any(entry.num_parts for _, entry in self.entries()):
+            index = self._refresh()
+            if not any(entry.num_parts for entry in self._entries.values()):
                 return 0
-            models.load_models(suite := usual_suite(index := self._refresh()), self._progress)
+            models.load_models(suite := usual_suite(index), self._progress)
             return index.embed_some(suite.embedders, count)
 
     def _with_path_and_fields(self, hit: Found) -> Found:

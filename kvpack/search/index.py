@@ -243,12 +243,13 @@ class Index:
 
     def by_meaning(self, embedder: str, query: str, num_parts: int, scope: Scope) -> list[Candidate]:
         """The best passages by the cosine between this model's embeddings."""
-        searcher, addresses, key_digests, vectors, missing = vars(self._table(embedder)).values()
+        table = self._table(embedder)
+        addresses, key_digests, vectors = table.addresses, table.key_digests, table.vectors
         if not vectors.size:
             return []
         # Unlike @, einsum starts no threads of numpy's own, which would spin beside torch's for a while after.
         cosines, rows = np.einsum("pd,d->p", vectors, models.embed_query(embedder, query)), np.arange(len(vectors))
-        rows = np.delete(rows, [row for own in missing.values() for row in own])
+        rows = np.delete(rows, [row for own in table.missing.values() for row in own])
         if scope.keys is not None:
             rows = rows[np.isin(key_digests[rows], list(map(_digest, scope.keys)))]
         if scope.left_out:
@@ -259,7 +260,7 @@ class Index:
             top = rows[own >= np.partition(own, -limit)[-limit]] if limit < len(rows) else rows
             return [(float(cosines[at]), addresses[at]) for at in top[np.argsort(-cosines[top], kind="stable")[:limit]]]
 
-        return _enough(searcher, best, num_parts)
+        return _enough(table.searcher, best, num_parts)
 
     def cosine(self, embedder: str, query: str, candidate: Candidate) -> float:
         """Between the query and a passage."""

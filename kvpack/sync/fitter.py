@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from kvpack.engines.models import ModelSpec
-from kvpack.errors import OUT_OF_MEMORY, KvpackError, ModelError, is_out_of_memory
+from kvpack.errors import KvpackError, ModelError, as_failure
 from kvpack.format.header import Header, PartInfo
 
 if TYPE_CHECKING:
@@ -84,9 +84,8 @@ def work() -> None:
                 worker = worker or Worker(spec)
                 outcome = worker.fit_stored(path, index)
             except Exception as error:
-                if not (isinstance(error, KvpackError) or is_out_of_memory(error)):
+                if (outcome := as_failure(error)) is None:
                     raise
-                outcome = error if isinstance(error, KvpackError) else ModelError(OUT_OF_MEMORY)
             pickle.dump(outcome, replies)
             replies.flush()
     os._exit(0)

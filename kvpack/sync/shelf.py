@@ -210,9 +210,10 @@ class Shelf:
     def make_folder(self) -> None:
         if not os.path.lexists(self.packs):
             make_folder(self.packs.parent)
-            make_folder(self.packs, None if self.packs.is_relative_to(cache_folder()) else self.folder)
+            is_cached = self.packs.is_relative_to(cache_folder())
+            make_folder(self.packs, None if is_cached else self.folder)
             with suppress(OSError):  # Writing a pack will meet the same fault, and report it.
-                if self.packs.is_relative_to(cache_folder()):
+                if is_cached:
                     self.packs.chmod(0o700)
                 (self.packs / _OWN_MARK).touch()
 

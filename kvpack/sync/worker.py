@@ -28,7 +28,7 @@ from kvpack.engines.transformers.architecture import architecture_of, empty_mode
 from kvpack.engines.transformers.devices import check_dtype, choose_device, choose_dtype, free_bytes
 from kvpack.engines.transformers.identity import identify
 from kvpack.engines.transformers.loading import describe_download, has_weights, load_tokenizer, load_weights
-from kvpack.errors import OUT_OF_MEMORY, KvpackError, ModelError, PackError, is_out_of_memory
+from kvpack.errors import KvpackError, PackError, as_failure
 from kvpack.format.contents import Contents, Spool, open_contents, write_contents
 from kvpack.format.document import Document
 from kvpack.format.files import read_header
@@ -99,9 +99,9 @@ class Worker:
         try:
             return self._build(task, progress)
         except Exception as error:
-            if not _is_failure(error):
+            if (failure := as_failure(error)) is None:
                 raise
-            return error if isinstance(error, KvpackError) else ModelError(OUT_OF_MEMORY)
+            return failure
 
     def _build(self, task: Task, progress: Progress) -> FileResult:
         with _Saver(task) as saver:
@@ -149,11 +149,6 @@ class Worker:
         return is_loaded_alike and model_difference(own, model) is None
 
 
-def _is_failure(error: BaseException) -> bool:
-    """Whether the error fails only one document. Any other, such as Ctrl-C, ends the build."""
-    return isinstance(error, KvpackError) or (isinstance(error, Exception) and is_out_of_memory(error))
-
-
 class _Saver:
     """Saves one task's pack: now and then during the fit, when the fit is cut off, and at its end.
 
@@ -177,7 +172,7 @@ class _Saver:
             with suppress(PackError):
                 self._save_unfinished()
                 pending = _pending_parts(self._task.path)
-                if _is_failure(error) and self._task.is_new and self._is_in_place and pending and all(pending):
+                if as_failure(error) and self._task.is_new and self._is_in_place and pending and all(pending):
                     self._task.guard.remove()
 
     def checkpoint(self, unfinished: Callable[[], Contents]) -> None:

@@ -94,9 +94,11 @@ def read_words(page: PdfPage, objects: list[PageObject], number: int, report: Re
         if key in tests or key in clips:
             left, right, bottom, top = outputs(raw.FPDFText_GetCharBox, [handle, index], ctypes.c_double, 4)
             is_clipped = key in clips and not any(holds(clip, (left, bottom, right, top)) for clip in clips[key])
-            # A word that its cell cuts off is finished, since half of a number would be another number.
-            is_finishing = seen == index - 1 and glyphs.get(run.kind)
-            if not is_finishing if is_clipped else key in tests and not tests[key]((left, bottom, right, top)):
+            if is_clipped:  # A word that its cell cuts off is finished, since half of a number would be another number.
+                is_shown = seen == index - 1 and bool(glyphs.get(run.kind))
+            else:
+                is_shown = key not in tests or tests[key]((left, bottom, right, top))
+            if not is_shown:
                 has_hidden = True
                 continue
         raw.FPDFText_GetCharOrigin(handle, index, x, y)

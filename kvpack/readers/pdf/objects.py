@@ -22,6 +22,7 @@ _MAX_COVERS = 2000
 _MAX_DRAWINGS = 8  # Further layers are drawn together.
 _EVERYWHERE = (-1e9, -1e9, 1e9, 1e9)
 _COVERED = "covered"
+_LEAST_SHOWN = 0.35  # Of a glyph's height.
 
 
 class PageObject(NamedTuple):
@@ -130,7 +131,7 @@ def hide_unseen(page: PdfPage, objects: list[PageObject]) -> Sight:
             is_printed_again = (
                 key == _COVERED and (copy := last_at[_place_of(each)]) is not each and copy.clip == each.clip
             )
-            if is_printed_again or not shows(each.box, 0.35 * (key == _COVERED)):
+            if is_printed_again or not shows(each.box, _LEAST_SHOWN if key == _COVERED else 0):
                 hidden += [each] * _can_be_drawn(page, each)
             elif key == _COVERED:
                 tests[address_of(each.handle)] = shows
@@ -187,7 +188,7 @@ def _shows(page: PdfPage, differs: Any) -> Callable[..., bool]:
     left, bottom, right, top = page.get_bbox()
     across, down = differs.shape[1] / (right - left), len(differs) / (top - bottom)
 
-    def shows(box: Box, least: float = 0.35) -> bool:
+    def shows(box: Box, least: float = _LEAST_SHOWN) -> bool:
         xs = slice(max(0, int(across * (box[0] - left))), max(0, math.ceil(across * (box[2] - left))))
         rows = differs[max(0, int(down * (top - box[3]))) : max(0, math.ceil(down * (top - box[1]))), xs].any(axis=1)
         return not len(rows) or bool(rows.any() and np.ptp(np.flatnonzero(rows)) + 2 >= least * len(rows))
