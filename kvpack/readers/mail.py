@@ -112,7 +112,7 @@ def _meeting(data: bytes, own: Any) -> tuple[str, str | None]:
     return _when(start, end), _text_property(own, numbers.get(_NAMED_PLACE, 0))
 
 
-def _write_events(part: MIMEPart, out: Writer) -> None:
+def _events(part: MIMEPart, out: Writer) -> Iterator[str]:
     """What a mail program shows of an invitation, above its text."""
     from icalendar import Calendar
 
@@ -122,7 +122,7 @@ def _write_events(part: MIMEPart, out: Writer) -> None:
             is_off = "CANCEL" in f"{calendar.get('METHOD')} {event.get('STATUS')}".upper()
             when = _when(event.start, event.end) if "DTSTART" in event else ""
             when += f", repeating as {event['RRULE'].to_ical().decode()}" if "RRULE" in event else ""
-            out.paragraph(_event(event.get("SUMMARY"), when, event.get("LOCATION"), is_off=is_off))
+            yield _event(event.get("SUMMARY"), when, event.get("LOCATION"), is_off=is_off)
     except (ValueError, AttributeError):
         out.report.left_out(ATTACHMENTS, part.get_filename() or "an invitation")
 
@@ -152,8 +152,9 @@ def _write_headers(subject: object, headers: dict[str, object], out: Writer) -> 
 def _write_message(message: MIMEPart, out: Writer) -> None:
     _write_headers(_header(message, "Subject", out), {name: _header(message, name, out) for name in _HEADERS}, out)
     # An invitation often comes twice: as a form of the text, and as an attachment.
-    if calendar := next((each for each in _own_parts(message) if each.get_content_type() in _CALENDARS), None):
-        _write_events(calendar, out)
+    calendars = (each for each in _own_parts(message) if each.get_content_type() in _CALENDARS)
+    for event in dict.fromkeys(event for calendar in calendars for event in _events(calendar, out)):
+        out.paragraph(event)
     _write_part(message, out)
 
 

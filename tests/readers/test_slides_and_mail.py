@@ -149,6 +149,17 @@ def test_an_invitation_has_its_time_and_place_once(tmp_path, event, expected):
     assert document.text.endswith(f"org>\n\n{expected}\n\nCome.\n") and not document.notes
 
 
+def test_every_attached_calendar_is_read_or_named(tmp_path):
+    mail = message("Trip", "Both legs.")
+    for name, day in (("Out", "20250602"), ("Back", "20250609")):
+        event = f"BEGIN:VEVENT\nSUMMARY:{name}\nDTSTART;VALUE=DATE:{day}\nEND:VEVENT"
+        mail.add_attachment(f"BEGIN:VCALENDAR\n{event}\nEND:VCALENDAR\n", subtype="calendar", filename=f"{name}.ics")
+    mail.add_attachment("No calendar.", subtype="calendar", filename="torn.ics")
+    document = read(tmp_path, "a.eml", bytes(mail))
+    assert document.text.endswith("\n\nEvent: Out, on 2025-06-02.\n\nEvent: Back, on 2025-06-09.\n\nBoth legs.\n")
+    assert "torn.ics" in document.notes[0]
+
+
 @pytest.mark.parametrize(
     ("text", "options"),
     [
