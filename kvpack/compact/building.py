@@ -318,7 +318,8 @@ def assemble_one(probed: ProbedPart, settings: Settings) -> Contents:
 
 def _alone(probed: ProbedPart, settings: Settings, fitted: FittedPart) -> Contents:
     document, prefix = Document(probed.part.text), _stored_prefix(probed, settings)
-    return assemble(probed.identity, settings, document, source_of(document), prefix, [fitted])
+    whole = replace(fitted, info=msgspec.structs.replace(fitted.info, span=None))
+    return assemble(probed.identity, settings, document, source_of(document), prefix, [whole])
 
 
 def _stored_prefix(probed: ProbedPart, settings: Settings) -> PrefixTensors:
