@@ -4,7 +4,6 @@ import argparse
 import resource
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -13,7 +12,7 @@ from typing import Any
 
 import peers
 import torch
-from documents import make_parser, print_conditions, read_documents
+from documents import make_parser, now, print_conditions, read_documents, stock_seconds
 from fidelity import head_shares, layout_of
 
 import kvpack
@@ -22,24 +21,10 @@ from kvpack.engines.transformers.prefill import prefill
 from kvpack.matching.score import slots_per_head
 
 
-def now() -> float:
-    """On one thread of a CPU, the process's own time, which other programs disturb less."""
-    return (
-        time.process_time()
-        if torch.get_num_threads() == 1 and not torch.accelerator.is_available()
-        else time.monotonic()
-    )
-
-
 def seconds_of(function: Callable[[], object]) -> float:
     start = now()
     function()
     return now() - start
-
-
-def stock_prefill(model: Any, token_ids: list[int]) -> None:
-    kvpack.detach(model)
-    model(torch.tensor([token_ids], device=model.device), logits_to_keep=1).logits.cpu()
 
 
 def build_pack(model: Any, tokenizer: Any, text: str, ratio: float, effort: str) -> None:
@@ -71,9 +56,9 @@ def time_folder(model: Any, tokenizer: Any, arguments: argparse.Namespace) -> No
 
     def time_prefill(result: kvpack.FileResult) -> None:
         estimates.extend([] if result.fidelity is None else [result.fidelity])
-        prefills.append(seconds_of(partial(stock_prefill, model, tokenizer(documents[result.name]).input_ids)))
+        prefills.append(stock_seconds(model, tokenizer(documents[result.name]).input_ids))
 
-    stock_prefill(model, tokenizer(documents["0.txt"]).input_ids)
+    stock_seconds(model, tokenizer(documents["0.txt"]).input_ids)
     for effort in arguments.methods:
         with tempfile.TemporaryDirectory() as folder:
             for name, text in documents.items():
@@ -105,12 +90,12 @@ def main() -> None:
     for document in () if arguments.folder else read_documents(arguments):
         token_ids = tokenizer(document.text).input_ids
         print(f"{document.id}: {len(token_ids):,} tokens at ratio {ratio}", flush=True)
-        stock_prefill(model, token_ids[:512])  # Warm up, so that the prefill is not charged for the first use.
+        stock_seconds(model, token_ids[:512])  # Warm up, so that the prefill is not charged for the first use.
         # A shared machine's speed drifts, so a prefill is timed before and after each build.
-        prefills, builds = [seconds_of(partial(stock_prefill, model, token_ids))], {}
+        prefills, builds = [stock_seconds(model, token_ids)], {}
         for method in arguments.methods:
             builds[method] = seconds_of(partial(builders[method], model, tokenizer, document.text, ratio))
-            prefills.append(seconds_of(partial(stock_prefill, model, token_ids)))
+            prefills.append(stock_seconds(model, token_ids))
         print(f"  Stock prefill: {mean(prefills):.1f} s, the mean of", ", ".join(f"{each:.1f}" for each in prefills))
         for method, seconds in builds.items():
             print(f"  {method}: {seconds:.1f} s, {seconds / mean(prefills):.1f} times", flush=True)

@@ -2,16 +2,21 @@
 
 import argparse
 import platform
+import time
+from collections.abc import Sequence
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 import torch
 import transformers
 
+import kvpack
 from kvpack.documents.questions import Question
 from kvpack.readers.reading import read_text
 
 SAMPLES = Path(__file__).parents[1] / "samples"
+T = TypeVar("T")
 
 
 class TaskQuestion(Question, frozen=True):
@@ -65,6 +70,26 @@ def read_documents(arguments: argparse.Namespace) -> list[Document]:
 
 def longest_document(arguments: argparse.Namespace) -> Document:
     return max(read_documents(arguments), key=lambda document: len(document.text))
+
+
+def spread(items: Sequence[T], count: int | None) -> list[T]:
+    """At most so many of the items, evenly spread."""
+    count = min(count or len(items), len(items))
+    return [items[number * len(items) // count] for number in range(count)]
+
+
+def now() -> float:
+    """On one thread of a CPU, the process's own time, which other programs disturb less."""
+    is_alone = torch.get_num_threads() == 1 and not torch.accelerator.is_available()
+    return time.process_time() if is_alone else time.monotonic()
+
+
+def stock_seconds(model: transformers.PreTrainedModel, token_ids: list[int]) -> float:
+    """The time of one prefill, by the model without kvpack."""
+    kvpack.detach(model)
+    start = now()
+    model(torch.tensor([token_ids], device=model.device), logits_to_keep=1).logits.cpu()
+    return now() - start
 
 
 def print_conditions(model: transformers.PreTrainedModel) -> None:

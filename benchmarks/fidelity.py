@@ -1,11 +1,11 @@
 """Fidelity and size of packs and their peers, on each document's own questions, through the code of kvpack eval.
 
-The questions never feed a build.
+The questions never feed a build. A build uses the model's predictor, if kvpack calibrate has stored one. "Fidelity" is
+for the bare questions, and "As asked" for them with the instruction and focus, which a pack's own estimate is about.
 """
 
 import argparse
 import tempfile
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -15,13 +15,15 @@ from typing import Any
 import msgspec
 import peers
 import torch
-from documents import SAMPLES, Document, make_parser, print_conditions, read_documents
+from documents import SAMPLES, Document, make_parser, now, print_conditions, read_documents, spread, stock_seconds
 from report import Row, print_details
 
 import kvpack
 from kvpack.compact.building import assemble_one
 from kvpack.compact.fitting import choose_tokens, kept_slots
+from kvpack.compact.native import native_engine
 from kvpack.compact.parts import PartTokens
+from kvpack.compact.predictors import find_predictor
 from kvpack.compact.probing import probe_for_each, probe_part
 from kvpack.compact.settings import EFFORTS, make_settings
 from kvpack.engines.context import Context
@@ -48,6 +50,8 @@ def parse_arguments() -> argparse.Namespace:
     parser = make_parser(__doc__)
     parser.add_argument("--methods", nargs="+", choices=[*EFFORTS, *PEERS], default=["standard"])
     parser.add_argument("--ratios", nargs="+", type=mix, default=[(0.2, None), (0.1, None)], metavar="RATIO[:BITS]")
+    parser.add_argument("--questions", type=int, help="At most this many for each document, evenly spread.")
+    parser.add_argument("--uncalibrated", action="store_true", help="Also build each pack without the predictor.")
     parser.add_argument("--portable", action="store_true", help="Build portable packs.")
     parser.add_argument("--evict", action="store_true", help="Also keep each pack's tokens as they are, unfitted.")
     parser.add_argument("--accuracy", action="store_true", help="Also let each method write its own answers.")
@@ -77,23 +81,28 @@ def layout_of(model: Any, tokenizer: Any, text: str) -> PartTokens:
 
 
 def timed(function: Callable[..., Any], *args: Any) -> tuple[Any, float]:
-    start = time.perf_counter()
-    return function(*args), time.perf_counter() - start
+    start = now()
+    return function(*args), now() - start
 
 
-def packs(subject: peers.Subject, effort: str, mixes: list[Mix], portable: bool, evicts: bool) -> Iterator[Entry]:
+def packs(subject: peers.Subject, method: str, mixes: list[Mix], portable: bool, evicts: bool) -> Iterator[Entry]:
     """The two steps of kvpack.build. Ratios that take the same effort share the first."""
-    model, document = subject.model, subject.document
+    model, document, (effort, _, without) = subject.model, subject.document, method.partition(", ")
     tokenizer = document.prompt.tokenizer
     all_settings = [make_settings(ratio=ratio, bits=bits, effort=effort, portable=portable) for ratio, bits in mixes]
+    predictor = None if without else find_predictor(identify(model, tokenizer))
+    studies, study = probe_for_each(model, document, all_settings, predictor), None
     with tempfile.TemporaryDirectory() as folder:
-        for settings, study, study_seconds in probe_for_each(model, document, all_settings):
+        for _ in all_settings:
+            (settings, probed, _), seconds = timed(next, studies)
+            if probed is not study:
+                study, study_seconds = probed, seconds
             contents, seconds = timed(assemble_one, study, settings)
             ratio, bits = settings.ratio, settings.bits
             kvpack.Pack(contents).save(path := Path(folder, "pack.safetensors"))
             pack = kvpack.load(path)
             context = kvpack.Session(pack, model, tokenizer).prepare("?")[CACHE_ARGUMENT].contexts[0]
-            fields = {"method": effort, "bits": bits, "estimate": pack.fidelity, "pack": pack}
+            fields = {"method": method, "bits": bits, "estimate": pack.fidelity, "pack": pack}
             yield Contender("pack", ratio, context, path.stat().st_size, study_seconds + seconds), fields
             if evicts:
                 kept = choose_tokens(study, pack.header.settings)
@@ -144,29 +153,33 @@ def measure(
     def size(ratio: float) -> int:
         return identity.cache_bytes(num_prefix, identity.full_slots(slots_per_head(ratio, num_tokens)))
 
+    stock = stock_seconds(model, laid_out.prefix_ids + laid_out.token_ids)
     entries = [(Contender("full", 1, subject.full.context(), size(1), subject.prefill_seconds), {"method": "full"})]
     for effort in (method for method in arguments.methods if method in EFFORTS):
-        entries += packs(subject, effort, arguments.ratios, arguments.portable, arguments.evict)
+        for method in [effort, f"{effort}, uncalibrated"][: 1 + arguments.uncalibrated]:
+            entries += packs(subject, method, arguments.ratios, arguments.portable, arguments.evict)
     for method, ratio, context, seconds in rivals(subject, arguments, [ratio for ratio, _ in arguments.ratios], shares):
         entries.append((Contender("pack", ratio, context, size(ratio), seconds), {"method": method}))
     entries.append(
         (Contender("none", 0, prefill(model, laid_out.prefix_ids).context(), size(0), 0), {"method": "none"})
     )
     for task in dict.fromkeys(question.task for question in document.questions):
-        questions = [question for question in document.questions if question.task == task]
+        questions = spread([question for question in document.questions if question.task == task], arguments.questions)
         has_gold = any(question.answers for question in questions)
         contenders = [
             replace(contender, writes_answers=contender.kind == "full" or (arguments.accuracy and has_gold))
             for contender, _ in entries
         ]
-        scores = compare(model, laid_out.prompt, [(contenders, questions)])
-        for score, (_, fields) in zip(scores, entries, strict=True):
+        scores = compare(model, tokenizer, [(laid_out, contenders, questions)], focus=False)
+        silent = [replace(contender, writes_answers=contender.kind == "full") for contender in contenders]
+        asked = compare(model, tokenizer, [(laid_out, silent, questions)], focus=True)
+        for score, own, (_, fields) in zip(scores, asked, entries, strict=True):
             pack, fields = fields.get("pack"), {name: value for name, value in fields.items() if name != "pack"}
             if arguments.focus and has_gold and pack is not None:
                 answers = kvpack.Session(pack, model, tokenizer).ask_many(
                     [each.question for each in questions], max_new_tokens=32
                 )
-                marks = [bool(gold.is_answered_by(own.text)) for gold, own in zip(questions, answers, strict=True)]
+                marks = [bool(gold.is_answered_by(each.text)) for gold, each in zip(questions, answers, strict=True)]
                 fields["focused_accuracy"] = sum(marks) / len(marks)
             yield Row(
                 task=task or (arguments.data.stem if arguments.data else "samples"),
@@ -175,9 +188,10 @@ def measure(
                 ratio=score.ratio,
                 kl=score.kl,
                 kl_without_document=scores[-1].kl,
+                fidelity_as_asked=own.fidelity,
                 accuracy=score.accuracy,
                 times_smaller=size(1) / score.bytes,
-                prefills=score.build_seconds / subject.prefill_seconds,
+                prefills=score.build_seconds / stock,
                 **fields,
             )
 
@@ -189,6 +203,7 @@ def main() -> None:
     print_conditions(model)
     if arguments.widen:
         widen(model)
+    native_engine(model, identify(model, tokenizer), tokenizer)  # No build is charged for loading it.
     ratios = [ratio for ratio, _ in arguments.ratios]
     shares = head_shares(model, tokenizer, ratios) if "paper-budgets" in arguments.methods else {}
     rows = []

@@ -10,9 +10,11 @@ import msgspec
 
 LABELS = {
     "full": "Full cache",
-    "best": "kvpack, best",
-    "standard": "kvpack, standard",
-    "fast": "kvpack, fast",
+    **{
+        each: f"kvpack, {each}"
+        for effort in ("best", "standard", "fast")
+        for each in (effort, f"{effort}, uncalibrated")
+    },
     "eviction": "Eviction",
     "paper-budgets": "The paper, fixed head budgets",
     "paper": "The paper, equal budgets",
@@ -36,6 +38,7 @@ class Row(msgspec.Struct, kw_only=True):
     kl_without_document: float
     accuracy: float | None
     focused_accuracy: float | None = None
+    fidelity_as_asked: float | None = None
     estimate: float | None = None
     times_smaller: float
     prefills: float
@@ -69,8 +72,10 @@ def print_table(header: list[str], lines: Iterable[list[str]]) -> None:
 
 def print_details(rows: list[Row]) -> None:
     def line(group: list[Row]) -> list[str]:
-        first, estimates = group[0], [row.estimate for row in group if row.estimate is not None]
-        shares = (fidelity(group), min(fidelity([row]) for row in group), mean(estimates) if estimates else None)
+        first, pairs = group[0], [(row.fidelity_as_asked, row.estimate) for row in group]
+        means = [None if None in column else mean(column) for column in zip(*pairs, strict=True)]
+        error = None if None in means else max(abs(asked - estimate) for asked, estimate in pairs)
+        shares = (fidelity(group), min(fidelity([row]) for row in group), *means, error)
         return [
             f"{first.task} ({len(group)}, {sum(row.questions for row in group)})",
             *(LABELS[first.method], f"{first.ratio:g}", str(first.bits), f"{mean(row.kl for row in group):.4f}"),
@@ -82,7 +87,15 @@ def print_details(rows: list[Row]) -> None:
         ]
 
     header = ["Task (documents, questions)", "Method", "Ratio", "Bits", "KL", "Fidelity", "Worst document"]
-    header += ["Own estimate", "Has gold", "With focus", "Smaller by", "Build, in prefills"]
+    header += [
+        "As asked",
+        "Own estimate",
+        "Its worst error",
+        "Has gold",
+        "With focus",
+        "Smaller by",
+        "Build, in prefills",
+    ]
     print_table(header, (line(group) for _, group in sorted(grouped(rows).items(), key=lambda item: item[0][0])))
 
 

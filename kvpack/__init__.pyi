@@ -11,6 +11,8 @@ from .ask.pack import compose as compose
 from .ask.pack import load as load
 from .ask.parts import Part as Part
 from .ask.session import Session as Session
+from .compact.calibration import Calibration as Calibration
+from .compact.calibration import calibrate as calibrate
 from .doctor.checkup import Checkup as Checkup
 from .doctor.checkup import check_up as check_up
 from .doctor.models import ModelReport as ModelReport
@@ -48,6 +50,7 @@ from .readers.reading import read_document as read_document
 from .search.options import Match as Match
 from .search.options import Retriever as Retriever
 from .serving.server import serve as serve
+from .sync.calibrating import calibrate_on_files as calibrate_on_files
 from .sync.exporting import ExportResult as ExportResult
 from .sync.exporting import export_file as export_file
 from .sync.files import BuildResult as BuildResult

@@ -25,11 +25,12 @@ RUNS = {
     "build_cost --lines 1 2 --methods fast --folder": "2 documents",
     "chat --lines 1 --tokens 1200 --max-live-tokens 900": "'facts': 12",
     "editing --lines 1 --effort fast": "A paragraph before number 2",
-    "fidelity --lines 1 --ratios 0.5 --methods fast paper h2o --accuracy --focus": "H2O",
+    "fidelity --lines 1 --ratios 0.5 --methods fast paper h2o --uncalibrated --questions 2 --accuracy --focus": "H2O",
     "fidelity --lines 1 --ratios 0.5 --methods fast --portable --evict --dtype bfloat16 --widen": "Eviction",
     "identity --lines 1": "KL",
     "library --packs packs": "The three texts prefilled",
     "models --lines 1 --ratios 0.5 --passages 1": "RAG, 1",
+    "quality --lines 1 --effort fast --passages 1": "RAG with 1",
     "reading list.html pages.pdf --scale 0.001": "characters",
     "scale --tokens 100 --effort fast": "Peak memory",
     "search --asked-in asked.jsonl --pairs pairs.jsonl --outside --follow-ups": "new subject",
@@ -38,6 +39,7 @@ RUNS = {
     "serving --lines 1 --packs packs --turns 2": "beside five refused",
     "sources --packs 5": "Without inotify",
     "speed --rounds 1": "Pack at 0.05",
+    "stories --lines 1 --window 640 --questions 0 --effort fast": "Cut, no focus",
     "tasks --lines 1": '"questions"',
     "thinking --lines 1 --tokens 8": "1 to 2",
 }
@@ -57,7 +59,9 @@ def run_benchmark(monkeypatch, capsys, tmp_path, model, tokenizer):
     monkeypatch.syspath_prepend(FOLDER)
     model.save_pretrained("model")
     tokenizer.save_pretrained("model")
-    questions = [{"question": question, "answers": ["Idra Vell"]} for question in QUESTIONS]
+    questions = [
+        {"question": question, "answers": ["Idra Vell"], "choices": ["Osk", "Idra Vell"]} for question in QUESTIONS
+    ]
     documents = [{"id": name, "text": f"{name} has a ferry. {TEXT}", "questions": questions} for name in "ABC"]
     Path("data.jsonl").write_text("\n".join(map(json.dumps, documents)))
     Path("pairs.jsonl").write_text(json.dumps({"ids": ["A", "B"], "questions": questions[::2]}))

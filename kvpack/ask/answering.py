@@ -8,12 +8,13 @@ from tokenizers.decoders import DecodeStream
 
 from kvpack.ask.answers import Answer, FinishReason, cite, unsupported_terms
 from kvpack.ask.focusing import Evidence
+from kvpack.ask.order import Tour
 from kvpack.ask.planning import AnswerPlan
 from kvpack.ask.reasoning import Piece, Splitter, text_of
-from kvpack.ask.wording import Form, is_small_talk
 from kvpack.engines.decoding import Grammar, Sampling, Turn, run
 from kvpack.engines.engine import Engine
 from kvpack.engines.prompt import Prompt
+from kvpack.search.wording import Form, is_small_talk
 from kvpack.search.words import split_sentences
 
 MAX_CITED_PARTS = 32  # An answer from more parts than this has no citations.
@@ -48,7 +49,9 @@ class AnswerWriter:
         self._guide = None
         # Reasoning and JSON do not start with the answer's words, so they are not guided toward them.
         if plan.evidence is not None and not plan.prompt.thinks and grammar is None:
-            self._guide = Guide(plan.evidence, route.form, route.question, plan.prompt, engine.stop_ids)
+            room = min(options.max_new_tokens, context.room - len(plan.turn))
+            tour = Tour(len(plan.segments), room) if route.is_retold and plan.is_instructed else None
+            self._guide = Guide(plan.evidence, route.form, route.question, plan.prompt, engine.stop_ids, tour)
         sampling = Sampling(
             engine.stop_ids,
             options.max_new_tokens,
@@ -79,7 +82,7 @@ class AnswerWriter:
         )
         if self._guide is not None:
             self._guide.follow(text)
-            turn.is_focused = self._guide.is_focused
+            turn.is_focused, turn.log_weights = self._guide.is_focused, self._guide.log_weights
         unshown = text[self._num_shown :]
         stops = [unshown.index(own) for own in self._stop_texts if own in unshown]
         if stops or turn.is_done:
@@ -142,9 +145,15 @@ class Guide:
     """Biases one answer toward the evidence's words and toward its end, and says when the focus should stop."""
 
     def __init__(
-        self, evidence: Evidence, form: Form, question: str, prompt: Prompt, stop_ids: Collection[int]
+        self,
+        evidence: Evidence,
+        form: Form,
+        question: str,
+        prompt: Prompt,
+        stop_ids: Collection[int],
+        tour: Tour | None = None,
     ) -> None:
-        self._evidence, self._form, self._stop_ids = evidence, form, stop_ids
+        self._evidence, self._form, self._stop_ids, self._tour = evidence, form, stop_ids, tour
         self._wordings = [prompt.text(space + evidence.answer) for space in (" ", "") if evidence.answer]
         self._ending = _words(evidence.text)[-_ENDING_WORDS:]
         is_denied = form == "yes or no" and _NEGATION.search(evidence.text) and not _NEGATION.search(question)
@@ -156,8 +165,14 @@ class Guide:
         """Focus that outlasts the answer makes the model say it again."""
         return not self._has_answered
 
+    @property
+    def log_weights(self) -> tuple[float, ...] | None:
+        return None if self._tour is None else self._tour.log_weights
+
     def follow(self, text: str) -> None:
         """Take the answer's text so far."""
+        if self._tour and _SENTENCE_END.search(text) and not _SENTENCE_END.search(self._text):
+            self._tour.end_sentence()
         self._text = text
         if self._form == "steps" and self._ending:
             self._has_answered |= self._is_at_ending()
@@ -170,6 +185,8 @@ class Guide:
         """What to add to the logits of the token that follows these."""
         if not token_ids and self._denials:
             return dict.fromkeys(self._denials, DENIAL_BIAS)
+        if self._tour and self._tour.has_stops:
+            return dict.fromkeys(self._stop_ids, -END_BIAS if self._tour.is_under_way else END_BIAS)
         if self._form != "free" and self._is_at_ending():
             return dict.fromkeys(self._stop_ids, END_BIAS)
         if self._has_answered or self._evidence.answer.casefold() in self._text.casefold():

@@ -12,36 +12,28 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from kvpack.ask.hits import Hit
-from kvpack.ask.wording import Form
+from kvpack.ask.order import beside_event
 from kvpack.documents.passages import locate
 from kvpack.documents.splitting import Span
 from kvpack.engines.context import Focus
 from kvpack.search import models
 from kvpack.search.ranking import LEAST_RELEVANCE
+from kvpack.search.wording import Form, event_beside
 from kvpack.search.words import (
+    GAIN,
+    LIGHT_VERBS,
+    NUM_SENTENCES,
     find_cell,
     highest_score,
     is_english,
     rank_sentences,
     sentence_at,
+    sentence_gains,
     split_sentences,
     words_of,
 )
 
-NUM_SENTENCES = 3
-# What is added to the logits of the best sentence's slots. A gain of 4, or one on the whole passage too, is no better.
-# A gain on only the answer's own words makes a small model repeat them.
-GAIN = 2.0
-# The next sentences get GAIN times their share of the best score, to this power.
-_SHARPNESS = 3
-# The gain shrinks if the best sentence has less than this share of the question's words, as a stray match does.
-_SURE_COVERAGE = 0.3
-# The gain also shrinks in a tie among many: if the best sentence leads those without a gain by less than this share.
-_SURE_LEAD = 0.25
 _PASSAGE_GAIN = 1.5  # The gain for a whole list, or for a passage that was found by its meaning in another language.
-# These verbs say nothing of a subject, yet can be rare in a short text. In "How much holiday do I get?", "get" would
-# draw the focus away from a sentence about leave.
-_LIGHT_VERBS = frozenset(words_of("get gets got go know may might must need please shall want"))
 
 _LEAST_WEIGHT, _MOST_PASSAGES = 0.3, 2  # The reader gets the best passages of two hits of at least this weight.
 _READ_COVERAGE = 0.45  # If a sentence has this share of the question's words, the reader gets only two sentences.
@@ -107,10 +99,12 @@ def find_evidence(
         evidence.text = evidence.answer = ""
     elif hits and hits[0].queries and (evidence.margin or 0) < _SURE_MARGIN and form == "fact":
         _focus_on_cell(evidence, texts[0], hits[0])
+        if beside := event_beside(hits[0].queries[0].rpartition("\n")[2]):
+            _focus_beside_event(evidence, texts, *beside)
     if form == "steps" and len(queries) == 1:
         _focus_on_steps(evidence, texts[0], hits[0])
     if evidence.margin is not None:
-        asked = set(words_of(" ".join(queries))) - _LIGHT_VERBS
+        asked = set(words_of(" ".join(queries))) - LIGHT_VERBS
         is_off_topic = form == "yes or no" and 2 * len(asked.intersection(words_of(evidence.text))) < len(asked)
         evidence.is_open = evidence.margin < (_OPEN_YES_OR_NO_MARGIN if is_off_topic else OPEN_MARGIN)
     if form != "fact" or evidence.is_open:
@@ -168,21 +162,17 @@ def _reader_input(query: str, texts: Sequence[str], hits: dict[int, Hit]) -> tup
 
 def _matching(passage: str, query: str) -> list[Span]:
     """The two sentences that have most of the query's words, if they have enough. Those are quicker to read."""
-    ranked = rank_sentences(passage, words := set(words_of(query)) - _LIGHT_VERBS)
+    ranked = rank_sentences(passage, words := set(words_of(query)) - LIGHT_VERBS)
     is_sure = ranked and "|" not in passage and ranked[0].score >= _READ_COVERAGE * highest_score(passage, words)
     return sorted(each[:2] for each in ranked[:2]) if is_sure else []
 
 
 def _focus_by_words(text: str, query: str, hit: Hit) -> list[Focus]:
     """The sentences that share most words with the query, and the passage that was found if they share few."""
-    words, spans, share = set(words_of(query)) - _LIGHT_VERBS, [], 0.0
-    if ranked := rank_sentences(text, words):
-        best, share = ranked[0].score, ranked[0].score / highest_score(text, words)
-        lead = 1 - max((each.score for each in ranked[NUM_SENTENCES:]), default=0) / best
-        gain = GAIN * min(1, share / _SURE_COVERAGE) * min(1, lead / _SURE_LEAD)
-        spans = [Focus(start, end, gain * (score / best) ** _SHARPNESS) for start, end, score in ranked[:NUM_SENTENCES]]
+    gains, sureness = sentence_gains(text, query)
+    spans = [Focus(*each) for each in gains]
     if LEAST_RELEVANCE <= hit.relevance < math.inf and (place := locate(hit.best_passage, text)):
-        spans.append(Focus(*place, _PASSAGE_GAIN * (1 - share / _SURE_COVERAGE)))
+        spans.append(Focus(*place, _PASSAGE_GAIN * (1 - sureness)))
     return [span for span in spans if span.gain > 0]
 
 
@@ -194,6 +184,13 @@ def _focus_on_cell(evidence: Evidence, text: str, hit: Hit) -> None:
         evidence.focus[0] = [Focus(*cell.row, GAIN / 2), Focus(*cell.span, GAIN / 2)]
         evidence.text, evidence.answer = text[slice(*cell.row)], text[slice(*cell.span)]
         evidence.confidence, evidence.margin = 1.0, None
+
+
+def _focus_beside_event(evidence: Evidence, texts: Sequence[str], event: str, direction: int) -> None:
+    """The question's words lead to the event itself, which the model would only repeat."""
+    if found := beside_event(texts, event, direction):
+        evidence.focus = [found[1] if row == found[0] else [] for row in range(len(texts))]
+        evidence.text, evidence.answer, evidence.margin = "", "", None
 
 
 def _focus_on_steps(evidence: Evidence, text: str, hit: Hit) -> None:

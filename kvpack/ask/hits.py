@@ -11,8 +11,8 @@ from typing import Literal, NamedTuple
 
 from kvpack.ask.answers import NO_MATCH, Answer
 from kvpack.ask.options import Messages, behind_document
-from kvpack.ask.wording import Form
 from kvpack.documents.passages import Passage, Source
+from kvpack.search.wording import Form
 from kvpack.search.words import words_of
 
 # Unless top_k is given, a question reads up to this many parts, of those that score at least this share of the best.
@@ -79,6 +79,8 @@ class Route:
     """What was searched and found, and why these parts were chosen, a sentence each."""
     is_by_meaning: bool = False
     """Whether the search models chose the passages."""
+    is_retold: bool = False
+    """Whether the hits are one whole document, which the answer is to go through in order."""
 
     @property
     def question(self) -> str:

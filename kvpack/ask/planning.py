@@ -8,10 +8,10 @@ from kvpack.ask.excerpts import excerpt_of
 from kvpack.ask.focusing import Evidence, find_evidence
 from kvpack.ask.hits import Hit, Route
 from kvpack.ask.options import Options
+from kvpack.ask.order import events_in_order, in_reading_order
 from kvpack.ask.parts import CachedSlots, Part, check_joinable
 from kvpack.ask.reasoning import answer_text
 from kvpack.ask.routing import Documents
-from kvpack.ask.wording import instructed, says_summarise
 from kvpack.compact.settings import room_for
 from kvpack.engines.decoding import Grammar, Sampling, answers_of, turns_behind
 from kvpack.engines.engine import Engine, Plan, Segment
@@ -19,6 +19,7 @@ from kvpack.engines.prompt import Prompt
 from kvpack.errors import OptionError
 from kvpack.format.header import check_identity, require_document
 from kvpack.search import models
+from kvpack.search.wording import events_in, instructed, says_summarise
 
 NUM_QUOTES = 2
 ANSWER_POSITIONS = 96  # A quote is left out if it would leave the answer fewer positions than this.
@@ -41,6 +42,13 @@ class AnswerPlan(Plan):
     """The texts of the route's parts, except those that hold none."""
     evidence: Evidence | None = None
     """None if the answer is not guided."""
+
+    @property
+    def is_instructed(self) -> bool:
+        """Whether kvpack chooses the answer's form. A system message or a schema is the user's own choice of it."""
+        has_system = any(each["role"] == "system" and each["content"].strip() for each in self.route.messages)
+        is_users = has_system or self.prompt.system is not None or self.options.json_schema is not None
+        return self.options.is_guided and not is_users
 
 
 class Planner:
@@ -110,7 +118,11 @@ class Planner:
         if route.way == "unread":
             segments = [Segment(())]
         elif self._options.exact:
-            segments = [Segment(self._exact_tokens(parts, prompt, len(prefix_ids)))]
+            segments = [
+                Segment(
+                    self._exact_tokens([parts[row] for row in in_reading_order(route.hits)], prompt, len(prefix_ids))
+                )
+            ]
         else:
             read = parts[:1] if self._reads_one_part else parts
             evidence = self._evidence(route, read) if self._options.is_guided else None
@@ -140,10 +152,10 @@ class Planner:
         return find_evidence(texts, route.hits[: len(parts)], route.form, last_answer, by_meaning=route.is_by_meaning)
 
     def _exact_tokens(self, parts: list[Part], prompt: Prompt, num_prefix: int) -> tuple[int, ...]:
-        """The parts as one text. The best part comes last, next to the question."""
+        """The parts as one text."""
         token_ids = parts[0].token_ids
         for part in parts[1:]:
-            token_ids = part.token_ids + prompt.text("\n\n") + token_ids
+            token_ids = token_ids + prompt.text("\n\n") + part.token_ids
         room = room_for(self._engine.architecture, num_prefix, len(token_ids))
         if len(token_ids) > room:
             raise OptionError(
@@ -156,19 +168,20 @@ class Planner:
         """The conversation's tokens. The question gets an instruction on how to answer, and the quotes that fit."""
         route, prompt, options = plan.route, plan.prompt, self._options
         *earlier, last = route.conversation
-        has_system_message = any(each["role"] == "system" and each["content"].strip() for each in route.messages)
         question = last["content"]
-        if options.is_guided and not has_system_message and prompt.system is None and options.json_schema is None:
+        if plan.is_instructed:
             question = instructed(question, route.form, has_list=plan.evidence is not None and plan.evidence.is_list)
         quotes = _best_passages(route) if options.quote else []
         if self._reads_one_part:
             others = [each.text for hit in route.hits[1:] for each in hit.source.passages[:NUM_QUOTES]]
             quotes = [*dict.fromkeys(quotes + others)]
+        if plan.evidence is not None and len(plan.read) == len(route.hits) and (events := events_in(route.question)):
+            quotes += filter(None, [events_in_order([each.text for each in plan.read], route.hits, events)])
         while True:
             turn = prompt.turn([*earlier, {**last, "content": "\n\n".join([*reversed(quotes), question])}])
             if len(turn) <= room or not quotes:
                 return tuple(turn)
-            if len(quotes) == 1:
+            if len(quotes) == 1 and (options.quote or self._reads_one_part):
                 raise OptionError("The model has no positions left for a quote. Rebuild with a smaller --part-tokens.")
             quotes.pop()
 

@@ -11,7 +11,6 @@ from functools import cached_property
 from itertools import chain, islice
 from typing import Any, NamedTuple, Unpack
 
-from kvpack.ask import wording
 from kvpack.ask.answers import Answer
 from kvpack.ask.hits import (
     LEAST_WEIGHT,
@@ -32,6 +31,7 @@ from kvpack.engines.models import Loading, ModelSpec
 from kvpack.errors import OptionError
 from kvpack.format.header import ModelIdentity
 from kvpack.progress import Progress, silent
+from kvpack.search import wording
 from kvpack.search.options import HYBRID, WORDS, ListedDocument, Match, Retriever, Where, chosen_retriever, select
 from kvpack.search.ranking import LEAST_RELEVANCE, PLAIN_RELEVANCE
 from kvpack.search.words import words_of
@@ -215,7 +215,8 @@ class Router:
         if self._options.top_k is None and (named := wording.summary_subject(question)) is not None:
             if documents := self._documents_called(named) if named else self._current_documents(earlier):
                 log.steps.append("The turn asks for a summary of whole documents, so it was not searched.")
-                return self._whole(self._parts_of(documents))
+                is_retold = len(documents) == 1 and wording.asks_to_retell(question)
+                return replace(self._whole(self._parts_of(documents)), is_retold=is_retold)
             if named and wording.says_summarise(question) and (found := self._matches(named, log)):
                 return Route(found)
         return Route(self._follow_up(earlier, question, log) if earlier else self._matches(question, log))
@@ -224,7 +225,7 @@ class Router:
         """The parts that answer one turn, taken by itself. It may have several questions."""
         if self._options.top_k is not None or self._is_users_retriever:
             return self._search(text, log, self._options.top_k or USUAL_PARTS)
-        if len(questions := wording.questions_in(text)) > 1:
+        if len(questions := wording.queries_in(text)) > 1:
             searches = [close_to_best(self._search(each, log)) for each in questions]
             # If one question is matched, the model will answer them all. So even a weak match is better than none.
             searches.sort(key=lambda each: best_relevance(each) < LEAST_RELEVANCE)
@@ -357,7 +358,7 @@ class Router:
                 found = self.find(question, self._documents.num_parts, {each.document for each in pack})
                 best = next((each for each in found if each.key in own), pack[0])
                 chosen = [*chosen, best._replace(weight=LEAST_WEIGHT if keys else 1.0)]
-        return Route(chosen)
+        return replace(route, hits=chosen)
 
     def _weigh(self, turns: Sequence[_Turn], given: list[Hit], log: _Log) -> list[Hit]:
         """All of the given parts. The search only weighs them, and finds passages to quote and pages to cite."""
@@ -368,7 +369,7 @@ class Router:
             return given
         while earlier and wording.is_vague(questions[len(earlier)]):
             text = f"{earlier.pop()}\n{text}"
-        queries = wording.questions_in(text) if text == questions[-1] else [text]
+        queries = wording.queries_in(text) if text == questions[-1] else [text]
         # Within one part, words find the place well enough. The search models are loaded only if they were asked for.
         by_words = len(given) == 1 and self._options.retriever != HYBRID
         if by_words and not (self._options.quote or given[0].source.pages):

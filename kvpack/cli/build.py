@@ -1,4 +1,4 @@
-"""The verbs that write packs: build, append, keep and export."""
+"""The verbs that write packs, and prepare for that: build, append, calibrate, keep and export."""
 
 import os
 import shlex
@@ -162,6 +162,37 @@ def append(
             pack, document, encoding=encoding, model=model, progress=progress, **loading.keywords
         )
     _print_pack(result, f"Added to {result.path}", as_json)
+
+
+def calibrate(
+    sources: Annotated[
+        list[str],
+        Argument(metavar="DOCUMENT | DIR...", help="Text like that which you will pack: 7,000 words or more."),
+    ],
+    *,
+    model: Model = None,
+    loading: LoadFlags,
+    as_json: Json = False,
+) -> None:
+    """Learn once what a model looks up, so that its builds are quicker and lose less.
+
+    \b
+    kvpack calibrate docs/
+    """
+    with progress_bars() as progress:
+        result = kvpack.calibrate_on_files(sources, model=model, progress=progress, **loading.keywords)
+    if as_json:
+        print_json(result)
+        return
+    show(f"Wrote {result.path}", "bold")
+    before, after = map(fidelity_text, (result.fidelity_before, result.fidelity))
+    print_rows(
+        {
+            "Learnt from": f"{count_of(result.tokens, 'token')} in {result.seconds:.0f} s",
+            "Trial": f"{before} fidelity without it and {after} with it, for --effort fast --ratio 0.1",
+        }
+    )
+    show("This model's builds use it from now on. Delete the file to build without it.")
 
 
 def keep(

@@ -48,6 +48,9 @@ def evaluate(
     ratios: Annotated[
         str | None, Option(metavar="LIST", help=f"For a document: the shares to keep. Default: {DEFAULT_RATIOS}.")
     ] = None,
+    focus: Annotated[
+        bool, Option("--focus/--no-focus", help="For a pack or a document: put the questions as ask does, or bare.")
+    ] = True,
     worst: Annotated[int, Option(metavar="N", min=0, help="How many of the worst questions to show.")] = 3,
     plot: Annotated[
         Path | None, Option(metavar="FILE", help="Draw fidelity against size: .png, .svg or .pdf. Needs matplotlib.")
@@ -76,6 +79,8 @@ def evaluate(
     if os.path.isdir(target):
         if has_build_options or plot:
             raise kvpack.OptionError(f"{target} is already built. To try other settings, evaluate one document.")
+        if not focus:
+            raise kvpack.OptionError("A folder's exam asks as ask does. Leave out --no-focus, or evaluate one pack.")
         # A question that was marked as wrong without its right answer cannot be scored, and is only asked again.
         unscored = [each for each in questions or () if each.reported and not has_gold(each)]
         questions = [each for each in questions or () if each not in unscored]
@@ -104,7 +109,7 @@ def evaluate(
             if questions and questions_digest(questions) == pack.header.settings.questions_sha256:
                 warn("the pack was built with these very questions. Others will score lower.")
             loaded = pack.load_model(model, progress=progress, **loading.keywords)
-            evaluation = kvpack.evaluate(*loaded, pack, questions, progress=progress)
+            evaluation = kvpack.evaluate(*loaded, pack, questions, focus=focus, progress=progress)
         else:
             shares = [parse_ratio(share) for share in (ratios or DEFAULT_RATIOS).replace(",", " ").split()]
             smallest = make_sweep_settings(shares, **fitting.keywords)[-1]
@@ -112,7 +117,9 @@ def evaluate(
             warn(*document.notes)
             spec = ModelSpec(model or default_model(), **loading.keywords)
             loaded = _load_for_sweep(spec, document, smallest, progress)
-            evaluation = kvpack.sweep(*loaded, document, shares, questions, progress=progress, **fitting.keywords)
+            evaluation = kvpack.sweep(
+                *loaded, document, shares, questions, focus=focus, progress=progress, **fitting.keywords
+            )
     if as_json:
         print_json(evaluation)
     else:

@@ -25,6 +25,7 @@ _VERBS: dict[str, Callable[..., None]] = {
     "stop": ask.stop,
     "append": build.append,
     "keep": build.keep,
+    "calibrate": build.calibrate,
     "serve": serve.serve,
     "mcp": serve.mcp,
     "eval": evaluate.evaluate,
@@ -34,7 +35,8 @@ _VERBS: dict[str, Callable[..., None]] = {
     "models": doctor.models,
     "doctor": doctor.doctor,
 }
-_NEED_MEMORY = ("build", "chat", "append", "serve", "mcp", "eval", "doctor")  # These load a model of their own.
+# These load a model of their own.
+_NEED_MEMORY = ("build", "chat", "append", "calibrate", "serve", "mcp", "eval", "doctor")
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 for _name, _verb in _VERBS.items():

@@ -16,6 +16,7 @@ from kvpack.compact.costs import ratio_for_size, size_by_ratio
 from kvpack.compact.fitting import fit_slots, round_slots
 from kvpack.compact.native import native_engine
 from kvpack.compact.parts import FittedPart, PartTokens, assemble, stored_parts
+from kvpack.compact.predictors import find_predictor
 from kvpack.compact.probing import ProbedPart, probe_part
 from kvpack.compact.settings import (
     DEFAULT_PART_TOKENS,
@@ -280,7 +281,9 @@ def _build_part(
     progress: Progress,
 ) -> tuple[PrefixTensors, FittedPart]:
     """Probe the part once, and fit it: at the settings' ratio, or at the smallest that reaches min_fidelity."""
-    probed = probe_part(model, part, settings, questions, progress)
+    predictor = find_predictor(identify(model, part.prompt.tokenizer))
+    part = part if keep_text else replace(part, token_lengths=[])  # Its questions will get no focus.
+    probed = probe_part(model, part, settings, questions, progress, predictor=predictor)
     prefix = _stored_prefix(probed, settings)
     if settings.min_fidelity is None:
         return prefix, fit_part(probed, settings, keep_text, progress)

@@ -12,7 +12,7 @@ import torch
 from transformers import PreTrainedModel
 
 from kvpack.compact.parts import PartTokens
-from kvpack.compact.settings import effort_for
+from kvpack.compact.settings import BATCH_ANSWERED, HELD_BACK_TOKENS, SAMPLED_TOKENS, effort_for
 from kvpack.engines.decoding import Sampling
 from kvpack.engines.models import Architecture
 from kvpack.engines.transformers.architecture import architecture_of
@@ -29,10 +29,10 @@ from kvpack.matching.score import ratio_of, slots_per_head
 _PACK_BYTES, _PART_BYTES = 700, 1500
 
 _TRIAL_TOKENS, _TRIAL_STEPS, _TRIAL_BATCH = 256, 3, 16
-_QUESTION_TOKENS, _BEGUN_TOKENS = 22, 10
+_QUESTION_TOKENS, _ANSWER_TOKENS, _DICTATED = 26, 20, 8
 # These costs were fitted to timed builds on a CPU. Their unit is the model's pass over one token.
 _RECORDING = 2.2  # Attention costs this many times more while it is recorded.
-_REFINE_STEP, _FIT = 16, 400
+_REFINE_STEP, _FIT, _PREDICTING = 12, 400, 0.3
 _SEARCH_FITS = 6
 
 
@@ -109,16 +109,19 @@ class Pace:
         per_token = 2 * architecture.num_layers * architecture.num_query_heads * architecture.head_size
         return cls(reading / count, decoding / _TRIAL_STEPS, model.num_parameters(exclude_embeddings=True) / per_token)
 
-    def build_seconds(self, num_tokens: int, settings: Settings) -> float:
-        effort, attention = effort_for(settings, num_tokens), num_tokens / self.crossover
-        turn = _QUESTION_TOKENS + effort.answer_tokens + _BEGUN_TOKENS * effort.begins_answers
+    def build_seconds(self, num_tokens: int, settings: Settings, has_predictor: bool) -> float:
+        effort, attention = effort_for(settings, num_tokens, has_predictor), num_tokens / self.crossover
+        turn = _QUESTION_TOKENS + _ANSWER_TOKENS
         quoted = effort.quoted_share * num_tokens * (1 + _QUESTION_TOKENS / (1.5 * effort.passage_tokens))
-        probed = quoted + turn * (effort.num_answered + effort.num_sampled + effort.num_checks + effort.num_held_back)
-        fit = _FIT + _REFINE_STEP * effort.refine_steps * effort.batch_share
+        probed = quoted + turn * ((effort.num_sampled or _DICTATED) + effort.num_checks + effort.num_held_back)
+        fit = _FIT + _REFINE_STEP * effort.refine_steps_at(settings.ratio)
         fit += turn * (effort.num_held_back + 10 * effort.distil_steps)
         tokens = num_tokens * (1 + attention / 2) + probed * (1 + _RECORDING * attention)
+        tokens += has_predictor * effort.predicted_share * num_tokens * (_PREDICTING + attention / 2)
         tokens += fit * (1 if settings.min_fidelity is None else _SEARCH_FITS)
-        num_steps = 0 if effort.dictates_answers else effort.answer_tokens * (2 if effort.num_sampled else 1)
+        num_steps = HELD_BACK_TOKENS + SAMPLED_TOKENS * (
+            math.ceil(effort.num_sampled / BATCH_ANSWERED) + bool(effort.num_checks)
+        )
         return tokens * self.token_seconds + num_steps * self.step_seconds
 
 

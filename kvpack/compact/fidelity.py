@@ -1,25 +1,49 @@
 """Fidelity: how closely the model follows its own full-cache answers when it is given something less."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
-from kvpack.engines.context import Context
+from kvpack.compact.parts import PartTokens
+from kvpack.compact.probes import instruction
+from kvpack.engines.context import Context, token_gains
 from kvpack.engines.decoding import Batch, Sampling, run, turns_behind
 from kvpack.engines.transformers.engine import TransformersRunner
 from kvpack.engines.transformers.hooks import inputs_for
 from kvpack.format.header import Estimate
+from kvpack.format.slots import Floats
+from kvpack.search.words import sentence_gains
 
 ANSWER_TOKENS = 32
 LESSON_TOKENS = 64
 # Below this KL the document makes almost no difference to the model, and a ratio of two KLs would be noise.
 MEASURABLE_KL = 0.02
-# People's questions lose about this much more than the probes do. docs/benchmarks.md sets the two side by side.
-MARGIN = 1.4
+# A build measures the first tokens of its held-back probes' answers. People's questions, with their whole answers, lose
+# about MARGIN times as much. docs/benchmarks.md sets the two side by side.
+MARGIN = 1.1
+
+
+class Asked(NamedTuple):
+    """A question's turn, and what its focus adds to the logits of the slots from each position."""
+
+    turn: list[int]
+    gains: Floats | None = None
+
+
+def as_asked(question: str, part: PartTokens, end: int, answer: str = "") -> Asked:
+    """The question as `ask` puts it to one part by default: with an instruction, and a focus that its words find.
+
+    The part's tokens end at the position `end`. A part without their lengths keeps no text, and so gets no focus.
+    """
+    turn = part.prompt.question(instruction(question, part.prompt), answer)
+    if not part.token_lengths:
+        return Asked(turn)
+    return Asked(turn, token_gains(sentence_gains(part.text, question)[0], np.cumsum(part.token_lengths), end))
 
 
 @dataclass(frozen=True)
@@ -29,6 +53,7 @@ class Exchange:
     turn: list[int]
     answer: list[int]
     log_probs: Tensor
+    gains: Floats | None = None
 
 
 @dataclass(frozen=True)
@@ -39,10 +64,12 @@ class Lesson:
     answer: list[int]
     log_probs: Tensor
     token_ids: Tensor
+    gains: None = None
 
     @classmethod
     def of(cls, exchange: Exchange) -> "Lesson":
-        return cls(exchange.turn, exchange.answer, *exchange.log_probs.topk(LESSON_TOKENS))
+        log_probs, token_ids = exchange.log_probs.topk(LESSON_TOKENS)
+        return cls(exchange.turn, exchange.answer, log_probs, token_ids)
 
     def divergence(self, other: Tensor) -> Tensor:
         """KL(full ‖ other) for each token, with the unlikely tokens as one. other [answer, vocabulary] -> [answer]."""
@@ -73,14 +100,21 @@ def write_answers(
     return [Exchange(turns[row], running[row].answer, torch.stack(log_probs.pop(row))) for row in kept]
 
 
-def follow(
-    model: PreTrainedModel, contexts: Context | Sequence[Context], exchanges: Sequence[Exchange | Lesson]
-) -> Iterator[Tensor]:
-    """Feed each answer to the model behind its context, and yield its log-probabilities [answer, vocabulary]."""
+def answer_asked(
+    model: PreTrainedModel, context: Context, questions: Sequence[Asked], stop: set[int], **options: Any
+) -> list[Exchange]:
+    """As write_answers, with each question's focus."""
+    contexts = [context.with_gains(each.gains) for each in questions]
+    exchanges = write_answers(model, contexts, [each.turn for each in questions], stop, **options)
+    return [replace(exchange, gains=each.gains) for exchange, each in zip(exchanges, questions, strict=True)]
+
+
+def follow(model: PreTrainedModel, context: Context, exchanges: Sequence[Exchange | Lesson]) -> Iterator[Tensor]:
+    """Feed each answer to the model behind the context, and yield its log-probabilities [answer, vocabulary]."""
     for start in range(0, len(exchanges), 8):
         batch = exchanges[start : start + 8]
-        own = contexts if isinstance(contexts, Context) else contexts[start : start + 8]
-        inputs = inputs_for(model, own, [exchange.turn + exchange.answer[:-1] for exchange in batch])
+        contexts = [context.with_gains(exchange.gains) for exchange in batch]
+        inputs = inputs_for(model, contexts, [exchange.turn + exchange.answer[:-1] for exchange in batch])
         longest = max(len(exchange.answer) for exchange in batch)
         logits = model(**inputs, logits_to_keep=longest, use_cache=True).logits
         for row, exchange in zip(logits, batch, strict=True):

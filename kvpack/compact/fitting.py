@@ -30,7 +30,8 @@ from kvpack.progress import Progress
 # clusters. A head that keeps half is close to exact already, and would be the slowest to refine.
 CLUSTER_BELOW = 0.05
 REFINE_BELOW = 0.5
-DAMP_MORE_ABOVE_RATIO = 0.05
+# With few probes, many slots would learn their noise. So above this ratio the damping grows, up to this many times.
+DAMP_MORE_ABOVE_RATIO, MOST_DAMPING = 0.05, 4
 
 BATCH_LESSONS = 4
 # The size of a distilling step, as a share of a refining step. A few answers give a far noisier gradient.
@@ -140,20 +141,22 @@ class _Fitter:
                 group.write(self._slots, clusters)
 
     def solve(self, references: References, heads: Heads) -> Heads:
-        factor = min(max(self._settings.ratio / DAMP_MORE_ABOVE_RATIO, 1), self._probed.effort.max_damping_factor)
+        factor = min(
+            max(self._settings.ratio / DAMP_MORE_ABOVE_RATIO, 1), 1 if self._probed.effort.num_sampled else MOST_DAMPING
+        )
         return fit_heads(references, heads, self._probed.softcap, DAMPING * factor)
 
     def refine(self, group: Group, references: References, heads: Heads, *, moves_keys: bool) -> Heads:
         checks, effort = self._probed.checks, self._probed.effort
+        num_steps = effort.refine_steps_at(self._settings.ratio)
         return refine_heads(
             references,
             None if checks is None else checks.of_heads(group.rows, group.device),
             heads,
-            effort.refine_steps if moves_keys else effort.refine_steps // 2,
+            num_steps if moves_keys else num_steps // 2,
             self._generator,
             self._probed.softcap,
             key_rate=KEY_RATE * effort.key_step if moves_keys else 0,
-            batch_share=effort.batch_share,
             has_bias=not self._settings.portable,
         )
 

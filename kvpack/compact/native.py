@@ -62,10 +62,10 @@ def _follow(engine: ArrayEngine, context: Context, exchanges: Sequence[Exchange]
         return logits.log_softmax(dim=-1).split([row.num_logits for row in rows])
 
     for exchange in exchanges:
-        token_ids = exchange.turn + exchange.answer[:-1]
-        cache, last = decoder.read(context, token_ids[:-MAX_TOKENS]), token_ids[-MAX_TOKENS:]
+        token_ids, own = exchange.turn + exchange.answer[:-1], context.with_gains(exchange.gains)
+        cache, last = decoder.read(own, token_ids[:-MAX_TOKENS]), token_ids[-MAX_TOKENS:]
         if len(last) + sum(len(row.token_ids) for row in rows) > MAX_TOKENS:
             yield from run()
             rows.clear()
-        rows.append(row_behind(context, cache, last, len(exchange.answer)))
+        rows.append(row_behind(own, cache, last, len(exchange.answer)))
     yield from run()

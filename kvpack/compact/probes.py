@@ -5,13 +5,14 @@ import random
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
-from itertools import pairwise
+from dataclasses import dataclass, field
+from itertools import pairwise, repeat
 
-from kvpack.compact.settings import SPARE_POSITIONS, Effort, effort_for
+from kvpack.compact.settings import SPARE_POSITIONS, Effort
 from kvpack.engines.prompt import Prompt
 from kvpack.errors import OptionError
 from kvpack.format.header import Settings
+from kvpack.search.wording import form_of, instructed
 
 PASSAGE_RANGE = 8 / 3  # The longest passage has this many times the tokens of the shortest.
 LONGEST_QUESTION = 48  # The most tokens in a made-up question.
@@ -42,71 +43,72 @@ _CHINESE_FORMS = (
 # How chat models like to open an answer, before they repeat the question's words.
 _OPENINGS = ("Based on the information provided, ", "According to the document, ", "")
 _CHINESE_OPENINGS = ("根据文章，", "")
-_BEGUN_WORDS, _ASKED_WORDS = 4, 14
+_ASKED_WORDS = 14
+_NUM_DICTATED, _DICTATED_TOKENS = 6, 14
+_HELD_BACK_PASSAGE_TOKENS = 24
 _OVERVIEWS = ("Summarize this document.", "What is this document about?")
 _CHINESE_OVERVIEWS = ("请总结这篇文章。", "这篇文章讲的是什么？")
 
 
 @dataclass(frozen=True)
 class Probes:
-    """Each probe is the token ids of a turn that follows the document."""
+    """The probes that a fit learns from. Each is the token ids of a turn that follows the document."""
 
     quoted: list[list[int]] = field(default_factory=list)
-    """A question on each passage, with the passage as its answer. These show where each token is looked up."""
-    answered: list[list[int]] = field(default_factory=list)
-    """Questions that the model answers itself. These show where it looks while it generates."""
+    """Questions whose answers are taken from the text, so that one pass reads them. They show where each token is
+    looked up."""
     sampled: list[list[int]] = field(default_factory=list)
-    """More questions that the model answers itself, by sampling."""
+    """Questions that the model answers itself. These show where it looks while it generates."""
     expected: list[list[int]] = field(default_factory=list)
     """The user's own questions."""
     checks: list[list[int]] = field(default_factory=list)
     """Questions that only decide whether refining and distilling have helped. Nothing is fitted on them."""
-    held_back: list[list[int]] = field(default_factory=list)
-    """Questions that measure fidelity, and that the fit never sees."""
-    dictated: list[list[int]] = field(default_factory=list)
-    """The answers to `answered` and then to `held_back`, where the model does not write them."""
 
 
 def make_probes(text: str, prompt: Prompt, settings: Settings, effort: Effort, questions: Sequence[str] = ()) -> Probes:
     """questions are those that the user expects."""
-    if prompt.thinks:  # A dictated answer would stand where the model's thought belongs.
-        effort = replace(effort, dictates_answers=False)
-    rng = random.Random(settings.seed)
-    passages, unseen = _hold_back(text, prompt, settings, effort, rng)
-    answers: dict[tuple[int, ...], str] = {}  # As much of each turn's answer as the model is given.
-
-    def turns_of(pairs: Iterable[tuple[str, str]]) -> list[list[int]]:
-        # In a very short document, two draws can give the same question.
-        own = {tuple(prompt.question(asked, "" if effort.dictates_answers else given)): given for asked, given in pairs}
-        answers.update(own | answers)  # A turn that is drawn again keeps its first answer.
-        return [*map(list, own)]
-
-    def ask_across(count: int) -> list[list[int]]:
-        turns = turns_of(_exchange(words, prompt, effort, rng) for words in _spread(passages, count, rng))
-        return [turn for turn in turns if turn not in held_back]
-
-    general, held_back = _CHINESE_OVERVIEWS if _is_chinese(text) else _OVERVIEWS, turns_of(unseen.items())
-    overviews = turns_of((question, "".join(passages[0]) if effort.dictates_answers else "") for question in general)
-    asked = [(_question(words, prompt, rng), words) for words in _to_quote(passages, effort)]
-    # A quoted probe must not ask a held-back question, so such a passage gets a general one.
-    asked = [(general[0] if prompt.question(question) in held_back else question, words) for question, words in asked]
+    rng, passages = random.Random(settings.seed), split_passages(text, prompt, effort.passage_tokens)
+    general, taken = (
+        _CHINESE_OVERVIEWS if _is_chinese(text) else _OVERVIEWS,
+        set(held_back(text, prompt, settings, effort)),
+    )
     end = [] if prompt.tokenizer.eos_token_id is None else [prompt.tokenizer.eos_token_id]
-    quoted = [(prompt.question(question, "".join(words).strip()) + end)[:SPARE_POSITIONS] for question, words in asked]
-    answered, sampled = overviews + ask_across(effort.num_answered - len(overviews)), ask_across(effort.num_sampled)
-    expected = [turn for turn in (_expected_turn(question, prompt) for question in questions) if turn not in held_back]
-    fitted = [*answered, *sampled, *expected, *(prompt.question(question) for question, _ in asked)]
-    checks = [turn for turn in ask_across(effort.num_checks) if turn not in fitted]
-    # Dictated answers fill all rows to one length, so that their batch has no padding.
-    rows = answered + held_back if effort.dictates_answers else []
-    width = max(map(len, rows), default=0) + effort.answer_tokens
-    dictated = [(prompt.text(answers[tuple(turn)]) + end)[: width - len(turn)] for turn in rows]
-    return Probes(sorted(quoted, key=len), answered, sampled, expected, checks, held_back, dictated)
+
+    def ask(words: list[str]) -> str:
+        question = _question(words, prompt, rng)
+        return general[0] if question in taken else question
+
+    def turns_of(asked: Sequence[str], answers: Iterable[str] = repeat("")) -> list[list[int]]:
+        """Every third has the instruction that users' questions get. In a very short text, some come twice."""
+        asked = [instruction(each, prompt) if at % 3 == 2 else each for at, each in enumerate(asked)]
+        return [*map(list, dict.fromkeys(tuple(prompt.question(*pair)) for pair in zip(asked, answers, strict=False)))]
+
+    asked = [(ask(words), "".join(words).strip()) for words in _to_quote(passages, effort)]
+    quoted = [(prompt.question(*pair) + end)[:SPARE_POSITIONS] for pair in asked]
+    if effort.num_sampled:
+        own = [*general, *map(ask, _spread(passages, effort.num_sampled - len(general), rng))]
+        sampled = turns_of(own)
+    else:  # These begin as the model's own answers do, which would take a pass for every token to write.
+        stretches = [_stretch(words, rng) for words in _spread(passages, _NUM_DICTATED, rng)]
+        own, openings = [*general, *map(ask, stretches)], _CHINESE_OPENINGS if _is_chinese(text) else _OPENINGS
+        answers = [rng.choice(openings) + _begun(words, prompt) for words in [*passages[:1] * len(general), *stretches]]
+        quoted += turns_of(own, answers)
+        sampled = turns_of(general) if prompt.thinks else []  # A dictated answer skips the model's thought.
+    expected = [_expected_turn(question, prompt) for question in questions if question not in taken]
+    taken |= {*own, *questions, *(question for question, _ in asked)}
+    checks = [each for each in map(ask, _spread(passages, effort.num_checks, rng)) if each not in taken]
+    return Probes(sorted(quoted, key=len), sampled, expected, turns_of(checks))
 
 
-def held_back_questions(text: str, prompt: Prompt, settings: Settings) -> list[str]:
-    """The questions that make_probes holds back, as text."""
-    effort = effort_for(settings, len(prompt.document(text)[0]))
-    return list(_hold_back(text, prompt, settings, effort, random.Random(settings.seed))[1])
+def held_back(text: str, prompt: Prompt, settings: Settings, effort: Effort) -> list[str]:
+    """The questions that measure fidelity, and that the fit never sees."""
+    rng, passages = random.Random(f"held back {settings.seed}"), split_passages(text, prompt, _HELD_BACK_PASSAGE_TOKENS)
+    return list(dict.fromkeys(_question(words, prompt, rng) for words in _spread(passages, effort.num_held_back, rng)))
+
+
+def instruction(question: str, prompt: Prompt) -> str:
+    """The question as `ask` words it by default."""
+    return question if prompt.system is not None else instructed(question, form_of(question), has_list=False)
 
 
 def split_passages(text: str, prompt: Prompt, shortest: int) -> list[list[str]]:
@@ -133,28 +135,15 @@ def _expected_turn(question: str, prompt: Prompt) -> list[int]:
     return turn
 
 
-def _hold_back(
-    text: str, prompt: Prompt, settings: Settings, effort: Effort, rng: random.Random
-) -> tuple[list[list[str]], dict[str, str]]:
-    """The text's passages, and the questions on them that the fit never sees, each with the start of its answer."""
-    passages = split_passages(text, prompt, effort.passage_tokens)
-    # min_fidelity gets more questions, or its search for a ratio would follow the noise of a few.
-    count = effort.num_held_back * (1 if settings.min_fidelity is None else 3)
-    opens = not effort.dictates_answers  # An opening could fill all the few tokens that fidelity is measured on.
-    return passages, dict(_exchange(words, prompt, effort, rng, opens) for words in _spread(passages, count, rng))
-
-
-def _exchange(
-    words: list[str], prompt: Prompt, effort: Effort, rng: random.Random, opens: bool = True
-) -> tuple[str, str]:
-    """A question on the passage, and as much of its answer as the model is given."""
-    if not effort.begins_answers:
-        return _question(words, prompt, rng), ""
+def _stretch(words: list[str], rng: random.Random) -> list[str]:
     start = rng.randint(0, max(0, len(words) - _ASKED_WORDS))
-    asked = words[start : start + _ASKED_WORDS]
-    begun = "".join(words[start:] if effort.dictates_answers else asked[: min(_BEGUN_WORDS, len(asked) // 2)]).strip()
-    opening = rng.choice(_CHINESE_OPENINGS if _is_chinese("".join(asked)) else _OPENINGS)
-    return _question(asked, prompt, rng), (opening + begun if opens else begun).rstrip()
+    return words[start : start + _ASKED_WORDS]
+
+
+def _begun(words: list[str], prompt: Prompt) -> str:
+    """As many of the first words as a dictated answer has room for, and at least one."""
+    texts = ["".join(words[:count]).strip() for count in range(1, _ASKED_WORDS + 1)]
+    return max((text for text in texts if len(prompt.text(text)) <= _DICTATED_TOKENS), key=len, default=texts[0])
 
 
 def _question(words: list[str], prompt: Prompt, rng: random.Random) -> str:
@@ -193,7 +182,7 @@ def _to_quote(passages: list[list[str]], effort: Effort) -> list[list[str]]:
         )
 
     counts, num_quoted = list(map(facts, passages, bare)), math.ceil(effort.quoted_share * len(passages))
-    bounds = [len(passages) * index // num_quoted for index in range(num_quoted + 1)]
+    bounds = [len(passages) * index // max(num_quoted, 1) for index in range(num_quoted + 1)]
     best = {max(range(start, end), key=counts.__getitem__) for start, end in pairwise(bounds)}
     return [words for i, words in enumerate(passages) if i in best or (effort.quotes_every_fact and counts[i])]
 

@@ -3,6 +3,7 @@
 What is recorded does not depend on the ratio, so one ProbedPart can be fitted at several.
 """
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -18,18 +19,18 @@ from kvpack.attention.attention import attend_in_tiles, merge
 from kvpack.attention.slots import Slots, concatenate
 from kvpack.compact.costs import working_bytes
 from kvpack.compact.fidelity import (
-    ANSWER_TOKENS,
     Exchange,
     Lesson,
+    answer_asked,
+    as_asked,
     estimate_with_margin,
-    follow,
     mean_kl,
     write_answers,
 )
 from kvpack.compact.native import native_engine, native_kl
 from kvpack.compact.parts import PartTokens
-from kvpack.compact.probes import Probes, make_probes
-from kvpack.compact.settings import Effort, effort_for
+from kvpack.compact.probes import Probes, held_back, make_probes
+from kvpack.compact.settings import BATCH_ANSWERED, HELD_BACK_TOKENS, SAMPLED_TOKENS, Effort, effort_for
 from kvpack.engines.array_engine import ArrayEngine
 from kvpack.engines.context import Context
 from kvpack.engines.models import Architecture
@@ -37,21 +38,27 @@ from kvpack.engines.transformers.architecture import architecture_of
 from kvpack.engines.transformers.devices import evaluating, input_device, require_memory
 from kvpack.engines.transformers.hooks import inputs_for, stop_ids
 from kvpack.engines.transformers.identity import identify, is_quantised_linear
+from kvpack.engines.transformers.placement import rotations_for
 from kvpack.engines.transformers.prefill import FullCache, check_family, prefill
 from kvpack.engines.transformers.step import Queries, Recording
 from kvpack.errors import ModelError
 from kvpack.format.header import Estimate, ModelIdentity, Settings
+from kvpack.matching.predictor import Predictor, Tokens
 from kvpack.matching.references import References, Reservoir, stack_layers
-from kvpack.matching.score import output_norms, slots_per_head, token_energy, token_scores
+from kvpack.matching.score import output_norms, slots_per_head, token_energy, with_prior
 from kvpack.progress import Progress, silent
 
 BATCH_TOKENS = 512  # The tokens in a batch of quoted probes. Larger batches hold more padding.
-BATCH_ANSWERED = 48
 TEMPERATURE = 0.7
 EXPECTED_WEIGHT = 4.0  # How many made-up questions one of the user's own counts for.
 CHECK_QUERIES = 768  # The most queries that each head keeps for judging its fit.
 # Queries are gathered until there are this many. A decoding step alone brings too few to be worth the operations.
 _FLUSH_QUERIES = 1024
+_FEWEST_PREDICTED = 512  # A shorter text gets as many made-up queries as one of this length.
+# How far the measured energy counts beside the predicted one: from having no probes to having very many.
+_LEAST_TRUST, _MOST_TRUST = 0.25, 0.8
+_SCORED_EVERY = 4
+_PRIOR = 0.01  # With a predictor, every token has had its chance of a query.
 
 
 class Answers(NamedTuple):
@@ -101,9 +108,9 @@ class ProbedPart:
 
         The context is one of the model's own, or else of this engine.
         """
-        held_back = self.answers.held_back
-        kl = native_kl(engine, context, held_back) if engine else mean_kl(self.model, context, held_back)
-        return estimate_with_margin(kl, self.kl_without_document, len(held_back))
+        unseen = self.answers.held_back
+        kl = native_kl(engine, context, unseen) if engine else mean_kl(self.model, context, unseen)
+        return estimate_with_margin(kl, self.kl_without_document, len(unseen))
 
 
 def probe_part(
@@ -115,6 +122,7 @@ def probe_part(
     *,
     full: FullCache | None = None,
     effort: Effort | None = None,
+    predictor: Sequence[Predictor] | None = None,
 ) -> ProbedPart:
     """Prefill the part behind its prefix, and probe it. questions are those that the user expects.
 
@@ -122,7 +130,9 @@ def probe_part(
     """
     tokenizer, architecture = part.prompt.tokenizer, architecture_of(model.config)
     num_prefix, num_tokens = len(part.prefix_ids) if full is None else 0, len(part.token_ids)
-    identity, effort = identify(model, tokenizer), effort or effort_for(settings, num_tokens)
+    predictor = None if part.prompt.thinks else predictor  # It has learnt nothing of the queries of a thought.
+    identity, effort = identify(model, tokenizer), effort or effort_for(settings, num_tokens, predictor is not None)
+    predictor = predictor if effort.predicted_share else None
     _check_memory(model, architecture, num_prefix + num_tokens)
     if effort.distil_steps and any(weight.is_inference() for weight in model.parameters()):
         if settings.effort == "best":
@@ -131,7 +141,7 @@ def probe_part(
     probes = make_probes(part.text, part.prompt, settings, effort, questions)
     keeps_all = slots_per_head(settings.ratio, num_tokens) == num_tokens and settings.min_fidelity is None
     if is_lossless := keeps_all and not settings.is_coded:
-        probes = Probes(held_back=probes.held_back, dictated=probes.dictated[len(probes.answered) :])
+        probes = Probes()
     span = slice(num_prefix, num_prefix + max(1, num_tokens - part.num_recent))
 
     def report_layer(layer: int) -> None:
@@ -145,7 +155,7 @@ def probe_part(
         report_layer(architecture.num_layers)
 
         generator = torch.Generator().manual_seed(settings.seed)
-        capacity = max(effort.references, int(effort.quoted_share * num_tokens))
+        capacity = max(effort.references, num_tokens)
         recorders = {
             layer: LayerRecorder(full.keys[layer][:, span], full.values[layer][:, span], capacity, generator)
             for layer in architecture.full_layers
@@ -153,7 +163,12 @@ def probe_part(
         # The recorders attend to the span themselves, so the context leaves it out.
         context = replace(full.context(without=span), recording=Recording(recorders))
         _run_quoted(model, context, probes.quoted, progress)
-        answers = _run_questions(model, context, probes, effort, stop_ids(model, tokenizer), generator, progress)
+        stop = stop_ids(model, tokenizer)
+        lessons, checks_answered = _run_questions(model, context, probes, effort, stop, generator, progress)
+        unseen = _answer_held_back(
+            model, full, part, held_back(part.text, part.prompt, settings, effort), num_prefix, stop, progress
+        )
+        answers = Answers(lessons, checks_answered, unseen)
         if engine := None if full.earlier else native_engine(model, identity, tokenizer):
             without = native_kl(engine, engine.place_prefix(part.prefix_ids), answers.held_back)
         else:
@@ -162,7 +177,14 @@ def probe_part(
         layers, references, checks = list(recorders.values()), None, None
         scores = scales = torch.empty(0)
         if not is_lossless:
-            scored = [layer.finish(architecture.num_query_heads, effort.prior) for layer in layers]
+            if predictor is not None:
+                count = math.ceil(effort.predicted_share * max(num_tokens, _FEWEST_PREDICTED))
+                tokens = tokens_by_layer(model, identity, full, span, layers[0].softcap)
+                for done, (layer, own, states) in enumerate(zip(layers, predictor, tokens, strict=True), 1):
+                    layer.predict(own, states, count, generator)
+                    progress("Predicting more queries", done, len(layers))
+            prior = effort.prior if predictor is None else 0
+            scored = [layer.finish(architecture.num_query_heads, prior) for layer in layers]
             scores, scales = torch.stack([each[0] for each in scored]), torch.cat([each[1] for each in scored])
             references = stack_layers([layer.fitted for layer in layers])
             checks = None if layers[0].checks.is_empty else stack_layers([layer.checks for layer in layers])
@@ -170,13 +192,28 @@ def probe_part(
     return ProbedPart(model, identity, part, effort, full, prefill_seconds, span, answers, without, *recorded)
 
 
+def tokens_by_layer(
+    model: PreTrainedModel, identity: ModelIdentity, full: FullCache, span: slice, softcap: float | None
+) -> Iterator[Tokens]:
+    """What a predictor reads, for each layer that can shrink."""
+    rotations = rotations_for(model, replace(full.before, num_tokens=full.num_tokens, frequencies=identity.frequencies))
+    for layer in full.architecture.full_layers:
+        keys, values = full.keys[layer][:, span], full.values[layer][:, span]
+        yield Tokens(keys, values, span.start, full.num_tokens, rotations[layer].move, softcap)
+
+
 def probe_for_each(
-    model: PreTrainedModel, part: PartTokens, all_settings: Sequence[Settings], progress: Progress = silent
+    model: PreTrainedModel,
+    part: PartTokens,
+    all_settings: Sequence[Settings],
+    predictor: Sequence[Predictor] | None,
+    progress: Progress = silent,
 ) -> Iterator[tuple[Settings, ProbedPart, float]]:
     """Each of the settings, the part probed for it, and the seconds that took. Equal efforts in a row share one."""
     for _, group in groupby(all_settings, lambda settings: effort_for(settings, len(part.token_ids))):
         alike, start = list(group), time.perf_counter()
-        probed = probe_part(model, part, min(alike, key=lambda each: (each.ratio, each.bits)), progress=progress)
+        smallest = min(alike, key=lambda each: (each.ratio, each.bits))
+        probed = probe_part(model, part, smallest, progress=progress, predictor=predictor)
         seconds = time.perf_counter() - start
         yield from ((settings, probed, seconds) for settings in alike)
 
@@ -195,11 +232,21 @@ def _check_memory(model: PreTrainedModel, architecture: Architecture, num_tokens
 def _run_quoted(model: PreTrainedModel, context: Context, turns: list[list[int]], progress: Progress) -> None:
     """These probes come with their answers, so each batch takes a single pass."""
     total, done = sum(map(len, turns)), 0
-    for batch in _batches(turns, max(1, BATCH_TOKENS * len(turns) // max(total, 1))):
+    for batch in _of_like_length(turns):
         progress("Probing the passages", done, total)
         model.base_model(**inputs_for(model, _recorded_as(context, weight=1), batch), use_cache=True)
         done += sum(map(len, batch))
         progress("Probing the passages", done, total)
+
+
+def _of_like_length(turns: list[list[int]]) -> list[list[list[int]]]:
+    """Turns in ascending order of length -> batches with little padding."""
+    batches: list[list[list[int]]] = []
+    for turn in turns:
+        if not batches or len(batches[-1]) * len(turn) >= BATCH_TOKENS or len(turn) > 2 * len(batches[-1][0]):
+            batches.append([])
+        batches[-1].append(turn)
+    return batches
 
 
 def _run_questions(
@@ -210,47 +257,43 @@ def _run_questions(
     stop: set[int],
     generator: torch.Generator,
     progress: Progress,
-) -> Answers:
-    """Let the model answer all the probes that are questions."""
-    sampled, expected = _batches(probes.sampled, BATCH_ANSWERED), _batches(probes.expected, BATCH_ANSWERED)
-    total, steps = effort.answer_tokens * (1 + len(sampled)) + ANSWER_TOKENS * len(expected), count()
+) -> tuple[list[Lesson], list[Exchange]]:
+    """Let the model answer the probes that are questions. Returns what to distil from, and the checks' answers."""
+    sampling = {"max_new_tokens": SAMPLED_TOKENS, "temperature": TEMPERATURE, "generator": generator}
+    batches: list[tuple[list[list[int]], float, dict[str, Any]]]
+    batches = [(batch, 1.0, sampling) for batch in _batches(probes.sampled, BATCH_ANSWERED)]
+    batches += [(batch, EXPECTED_WEIGHT, {}) for batch in _batches(probes.expected, BATCH_ANSWERED)]
     lessons: list[Lesson] = []
+    for done, (turns, weight, options) in enumerate(batches):
+        progress("Answering probes", done, len(batches))
+        first = 0 if effort.distil_steps else len(turns)
+        exchanges = write_answers(model, _recorded_as(context, weight=weight), turns, stop, first_kept=first, **options)
+        lessons += map(Lesson.of, exchanges)
+        progress("Answering probes", done + 1, len(batches))
+    checking = _recorded_as(context, is_check=True)
+    return lessons, write_answers(model, checking, probes.checks, stop) if probes.checks else []
+
+
+def _answer_held_back(
+    model: PreTrainedModel,
+    full: FullCache,
+    part: PartTokens,
+    questions: list[str],
+    start: int,
+    stop: set[int],
+    progress: Progress,
+) -> list[Exchange]:
+    """The part starts at this token of the full cache. Fidelity is about the answer, so a thought is skipped."""
+    end, opening = full.before.num_tokens + start + len(part.token_ids), "Answer:" if part.prompt.thinks else ""
+    asked, steps = [as_asked(question, part, end, opening) for question in questions], count()
 
     def report() -> None:
-        progress("Answering probes", next(steps), total + 1)
-
-    def run(fitted: list[list[int]], weight: float, *, with_unseen: bool = False, **options: Any) -> list[Exchange]:
-        """with_unseen adds the checks and the held-back probes to the batch, and returns their answers."""
-        turns, contexts = list(fitted), [_recorded_as(context, weight=weight)] * len(fitted)
-        if with_unseen:
-            turns += probes.checks + probes.held_back
-            contexts += [_recorded_as(context, is_check=True)] * len(probes.checks)
-            contexts += [context] * len(probes.held_back)
-        first = 0 if effort.distil_steps else len(fitted)
-        exchanges = write_answers(model, contexts, turns, stop, first_kept=first, on_step=report, **options)
-        lessons.extend(map(Lesson.of, exchanges[: len(fitted) - first]))
-        return exchanges[len(fitted) - first :]
+        progress("Answering held-back probes", next(steps), HELD_BACK_TOKENS + 1)
 
     report()
-    if probes.dictated:
-        unseen = _run_dictated(model, context, probes)
-    else:  # The questions that are not fitted on join the first batch, since more rows make a step little slower.
-        unseen = run(probes.answered, 1, with_unseen=True, max_new_tokens=effort.answer_tokens)
-    for batch in sampled:
-        run(batch, 1, max_new_tokens=effort.answer_tokens, temperature=TEMPERATURE, generator=generator)
-    for batch in expected:
-        run(batch, EXPECTED_WEIGHT)
-    progress("Answering probes", total + 1, total + 1)
-    return Answers(lessons, unseen[: len(probes.checks)], unseen[len(probes.checks) :])
-
-
-def _run_dictated(model: PreTrainedModel, context: Context, probes: Probes) -> list[Exchange]:
-    """Read the probes that are given their answers in a single pass, and return those that are held back."""
-    contexts = [_recorded_as(context, weight=1)] * len(probes.answered) + [context] * len(probes.held_back)
-    pairs = zip(probes.answered + probes.held_back, probes.dictated, strict=True)
-    unread = [Exchange(turn, answer, torch.empty(0)) for turn, answer in pairs]
-    read = zip(unread, follow(model, contexts, unread), strict=True)
-    return [replace(exchange, log_probs=log_probs) for exchange, log_probs in read][len(probes.answered) :]
+    exchanges = answer_asked(model, full.context(), asked, stop, max_new_tokens=HELD_BACK_TOKENS, on_step=report)
+    progress("Answering held-back probes", HELD_BACK_TOKENS + 1, HELD_BACK_TOKENS + 1)
+    return exchanges
 
 
 def _batches(turns: list[list[int]], size: int) -> list[list[list[int]]]:
@@ -272,6 +315,7 @@ class LayerRecorder:
         self.fitted = Reservoir(capacity, generator)
         self.checks = Reservoir(CHECK_QUERIES, torch.Generator().manual_seed(generator.initial_seed()))
         self.energy = torch.zeros(keys.shape[:2], device=keys.device)
+        self._total_weight = torch.zeros((), device=keys.device)
         self.softcap: float | None = None
         self._module: torch.nn.Module | None = None
         # Queries that wait for a flush: q, then output and lse over the document and over the rest, each [H, Q, ...].
@@ -291,23 +335,39 @@ class LayerRecorder:
             self._flush()
         return merge(rest, document)
 
+    def predict(self, predictor: Predictor, tokens: Tokens, count: int, generator: torch.Generator) -> None:
+        """Add so many made-up queries, and correct the energy by what is usual for the model."""
+        predictor = Predictor(*(each.to(self.keys.device) for each in predictor))
+        predicted = predictor.log_energy(tokens)
+        q, document, rest = predictor.queries(tokens, predictor.typical_energy(predicted), count, generator)
+        self._flush()
+        trust = _LEAST_TRUST + (_MOST_TRUST - _LEAST_TRUST) * self._total_weight / (self._total_weight + 2 * count)
+        # The energy is mostly predicted, so a part of these queries is enough to measure it.
+        self._add_energy(q, document, rest, _SCORED_EVERY * (torch.arange(count, device=q.device) % _SCORED_EVERY == 0))
+        self.fitted.add(q, document, rest)
+        self.energy = predictor.typical_energy(predicted.lerp(with_prior(self.energy, _PRIOR).log(), trust))
+
     def finish(self, num_query_heads: int, prior: float) -> tuple[Tensor, Tensor]:
         """The score of each token in each head [H, T], and how much a unit of each head's output counts [H]."""
         self._flush()
         norms = output_norms(self.values, self._output_projection(num_query_heads * self.keys.shape[-1]))
         scales = norms.mean(dim=1) / self.values.float().norm(dim=2).mean(dim=1).clamp(min=1e-20)
-        return token_scores(self.energy, norms, prior).cpu(), scales.cpu()
+        return (with_prior(self.energy, prior).sqrt() * norms).cpu(), scales.cpu()
 
     def _flush(self) -> None:
         """Add the waiting queries to the energy and the samples."""
         if self._to_fit:
             (q, document, rest), weights = _joined(self._to_fit), torch.cat(self._weights)
-            lse = torch.logaddexp(document.lse, rest.lse)
-            self.energy += token_energy(q, self.keys, lse, (document.lse - lse).exp(), weights, self.softcap)
+            self._add_energy(q, document, rest, weights)
             self.fitted.add(q, document, rest, weights)
+            self._total_weight += weights.sum()
         if self._to_check:
             self.checks.add(*_joined(self._to_check))
         self._to_fit, self._to_check, self._weights = [], [], []
+
+    def _add_energy(self, q: Tensor, document: Partial, rest: Partial, weights: Tensor) -> None:
+        lse = torch.logaddexp(document.lse, rest.lse)
+        self.energy += token_energy(q, self.keys, lse, (document.lse - lse).exp(), weights, self.softcap)
 
     def _output_projection(self, size: int) -> Tensor | None:
         """The matrix of an adapted, quantised or offloaded layer is found by running it."""

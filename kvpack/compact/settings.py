@@ -182,138 +182,91 @@ class Effort:
     """The share of the passages that are quoted, those with the most names and numbers first."""
     quotes_every_fact: bool
     """Whether a passage with a name or number of its own is quoted even beyond that share."""
-    num_answered: int
     num_sampled: int
-    answer_tokens: int
-    """The longest answer to a probe, a held-back one included."""
-    num_checks: int
     num_held_back: int
+    predicted_share: float
+    """How many queries a predictor makes up for each head, as a share of the tokens. With 0 it is not used."""
     prior: float
     """The share of a head's typical energy that every token is given, for the questions that no probe foresaw."""
     references: int
-    """The reference queries kept for each head, unless more tokens than that are quoted."""
+    """The reference queries kept for each head, unless the text has more tokens than that."""
     refine_steps: int
-    distil_steps: int
-    max_damping_factor: float = 1
-    """The most that the default damping is multiplied by. With sparse probes, many slots would learn their noise."""
     key_step: float = 1
     """The share of their usual step that keys take. With few probes, larger steps would overfit to them."""
-    batch_share: float = 1
-    """The share of the usual number of queries that a step of refining takes."""
-    begins_answers: bool = False
-    """Whether a probe is given the first words of its answer. Reading them takes one pass, and generating many."""
-    dictates_answers: bool = False
-    """Whether a probe is given its whole answer, from the text. answer_tokens is then the shortest such answer."""
+    num_checks: int = 0
+    distil_steps: int = 0
+
+    def refine_steps_at(self, ratio: float) -> int:
+        """The fewer the slots, the more each gains from a step, and the less a step costs."""
+        return round(self.refine_steps * min(max(0.1 / ratio, 1), 5))
 
 
-EFFORTS = {
-    "fast": Effort(
-        passage_tokens=32,
-        quoted_share=0.5,
-        quotes_every_fact=False,
-        num_answered=4,
-        num_sampled=0,
-        answer_tokens=6,
-        num_checks=0,
-        num_held_back=6,
-        prior=0.2,
-        references=1536,
-        refine_steps=10,
-        distil_steps=0,
-        begins_answers=True,
-    ),
-    "standard": Effort(
-        passage_tokens=64,
-        quoted_share=1,
-        quotes_every_fact=True,
-        num_answered=4,
-        num_sampled=0,
-        answer_tokens=4,
-        num_checks=0,
-        num_held_back=6,
-        prior=0.1,
-        references=3072,
-        refine_steps=48,
-        distil_steps=0,
-        key_step=0.5,
-        batch_share=2 / 3,
-        begins_answers=True,
-    ),
-    "best": Effort(
-        passage_tokens=24,
-        quoted_share=1,
-        quotes_every_fact=True,
-        num_answered=32,
-        num_sampled=48,
-        answer_tokens=32,
-        num_checks=12,
-        num_held_back=12,
-        prior=0.01,
-        references=8192,
-        refine_steps=200,
-        distil_steps=24,
-    ),
-}
-
-# A long text compacts better, and each of its probes costs more.
-LONG_TOKENS = 2048
-_WHEN_LONG = {
-    "fast": replace(EFFORTS["fast"], quoted_share=1 / 6, prior=0.3, max_damping_factor=4),
-    "standard": replace(
-        EFFORTS["standard"],
-        passage_tokens=48,
-        quoted_share=0.7,
-        num_answered=6,
-        answer_tokens=6,
-        refine_steps=24,
-        max_damping_factor=4,
-    ),
-    "best": EFFORTS["best"],
-}
-
-# On a short text, writing answers and measuring on them would cost several times as much as all the rest.
-SHORT_TOKENS = 256
-_STANDARD_WHEN_SHORT = replace(
-    EFFORTS["standard"],
-    passage_tokens=SHORT_TOKENS,
-    num_answered=6,
-    answer_tokens=4,
-    num_held_back=2,
+_FAST = Effort(
+    passage_tokens=32,
+    quoted_share=1 / 6,
+    quotes_every_fact=False,
+    num_sampled=0,
+    num_held_back=8,
+    predicted_share=1.2,
+    prior=0.2,
+    references=3072,
+    refine_steps=24,
+    key_step=0.3,
+)
+_STANDARD = replace(
+    _FAST,
+    passage_tokens=56,
+    quoted_share=0.7,
+    quotes_every_fact=True,
+    predicted_share=1.5,
+    prior=0.1,
+    refine_steps=36,
+    key_step=0.4,
+)
+# The standard effort where each slot has more to carry: at a small ratio, in a portable pack, or in a search for the
+# smallest one.
+_CAREFUL = Effort(
+    passage_tokens=40,
+    quoted_share=1,
+    quotes_every_fact=True,
+    num_sampled=36,
+    num_held_back=24,
+    predicted_share=2,
     prior=0.01,
-    refine_steps=28,
-    key_step=0.35,
-    dictates_answers=True,
+    references=6144,
+    refine_steps=80,
 )
-_WHEN_SHORT = EFFORTS | {"standard": _STANDARD_WHEN_SHORT, "fast": replace(_STANDARD_WHEN_SHORT, refine_steps=10)}
-
-# The fewer the slots, the more each gains from more probes and steps.
-SMALL_RATIO, TINY_RATIO = 0.08, 0.04
-_STANDARD_WHEN_SMALL = replace(
-    EFFORTS["standard"],
+_BEST = replace(
+    _CAREFUL,
     passage_tokens=24,
-    num_answered=20,
-    answer_tokens=16,
-    begins_answers=False,
-    num_checks=4,
-    num_held_back=10,
-    prior=0.05,
-    refine_steps=60,
-    key_step=0.75,
-    batch_share=1,
+    num_sampled=80,
+    predicted_share=0,
+    references=8192,
+    refine_steps=200,
+    num_checks=12,
+    distil_steps=24,
 )
-_WHEN_TINY = {
-    "standard": replace(
-        EFFORTS["best"], num_answered=24, num_sampled=40, num_checks=8, references=6144, refine_steps=120
-    ),
-    "best": replace(EFFORTS["best"], num_sampled=224, distil_steps=176),
-}
+EFFORTS = {"fast": _FAST, "standard": _STANDARD, "best": _BEST}
+SMALL_RATIO, TINY_RATIO = 0.08, 0.04
+SHORT_TOKENS = 256
+SAMPLED_TOKENS, HELD_BACK_TOKENS = 28, 14  # The longest answers to these probes.
+BATCH_ANSWERED = 48
+# Without a predictor, this many tokens are quoted whatever the share. Nothing else shows where they are looked up.
+_QUOTED_TOKENS = {"fast": 512, "standard": 2048}
+_TOKENS_PER_HELD_BACK, _FEWEST_HELD_BACK = 128, 3
 
 
-def effort_for(settings: Settings, num_tokens: int) -> Effort:
-    name, is_long = settings.effort, num_tokens > LONG_TOKENS
-    if settings.ratio < TINY_RATIO and name in _WHEN_TINY:
-        return _WHEN_TINY[name]
-    # A search for the smallest pack, and a portable one, need the same care as a small ratio.
-    if name == "standard" and (settings.ratio < SMALL_RATIO or settings.min_fidelity or settings.portable):
-        return replace(_STANDARD_WHEN_SMALL, passage_tokens=48) if is_long else _STANDARD_WHEN_SMALL
-    return (_WHEN_LONG if is_long else _WHEN_SHORT if num_tokens <= SHORT_TOKENS else EFFORTS)[name]
+def effort_for(settings: Settings, num_tokens: int, has_predictor: bool = False) -> Effort:
+    name, effort = settings.effort, EFFORTS[settings.effort]
+    # The more a pack loses, the more that varies between questions. A search for a ratio would follow this noise too.
+    is_lossy = settings.ratio < SMALL_RATIO or settings.min_fidelity is not None or settings.portable
+    num_held_back = min(max(num_tokens // _TOKENS_PER_HELD_BACK, _FEWEST_HELD_BACK), effort.num_held_back)
+    if name == "best":
+        return replace(effort, num_sampled=256, distil_steps=176) if settings.ratio < TINY_RATIO else effort
+    if name == "standard" and is_lossy:
+        return replace(_CAREFUL, quoted_share=0.4) if has_predictor else _CAREFUL
+    effort = replace(effort, num_held_back=_CAREFUL.num_held_back if is_lossy else num_held_back)
+    if num_tokens <= SHORT_TOKENS:  # One probe quotes all of it.
+        return replace(effort, passage_tokens=SHORT_TOKENS, quoted_share=1, prior=0.01)
+    share = min(max(effort.quoted_share, _QUOTED_TOKENS[name] / num_tokens), 1)
+    return replace(effort, quoted_share=0 if has_predictor else share)

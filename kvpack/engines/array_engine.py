@@ -244,7 +244,8 @@ class _Ahead:
 
     drafter: Drafter
     guesses: deque[tuple[int, Floats]] = field(default_factory=deque)
-    is_focused: bool = True
+    read_with: Hashable = None
+    """The turn's focus and weights when they were read."""
 
 
 class ArrayRunner:
@@ -278,7 +279,7 @@ class ArrayRunner:
         if (ahead := self._ahead.get(turn)) is None or not ahead.guesses:
             return None
         token, logits = ahead.guesses.popleft()
-        if token == turn.answer[-1] and ahead.is_focused == turn.is_focused:
+        if token == turn.answer[-1] and ahead.read_with == (turn.is_focused, turn.log_weights):
             turn.read.num_tokens += 1
             return logits
         ahead.guesses.clear()
@@ -288,7 +289,7 @@ class ArrayRunner:
         rows, drafts = [], [self._draft(chunk.turn, most_drafted) for chunk in chunks]
         for (turn, token_ids, wants_logits), draft in zip(chunks, drafts, strict=True):
             turn.read = turn.read or self._decoder.new_cache()
-            context = turn.context if turn.is_focused else turn.context.unfocused()
+            context = turn.seen(turn.context)
             rows.append(row_behind(context, turn.read, [*token_ids, *draft], wants_logits + len(draft)))
         outputs, logits = iter(self._decoder.forward(rows)), {}
         for (turn, _, wants_logits), draft in zip(chunks, drafts, strict=True):
@@ -297,7 +298,7 @@ class ArrayRunner:
             if draft:
                 turn.read.num_tokens -= len(draft)
                 self._ahead[turn].guesses.extend(zip(draft, outputs, strict=False))
-                self._ahead[turn].is_focused = turn.is_focused
+                self._ahead[turn].read_with = turn.is_focused, turn.log_weights
         return logits
 
     def _draft(self, turn: Turn, most: int) -> list[int]:

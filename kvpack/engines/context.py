@@ -5,7 +5,7 @@ questions can share one.
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -100,19 +100,36 @@ class Context:
         """This context of one part, with more attention on some of its text. It shares the slots."""
         if not spans or (ends := self.runs[0].token_ends) is None:
             return self
-        gains, starts = np.zeros(self.num_tokens, np.float32), np.pad(ends[:-1], (1, 0))
-        for span in spans:
-            gains[-len(ends) :][(ends > span.start) & (starts < span.end)] += span.gain
-        (run,) = self.runs
-        return replace(self, runs=(replace(run, gains=gains),))
+        return self.with_gains(token_gains(spans, ends, self.num_tokens))
+
+    def with_gains(self, gains: Floats | None) -> "Context":
+        """This context with a focus's gain for each position. Those past its own end are ignored."""
+        if gains is None:
+            return self
+        return replace(self, runs=tuple(replace(run, gains=gains[: self.num_tokens]) for run in self.runs))
 
     def unfocused(self) -> "Context":
         if all(run.gains is None for run in self.runs):
             return self
         return replace(self, runs=tuple(replace(run, gains=None) for run in self.runs))
 
+    def reweighed(self, log_weights: Sequence[float] | None) -> "Context":
+        """This context with other shares for its joined parts, whose runs come first."""
+        if log_weights is None or all(run.log_weight == own for run, own in zip(self.runs, log_weights, strict=False)):
+            return self
+        runs = (replace(run, log_weight=own) for run, own in zip(self.runs, log_weights, strict=False))
+        return replace(self, runs=(*runs, *self.runs[len(log_weights) :]))
+
     def without_slots(self) -> "Context":
         return replace(self, runs=(), recording=None, state=None)
+
+
+def token_gains(spans: Iterable[tuple[int, int, float]], token_ends: Integers, num_positions: int) -> Floats:
+    """The gain for each position, where the last ones hold a text's tokens, which end at these characters."""
+    gains, starts = np.zeros(num_positions, np.float32), np.pad(token_ends[:-1], (1, 0))
+    for start, end, gain in spans:
+        gains[-len(token_ends) :][(token_ends > start) & (starts < end)] += gain
+    return gains
 
 
 def join(

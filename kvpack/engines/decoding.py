@@ -63,6 +63,8 @@ class Turn:
     """True after a stop token, max_new_tokens, or the model's last position. Set it to end the turn early."""
     is_focused: bool = True
     """Clear it to write the rest of the answer without the context's focus."""
+    log_weights: tuple[float, ...] | None = None
+    """Set them to write on with other shares for the context's joined parts."""
     failure: KvpackError | None = None
     read: Any = None
     """The engine's cache of the first of token_ids, if those have been read already."""
@@ -76,6 +78,10 @@ class Turn:
     def num_left(self) -> int:
         """How many more tokens its answer may have."""
         return min(self.sampling.max_new_tokens, self.context.room - len(self.token_ids) + 1) - len(self.answer)
+
+    def seen(self, context: Context) -> Context:
+        """The turn's context, as its next token attends to it."""
+        return (context if self.is_focused else context.unfocused()).reweighed(self.log_weights)
 
     def write(self, token: int) -> None:
         self.answer.append(token)

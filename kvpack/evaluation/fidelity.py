@@ -12,11 +12,12 @@ from kvpack.ask.pack import Pack
 from kvpack.ask.parts import context_of
 from kvpack.ask.reasoning import text_of
 from kvpack.compact.building import assemble_one, split_into_parts
-from kvpack.compact.fidelity import Exchange, divergence, fidelity_of, follow, write_answers
+from kvpack.compact.fidelity import Asked, Exchange, answer_asked, as_asked, divergence, fidelity_of, follow
 from kvpack.compact.parts import PartTokens
-from kvpack.compact.probes import held_back_questions
+from kvpack.compact.predictors import find_predictor
+from kvpack.compact.probes import held_back
 from kvpack.compact.probing import probe_for_each
-from kvpack.compact.settings import as_document, check_questions, make_sweep_settings
+from kvpack.compact.settings import as_document, check_questions, effort_for, make_sweep_settings
 from kvpack.documents.questions import Question
 from kvpack.engines.context import Context
 from kvpack.engines.prompt import Prompt
@@ -99,10 +100,12 @@ def evaluate(
     pack: Pack,
     questions: Sequence[str | Question] | None = None,
     *,
+    focus: bool = True,
     progress: Progress = silent,
 ) -> Evaluation:
     """Measure a pack against its own text. Without questions, the probes that its fit never saw are used.
 
+    With focus, questions get the instruction and the focus by words that `ask` gives them, with the full cache too.
     Of several parts, each is measured against its own full cache, on the questions that a search sends to it.
     """
     require_document(pack.header, pack._path or "This pack")
@@ -110,6 +113,7 @@ def evaluate(
     asked = check_questions(questions)
     prompt = Prompt(tokenizer, pack.header.settings.system, pack.header.settings.template_args)
     shares = _questions_by_part(pack, asked, prompt)
+
     model = unwrap(model)
     check_identity(pack.header.model, identify(model, tokenizer))
 
@@ -122,8 +126,11 @@ def evaluate(
         return prefill(model, token_ids, report).context(), time.perf_counter() - start
 
     packs = [(pack, pack.file_bytes, None)]
-    rounds = ((_contenders(model, read(index), packs, index), share) for index, share in shares.items())
-    scores = compare(model, prompt, rounds, sum(map(len, shares.values())), progress)
+    rounds = (
+        (_tokens_of(pack, index, prompt), _contenders(model, read(index), packs, index), share)
+        for index, share in shares.items()
+    )
+    scores = compare(model, tokenizer, rounds, sum(map(len, shares.values())), progress, focus=focus)
     return Evaluation(scores, used_probes=asked is None)
 
 
@@ -134,6 +141,7 @@ def sweep(
     ratios: Sequence[float],
     questions: Sequence[str | Question] | None = None,
     *,
+    focus: bool = True,
     progress: Progress = silent,
     **settings: Any,
 ) -> Evaluation:
@@ -143,23 +151,33 @@ def sweep(
     all_settings = make_sweep_settings(ratios, **settings)
     model = unwrap(model)
     layout = only_part(model.config, tokenizer, document, all_settings[-1])
-    packs = []
-    for index, (one, study, study_seconds) in enumerate(probe_for_each(model, layout, all_settings, progress)):
+    packs, predictor = [], find_predictor(identify(model, tokenizer))
+    for index, (one, study, study_seconds) in enumerate(
+        probe_for_each(model, layout, all_settings, predictor, progress)
+    ):
         progress("Fitting the packs", index, len(all_settings))
         start = time.perf_counter()
         pack = Pack(assemble_one(study, one))
         packs.append((pack, pack.file_bytes, study_seconds + time.perf_counter() - start))
     progress("Fitting the packs", len(packs), len(packs))
     shares, full = _questions_by_part(packs[0][0], asked, layout.prompt), (study.full.context(), study.prefill_seconds)
-    rounds = ((_contenders(model, full, packs, index), share) for index, share in shares.items())
-    return Evaluation(compare(model, layout.prompt, rounds, len(shares[0]), progress), used_probes=asked is None)
+    rounds = [(layout, _contenders(model, full, packs, 0), shares[0])]
+    scores = compare(model, tokenizer, rounds, len(shares[0]), progress, focus=focus)
+    return Evaluation(scores, used_probes=asked is None)
+
+
+def _tokens_of(pack: Pack, index: int, prompt: Prompt) -> PartTokens:
+    part, lengths = pack.parts[index], pack._contents.parts[index]().token_lengths
+    assert lengths is not None
+    return PartTokens(part.text, part.token_ids, lengths.tolist(), prompt, pack.prefix_ids)
 
 
 def _questions_by_part(pack: Pack, asked: list[Question] | None, prompt: Prompt) -> dict[int, list[Question]]:
     """Each question under the part that a search sends it to. Without questions, each part's held-back probes."""
     texts = [part.text for part in pack.parts]
     if asked is None:
-        probes = (held_back_questions(text, prompt, pack.header.settings) for text in texts)
+        settings, parts = pack.header.settings, zip(texts, pack.header.parts, strict=True)
+        probes = (held_back(text, prompt, settings, effort_for(settings, info.tokens)) for text, info in parts)
         return {index: list(map(Question, questions)) for index, questions in enumerate(probes)}
     shares: dict[int, list[Question]] = {}
     for entry in asked:
@@ -204,38 +222,41 @@ def only_part(config: Any, tokenizer: Any, document: Document, settings: Setting
 
 def compare(
     model: Any,
-    prompt: Prompt,
-    rounds: Iterable[tuple[Sequence[Contender], Sequence[Question]]],
+    tokenizer: Any,
+    rounds: Iterable[tuple[PartTokens, Sequence[Contender], Sequence[Question]]],
     num_questions: int = 0,
     progress: Progress = silent,
+    *,
+    focus: bool,
 ) -> tuple[Score, ...]:
     """Score each contender against the full cache.
 
-    A round has one part's contenders and questions. The first contender is the full cache, and the last no document.
+    A round has a part, its contenders and its questions. The first contender is the full cache, the last no document.
     """
     tallies: list[_Tally] = []
-    stop, done = stop_ids(model, prompt.tokenizer), 0
+    stop, done = stop_ids(model, tokenizer), 0
     batches = (
-        (contenders, questions[start : start + BATCH_QUESTIONS], start == 0)
-        for contenders, questions in rounds
+        (part, contenders, questions[start : start + BATCH_QUESTIONS], start == 0)
+        for part, contenders, questions in rounds
         for start in range(0, len(questions), BATCH_QUESTIONS)
     )
     with evaluating(model):
-        for contenders, batch, is_new in batches:
+        for part, contenders, batch, is_new in batches:
             tallies = tallies or [_Tally(contender) for contender in contenders]
             for tally, contender in zip(tallies, contenders, strict=True):
                 tally.contender = contender
                 if is_new:
                     tally.build_seconds += contender.build_seconds or 0
-            turns = [prompt.question(entry.question) for entry in batch]
+            end, texts = len(part.prefix_ids) + len(part.token_ids), [entry.question for entry in batch]
+            asked = [as_asked(text, part, end) if focus else Asked(part.prompt.question(text)) for text in texts]
             for tally in tallies:
-                own = tally.answer(model, turns, stop) if tally.contender.writes_answers else []
+                own = tally.answer(model, asked, stop) if tally.contender.writes_answers else []
                 if tally is tallies[0]:
                     full, kls = own, tally.add(own, (exchange.log_probs for exchange in own))
                 else:
                     kls = tally.add(full, follow(model, tally.contender.context, full))
                 for question, exchange, kl in zip(batch, own, kls, strict=False):
-                    text = text_of(prompt.tokenizer, exchange.answer, stop)
+                    text = text_of(tokenizer, exchange.answer, stop)
                     tally.outcomes.append(Outcome(question.question, text, question.is_answered_by(text), kl))
                 done += len(batch)
                 progress("Asking the questions", done, len(tallies) * num_questions)
@@ -251,9 +272,9 @@ class _Tally:
         self.outcomes: list[Outcome] = []
         self.tokens: list[torch.Tensor] = []  # For each answer token: KL, agreement, and its log-probability.
 
-    def answer(self, model: Any, turns: list[list[int]], stop: set[int]) -> list[Exchange]:
+    def answer(self, model: Any, asked: list[Asked], stop: set[int]) -> list[Exchange]:
         start = time.perf_counter()
-        exchanges = write_answers(model, self.contender.context, turns, stop)
+        exchanges = answer_asked(model, self.contender.context, asked, stop)
         self.answer_seconds += time.perf_counter() - start
         return exchanges
 

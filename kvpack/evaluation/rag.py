@@ -17,7 +17,6 @@ from kvpack.ask.options import Options, behind_document, checked
 from kvpack.ask.reasoning import answer_text
 from kvpack.ask.routing import Documents, Router
 from kvpack.ask.session import Session
-from kvpack.ask.wording import form_of, instructed
 from kvpack.checks import check_count
 from kvpack.documents.questions import Question, check_gold
 from kvpack.engines.decoding import Sampling, answers_of, turns_behind
@@ -27,6 +26,7 @@ from kvpack.engines.starting import TRANSFORMERS
 from kvpack.evaluation.exam import Accuracy, Answerer, Reply, equal_groups, examine, summarise
 from kvpack.progress import Progress, silent
 from kvpack.search import models
+from kvpack.search.wording import form_of, instructed
 from kvpack.search.words import rank_sentences, split_sentences, words_of
 
 RAG_PASSAGES = (1, 3, 5)

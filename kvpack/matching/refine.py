@@ -90,12 +90,11 @@ def refine_heads(
     softcap: float | None = None,
     *,
     key_rate: float = KEY_RATE,
-    batch_share: float = 1.0,
     has_bias: bool = True,
 ) -> Heads:
     """A head's result is kept only if it does better on checks, the queries of probes that nothing was fitted on."""
     chances = references.chances().cpu()
-    size = int(batch_share * min(max(QUERIES_PER_SLOT * heads.keys.shape[1], FEWEST_BATCH_QUERIES), BATCH_QUERIES))
+    size = min(max(QUERIES_PER_SLOT * heads.keys.shape[1], FEWEST_BATCH_QUERIES), BATCH_QUERIES)
     draws = torch.multinomial(chances, num_steps * size, replacement=True, generator=generator)
     draws = (draws + chances.shape[1] * torch.arange(len(draws))[:, None]).to(heads.keys.device)
     descent = Descent(references, heads, num_steps, key_rate=key_rate, has_bias=has_bias)

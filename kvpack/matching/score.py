@@ -27,8 +27,8 @@ def token_energy(
 ) -> Tensor:
     """Each token's energy [H, T]: the sum over the queries of count × P², a tile at a time.
 
-    q [H, Q, D], k [H, T, D] and counts [Q]. lse [H, Q] is of the whole softmax, so that a head that ignores the
-    document scores low, and shares [H, Q] is how much of it falls on the document.
+    q [H, Q, D], k [H, T, D] and counts [Q] or [H, Q]. lse [H, Q] is of the whole softmax, so that a head that
+    ignores the document scores low, and shares [H, Q] is how much of it falls on the document.
     """
     weights = _thinned(shares, counts)
     order = (weights > 0).sort(dim=1, descending=True, stable=True).indices
@@ -61,14 +61,14 @@ def _thinned(shares: Tensor, counts: Tensor) -> Tensor:
     return torch.where(is_drawn, counts * _CERTAIN / units.clamp(min=1), 0)
 
 
-def token_scores(energy: Tensor, norms: Tensor, prior: float = 0.0) -> Tensor:
-    """One layer's energy and output norms [H, T] -> scores [H, T].
+def with_prior(energy: Tensor, prior: float) -> Tensor:
+    """A head that looked up the tokens that were asked about would look up the others too.
 
-    A head that looked up the tokens that were asked about would look up the others too. So each token gets the share
-    `prior` of its head's mean energy, in which the few tokens that every query looks at are capped.
+    So each token [H, T] gets the share `prior` of its head's mean energy, in which the few tokens that every query
+    looks at are capped.
     """
-    energy = energy + prior * energy.clamp(max=energy.quantile(0.98, dim=-1, keepdim=True)).mean(dim=-1, keepdim=True)
-    return energy.sqrt() * norms
+    capped = energy.clamp(max=energy.quantile(0.98, dim=-1, keepdim=True))
+    return energy + prior * capped.mean(dim=-1, keepdim=True) + 1e-30
 
 
 def output_norms(v: Tensor, projection: Tensor | None) -> Tensor:

@@ -154,8 +154,41 @@ def highest_score(text: str, wanted: Iterable[str]) -> float:
     return math.fsum(rarity.get(word, _rarity(1, len(spans))) for word in set(wanted))
 
 
+NUM_SENTENCES = 3
+# What a focus adds to the logits of the best sentence's slots. A gain of 4, or one on the whole passage too, is no
+# better. A gain on only the answer's own words makes a small model repeat them.
+GAIN = 2.0
+# The next sentences get GAIN times their share of the best score, to this power.
+_SHARPNESS = 3
+# The gain shrinks if the best sentence has less than this share of the question's words, as a stray match does.
+_SURE_COVERAGE = 0.3
+# The gain also shrinks in a tie among many: if the best sentence leads those without a gain by less than this share.
+_SURE_LEAD = 0.25
+# These verbs say nothing of a subject, yet can be rare in a short text. In "How much holiday do I get?", "get" would
+# draw the focus away from a sentence about leave.
+LIGHT_VERBS = frozenset(words_of("get gets got go know may might must need please shall want"))
+
+
+def sentence_gains(text: str, query: str) -> tuple[list[Sentence], float]:
+    """The sentences that share most words with the query, with a focus's gains as their scores.
+
+    Also how fully the best one has the query's words, from 0 to 1.
+    """
+    if not (ranked := rank_sentences(text, words := set(words_of(query)) - LIGHT_VERBS)):
+        return [], 0.0
+    best = ranked[0].score
+    sureness = min(1, best / highest_score(text, words) / _SURE_COVERAGE)
+    lead = 1 - max((each.score for each in ranked[NUM_SENTENCES:]), default=0) / best
+    gain = GAIN * sureness * min(1, lead / _SURE_LEAD)
+    return [each._replace(score=gain * (each.score / best) ** _SHARPNESS) for each in ranked[:NUM_SENTENCES]], sureness
+
+
 def _rarity(count: int, num_sentences: int) -> float:
     return math.log1p((num_sentences - count + 0.5) / (count + 0.5))
+
+
+def sentence_spans(text: str) -> list[tuple[int, int]]:
+    return _analyse(text).spans
 
 
 def sentence_at(text: str, place: int) -> tuple[int, int]:

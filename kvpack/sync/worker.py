@@ -22,6 +22,7 @@ from kvpack.compact.building import (
 )
 from kvpack.compact.costs import Pace, size_by_ratio, working_bytes
 from kvpack.compact.parts import PartTokens, stored_parts
+from kvpack.compact.predictors import find_predictor
 from kvpack.engines.models import ModelSpec, check_quantize, default_model
 from kvpack.engines.prompt import Prompt
 from kvpack.engines.transformers.architecture import architecture_of, empty_model, unwrap, weight_bytes
@@ -237,6 +238,7 @@ class DryWorker(Worker):
         )
         unfitted = [part for part in parts if part.text not in fitted]
         identity = identify(self._model, self._tokenizer)
+        has_predictor = pace is not None and find_predictor(identity) is not None
         size = size_by_ratio(parts, identity, settings, task.source, task.document.fields)(settings.ratio)
         longest = max(len(part.prefix_ids) + len(part.token_ids) for part in parts)
         return FileResult(
@@ -246,7 +248,7 @@ class DryWorker(Worker):
             tokens=sum(len(part.token_ids) for part in parts),
             parts=len(parts),
             bytes=min(size, settings.max_size or size),
-            seconds=sum(pace.build_seconds(len(part.token_ids), settings) for part in unfitted if pace),
+            seconds=sum(pace.build_seconds(len(part.token_ids), settings, has_predictor) for part in unfitted if pace),
             kept_parts=len(parts) - len(unfitted),
             memory=self._weight_bytes
             + sum(working_bytes(architecture_of(self._config), longest, self._dtype.itemsize)),

@@ -2,16 +2,17 @@ import pytest
 import torch
 
 import kvpack
-from kvpack.ask.wording import form_of, instructed
+from kvpack.ask.answering import Guide
 from kvpack.compact import probing
 from kvpack.evaluation import fidelity
+from kvpack.search.wording import form_of, instructed
 from tests.tiny import QUESTIONS, TEXT, tiny_model, whole_prompt
 
 
 @torch.no_grad()
 def test_every_measure_equals_its_definition_on_the_stock_model(pack, pack_path, model, stock, tokenizer, monkeypatch):
     monkeypatch.setattr(fidelity, "BATCH_QUESTIONS", 2)
-    full, packed, cut, none = kvpack.evaluate(model, tokenizer, pack, QUESTIONS).scores
+    full, packed, cut, none = kvpack.evaluate(model, tokenizer, pack, QUESTIONS, focus=False).scores
     start, end = len(pack.prefix_ids), len(pack.prefix_ids) + len(TEXT)
     for score, kept in [(full, len(TEXT)), (cut, -(-len(TEXT) // 5)), (none, 0)]:
         rows = []
@@ -36,11 +37,23 @@ def test_every_measure_equals_its_definition_on_the_stock_model(pack, pack_path,
     assert packed.accuracy is None
 
 
-def test_without_questions_it_repeats_an_estimate_from_whole_answers_without_its_margin(model, tokenizer):
-    pack = kvpack.build(model, tokenizer, TEXT, effort="best")
+@pytest.mark.parametrize("options", [{}, {"system": "Be brief."}], ids=str)
+def test_questions_are_put_as_ask_puts_them(model, tokenizer, monkeypatch, options):
+    monkeypatch.setattr(Guide, "logit_bias", lambda *_: {})
+    monkeypatch.setattr(Guide, "is_focused", True)
+    pack = kvpack.build(model, tokenizer, TEXT, **options)
+    asked = kvpack.Session(pack, model, tokenizer).ask_many(QUESTIONS, max_new_tokens=32)
+    focused, bare = (kvpack.evaluate(model, tokenizer, pack, QUESTIONS, focus=each).packs[0] for each in (True, False))
+    assert [each.answer for each in focused.outcomes] == [each.text for each in asked]
+    assert focused.outcomes != bare.outcomes
+
+
+def test_without_questions_it_repeats_the_estimate_without_its_margin(model, tokenizer, monkeypatch):
+    monkeypatch.setattr(probing, "HELD_BACK_TOKENS", 32)
+    pack = kvpack.build(model, tokenizer, TEXT)
     evaluation = kvpack.evaluate(model, tokenizer, pack)
     assert evaluation.used_probes
-    assert 1.4 * (1 - evaluation.packs[0].fidelity) == pytest.approx(1 - pack.fidelity, abs=1e-3)
+    assert 1.1 * (1 - evaluation.packs[0].fidelity) == pytest.approx(1 - pack.fidelity, abs=1e-3)
 
 
 def test_accuracy_counts_only_questions_with_gold_answers(exact, model, tokenizer):

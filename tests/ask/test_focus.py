@@ -7,7 +7,7 @@ import kvpack
 from kvpack.ask.answers import ReadText, cite
 from kvpack.ask.focusing import GAIN, find_evidence
 from kvpack.ask.hits import Hit
-from kvpack.ask.wording import instructed
+from kvpack.search.wording import instructed
 from kvpack.search.words import split_sentences
 from tests.tiny import QUESTIONS, TEXT, tiny_model, whole_prompt
 

@@ -12,13 +12,13 @@ from kvpack.ask.answers import hard_terms, missing_from
 from kvpack.ask.focusing import GAIN, Evidence, find_evidence
 from kvpack.ask.hits import Hit
 from kvpack.ask.parts import CachedSlots
-from kvpack.ask.wording import form_of, instructed
 from kvpack.documents.passages import Passage
 from kvpack.engines.context import Focus
 from kvpack.engines.decoding import Sampling, Turn, run
 from kvpack.engines.engine import Plan, Segment
 from kvpack.engines.prompt import Prompt
 from kvpack.search import models
+from kvpack.search.wording import form_of, instructed
 from kvpack.search.words import find_cell, is_english
 from tests.tiny import TEXT, tiny_model
 

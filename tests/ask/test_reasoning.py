@@ -72,8 +72,9 @@ def test_probes_stand_in_the_answer_and_so_do_questions_unless_thinking_is_on(mo
     monkeypatch.setattr(probing, "make_probes", lambda *a, **k: made.append(make_probes(*a, **k)) or made[-1])
     pack = kvpack.build(model, tokenizer, TEXT, ratio=0.5, effort="fast", template_args=arguments)
     (probes,) = made
-    assert all(ending + skip in tokenizer.decode(turn) for turn in probes.quoted + probes.held_back)
-    for turn in (probes.answered[0], kvpack.Session(pack, model, tokenizer).prepare("Who?")["input_ids"][0]):
+    assert all(ending + skip in tokenizer.decode(turn) for turn in probes.quoted)
+    assert bool(probes.sampled) == bool(arguments)
+    for turn in (*probes.sampled, kvpack.Session(pack, model, tokenizer).prepare("Who?")["input_ids"][0]):
         assert tokenizer.decode(turn).endswith(ending if arguments else ending + skip)
 
 

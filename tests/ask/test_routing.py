@@ -5,9 +5,10 @@ from pathlib import Path
 import pytest
 
 import kvpack
-from kvpack.ask import routing, wording
+from kvpack.ask import routing
 from kvpack.ask.options import Options
 from kvpack.ask.routing import Router
+from kvpack.search import wording
 from tests.tiny import tiny_model
 
 TEXTS = {

@@ -36,18 +36,10 @@ def test_keeping_more_gives_more_fidelity(pack, exact, model, tokenizer):
 
 
 def test_held_back_probes_leave_no_trace_in_what_is_fitted(model, tokenizer, monkeypatch):
-    """They share a batch with the others, whose order they can change. So all queries are kept here, and sorted."""
-    make_probes = probing.make_probes
-
-    def with_other_held_back(*args, **kwargs):
-        probes = make_probes(*args, **kwargs)
-        probes.held_back[:] = [turn[:2] + turn[2:8][::-1] + turn[8:] for turn in probes.held_back]
-        return probes
-
     part = only_part(model.config, tokenizer, kvpack.Document(TEXT), make_settings())
     effort = dataclasses.replace(EFFORTS["standard"], references=10**6, num_checks=4)
     one = probing.probe_part(model, part, make_settings(), effort=effort)
-    monkeypatch.setattr(probing, "make_probes", with_other_held_back)
+    monkeypatch.setattr(probing, "held_back", lambda *arguments: ["Who rows the ferry?"])
     other = probing.probe_part(model, part, make_settings(), effort=effort)
     assert other.kl_without_document != one.kl_without_document
     learnt = ((each.scores, each.references.lse.sort().values, each.checks.lse.sort().values) for each in (one, other))
@@ -57,10 +49,10 @@ def test_held_back_probes_leave_no_trace_in_what_is_fitted(model, tokenizer, mon
 def test_the_probes_that_judge_a_refinement_leave_no_trace_in_what_is_fitted(model, tokenizer, monkeypatch):
     make_probes, made = probing.make_probes, []
     part = only_part(model.config, tokenizer, kvpack.Document(TEXT), make_settings())
-    effort = dataclasses.replace(EFFORTS["best"], references=10**6, num_sampled=0)
+    effort = dataclasses.replace(EFFORTS["best"], references=10**6, num_sampled=4)
     monkeypatch.setattr(probing, "make_probes", lambda *a, **k: made.append(make_probes(*a, **k)) or made[0])
     one, (probes,) = probing.probe_part(model, part, make_settings(), effort=effort), made
-    fitted = probes.quoted + probes.answered + probes.held_back
+    fitted = probes.quoted + probes.sampled
     assert probes.checks and not any(turn[: len(check)] == check for check in probes.checks for turn in fitted)
     probes.checks.clear()
     other = probing.probe_part(model, part, make_settings(), effort=effort)

@@ -4,6 +4,7 @@ import torch
 import kvpack
 from kvpack.compact import fitting
 from kvpack.compact.fidelity import LESSON_TOKENS, Exchange, Lesson, divergence, mean_kl
+from kvpack.compact.settings import Effort
 from tests.tiny import QUESTIONS, TEXT, slots_of, tiny_model
 
 
@@ -22,11 +23,12 @@ def test_the_best_effort_loses_least(pack, model, tokenizer, kernels):
 @pytest.mark.parametrize(("family", "bits"), [("gemma2", 16), ("gpt_oss", 4)])
 def test_distilling_lowers_the_kl_even_in_inference_mode_and_leaves_no_gradient(tokenizer, family, bits, monkeypatch):
     monkeypatch.setattr(fitting, "DISTIL_BELOW_FIDELITY", 1)
+    monkeypatch.setattr(Effort, "refine_steps_at", lambda *_: 40)
     model, distil, kls = tiny_model(family), fitting.distil, []
 
     def judged(probed, slots, *arguments):
         moved = distil(probed, slots, *arguments)
-        kls.extend(mean_kl(model, probed.context_with(each), probed.answers.held_back) for each in (slots, moved))
+        kls.extend(mean_kl(model, probed.context_with(each), probed.answers.checks) for each in (slots, moved))
         return moved
 
     monkeypatch.setattr(fitting, "distil", judged)
@@ -86,13 +88,12 @@ def test_bad_options_name_the_remedy(model, tokenizer, options, message):
         kvpack.build(model, tokenizer, TEXT, **options)
 
 
-def test_a_short_text_is_probed_in_two_passes_without_padding(tokenizer):
+def test_a_short_text_is_quoted_whole_in_a_pass_of_its_own(tokenizer):
     model, masks = tiny_model(), []
     model.base_model.register_forward_pre_hook(
         lambda _, args, kwargs: masks.append(kwargs.get("attention_mask")), with_kwargs=True
     )
     kvpack.build(model, tokenizer, TEXT)
-    _, quoted, dictated, *measuring = masks
-    assert len(quoted) == 1 and quoted.shape[1] > len(TEXT)
-    assert len(dictated) == 8 and dictated.all()
-    assert len(measuring) == 3  # The prefix, and the held-back probes behind it and behind the slots.
+    masks = [mask for mask in masks if mask is not None]
+    (quoted,) = (mask for mask in masks if mask.shape[1] > len(TEXT))
+    assert len(quoted) == 1

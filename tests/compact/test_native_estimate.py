@@ -37,13 +37,17 @@ def test_the_estimate_is_of_the_engine_that_answers_by_default(loaded, tmp_path,
     context, kls = engine.place(pack._contents, 0, None), []
     for exchange in probe_part(model, part, settings).answers.held_back:
         token_ids, count = exchange.turn + exchange.answer[:-1], len(exchange.answer)
-        with torch.no_grad():
-            full = model(torch.tensor([part.prefix_ids + part.token_ids + token_ids])).logits[0, -count:]
-        answered = engine.model.forward([row_behind(context, engine.model.new_cache(), token_ids, count)])
-        kls.append(divergence(full.log_softmax(-1), torch.from_numpy(answered).log_softmax(-1)))
+        assert exchange.gains.any() and tokenizer.decode(exchange.turn).count("Answer in one short sentence") == 1
+        row = row_behind(context.with_gains(exchange.gains), engine.model.new_cache(), token_ids, count)
+        kls.append(divergence(exchange.log_probs, torch.from_numpy(engine.model.forward([row])).log_softmax(-1)))
     kl = torch.cat(kls).mean().item()
     assert kl > 1e-4, "Even a pack that loses nothing meets the rounded weights."
-    assert pack.header.parts[0].estimate.kl == pytest.approx(1.4 * kl, rel=0.02)
+    assert pack.header.parts[0].estimate.kl == pytest.approx(1.1 * kl, rel=0.02)
+
+
+def test_every_part_of_a_long_document_is_measured(loaded):
+    pack = kvpack.build(*loaded, TEXT, ratio=1, bits=32, part_tokens=80)
+    assert len(pack.parts) > 2 and all(0.99 < part.estimate.fidelity < 1 for part in pack.header.parts)
 
 
 def test_a_model_that_differs_from_its_files_is_measured_as_it_is(loaded):

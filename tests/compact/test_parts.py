@@ -96,11 +96,11 @@ def test_the_estimate_counts_the_kl_of_the_held_back_probes_as_the_manual_says(m
         mean_kl(model, context_of(pack.parts[0], model), probed.answers.held_back),
         pack.header.parts[0].estimate,
     )
-    assert estimate.kl == pytest.approx(1.4 * kl, rel=1e-3)
-    assert estimate.fidelity == pytest.approx(1 - 1.4 * kl / probed.kl_without_document, rel=1e-3)
+    assert estimate.kl == pytest.approx(1.1 * kl, rel=1e-3)
+    assert estimate.fidelity == pytest.approx(1 - 1.1 * kl / probed.kl_without_document, rel=1e-3)
 
 
-@pytest.mark.parametrize(("kl", "fidelity"), [(0.1, 0.86), (0.9, 0), (1.5, -0.5)])
+@pytest.mark.parametrize(("kl", "fidelity"), [(0.1, 0.89), (0.95, 0), (1.5, -0.5)])
 def test_the_margin_alone_takes_no_fidelity_below_zero(kl, fidelity):
     assert estimate_with_margin(kl, 1.0, 6).fidelity == pytest.approx(fidelity)
 

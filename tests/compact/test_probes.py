@@ -1,6 +1,6 @@
 import pytest
 
-from kvpack.compact.probes import make_probes, split_passages
+from kvpack.compact.probes import held_back, instruction, make_probes, split_passages
 from kvpack.compact.settings import EFFORTS, effort_for, make_settings
 from kvpack.engines.prompt import Prompt
 from tests.tiny import TEXT
@@ -26,23 +26,25 @@ def test_passages_cover_the_text_in_any_script(tokenizer, text):
 def test_the_fit_never_sees_a_held_back_question(tokenizer, text, effort):
     effort = EFFORTS.get(effort) or effort_for(make_settings(), len(text.encode()))
     probes = make_probes(text, Prompt(tokenizer), make_settings(), effort)
-    assert probes.quoted and probes.answered and probes.held_back
-    for turn in probes.quoted + probes.answered + probes.sampled + probes.checks:
+    unseen = held_back(text, prompt := Prompt(tokenizer), make_settings(), effort)
+    turns = [prompt.question(own) for each in unseen for own in (each, instruction(each, prompt))]
+    assert probes.quoted and unseen
+    for turn in probes.quoted + probes.sampled + probes.checks:
         assert len(turn) <= 384 and "\ufffd" not in tokenizer.decode(turn)
-        assert not any(turn[: len(held)] == held for held in probes.held_back)
+        assert not any(turn[: len(held)] == held for held in turns)
 
 
 def test_a_chinese_document_is_asked_in_chinese(tokenizer):
-    probes = make_probes(SCRIPTS["chinese"], Prompt(tokenizer), make_settings(), EFFORTS["standard"])
-    assert all("？" in tokenizer.decode(turn) for turn in probes.held_back)
+    unseen = held_back(SCRIPTS["chinese"], Prompt(tokenizer), make_settings(), EFFORTS["standard"])
+    assert unseen and all("？" in each for each in unseen)
 
 
 def test_the_fast_effort_quotes_the_passages_with_names_and_numbers(tokenizer):
     text = "and then it rained all day long. the code of the gate is 4711 now."
     probes = make_probes(text, Prompt(tokenizer), make_settings(), EFFORTS["fast"])
-    assert [tokenizer.decode(turn).split("assistant\n")[1] for turn in probes.quoted] == [
-        "the code of the gate is 4711 now.<|end|>"
-    ]
+    assert [
+        tokenizer.decode(turn).split("assistant\n")[1] for turn in probes.quoted if turn[-1] == tokenizer.eos_token_id
+    ] == ["the code of the gate is 4711 now.<|end|>"]
 
 
 def test_every_row_of_a_long_table_is_quoted(tokenizer):

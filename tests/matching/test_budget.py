@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from kvpack.matching.score import keep_best, output_norms, slots_per_head, token_scores
+from kvpack.matching.score import keep_best, output_norms, slots_per_head
 
 
 @pytest.mark.parametrize(("ratio", "tokens", "slots"), [(0.07, 100, 7), (0.2, 101, 21), (0.001, 1, 1), (1e-9, 5, 1)])
@@ -25,4 +25,4 @@ def test_equal_scores_fill_the_budget_exactly(value):
 def test_a_value_that_the_projection_ignores_scores_nothing():
     values = torch.eye(2)[None]
     projection = torch.tensor([[3.0, 4.0], [0.0, 0.0]])
-    assert token_scores(torch.full((1, 2), 4.0), output_norms(values, projection)).tolist() == [[4.0, 0.0]]
+    assert output_norms(values, projection).tolist() == [[2.0, 0.0]]

@@ -83,7 +83,7 @@ class TransformersRunner:
         results = []
         for cache, turns in self._groups.values():
             rows = zip(cache.contexts, turns, strict=True)
-            cache.contexts = [context if turn.is_focused else context.unfocused() for context, turn in rows]
+            cache.contexts = [turn.seen(context) for context, turn in rows]
             input_ids = torch.tensor([token_ids[turn] for turn in turns], device=input_device(self._model))
             results.append((list(turns), self._logits(cache, input_ids=input_ids)))
         starting: dict[Hashable, list[Turn]] = {}

@@ -61,9 +61,12 @@ class Rotation:
         partners[first], partners[second] = second, first
         return cls(signed, partners)
 
-    def move(self, x: Tensor, num_positions: int) -> Tensor:
-        """x [..., D] as it would be so many positions later. Unlike the model's own rotation, this never scales."""
-        angles = num_positions * self.frequencies
+    def move(self, x: Tensor, num_positions: Tensor | int) -> Tensor:
+        """x [..., T, D] as it would be so many positions later, which may be given for each token [T].
+
+        Unlike the model's own rotation, this never scales.
+        """
+        angles = torch.as_tensor(num_positions)[..., None] * self.frequencies
         cos, sin = (each.float().to(x.device) for each in (angles.cos(), angles.sin()))
         return _rotate(x, cos, sin, self.partners.to(x.device))
 

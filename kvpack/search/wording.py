@@ -51,6 +51,19 @@ _BETWEEN_QUESTIONS = re.compile(
     rf"(?i)(?<=[?？])\s*|\n+|;\s*|(?:(?<=\w\w\w\.)\s|,?\s(?:and|also)\s+)(?=(?:{_QUESTION_WORD})\b)"
 )
 
+_BESIDE_EVENT = re.compile(
+    r"""(?isx) \bwhat\ (?: happen(?:s|ed) | will\ happen | c[ao]mes? | (?:did|does|will)\ .{1,40}?\ (?:do|say) )
+      (?:\ to\ .{1,40}?)? (?:\ (?:right|just|next|immediately))? \ (after|before)\ (.+)"""
+)
+_TWO_EVENTS = (
+    re.compile(r"(?is)\W*(?:which|what) (?:\w+ ){0,4}(?:first|earlier|later|last)\b[^:,]{0,30}[:,] (.+?),? or (.+)"),
+    re.compile(r"(?is)\W*(?:did|does|was|were|is) (.+?)(?: happen| come)? before or after (.+)"),
+)
+_SHORT_SUMMARY = re.compile(
+    r"(?i)\b(?:words|sentences?|lines?|paragraphs?|bullets?|points?|brief\w*|short\w*|quick\w*|tl;?dr|gist|about|cover"
+    r"|ideas?|themes?|topics?|findings?|takeaways?|messages?)\b"
+)
+
 _PRONOUNS = "it its they them their he him his she her this that these those too else instead same das ça cela eso это"
 _OPENERS = "and but or so also about if i my we no yes und et y а"
 # These words ask for more, or say how to answer. They name no subject.
@@ -126,6 +139,28 @@ def summary_subject(text: str) -> str | None:
 def says_summarise(text: str) -> bool:
     """Whether the text asks for a summary outright, whatever its subject."""
     return len(text) <= _MAX_CHARACTERS and _SUMMARISE.search(text) is not None
+
+
+def asks_to_retell(text: str) -> bool:
+    """Whether a request for a summary leaves it room to go through the document from start to end."""
+    return _SHORT_SUMMARY.search(text) is None
+
+
+def event_beside(text: str) -> tuple[str, int] | None:
+    """For "What happened after ...?", the event and 1. With "before", the event and -1."""
+    match = _BESIDE_EVENT.search(text) if len(text) <= _MAX_CHARACTERS else None
+    return None if match is None else (match[2], 1 if match[1].lower() == "after" else -1)
+
+
+def events_in(text: str) -> list[str]:
+    """The two events of a question on which of them came first. Empty for any other."""
+    matches = (each.fullmatch(text) for each in _TWO_EVENTS if len(text) <= _MAX_CHARACTERS)
+    return next((list(match.groups()) for match in matches if match and all(map(own_words, match.groups()))), [])
+
+
+def queries_in(text: str) -> list[str]:
+    """What to search for one turn: each of its events or questions."""
+    return events_in(text) or questions_in(text)
 
 
 def is_vague(text: str) -> bool:
