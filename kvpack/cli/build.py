@@ -167,14 +167,14 @@ def append(
 def calibrate(
     sources: Annotated[
         list[str],
-        Argument(metavar="DOCUMENT | DIR...", help="Text like that which you will pack: 7,000 words or more."),
+        Argument(metavar="DOCUMENT | DIR...", help="Text like that which you will pack: 4,000 words or more."),
     ],
     *,
     model: Model = None,
     loading: LoadFlags,
     as_json: Json = False,
 ) -> None:
-    """Learn once what a model looks up, so that its builds are quicker and lose less.
+    """Learn once what a model looks up, so that its builds need fewer probes.
 
     \b
     kvpack calibrate docs/
@@ -192,7 +192,7 @@ def calibrate(
             "Trial": f"{before} fidelity without it and {after} with it, for --effort fast --ratio 0.1",
         }
     )
-    show("This model's builds use it from now on. Delete the file to build without it.")
+    show("This model's builds now use it for long documents, and with --effort fast. Delete the file to stop that.")
 
 
 def keep(

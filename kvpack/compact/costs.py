@@ -117,7 +117,7 @@ class Pace:
         fit = _FIT + _REFINE_STEP * effort.refine_steps_at(settings.ratio)
         fit += turn * (effort.num_held_back + 10 * effort.distil_steps)
         tokens = num_tokens * (1 + attention / 2) + probed * (1 + _RECORDING * attention)
-        tokens += has_predictor * effort.predicted_share * num_tokens * (_PREDICTING + attention / 2)
+        tokens += effort.predicted_share * num_tokens * (_PREDICTING + attention / 2)
         tokens += fit * (1 if settings.min_fidelity is None else _SEARCH_FITS)
         num_steps = HELD_BACK_TOKENS + SAMPLED_TOKENS * (
             math.ceil(effort.num_sampled / BATCH_ANSWERED) + bool(effort.num_checks)

@@ -54,7 +54,6 @@ EXPECTED_WEIGHT = 4.0  # How many made-up questions one of the user's own counts
 CHECK_QUERIES = 768  # The most queries that each head keeps for judging its fit.
 # Queries are gathered until there are this many. A decoding step alone brings too few to be worth the operations.
 _FLUSH_QUERIES = 1024
-_FEWEST_PREDICTED = 512  # A shorter text gets as many made-up queries as one of this length.
 # How far the measured energy counts beside the predicted one: from having no probes to having very many.
 _LEAST_TRUST, _MOST_TRUST = 0.25, 0.8
 _SCORED_EVERY = 4
@@ -178,7 +177,7 @@ def probe_part(
         scores = scales = torch.empty(0)
         if not is_lossless:
             if predictor is not None:
-                count = math.ceil(effort.predicted_share * max(num_tokens, _FEWEST_PREDICTED))
+                count = math.ceil(effort.predicted_share * num_tokens)
                 tokens = tokens_by_layer(model, identity, full, span, layers[0].softcap)
                 for done, (layer, own, states) in enumerate(zip(layers, predictor, tokens, strict=True), 1):
                     layer.predict(own, states, count, generator)

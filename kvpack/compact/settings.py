@@ -207,7 +207,7 @@ _FAST = Effort(
     quotes_every_fact=False,
     num_sampled=0,
     num_held_back=8,
-    predicted_share=1.2,
+    predicted_share=1,
     prior=0.2,
     references=3072,
     refine_steps=24,
@@ -253,20 +253,27 @@ SAMPLED_TOKENS, HELD_BACK_TOKENS = 28, 14  # The longest answers to these probes
 BATCH_ANSWERED = 48
 # Without a predictor, this many tokens are quoted whatever the share. Nothing else shows where they are looked up.
 _QUOTED_TOKENS = {"fast": 512, "standard": 2048}
+# Up to these lengths the probes cover a text, and made-up queries beside them lose more than they gain.
+_PREDICTED_ABOVE = {"fast": SHORT_TOKENS, "standard": 1536}
 _TOKENS_PER_HELD_BACK, _FEWEST_HELD_BACK = 128, 3
 
 
 def effort_for(settings: Settings, num_tokens: int, has_predictor: bool = False) -> Effort:
-    name, effort = settings.effort, EFFORTS[settings.effort]
+    name, effort, is_tiny = settings.effort, EFFORTS[settings.effort], settings.ratio < TINY_RATIO
+    if name == "best":
+        return replace(effort, num_sampled=256, distil_steps=176) if is_tiny else effort
+    predicts = has_predictor and num_tokens > _PREDICTED_ABOVE[name]
     # The more a pack loses, the more that varies between questions. A search for a ratio would follow this noise too.
     is_lossy = settings.ratio < SMALL_RATIO or settings.min_fidelity is not None or settings.portable
-    num_held_back = min(max(num_tokens // _TOKENS_PER_HELD_BACK, _FEWEST_HELD_BACK), effort.num_held_back)
-    if name == "best":
-        return replace(effort, num_sampled=256, distil_steps=176) if settings.ratio < TINY_RATIO else effort
     if name == "standard" and is_lossy:
-        return replace(_CAREFUL, quoted_share=0.4) if has_predictor else _CAREFUL
-    effort = replace(effort, num_held_back=_CAREFUL.num_held_back if is_lossy else num_held_back)
+        if predicts:
+            return replace(_CAREFUL, quoted_share=0.4)
+        return replace(_BEST, num_sampled=64, refine_steps=80) if is_tiny else replace(_CAREFUL, predicted_share=0)
+    count = min(max(num_tokens // _TOKENS_PER_HELD_BACK, _FEWEST_HELD_BACK), effort.num_held_back)
+    effort = replace(effort, num_held_back=_CAREFUL.num_held_back if is_lossy else count)
+    if predicts:
+        return replace(effort, quoted_share=0)
     if num_tokens <= SHORT_TOKENS:  # One probe quotes all of it.
-        return replace(effort, passage_tokens=SHORT_TOKENS, quoted_share=1, prior=0.01)
+        return replace(effort, passage_tokens=SHORT_TOKENS, quoted_share=1, predicted_share=0, prior=0.01)
     share = min(max(effort.quoted_share, _QUOTED_TOKENS[name] / num_tokens), 1)
-    return replace(effort, quoted_share=0 if has_predictor else share)
+    return replace(effort, quoted_share=share, predicted_share=0)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import kvpack
-from kvpack.compact import calibration
+from kvpack.compact import calibration, settings
 from kvpack.compact.predictors import find_predictor
 from kvpack.compact.settings import effort_for, make_settings
 from kvpack.engines.transformers.identity import identify
@@ -24,6 +24,7 @@ def quick(monkeypatch, tmp_path):
     monkeypatch.setattr(calibration, "FEWEST_TOKENS", 1000)
     monkeypatch.setattr(calibration, "_EFFORT", effort_for(make_settings(), 400))
     monkeypatch.setattr(calibration, "_TRIAL_PROBES", 2)
+    monkeypatch.setattr(settings, "_PREDICTED_ABOVE", {"fast": 50, "standard": 50})
     monkeypatch.setattr(calibration, "_TRIAL_NOISE", 100)
 
 

@@ -4,7 +4,7 @@ import torch
 import kvpack
 from kvpack.compact import fitting
 from kvpack.compact.fidelity import LESSON_TOKENS, Exchange, Lesson, divergence, mean_kl
-from kvpack.compact.settings import Effort
+from kvpack.compact.settings import Effort, effort_for, make_settings
 from tests.tiny import QUESTIONS, TEXT, slots_of, tiny_model
 
 
@@ -97,3 +97,11 @@ def test_a_short_text_is_quoted_whole_in_a_pass_of_its_own(tokenizer):
     masks = [mask for mask in masks if mask is not None]
     (quoted,) = (mask for mask in masks if mask.shape[1] > len(TEXT))
     assert len(quoted) == 1
+
+
+@pytest.mark.parametrize("ratio", [0.2, 0.05, 0.02])
+@pytest.mark.parametrize(("effort", "lengths"), [("fast", [1000, 3000]), ("standard", [3000]), ("best", [])])
+def test_a_predictor_changes_a_build_only_where_probes_do_not_cover_the_text(effort, lengths, ratio):
+    settings = make_settings(effort=effort, ratio=ratio)
+    changed = [each for each in (200, 1000, 3000) if effort_for(settings, each, True) != effort_for(settings, each)]
+    assert changed == lengths

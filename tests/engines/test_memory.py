@@ -85,6 +85,7 @@ def assert_continues_as_the_stock_model(model, stock, ids):
 
 @pytest.mark.parametrize("family", [*FAMILIES, *VARIANTS, *NEWEST])
 def test_several_passes_give_the_stock_logits(family, monkeypatch):
+    monkeypatch.setattr(prefill, "_FUSED_READ_TOKENS", 0)
     monkeypatch.setattr(prefill, "_READ_TOKENS", 19)  # Less than a window, and the last pass has one token.
     own = test_hybrids.make if family in test_hybrids.ALL else make
     assert_continues_as_the_stock_model(own(family), own(family), tokens(4 * 19 + 1 + 5))

@@ -25,6 +25,8 @@ from kvpack.errors import ModelError
 
 # The tokens in one pass. That bounds its activations, and keeps attention's logits and mask linear in the prompt.
 _READ_TOKENS = 512
+# A CPU's fused attention holds no logits, and is quickest in the first pass, which needs no mask.
+_FUSED_READ_TOKENS = 4096
 _CHECK_TOKENS = 6  # The length of the turn in the check of an untested family.
 
 _checked_models: weakref.WeakSet[PreTrainedModel] = weakref.WeakSet()
@@ -156,7 +158,9 @@ def prefill(
         cache.recurrence = Recurrence.of([None], model.base_model)
     # Left to itself, Qwen-VL would shift the later passes' positions by the pictures of its last prompt.
     prompt = torch.tensor([token_ids, range(len(token_ids))], device=device)
-    cuts = list(range(first_pass_tokens(model, len(token_ids)), len(token_ids), _READ_TOKENS))
+    is_fused = device.type == "cpu" and "eager" not in model.config._attn_implementation
+    first = max(first_pass_tokens(model, len(token_ids)), _FUSED_READ_TOKENS * is_fused)
+    cuts = list(range(first, len(token_ids), _READ_TOKENS))
     with evaluating(model):
         for ids, positions in prompt[:, None].tensor_split(cuts, dim=2):
             model.base_model(input_ids=ids, position_ids=positions, use_cache=True, **{CACHE_ARGUMENT: cache})
