@@ -1,6 +1,6 @@
 """Long stories cut into parts as if the model's window were short, beside the same stories read whole.
 
-The stories' own questions are scored by ROUGE-L, and a plot's summary also by how well its sentences follow the story's
+The stories' own questions are scored by ROUGE-L, and summaries also by how well its sentences follow the story's
 order. The questions on order are made from the stories' sentences.
 """
 
@@ -103,8 +103,8 @@ def main() -> None:
                 for question, answer in zip(story.questions, answers, strict=True):
                     own["ROUGE-L"].append(rouge_l(answer.text, question.answers))
                     if summary_subject(question.question) == "":
-                        own["The plot's ROUGE-L"].append(own["ROUGE-L"][-1])
-                        own["The plot in order"].append(in_order(text, answer.text))
+                        own["Summaries' ROUGE-L"].append(own["ROUGE-L"][-1])
+                        own["Summaries in order"].append(in_order(text, answer.text))
                         print(f"{story.id}, {way}: {answer.text!r}", flush=True)
                 answers = session.ask_many([each[1] for each in made], focus=focus, max_new_tokens=48) if made else []
                 for (kind, _, events), answer in zip(made, answers, strict=True):
