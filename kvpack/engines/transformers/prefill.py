@@ -158,7 +158,9 @@ def prefill(
         cache.recurrence = Recurrence.of([None], model.base_model)
     # Left to itself, Qwen-VL would shift the later passes' positions by the pictures of its last prompt.
     prompt = torch.tensor([token_ids, range(len(token_ids))], device=device)
-    is_fused = device.type == "cpu" and "eager" not in model.config._attn_implementation
+    is_fused = (
+        device.type == "cpu" and "eager" not in model.config._attn_implementation and not any(architecture.windows)
+    )
     first = max(first_pass_tokens(model, len(token_ids)), _FUSED_READ_TOKENS * is_fused)
     cuts = list(range(first, len(token_ids), _READ_TOKENS))
     with evaluating(model):
