@@ -98,8 +98,9 @@ def test_a_compacted_pack_keeps_its_budget_and_beats_no_document(family, tokeniz
     shrunk = [count for window, counts in by_window if window is None for count in counts]
     assert sum(shrunk) == len(shrunk) * -(-3 * len(TEXT) // 10)
     assert all(count == window - 1 for window, counts in by_window if window for count in counts)
-    estimate = pack.header.parts[0].estimate
-    assert estimate.kl < 0.5 * estimate.kl_without_document
+    # A random model attends to anything, so a focus on tokens that were merged costs it far more than a real one.
+    assert kvpack.evaluate(model, tokenizer, pack, QUESTIONS, focus=False).packs[0].fidelity > 0.5
+    assert 0 < pack.fidelity < 1
     assert kvpack.Session(pack, model, tokenizer).ask("Who?", max_new_tokens=3).token_ids
 
 
