@@ -1,17 +1,22 @@
-"""The operations that a GPU would launch, on a random Qwen3 of 36 layers and almost no width. It needs no GPU."""
+"""The operations that a GPU would launch, on a random Qwen3 of 36 layers and almost no width. It needs no GPU.
+
+Each launch of the Triton kernel counts as one operation. It is not run, so the answers are noise.
+"""
 
 import argparse
 import os
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import kvpack
-from kvpack.doctor.checkup import byte_tokenizer
+from kvpack.attention import fused
+from kvpack.doctor.shapes import byte_tokenizer
 
 TEXT = " ".join(f"Crate {number} of salt came from pier {number % 7}." for number in range(20))
 QUESTION = "Which crate?"
@@ -26,6 +31,11 @@ class Counting(TorchDispatchMode):
         if not function.is_view and function is not torch.ops.aten._unsafe_view.default:
             self.calls[str(function)] += 1
         return function(*args, **(kwargs or {}))
+
+
+def launch(name: str, grid: Any, *arguments: Any, **constants: int) -> None:
+    """One operation in the kernel's place, which leaves finite numbers in what it would have written."""
+    arguments[4 if name == "merge" else 19].zero_()
 
 
 def operations(work: Callable[[], object]) -> int:
@@ -49,12 +59,15 @@ def deep_model(num_layers: int, num_heads: int, dtype: str) -> Any:
     return AutoModelForCausalLM.from_config(config, dtype=getattr(torch, dtype)).eval()
 
 
+@patch.object(fused, "launch", launch)
+@patch.object(fused, "_passes_check", lambda *_: True)
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--layers", type=int, default=36)
     parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--kernels", choices=["triton", "gpu"], default="triton", help="gpu is torch's fall-back.")
     arguments = parser.parse_args()
-    os.environ["KVPACK_KERNELS"] = "gpu"
+    os.environ["KVPACK_KERNELS"] = arguments.kernels
     tokenizer = byte_tokenizer()
     model, stock, narrow = (deep_model(arguments.layers, heads, arguments.dtype) for heads in (8, 8, 2))
     packs = [kvpack.build(model, tokenizer, TEXT[start:], effort="fast") for start in (0, 50, 100)]

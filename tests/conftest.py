@@ -3,6 +3,8 @@ import sys
 import tempfile
 from typing import NamedTuple
 
+os.environ["TRITON_INTERPRET"] = "1"  # The GPU's kernel then runs on a CPU. Triton reads this when it is imported.
+
 import pytest
 from huggingface_hub import constants
 from hypothesis import settings

@@ -1,7 +1,7 @@
 """Attention in torch over one set of keys, in a form that can be merged with attention over another.
 
-It takes one path on a CPU and another on a GPU. KVPACK_KERNELS=gpu runs the GPU's path on a CPU, and
-KVPACK_KERNELS=torch never compiles the C kernel.
+It takes one path on a CPU and another on a GPU. KVPACK_KERNELS=torch never compiles a kernel, and gpu runs torch's
+path for a GPU on a CPU too. With triton, a CPU also runs the GPU's kernel, if TRITON_INTERPRET=1 is set.
 """
 
 import os
@@ -15,17 +15,21 @@ from kvpack.errors import OptionError
 
 def takes_cpu_path(device: torch.device) -> bool:
     """A CPU is fastest with few copies and small tiles. A GPU is fastest with few operations, however large."""
-    return _chosen_kernels() != "gpu" and device.type == "cpu"
+    return _chosen_kernels() in ("auto", "torch") and device.type == "cpu"
 
 
 def takes_native_path(device: torch.device) -> bool:
     return _chosen_kernels() == "auto" and device.type == "cpu"
 
 
+def takes_fused_path(device: torch.device) -> bool:
+    return _chosen_kernels() == "triton" or (_chosen_kernels() == "auto" and device.type == "cuda")
+
+
 def _chosen_kernels() -> str:
     chosen = os.environ.get("KVPACK_KERNELS") or "auto"
-    if chosen not in ("auto", "torch", "gpu"):
-        raise OptionError(f"KVPACK_KERNELS must be auto, torch or gpu; got {chosen!r}.")
+    if chosen not in ("auto", "torch", "gpu", "triton"):
+        raise OptionError(f"KVPACK_KERNELS must be auto, torch, gpu or triton; got {chosen!r}.")
     return chosen
 
 
@@ -45,6 +49,11 @@ def logits_of(q: Tensor, k: Tensor, softcap: float | None = None) -> Tensor:
     """
     logits = q.float() @ k.float().mT
     return logits if softcap is None else (logits / softcap).tanh() * softcap
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, partners: Tensor) -> Tensor:
+    """x [..., D], with cos and sin that broadcast against it."""
+    return torch.addcmul(x * cos, x.index_select(-1, partners), sin)
 
 
 def attend(

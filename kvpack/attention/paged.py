@@ -51,7 +51,7 @@ def in_8_bits(pages: Pages, dtype: torch.dtype) -> Pages:
     return replace(pages, keys=codes[0], values=codes[1], ranges=torch.cat(ranges, dim=1))
 
 
-def _move(pages: Pages, device: torch.device) -> None:
+def move(pages: Pages, device: torch.device) -> None:
     # The keys move last, so a thread that finds them in place finds everything in place.
     if pages.keys.device != device:
         pages.values, pages.bias, pages.origins = (
@@ -104,7 +104,7 @@ class PagedAttention:
         for row, reads in enumerate(rows):
             for number, read in enumerate(reads):
                 if len(read.pages.keys):
-                    _move(read.pages, device)
+                    move(read.pages, device)
                     readers.setdefault(read.pages, []).append((row, number))
         # On a CPU, copying packs together costs more than a product for each.
         groups: dict[object, list[Pages]] = {}

@@ -13,7 +13,8 @@ _VERDICTS = {"run": "has been run", "tested": "its family is tested", "untested"
 _KERNELS = {
     "native": "the C kernel",
     "torch": "torch's kernels (the faster C kernel needs a compiler with OpenMP)",
-    "gpu": "the GPU's kernels",
+    "triton": "the Triton kernel",
+    "gpu": "torch's kernels (the faster one needs CUDA and Triton)",
 }
 
 
@@ -57,6 +58,9 @@ def doctor(
         str | None,
         Option("--random", metavar="SHAPE", help="Random weights in a real model's shape, such as qwen3-4b."),
     ] = None,
+    tokens: Annotated[
+        int | None, Option(metavar="N", help="The document's length. Default: 500, or up to 32,000 on CUDA.")
+    ] = None,
     model: Model = None,
     loading: LoadFlags,
     as_json: Json = False,
@@ -65,10 +69,10 @@ def doctor(
 
     \b
     kvpack doctor
-    kvpack doctor --random qwen3-4b --device cuda
+    kvpack doctor --random qwen3-8b --device cuda
     """
     with progress_bars() as progress:
-        found = kvpack.check_up(model, shape=shape, progress=progress, **loading.keywords)
+        found = kvpack.check_up(model, shape=shape, tokens=tokens, progress=progress, **loading.keywords)
     if as_json:
         print_json(found)
     else:
@@ -88,11 +92,25 @@ def _rows(found: "kvpack.Checkup") -> dict[str, str]:
         "Device": f"{found.device}, with {_KERNELS[found.kernels]}",
         "Kernels": f"{found.kernel_error:.1e} off the reference",
         "Lossless pack": f"{found.logit_error:.1e} off the stock model's logits",
-        "Build": f"{found.tokens:,} tokens in {found.build_seconds:.1f} s, keeping 20%",
+        "Toy build": f"{found.build_error:.2f} times the loss of one on the CPU",
+        "Build": f"{found.tokens:,} tokens in {found.build_seconds:.1f} s, keeping {found.ratio:.0%}",
     }
     if found.answer is not None:
         rows["Build"] += f", fidelity {fidelity_text(found.fidelity)}"
         rows["Answer"] = f"{found.answer.strip()} (The document says Idra Vell.)"
     rows["First token"] = f"{first['pack']:.2f} s, and {first['stock']:.2f} s for stock, which reads the document first"
-    rows["Decoding"] = f"{rate['pack']:.1f} tokens/s, and {rate['stock']:.1f} for stock with the full cache"
+    share = rate["pack"] / rate["limit"]
+    rows["1 request"] = (
+        f"{rate['pack']:.1f} tokens/s, {share:.0%} of the rate with no document, and {rate['stock']:.1f} for stock"
+    )
+    if "pack graph" in rate:
+        share = rate["pack graph"] / rate["limit graph"]
+        rows["As a graph"] = f"{rate['pack graph']:.1f} tokens/s, {share:.0%} of a graph's rate with no document"
+    batch, sizes = found.batch_tokens_per_second, found.batch_sizes
+    rows[f"{sizes['pack']} requests"] = (
+        f"{batch['pack']:.1f} tokens/s, and {batch['stock']:.1f} for stock, which has room for {sizes['stock']}"
+    )
+    own, stock = (size_of(found.cache_bytes[name]) for name in ("pack", "stock"))
+    rows["Memory"] = f"{own} of slots for all requests, and {stock} of cache for each of stock's"
+    rows["Bandwidth"] = f"attention reads the slots at {found.bandwidth_share:.0%} of the memory's speed"
     return rows

@@ -4,45 +4,42 @@ import math
 import platform
 import random
 import time
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
-from itertools import pairwise
-from statistics import median
 from typing import Any, Unpack
 
 import torch
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from kvpack.ask.pack import build
+from kvpack.ask.pack import Pack, build
 from kvpack.ask.session import Session
-from kvpack.attention import reference
+from kvpack.attention import fused, native, reference
 from kvpack.attention.arrays import PAGE_SLOTS, Partial
 from kvpack.attention.attention import attend, merge, takes_cpu_path
-from kvpack.attention.native import NativeAttention, is_available
 from kvpack.attention.paged import PagedAttention, Read, paginate
 from kvpack.attention.slots import Slots
-from kvpack.engines.models import Architecture, Loading, ModelSpec, check_quantize
-from kvpack.engines.transformers.architecture import empty_model, unwrap
+from kvpack.checks import check_count
+from kvpack.compact.settings import DEFAULT_RATIO, FEWEST_PART_TOKENS, room_for
+from kvpack.doctor.shapes import byte_tokenizer, random_model, toy_model
+from kvpack.doctor.timing import Decoding, bandwidth_share, first_token_seconds, slot_bytes
+from kvpack.engines.models import FAMILIES, Architecture, Loading, ModelSpec, check_quantize
+from kvpack.engines.transformers.architecture import architecture_of, unwrap
 from kvpack.engines.transformers.cache import CACHE_ARGUMENT
-from kvpack.engines.transformers.devices import (
-    check_dtype,
-    choose_device,
-    choose_dtype,
-    evaluating,
-    input_device,
-    require_memory,
-)
+from kvpack.engines.transformers.devices import evaluating, free_bytes, input_device
+from kvpack.engines.transformers.hooks import inputs_for
 from kvpack.engines.transformers.loading import load_model
 from kvpack.errors import OptionError
+from kvpack.evaluation.fidelity import evaluate
 from kvpack.progress import Progress, silent
 
 QUESTION = "Who is the captain of the Orrin ferry?"
 _FACT = "The captain of the Orrin ferry is Idra Vell."
 _GOODS = ("timber", "salt", "wool", "apples", "coal", "flour", "rope", "slate", "cheese", "glass")
 _PLACES = ("Brack", "Tolmouth", "Eskby", "Harrow Quay", "Linnet Sound", "Vane")
-_CPU_TOKENS, _GPU_TOKENS, _STEPS = 500, 2000, 12
+_SHORT_TOKENS, _LONG_TOKENS, _LONG_RATIO = 500, 32_000, 0.1  # A GPU is timed on a long document.
+_SPARE_TOKENS = 128  # For the template, and for the sentences by which a document runs over.
+_CACHES_PER_BUILD = 6  # A default document is shortened until the device has room for its cache this many times.
+BATCH_SIZE = 64
+_BUILD_LIMIT = 1.8  # Builds sample their probes, so the losses of two right ones differ by up to a quarter.
 # The most error that rounding explains. In 16 bits, that is far more for a whole model than for one attention.
 _KERNEL_LIMITS = {torch.bfloat16: 0.02, torch.float16: 0.003, torch.float32: 1e-4}
 _LOGIT_LIMITS = {torch.bfloat16: 0.1, torch.float16: 0.02, torch.float32: 1e-3}
@@ -52,21 +49,6 @@ _ROWS = ({0: 1.0}, {1: 1.0}, {0: 0.7, 1: 0.2, 2: 0.1})
 _LIVE_TOKENS = 20
 _LOGIT_SPREAD = 8.0  # Real attention logits are this large, which a kernel in 16 bits would round badly.
 
-# Each shape is a family of models, followed by these fields of its configuration.
-_SIZES = (
-    *("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads", "num_key_value_heads"),
-    *("head_dim", "vocab_size", "tie_word_embeddings"),
-)
-SHAPES: dict[str, tuple[Any, ...]] = {
-    "smollm2-135m": ("llama", 30, 576, 1536, 9, 3, 64, 49152, True),
-    "smollm2-360m": ("llama", 32, 960, 2560, 15, 5, 64, 49152, True),
-    "smollm2-1.7b": ("llama", 24, 2048, 8192, 32, 32, 64, 49152, True),
-    "qwen3-0.6b": ("qwen3", 28, 1024, 3072, 16, 8, 128, 151936, True),
-    "qwen3-4b": ("qwen3", 36, 2560, 9728, 32, 8, 128, 151936, True),
-    "qwen3-8b": ("qwen3", 36, 4096, 12288, 32, 8, 128, 151936, False),
-    "llama-3.1-8b": ("llama", 32, 4096, 14336, 32, 8, 128, 128256, False),
-}
-
 
 @dataclass(frozen=True)
 class Checkup:
@@ -75,12 +57,15 @@ class Checkup:
     device: str
     dtype: str
     kernels: str
-    """Which attention kernels run: "native" or "torch" on a CPU, or "gpu"."""
+    """Which attention kernels run: "native" or "torch" on a CPU, and "triton" or torch's "gpu" elsewhere."""
     kernel_error: float
     """The fast attention's difference from the reference, as a share of the output."""
     logit_error: float
     """A lossless pack's difference from the stock model, as a share of the logits' spread."""
+    build_error: float
+    """The KL of a toy model's pack that is built on this device, over that of one built on the CPU."""
     tokens: int
+    ratio: float
     fidelity: float | None
     build_seconds: float
     answer: str | None
@@ -88,15 +73,29 @@ class Checkup:
     first_token_seconds: dict[str, float]
     """For "pack", and for "stock", the plain model, which has to read the document first."""
     tokens_per_second: dict[str, float]
+    """Also for "limit", with no document. With the Triton kernel, "pack graph" and "limit graph" are CUDA graphs."""
+    batch_tokens_per_second: dict[str, float]
+    batch_sizes: dict[str, int]
+    """Stock holds the whole cache for each request, so fewer of them may fit."""
+    cache_bytes: dict[str, int]
+    bandwidth_share: float
+    """How fast attention reads the slots for one request, as a share of the memory's speed in a copy."""
     problems: tuple[str, ...]
     """Empty if all is well."""
 
 
 def check_up(
-    model: str | None = None, *, shape: str | None = None, progress: Progress = silent, **loading: Unpack[Loading]
+    model: str | None = None,
+    *,
+    shape: str | None = None,
+    tokens: int | None = None,
+    progress: Progress = silent,
+    **loading: Unpack[Loading],
 ) -> Checkup:
     """With shape, such as "qwen3-4b", the model has random weights and nothing is downloaded."""
     spec = ModelSpec(model, **loading)
+    if tokens is not None:
+        check_count(tokens, "tokens", "tokens", FEWEST_PART_TOKENS)
     if shape is None:
         loaded, tokenizer = load_model(model, progress=progress, **loading)
     elif spec.names_a_model:
@@ -105,84 +104,138 @@ def check_up(
         raise OptionError("Random weights are not quantised. Leave out --quantize, or check a real model.")
     else:
         progress(f"Making random weights for {shape}", 0, 0)
-        loaded, tokenizer = _random_model(shape, spec)
+        loaded, tokenizer = random_model(shape, spec), byte_tokenizer()
     loaded = unwrap(loaded)
-    device = input_device(loaded)
-    text = _document(tokenizer, _CPU_TOKENS if device.type == "cpu" else _GPU_TOKENS, loaded.config)
+    device, dtype, architecture = input_device(loaded), loaded.dtype, architecture_of(loaded.config)
+    num_tokens, kernels = _document_tokens(architecture, device, dtype, tokens), _kernels(architecture, device, dtype)
 
-    progress("Building a pack", 0, 0)
-    start = time.perf_counter()
-    pack = build(loaded, tokenizer, text)
-    build_seconds, session = time.perf_counter() - start, Session(pack, loaded, tokenizer)
     progress("Checking the kernels", 0, 0)
-    kernel = _kernel_error(session.engine.architecture, device, loaded.dtype)
-    lossless = session.with_documents(build(loaded, tokenizer, text, ratio=1, bits=32, effort="fast"))
+    kernel_error = _kernel_error(architecture, device, dtype, kernels)
+    logit_error = _logit_error(loaded, tokenizer, _document(tokenizer, min(num_tokens, _SHORT_TOKENS)))
+    progress("Checking a build", 0, 0)
+    build_error = _build_error(device)
+    progress("Building a pack", 0, 0)
+    text, ratio = _document(tokenizer, num_tokens), _LONG_RATIO if device.type == "cuda" else DEFAULT_RATIO
+    start = time.perf_counter()
+    pack = build(loaded, tokenizer, text, ratio=ratio, part_tokens=num_tokens + _SPARE_TOKENS // 2)
+    build_seconds, session = time.perf_counter() - start, Session(pack, loaded, tokenizer)
     progress("Timing", 0, 0)
     with evaluating(loaded):
-        inputs = lossless.prepare(QUESTION)
-        token_ids = pack.prefix_ids + pack.parts[0].token_ids + inputs["input_ids"][0].tolist()
-        stock_inputs = {"input_ids": torch.tensor([token_ids], device=device)}
-        expected, actual = (loaded(**each, logits_to_keep=1).logits.float() for each in (stock_inputs, inputs))
-        logit = float((actual - expected).norm() / (expected - expected.mean()).norm())
-        times = {"pack": _time(loaded, lambda: session.prepare(QUESTION)), "stock": _time(loaded, lambda: stock_inputs)}
+        timings, is_replayed_alike = _timings(session, pack, has_graph=kernels == "triton")
 
-    problems = []
-    if not kernel <= _KERNEL_LIMITS[loaded.dtype]:
-        problems.append("The fast attention differs from the reference. Use --device cpu, and report this output.")
-    if not logit <= _LOGIT_LIMITS[loaded.dtype]:
-        problems.append("A pack that keeps everything differs from the stock model. Try --dtype float32.")
-    versions = {name: version(name) for name in ("kvpack", "torch", "transformers")}
+    checks = {
+        "The fast attention differs from the reference. Set KVPACK_KERNELS=torch, and report this output.": (
+            kernel_error <= _KERNEL_LIMITS[dtype]
+        ),
+        "A pack that keeps everything differs from the stock model. Try --dtype float32.": (
+            logit_error <= _LOGIT_LIMITS[dtype]
+        ),
+        "A build on this device is worse than on the CPU. Build with --device cpu, and report this output.": (
+            build_error <= _BUILD_LIMIT
+        ),
+        "A CUDA graph writes other tokens than its step does. Report this output.": is_replayed_alike,
+    }
+    names = ("kvpack", "torch", "transformers", *["triton"] * (kernels == "triton"))
     gpu_name = torch.cuda.get_device_name(device) if device.type == "cuda" else None
     return Checkup(
-        versions=versions | {"python": platform.python_version()},
+        versions={name: version(name) for name in names} | {"python": platform.python_version()},
         model=pack.header.model.label if shape is None else f"random weights in the shape of {shape}",
         device=gpu_name or f"{device}, {torch.get_num_threads()} threads",
         dtype=pack.header.model.dtype,
-        kernels=_kernels(device, loaded.dtype, session.engine.architecture.head_size),
-        kernel_error=kernel,
-        logit_error=logit,
+        kernels=kernels,
+        kernel_error=kernel_error,
+        logit_error=logit_error,
+        build_error=build_error,
         tokens=pack.header.num_tokens,
+        ratio=ratio,
         fidelity=pack.fidelity,
         build_seconds=build_seconds,
         answer=session.ask(QUESTION, max_new_tokens=24).text if shape is None else None,
-        first_token_seconds={name: first for name, (first, _) in times.items()},
-        tokens_per_second={name: 1 / step for name, (_, step) in times.items()},
-        problems=tuple(problems),
+        **timings,
+        problems=tuple(problem for problem, has_passed in checks.items() if not has_passed),
     )
 
 
-def _kernels(device: torch.device, dtype: torch.dtype, head_size: int) -> str:
-    if is_available(device, dtype, head_size):
-        return "native"
-    return "torch" if takes_cpu_path(device) else "gpu"
+def _kernels(architecture: Architecture, device: torch.device, dtype: torch.dtype) -> str:
+    group, size = architecture.num_query_heads // architecture.num_heads, architecture.head_size
+    if fused.is_available(device, dtype, group, size):
+        return "triton"
+    return "native" if native.is_available(device, dtype, size) else "torch" if takes_cpu_path(device) else "gpu"
 
 
-def _document(tokenizer: Any, num_tokens: int, config: Any) -> str:
+def _token_bytes(architecture: Architecture, dtype: torch.dtype) -> int:
+    return 2 * architecture.num_layers * architecture.num_heads * architecture.head_size * dtype.itemsize
+
+
+def _document_tokens(architecture: Architecture, device: torch.device, dtype: torch.dtype, chosen: int | None) -> int:
+    room = room_for(architecture, _SPARE_TOKENS, 0)
+    if chosen is not None and chosen > room:
+        raise OptionError(f"This model has room for a document of {room:,} tokens; got {chosen:,}. Choose fewer.")
+    fitting = free_bytes(device) // (_CACHES_PER_BUILD * _token_bytes(architecture, dtype))
+    return chosen or min(room, max(_SHORT_TOKENS, min(_LONG_TOKENS, fitting) * (device.type == "cuda")))
+
+
+def _document(tokenizer: Any, num_tokens: int) -> str:
     """A harbour's log, with one fact to ask for in its middle."""
-    num_tokens = min(num_tokens, config.get_text_config(decoder=True).max_position_embeddings // 2)
-    rng, lines = random.Random(0), list[str]()
-    while len(tokenizer.encode(" ".join(lines))) < num_tokens:
-        goods, place, count = rng.choice(_GOODS), rng.choice(_PLACES), rng.randint(2, 99)
-        lines.append(f"On day {len(lines) + 1}, {count} crates of {goods} arrived from {place}.")
+    rng, lines, count = random.Random(0), list[str](), len(tokenizer.encode(_FACT))
+    while count < num_tokens:
+        goods, place, crates = rng.choice(_GOODS), rng.choice(_PLACES), rng.randint(2, 99)
+        lines.append(f"On day {len(lines) + 1}, {crates} crates of {goods} arrived from {place}.")
+        count += len(tokenizer.encode(f" {lines[-1]}", add_special_tokens=False))
     lines.insert(len(lines) // 2, _FACT)
     return " ".join(lines)
 
 
-def _time(model: Any, prepare: Callable[[], dict[str, Any]]) -> tuple[float, float]:
-    """The seconds to the first token, and the median of the later steps. The first round only warms up."""
-    for num_steps in (2, _STEPS):
-        times = [time.perf_counter()]
-        inputs = prepare()
-        for _ in range(num_steps):
-            output = model(**inputs, logits_to_keep=1, use_cache=True)
-            token = output.logits.argmax(dim=-1)
-            token.item()  # Wait for the device.
-            times.append(time.perf_counter())
-            inputs = {"input_ids": token, CACHE_ARGUMENT: output[CACHE_ARGUMENT]}
-    return times[1] - times[0], median(later - earlier for earlier, later in pairwise(times[1:]))
+def _whole_prompt(pack: Pack, inputs: dict[str, Any]) -> dict[str, Any]:
+    """What the stock model reads in place of a pack's prepared inputs."""
+    turn = inputs["input_ids"]
+    return {"input_ids": torch.cat([turn.new_tensor([pack.prefix_ids + pack.parts[0].token_ids]), turn], dim=1)}
 
 
-def _kernel_error(architecture: Architecture, device: torch.device, dtype: torch.dtype) -> float:
+def _timings(session: Session, pack: Pack, has_graph: bool) -> tuple[dict[str, Any], bool]:
+    """The checkup's fields of speed and memory, and whether every graph wrote the right tokens."""
+    model, inputs = session.model, session.prepare(QUESTION)
+    (context,), turn, device = inputs[CACHE_ARGUMENT].contexts, inputs["input_ids"].tolist(), input_device(model)
+    ways = {"pack": lambda: session.prepare(QUESTION), "stock": lambda: _whole_prompt(pack, inputs)}
+    first = {name: first_token_seconds(model, prepare, device) for name, prepare in ways.items()}
+    sizes = {"pack": slot_bytes(context), "stock": context.num_tokens * _token_bytes(context.architecture, model.dtype)}
+    rows = {"pack": BATCH_SIZE, "stock": min(max(int(0.5 * free_bytes(device) / sizes["stock"]), 1), BATCH_SIZE)}
+    rates, batch_rates, is_alike = {}, {}, True
+    empty = replace(context.without_slots(), state=context.state)
+    for name, prepare in ({"limit": lambda: inputs_for(model, empty, turn)} | ways).items():
+        decoding = Decoding(model, prepare)
+        rates[name] = decoding.rate()
+        # Experts are chosen on the host, and a recurrent state is replaced at each step. A graph can follow neither.
+        if has_graph and name != "stock" and context.architecture.family in FAMILIES:
+            rates[f"{name} graph"], is_same = decoding.graph_rate()
+            is_alike &= is_same
+        if name in rows:
+            batch_rates[name] = decoding.rate(rows[name])
+        del decoding  # Stock's batch fills the device.
+    fields = {"first_token_seconds": first, "tokens_per_second": rates, "batch_tokens_per_second": batch_rates}
+    more = {"batch_sizes": rows, "cache_bytes": sizes, "bandwidth_share": bandwidth_share(context, device)}
+    return fields | more, is_alike
+
+
+def _logit_error(model: Any, tokenizer: Any, text: str) -> float:
+    pack = build(model, tokenizer, text, ratio=1, bits=32, effort="fast")
+    with evaluating(model):
+        inputs = Session(pack, model, tokenizer).prepare(QUESTION)
+        expected, actual = (
+            model(**each, logits_to_keep=1).logits.float() for each in (_whole_prompt(pack, inputs), inputs)
+        )
+    return float((actual - expected).norm() / (expected - expected.mean()).norm())
+
+
+def _build_error(device: torch.device) -> float:
+    tokenizer, questions = byte_tokenizer(), [QUESTION, *(f"What came from {place}?" for place in _PLACES)]
+    text, model = _document(tokenizer, _SHORT_TOKENS // 5), toy_model()
+    packs = [build(own, tokenizer, text, ratio=0.3) for own in (model, toy_model().to(device))]
+    expected, actual = (evaluate(model, tokenizer, each, questions, focus=False).packs[0].kl for each in packs)
+    return actual / expected
+
+
+def _kernel_error(architecture: Architecture, device: torch.device, dtype: torch.dtype, kernels: str) -> float:
     """How far the fast attention is from the reference, on random slots: the largest relative error of any query."""
     heads, size, generator = architecture.num_heads, architecture.head_size, torch.Generator().manual_seed(0)
 
@@ -202,38 +255,19 @@ def _kernel_error(architecture: Architecture, device: torch.device, dtype: torch
     live = attend(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1))
     paged = PagedAttention(rows, heads, device, has_own_queries=False)
     actual = [paged.attend(q.flatten(0, 1), live)[0]]
-    if is_available(device, dtype, size):
-        native = NativeAttention(paged, num_queries, size, dtype)
+    query = q.view(len(_ROWS), -1, 1, size)  # To the kernels, a head's queries are one token of a larger group.
+    if kernels == "native":
         mask = torch.zeros(len(_ROWS) * heads, 1, _LIVE_TOKENS)
-        actual.append(native.attend(q.view(len(_ROWS), -1, 1, size), None, k, v, mask, 1.0).view_as(actual[0]))
+        actual.append(native.NativeAttention(paged, num_queries, size, dtype).attend(query, None, k, v, mask, 1.0))
+    if kernels == "triton":
+        runs = [[fused.PlainRun([each.pages], each.log_weight) for each in row] for row in rows]
+        cells = torch.arange(len(_ROWS) * _LIVE_TOKENS, device=device).view(len(_ROWS), -1)
+        actual.append(fused.FusedAttention(runs, device).attend(0, query, k, v, cells, 1.0, None).output)
 
     expected: list[Partial] = []
     for row, own, keys, values in zip(_ROWS, q, k, v, strict=True):
         joined = reference.blend([reference.attend_slots(own, packs[pack]) for pack in row], list(row.values()))
         expected.append(merge(reference.attend_slots(own, Slots.exact(keys, values)), joined))
     outputs = reference.stack(expected).output.flatten(0, 1)
-    return float(((torch.stack(actual).cpu() - outputs).norm(dim=-1) / outputs.norm(dim=-1)).max())
-
-
-def _random_model(shape: str, spec: ModelSpec) -> tuple[Any, Any]:
-    """A model with random weights in the shape of a real one, which is as fast, and a tokenizer for it."""
-    if shape.lower() not in SHAPES:
-        raise OptionError(f"A shape is one of {', '.join(SHAPES)}; got {shape!r}.")
-    check_dtype(spec.dtype)
-    family, *sizes = SHAPES[shape.lower()]
-    config = AutoConfig.for_model(family, **dict(zip(_SIZES, sizes, strict=True)), max_position_embeddings=8192)
-    target = choose_device("auto" if spec.device == "spread" else spec.device)
-    num_weights = empty_model(config).num_parameters()
-    chosen = choose_dtype(spec.dtype, target, 4 * num_weights)
-    require_memory(target, num_weights * chosen.itemsize, shape, "Choose a smaller shape, or --dtype bfloat16.")
-    with target, torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        return AutoModelForCausalLM.from_config(config, dtype=chosen).eval(), byte_tokenizer()
-
-
-def byte_tokenizer() -> PreTrainedTokenizerFast:
-    vocabulary = sorted(pre_tokenizers.ByteLevel.alphabet())
-    backend = Tokenizer(models.BPE({token: index for index, token in enumerate(vocabulary)}, []))
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    backend.decoder = decoders.ByteLevel()
-    return PreTrainedTokenizerFast(tokenizer_object=backend)
+    errors = torch.stack([each.cpu().view_as(outputs) - outputs for each in actual]).norm(dim=-1)
+    return float((errors / outputs.norm(dim=-1)).max())

@@ -1,15 +1,16 @@
 import json
 
 import pytest
+import torch
 
 import kvpack
 from kvpack.attention import paged
-from kvpack.doctor import checkup
+from kvpack.doctor import checkup, shapes
 
 
 @pytest.fixture
 def tiny_shape(monkeypatch):
-    monkeypatch.setitem(checkup.SHAPES, "tiny", ("qwen3", 2, 32, 32, 4, 2, 32, 256, True))
+    monkeypatch.setitem(shapes.SHAPES, "tiny", ("qwen3", 2, 32, 32, 4, 2, 32, 256, True))
 
 
 def test_it_checks_builds_asks_and_times(run):
@@ -37,3 +38,20 @@ def test_a_wrong_kernel_fails_it(run, monkeypatch):
     monkeypatch.setattr(paged, "attend", lambda q, *others: attend(1.02 * q, *others))
     result = run("doctor", "--dtype", "float32")
     assert result.status == 1 and "from the reference" in result.err and "from the stock model" in result.err
+
+
+def test_it_times_a_batch_and_a_graph_beside_stock(run, tiny_shape, monkeypatch):
+    """torch's attention stands in for the Triton kernel, whose interpreter would take minutes."""
+    timings = checkup._timings
+    monkeypatch.setattr(checkup, "_timings", lambda *own, has_graph: timings(*own, has_graph=True))
+    found = kvpack.check_up(shape="tiny", tokens=1500, dtype="float32")
+    assert found.problems == () and 1500 <= found.tokens < 1564 and found.batch_sizes == {"pack": 64, "stock": 64}
+    assert found.tokens_per_second.keys() == {"pack", "stock", "limit", "pack graph", "limit graph"}
+    assert found.cache_bytes["stock"] == found.tokens * 2 * 2 * 2 * 32 * 4 > 10 * found.cache_bytes["pack"]
+    assert "room for a document" in run("doctor", "--random", "tiny", "--tokens", "50000").err
+
+
+def test_a_build_that_is_worse_than_the_cpus_fails_it(monkeypatch):
+    build, ratios = checkup.build, iter([0.3, 0.02])
+    monkeypatch.setattr(checkup, "build", lambda *own, ratio: build(*own, ratio=next(ratios), effort="fast"))
+    assert checkup._build_error(torch.device("cpu")) > checkup._BUILD_LIMIT

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from kvpack.attention import fused, native
 from kvpack.attention.arrays import NEVER, Partial
-from kvpack.attention.attention import attend, merge
-from kvpack.attention.native import NativeAttention, is_available
+from kvpack.attention.attention import attend, merge, rotate
+from kvpack.attention.fused import FusedAttention, Turns
+from kvpack.attention.native import NativeAttention
 from kvpack.attention.paged import PagedAttention, Read
 from kvpack.engines.context import Context
 
@@ -68,12 +70,7 @@ class Rotation:
         """
         angles = torch.as_tensor(num_positions)[..., None] * self.frequencies
         cos, sin = (each.float().to(x.device) for each in (angles.cos(), angles.sin()))
-        return _rotate(x, cos, sin, self.partners.to(x.device))
-
-
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor, partners: Tensor) -> Tensor:
-    """x [..., D], with cos and sin that broadcast against it."""
-    return torch.addcmul(x * cos, x.index_select(-1, partners), sin)
+        return rotate(x, cos, sin, self.partners.to(x.device))
 
 
 class _Memo:
@@ -108,18 +105,21 @@ class BatchContexts(_Memo):
 
         return self.once((layer, device), make)
 
-    def native(self, layer: int, query: Tensor) -> NativeAttention | None:
-        """The C kernel for one new token, where it can do this layer's work."""
-
-        def make() -> NativeAttention | None:
-            own, context = self.architecture, self.contexts[0]
-            is_plain = own.windows[layer] is None and context.recording is None and query.dtype == context.dtype
-            if not (is_plain and is_available(query.device, query.dtype, own.head_size)):
-                return None
-            group = own.num_query_heads // own.num_heads
-            return NativeAttention(self.paged(layer, query.device), group, own.head_size, query.dtype)
-
-        return self.once(("native", layer), make)
+    def kernel(self, layer: int, query: Tensor) -> FusedAttention | NativeAttention | None:
+        """The GPU's kernel, or the CPU's for one new token, where it can do this layer's work."""
+        own, context, device = self.architecture, self.contexts[0], query.device
+        group, size = own.num_query_heads // own.num_heads, own.head_size
+        if own.windows[layer] is not None or context.recording is not None or query.dtype != context.dtype:
+            return None
+        if self.once(("has fused", device), lambda: fused.is_available(device, query.dtype, group, size)):
+            return self.once(("fused", device), lambda: FusedAttention([each.runs for each in self.contexts], device))
+        if query.shape[2] == 1 and self.once(
+            ("has native", device), lambda: native.is_available(device, query.dtype, size)
+        ):
+            return self.once(
+                ("native", layer), lambda: NativeAttention(self.paged(layer, device), group, size, query.dtype)
+            )
+        return None
 
     def shifts(self, device: torch.device) -> Tensor:
         """How far each row's runs are shifted [B, M, 1, 1]."""
@@ -154,10 +154,16 @@ class BatchContexts(_Memo):
 class Step(_Memo):
     """The attention of all layers in one forward pass."""
 
-    def __init__(self, batch: BatchContexts, positions: Tensor, is_real: Tensor, num_new: int) -> None:
-        """positions and is_real [B, live tokens] end with the new tokens."""
+    def __init__(
+        self, batch: BatchContexts, positions: Tensor, is_real: Tensor, num_new: int, cells: Tensor | None = None
+    ) -> None:
+        """positions and is_real [B, live tokens] end with the new tokens.
+
+        With cells [B, live tokens], the live keys and values come in blocks, as `FusedAttention.attend` describes.
+        """
         super().__init__()
         self._batch, self._positions, self._is_real, self._num_new = batch, positions, is_real, num_new
+        self._cells = cells
         self._num_heads = batch.architecture.num_heads
         self._group = batch.architecture.num_query_heads // self._num_heads
         self.layers_read: list[int] = []
@@ -168,13 +174,20 @@ class Step(_Memo):
         if query.shape[2] < self._num_new:  # Gemma 4 runs its last layers only for the tokens whose logits are wanted.
             fewer = Step(self._batch, self._positions, self._is_real, query.shape[2])
             return fewer.attend(layer, query, keys, values, **options)
-        is_plain = self._num_new == 1 and options["softcap"] is None and options["sinks"] is None
-        is_plain = is_plain and query.dtype == keys.dtype == values.dtype and not torch.is_grad_enabled()
-        if is_plain and (native := self._batch.native(layer, query)) is not None:
-            is_rotated = self._batch.rotations is not None
+        is_plain = options["softcap"] is None and options["sinks"] is None and not torch.is_grad_enabled()
+        kernel = self._batch.kernel(layer, query) if is_plain and query.dtype == keys.dtype == values.dtype else None
+        device, is_rotated = query.device, self._batch.rotations is not None
+        # The fused kernel holds a result for each run, which a long turn over many parts would make too large.
+        if isinstance(kernel, FusedAttention) and query.numel() * self._batch.width <= TILE_ELEMENTS:
+            cells = self.once(("cells", device), lambda: self._own_cells().to(device))
+            turns = self._turns(layer, device) if is_rotated else None
+            return kernel.attend(layer, query, keys, values, cells, options["scale"], turns).output
+        if self._cells is not None:
+            keys, values = self._gathered(keys), self._gathered(values)
+        if isinstance(kernel, NativeAttention):
             rotated = self._rotated(layer, query.reshape(-1, self._group, query.shape[3])) if is_rotated else None
-            mask = self.once(("mask", None, query.device), lambda: self._mask(None).to(query.device))
-            return native.attend(query, rotated, keys, values, mask, options["scale"])
+            mask = self.once(("mask", None, device), lambda: self._mask(None).to(device))
+            return kernel.attend(query, rotated, keys, values, mask, options["scale"])
         paged = self._batch.paged(layer, query.device)
         rows = max(1, TILE_ELEMENTS // (self._group * (paged.num_logits + keys.shape[:3].numel())))
         if rows >= self._num_new:
@@ -223,6 +236,18 @@ class Step(_Memo):
             output = output.unflatten(1, (batch_size, -1)).transpose(0, 1)
         return output.reshape(batch_size, num_query_heads, num_new, head_size).transpose(1, 2).to(query.dtype)
 
+    def _own_cells(self) -> Tensor:
+        """Unless cells were given, each row is one block."""
+        if self._cells is not None:
+            return self._cells
+        numbers = torch.arange(self._is_real.numel(), device=self._is_real.device)
+        return torch.where(self._is_real, numbers.view_as(self._is_real), -1)
+
+    def _gathered(self, blocks: Tensor) -> Tensor:
+        """[blocks, H, W, D] -> [B, H, live tokens, D]. Padding gets zeros, since a mask does not hide a NaN."""
+        cells, size = self._own_cells().clamp(min=0), blocks.shape[2]
+        return blocks[cells // size, :, cells % size].masked_fill_(~self._is_real[..., None, None], 0).transpose(1, 2)
+
     def _by_head(self, tensor: Tensor) -> Tensor:
         """[B × H, G × N, ...] -> [H, B × G × N, ...]."""
         return tensor.unflatten(0, (-1, self._num_heads)).transpose(0, 1).flatten(1, 2)
@@ -247,17 +272,19 @@ class Step(_Memo):
             first = first - self._batch.shifts(device)
         return first.expand(-1, -1, self._num_heads, -1).flatten(0, 2)
 
+    def _turns(self, layer: int, device: torch.device) -> Turns:
+        start, rate, partners = self._batch.angles(layer, device)
+
+        def make() -> Turns:
+            angles = torch.addcmul(start, self._new_positions(device)[..., None], rate)
+            return Turns(angles.cos(), angles.sin(), partners)
+
+        return self.once(("turns", id(start)), make)
+
     def _rotated(self, layer: int, q: Tensor) -> Tensor:
         """[B × H, G × N, D] -> as each run expects them [B × M × H, G × N, D]."""
-        start, rate, partners = self._batch.angles(layer, q.device)
-
-        def make() -> tuple[Tensor, Tensor]:
-            angles = torch.addcmul(start, self._new_positions(q.device)[..., None], rate)
-            return angles.cos(), angles.sin()
-
-        cos, sin = self.once(("angles", id(start)), make)
-        by_row = q.view(len(start), 1, self._num_heads, *q.shape[1:])
-        return _rotate(by_row, cos, sin, partners).flatten(0, 2).to(q.dtype)
+        by_row = q.view(-1, 1, self._num_heads, *q.shape[1:])
+        return rotate(by_row, *self._turns(layer, q.device)).flatten(0, 2).to(q.dtype)
 
     def _roles(self, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
         """Each query's weight in the fit [B × G × N], and the indices of those that are fitted and that check."""
