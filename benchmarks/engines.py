@@ -26,11 +26,14 @@ def log_probs(
     (context,) = engine.contexts([Plan(tuple(pack.prefix_ids), (Segment(content),))])
     lengths = [ANSWER_TOKENS] * len(turns) if answers is None else map(len, answers)
     stop = engine.stop_ids if answers is None else ()
-    seated = [Turn(context, turn, Sampling(stop, length)) for turn, length in zip(turns, lengths, strict=True)]
+    # vLLM sends the likeliest tokens only for an answer with a lean, and their logits are normalised already.
+    samplings = (Sampling(stop, length, lean=lambda answer: {}) for length in lengths)
+    seated = [Turn(context, turn, sampling) for turn, sampling in zip(turns, samplings, strict=True)]
     rows: list[list[torch.Tensor]] = [[] for _ in turns]
     for step in run(engine.batch(), seated):
         for row, logits in step.items():
-            rows[row].append(torch.as_tensor(logits).float().log_softmax(dim=0))
+            own = torch.as_tensor(logits).float()
+            rows[row].append(own if engine.name == "vllm" else own.log_softmax(dim=0))
             if answers is not None:
                 seated[row].answer[-1] = answers[row][len(rows[row]) - 1]
     return torch.stack([each for row in rows for each in row]), [turn.answer for turn in seated]

@@ -47,6 +47,8 @@ class Chat:
         progress: Progress,
         options: dict[str, Any],
     ) -> None:
+        if not engine.holds_caches:
+            raise OptionError(f"The {engine.name} engine holds no chat. Send the earlier turns as messages, or serve.")
         own = _saved_conversation(documents)
         saved = own if resume is None else _saved_conversation(resume)
         if resume is not None and saved is None:

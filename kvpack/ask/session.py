@@ -29,8 +29,8 @@ class Session:
     model is a name or a folder, or a loaded model beside its tokenizer. By default it is the documents' own. The
     model's identity is taken once, so start a new session after changing its weights or its adapter.
 
-    engine is "native", "transformers", "llama.cpp" or "mlx". By default the native engine runs a named model on a CPU,
-    if it can, and transformers runs all others.
+    engine is "native", "transformers", "llama.cpp", "mlx" or "vllm". By default the native engine runs a named model
+    on a CPU, if it can, and transformers runs all others.
     """
 
     def __init__(

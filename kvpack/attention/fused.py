@@ -69,7 +69,7 @@ class FusedAttention:
             readers.setdefault(id(run.layers), []).append((row, number, address, len(gains.get(id(run.gains), ()))))
         self._sources = list({id(run.layers): run.layers for *_, run in runs}.values())
         self._num_readers = [*map(len, readers.values()), *[1] * len(rows)]
-        live = [(row, 0, 0, 0) for row in range(len(rows))]
+        live: list[tuple[int, ...]] = [(row, 0, 0, 0) for row in range(len(rows))]
         self._readers = torch.tensor([each for own in (*readers.values(), live) for each in own], device=device)
         self._counts = torch.tensor([1 + len(own) for own in rows], device=device)
         self._log_weights = torch.from_numpy(log_weights).to(device)
@@ -191,7 +191,7 @@ def _error(device: torch.device, dtype: torch.dtype, group: int, size: int, num_
     def noise(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator).to(device, dtype)
 
-    slots = Slots(*noise(2, 90, size), noise(90).float(), torch.arange(90), torch.tensor([0, 70, 90]))
+    slots = Slots(noise(90, size), noise(90, size), noise(90).float(), torch.arange(90), torch.tensor([0, 70, 90]))
     plain = paginate(slots, SMALL_PAGE_SLOTS, dtype)
     coded = in_8_bits(paginate(slots.where(slots.origins % 2 == 0), SMALL_PAGE_SLOTS, dtype), dtype)
     reads = [Read(plain, -1.0, noise(90).float().cpu()), Read(coded, -2.0)]

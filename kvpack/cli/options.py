@@ -30,7 +30,7 @@ Model = Annotated[
 ]
 Engine = Annotated[
     str,
-    Option(metavar="NAME", help="native, transformers, llama.cpp or mlx. Default: native on a CPU, else transformers."),
+    Option(metavar="NAME", help="native, transformers, llama.cpp, mlx or vllm. Default: native on a CPU."),
 ]
 Revision = Annotated[str | None, Option(metavar="REF", help="The model's branch, tag or commit on the hub.")]
 Dtype = Annotated[str, Option(metavar="NAME", help="auto, float32, bfloat16 or float16.")]

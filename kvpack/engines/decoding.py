@@ -112,7 +112,7 @@ class Runner(Protocol):
         """Read the chunks. Returns, for each pass, the turns that wanted logits and those logits [turns, vocabulary].
 
         It may leave some chunks to a later step. After a chunk that wants none, its turn's `read` must hold all of
-        the prompt that has been read.
+        the prompt that has been read. To end one turn, it sets that turn's failure and gives it logits of NaN.
         """
 
     def cache_of(self, turn: Turn) -> Any:
@@ -174,7 +174,7 @@ class Batch:
             if token >= 0:
                 turn.write(token)
             else:
-                turn.is_done, turn.failure = True, ModelError(self._runner.overflow_message)
+                turn.is_done, turn.failure = True, turn.failure or ModelError(self._runner.overflow_message)
 
 
 def run(batch: Batch, turns: Sequence[Turn]) -> Iterator[dict[int, Any]]:

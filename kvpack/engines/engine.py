@@ -99,6 +99,8 @@ class Engine(ABC):
     placer: Placer
     number_bytes: int
     """The size of each number in the cache of a text that is prefilled."""
+    holds_caches = True
+    """Whether the caches of live tokens are in this process, so that a conversation can keep and compact them."""
     lock: AbstractContextManager[object] = nullcontext()
     """For a device that takes one thread at a time. The engine's methods and batches hold it, and so must any other
     code that runs the model or changes a context."""

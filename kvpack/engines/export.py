@@ -1,7 +1,7 @@
-"""Portable packs for servers that keep their own cache: llama-server and vLLM.
+"""Portable packs for llama-server, which keeps its own cache.
 
-Such a cache is a row of cells, each with a key and a value for every head, and no bias. For llama-server the cells go
-into a state file, laid out as state_write in llama.cpp's src/llama-kv-cache.cpp does it.
+That cache is a row of cells, each with a key and a value for every head, and no bias. The cells go into a state
+file, laid out as state_write in llama.cpp's src/llama-kv-cache.cpp does it.
 """
 
 import hashlib
@@ -29,7 +29,7 @@ from kvpack.engines.rotary import frequencies_for
 from kvpack.engines.transformers.prefill import prefill
 from kvpack.errors import ExportError, ModelError, ModelMismatchError
 from kvpack.format.contents import Contents
-from kvpack.format.header import Header, ModelIdentity
+from kvpack.format.header import ModelIdentity
 from kvpack.format.slots import Floats
 
 _MAGIC = b"qsgg"
@@ -43,10 +43,6 @@ _FLOAT_ERROR, _QUANTISED_ERROR = 0.004, 0.35
 _SAMPLE_QUESTIONS = ("Who signed it?", "12 of them, or 价格")
 
 States = NDArray[np.float16]  # [L, cells, H × D]
-
-
-def num_cells(header: Header, index: int) -> int:
-    return header.prefix.tokens + header.parts[index].slots // (len(header.model.windows) * header.model.heads)
 
 
 def cells_of(contents: Contents, index: int, prefix: tuple[Floats, Floats]) -> tuple[Floats, Floats]:

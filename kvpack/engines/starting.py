@@ -16,7 +16,7 @@ from kvpack.extras import require_extra
 from kvpack.format.header import ModelIdentity
 from kvpack.progress import Progress
 
-NATIVE, TRANSFORMERS, LLAMA_CPP, MLX = ENGINES = "native", "transformers", "llama.cpp", "mlx"
+NATIVE, TRANSFORMERS, LLAMA_CPP, MLX, VLLM = ENGINES = "native", "transformers", "llama.cpp", "mlx", "vllm"
 _GPU_FILES = ("/dev/nvidiactl", "/dev/kfd", "/dev/dxg")  # Of NVIDIA's driver, of AMD's, and of WSL.
 
 StartStock = Callable[[ModelIdentity | None, ModelSpec, Progress], Engine]
@@ -50,6 +50,11 @@ def start_engine(
     check_engine(engine, spec)
     if engine == TRANSFORMERS or (engine == "auto" and not prefers_native(own, spec)):
         return stock(own, spec, progress)
+    if engine == VLLM:
+        require_extra("export", "The vllm engine")
+        from kvpack.engines.vllm.engine import VllmEngine
+
+        return VllmEngine(own)
     from kvpack.engines.array_engine import ArrayEngine
     from kvpack.engines.identity import check_checkpoint, check_design, own_tokenizer
     from kvpack.native.program import HEAD_SIZES

@@ -123,7 +123,7 @@ class Guard:
         loses_nothing is called only if the file has changed meanwhile.
         """
         target = real_path(self.path)  # Write through a symbolic link, not over it.
-        draft = target.with_name(f".kvpack-{uuid.uuid4().hex}.tmp")
+        draft = draft_beside(target)
         try:
             draft.touch(exist_ok=False)  # This shows the mode that the umask gives.
             mode = stat.S_IMODE(draft.stat().st_mode)
@@ -220,6 +220,11 @@ def make_folder(folder: Path, like: Path | None = None) -> None:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise _cannot_write(folder, error) from error
+
+
+def draft_beside(path: Path) -> Path:
+    """A new hidden name, for a file that is about to take this path."""
+    return path.with_name(f".kvpack-{uuid.uuid4().hex}.tmp")
 
 
 def unfinished_path(pack: Path) -> Path:

@@ -119,7 +119,7 @@ class Settings(Struct, frozen=True, kw_only=True):
 def stores_prefix(model: ModelIdentity, settings: Settings) -> bool:
     """Whether a pack holds its prefix's keys and values. If not, the model computes them from the tokens.
 
-    A portable pack needs them because vLLM's connector cannot run the model. A LongRoPE model needs them because it
+    A portable pack has them so that a server can take it as it is. A LongRoPE model needs them because it
     rotates the prefix's keys differently when a long document follows.
     """
     return settings.portable or model.attention.get("rope_type") == "longrope"

@@ -115,7 +115,7 @@ class PlannedJob:
             conversations.put(key, _EarlierTurns([*plan.turn, *answer[:-1]], cache, positions))
 
         # A recurrent state can neither be cut back to the tokens that two requests share, nor follow other documents.
-        if conversations.max_bytes > 0 and not engine.architecture.recurrent_layers:
+        if conversations.max_bytes > 0 and engine.holds_caches and not engine.architecture.recurrent_layers:
             writer.turn.on_leave = keep
         reused = writer.turn.read.num_tokens if writer.turn.read else 0
         return writer, Start(route.sources, plan.num_cached_tokens + reused, plan.num_read_tokens - reused)

@@ -1,4 +1,8 @@
-"""Spread the documents of a build over a Ray cluster, with one model in each worker."""
+"""Spread the documents of a build over a Ray cluster, with one model in each worker.
+
+Only the build's own process replaces a pack. A lock on a folder may not hold between machines, and a worker that is cut
+off may go on for hours. So a worker leaves its pack under a hidden name, which is new for each attempt.
+"""
 
 import logging
 import os
@@ -15,6 +19,8 @@ from unittest.mock import patch
 from kvpack.engines.models import ModelSpec, portable_name
 from kvpack.errors import KvpackError, ModelError, OptionError
 from kvpack.extras import require_extra
+from kvpack.format.contents import open_contents
+from kvpack.format.guard import draft_beside
 from kvpack.format.header import ModelIdentity, Settings
 from kvpack.machine import num_cores
 from kvpack.progress import Progress
@@ -28,6 +34,10 @@ _QUIET = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_DISABLE_IMPORT_WARNING": "1", "RA
 # Otherwise Ray finds its own address by opening a socket toward a public DNS server, and listens on that address.
 _LOCAL = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
 _LOCAL["RAY_worker_niceness"] = "0"  # At Ray's 15, any other busy program would all but stop the build.
+
+
+class _LostWorkerError(ModelError):
+    """The build goes on without this worker, if it has another."""
 
 
 class RemoteWorker:
@@ -59,7 +69,7 @@ class RemoteWorker:
 
 
 class Cluster(ExitStack):
-    """A build uses this as it does a Worker. The workers are sent the documents, and write the packs themselves."""
+    """A build uses this as it does a Worker. The workers are sent the documents."""
 
     def __init__(
         self, spec: ModelSpec, address: str, num_workers: int | None, packs: Sequence[Path], progress: Progress
@@ -91,20 +101,26 @@ class Cluster(ExitStack):
         ray, fresh = self._ray, ((task, 1) for task in tasks)
         again: deque[tuple[Task, int]] = deque()
         idle: list[Any] = []
-        running: dict[Any, tuple[Any, Task, int]] = {}
+        running: dict[Any, tuple[Any, Task, int, Path]] = {}
         while True:
             while idle and (entry := again.popleft() if again else next(fresh, None)):
                 (task, attempt), worker = entry, idle.pop()
-                absolute = replace(task, guard=replace(task.guard, path=task.path.absolute()))
-                running[worker.run.remote(absolute)] = worker, task, attempt
+                self.callback((draft := draft_beside(path := task.path.absolute())).unlink, missing_ok=True)
+                sent = replace(task, guard=replace(task.guard, path=path), draft=draft, is_early=False)
+                running[worker.run.remote(sent)] = worker, task, attempt, draft
             if idle and not running:
                 return
             (done,), _ = ray.wait([*running, *self._starting])
             if done in self._starting:
-                self._started(done)
-                idle.append(self._starting.pop(done))
+                worker = self._starting.pop(done)
+                try:
+                    self._started(done)
+                    idle.append(worker)
+                except _LostWorkerError:
+                    if not (running or idle or self._starting):
+                        raise
                 continue
-            worker, task, attempt = running.pop(done)
+            worker, task, attempt, draft = running.pop(done)
             try:
                 outcome = ray.get(done)
                 idle.append(worker)
@@ -118,19 +134,30 @@ class Cluster(ExitStack):
                 outcome = ModelError(
                     f"{task.name}: its worker died {ATTEMPTS} times. Give it more memory, or use fewer workers."
                 )
-            yield task, replace(outcome, path=task.path) if isinstance(outcome, FileResult) else outcome
+            yield task, _saved(task, draft, outcome) if isinstance(outcome, FileResult) else outcome
 
     def _started(self, call: Any) -> Any:
-        """The result of a call that starts a worker. A worker that cannot start ends the build."""
+        """The result of a call that starts a worker. An error of kvpack's own would be the same in every worker."""
         try:
             outcome = self._ray.get(call)
         except (self._ray.exceptions.RayActorError, self._ray.exceptions.OutOfMemoryError) as error:
-            raise ModelError(
+            raise _LostWorkerError(
                 "A worker could not start. Install this kvpack on every node, and check that the model fits there."
             ) from error
         if isinstance(outcome, KvpackError):
             raise outcome
         return outcome
+
+
+def _saved(task: Task, draft: Path, result: FileResult) -> FileResult | KvpackError:
+    """Put a worker's pack in its place. That reads and checks all of it, as it may have crossed a network."""
+    try:
+        task.save(open_contents(draft))
+        return replace(result, path=task.path, bytes=task.path.stat().st_size)
+    except KvpackError as error:
+        return error
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 @contextmanager

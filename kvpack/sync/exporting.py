@@ -60,7 +60,7 @@ def export_file(
     if others := set(spec.chosen) - {"revision", "dtype"}:
         raise OptionError(f"An export loads the model on the CPU, just as it is stored. Leave out {min(others)}.")
     if to != "llama.cpp":
-        raise OptionError(f"kvpack exports to llama.cpp alone; got {to!r}. vLLM reads a portable pack as it is.")
+        raise OptionError(f"kvpack exports to llama.cpp alone; got {to!r}. vLLM reads a pack as it is.")
     source, header = Path(pack), read_header(pack)
     _check_pack(source, header, part)
     index = part or 0

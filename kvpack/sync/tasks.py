@@ -40,6 +40,8 @@ class Task:
     """Whether a new pack is saved with its text before it has all its slots."""
     is_new: bool
     """Whether there was no pack in its place when the build began."""
+    draft: Path | None = None
+    """On a cluster, where the worker puts the finished pack, for the build to save."""
 
     @property
     def path(self) -> Path:
@@ -68,7 +70,8 @@ class Task:
             """Another writer may have removed the pack meanwhile, or built it from the same text."""
             return not os.path.lexists(self.path) or is_held_by(self.path, self.document.text)
 
-        self.guard.write(partial(write_contents, contents), self.readers, loses_nothing)
+        guard = self.guard if self.draft is None else Guard(self.draft, None)
+        guard.write(partial(write_contents, contents), self.readers, loses_nothing)
 
 
 Status = Literal["built", "reused", "unchanged", "failed", "ignored", "orphaned", "pruned", "planned"]

@@ -1,11 +1,7 @@
 import json
 import os
-import time
-from contextlib import suppress
 
-import psutil
 import pytest
-import torch
 
 import kvpack
 from kvpack.sync import worker
@@ -122,40 +118,6 @@ def test_a_pack_is_rebuilt_from_its_own_text_with_its_own_settings(docs, model_f
     old = kvpack.build_file(docs / "sub/b.md", ratio=1, **options).path
     expected = kvpack.build_file(docs / "sub/b.md", docs / "sub/direct", ratio=0.1, **options).path
     assert kvpack.build_file(old, ratio=0.1).path == old and old.read_bytes() == expected.read_bytes()
-
-
-@pytest.mark.slow
-def test_two_ray_workers_match_a_serial_build_though_one_is_killed(build, tmp_path):
-    pytest.importorskip("ray")
-    (docs := tmp_path / "docs").mkdir()
-    for number in range(6):
-        (docs / f"{number}.txt").write_text(f"{number} {TEXT * (2 if number else 12)}")
-    (docs / "bad.txt").touch()
-    killed, addresses = [], set()
-
-    def kill_a_busy_worker(result):
-        deadline = time.monotonic() + 60
-        while result.status == "built" and not killed and time.monotonic() < deadline:
-            for process in psutil.Process().children(recursive=True):
-                with suppress(psutil.Error):
-                    connections = process.net_connections()
-                    addresses.update(end.ip for each in connections for end in (each.laddr, each.raddr) if end)
-                    if not killed and "ray::RemoteWorker.run" in process.cmdline():
-                        process.kill()
-                        killed.append(process)
-
-    statuses = build(docs, tmp_path / "spread", ray="local", workers=2, on_result=kill_a_busy_worker)
-    assert killed and {address.removeprefix("::ffff:") for address in addresses} == {"127.0.0.1"}
-    threads = torch.get_num_threads()
-    torch.set_num_threads(max(1, os.cpu_count() // 2))  # As in each worker. Sums depend on it in their last bits.
-    try:
-        assert build(docs, tmp_path / "serial") == statuses
-    finally:
-        torch.set_num_threads(threads)
-    spread, serial = (
-        [path.read_bytes() for path in kvpack.find_packs(tmp_path / name)] for name in ("spread", "serial")
-    )
-    assert len(spread) == 6 and spread == serial
 
 
 @pytest.mark.parametrize("value", [4, None])

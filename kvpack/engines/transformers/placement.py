@@ -45,17 +45,21 @@ class ModelPlacer:
         return architecture_of(self.model.config), self.model.dtype, self.model.device
 
     def size(self, header: Header, index: int) -> int:
-        """An upper bound: it counts the prefix, and a page of padding for each head."""
-        own, part, itemsize = header.model, header.parts[index], self.model.dtype.itemsize
-        num_heads = own.heads * len(own.windows)
-        per_head = header.prefix.tokens + (own.full_slots(part.tokens) if part.is_pending else part.slots) / num_heads
-        page, slot_bytes = page_size(per_head, input_device(self.model)), 2 * own.head_size * itemsize
-        if header.memory_bits <= 8 and not part.is_pending:
-            slot_bytes = 2 * own.head_size + -(-4 * own.head_size * itemsize // page)
-        return round(num_heads * (per_head + page)) * (slot_bytes + 8) + own.state_bytes
+        return loaded_bytes(header, index, self.model.dtype, input_device(self.model))
 
     def place(self, contents: Contents, index: int, part: PartTensors | None) -> Context:
         return place_part(contents, index, self.model, part)
+
+
+def loaded_bytes(header: Header, index: int, dtype: torch.dtype, device: torch.device) -> int:
+    """An upper bound for a part: it counts the prefix, and a page of padding for each head."""
+    own, part = header.model, header.parts[index]
+    num_heads = own.heads * len(own.windows)
+    per_head = header.prefix.tokens + (own.full_slots(part.tokens) if part.is_pending else part.slots) / num_heads
+    page, slot_bytes = page_size(per_head, device), 2 * own.head_size * dtype.itemsize
+    if header.memory_bits <= 8 and not part.is_pending:
+        slot_bytes = 2 * own.head_size + -(-4 * own.head_size * dtype.itemsize // page)
+    return round(num_heads * (per_head + page)) * (slot_bytes + 8) + own.state_bytes
 
 
 @torch.inference_mode(False)
