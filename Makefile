@@ -53,13 +53,13 @@ llama: .venv-llama/bin/llama-server
 	$(BIN)/pip install --quiet --constraint requirements.lock --editable '.[dev]'
 	touch $@
 
-# vLLM pins libraries of its own. Its scheduler needs neither its kernels nor its Rust, so neither is compiled.
+# vLLM pins libraries of its own. Its C++ and Rust are not compiled: the tests have stand-ins for the few kernels.
 .venv-vllm/installed: pyproject.toml
 	$(PYTHON) -m venv .venv-vllm
 	.venv-vllm/bin/pip install --quiet $$(grep '^torch==' requirements.lock) 'setuptools==77.*' setuptools-rust setuptools-scm wheel numpy
 	VLLM_TARGET_DEVICE=empty VLLM_VERSION_OVERRIDE=$(VLLM) CARGO=false RUSTC=false .venv-vllm/bin/pip install --quiet \
 		--no-build-isolation --no-binary vllm vllm==$(VLLM)
-	.venv-vllm/bin/pip install --quiet --editable . hypothesis pytest pytest-asyncio
+	.venv-vllm/bin/pip install --quiet --editable '.[serve]' hypothesis pytest pytest-asyncio
 	touch $@
 
 .venv-llama/bin/llama-server:

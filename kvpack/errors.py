@@ -49,6 +49,10 @@ class ModelMismatchError(ModelError):
     """A pack was given other weights or another tokenizer than it was built with."""
 
 
+class RemoteError(ModelError):
+    """The server that runs the model cannot be reached, or has refused or failed."""
+
+
 class NoMatchError(KvpackError):
     """No part has any word of the question, so there is none to prepare."""
 

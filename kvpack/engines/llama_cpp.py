@@ -5,6 +5,7 @@ layer's attention, and kvpack writes its own result over that node's. llama.cpp'
 """
 
 import ctypes
+import functools
 import logging
 import weakref
 from collections.abc import Sequence
@@ -31,7 +32,7 @@ _FLOATS = {0: np.float32, 1: np.float16}
 
 
 class LlamaLayers:
-    """Runs on the CPU. Threads may share it, and run one after another."""
+    """They run on a GPU if llama.cpp was compiled for one, and attention on the CPU. Threads take turns with them."""
 
     takes_rotations = False
 
@@ -47,9 +48,9 @@ class LlamaLayers:
         logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL + 1)  # It would print hundreds of lines.
         llama.llama_backend_init()
         options = llama.llama_model_default_params()
-        options.n_gpu_layers = 0
+        options.n_gpu_layers = -1 if spec.device != "cpu" and llama.llama_supports_gpu_offload() else 0
         if not (model := llama.llama_model_load_from_file(bytes(path), options)):
-            raise ModelError(f"llama.cpp cannot load {path}. Leave out --engine.")
+            raise ModelError(f"llama.cpp cannot load {path}. Leave out --engine, or try --device cpu.")
         self._hook = hook = _Hook()
         self._batch, self._context = llama.llama_batch_init(MAX_TOKENS, 0, 1), _context_for(model, hook)
         weakref.finalize(self, _free, model, self._context, self._batch, hook)
@@ -64,11 +65,11 @@ class LlamaLayers:
         return self._checkpoint.weights()
 
     def run(self, own: Pass) -> Floats:
-        def replace_attention(layer: int, q: Array, k: Array, v: Array, output: Array) -> None:
+        def replace_attention(layer: int, q: Array, k: Array, v: Array, _: Array) -> Array:
             if self._is_interleaved:
                 q, k = (np.concatenate([each[..., 0::2], each[..., 1::2]], axis=2) for each in (q, k))
             q, k, v = (each.swapaxes(0, 1) for each in (q, k, v))
-            output[:] = attend(own, layer, q, k, v, 1.0).swapaxes(0, 1)
+            return attend(own, layer, q, k, v, 1.0).swapaxes(0, 1)
 
         def run_pass() -> Floats:
             self._decode([(row.token_ids, row.position) for row in own.rows], own.picked.tolist(), replace_attention)
@@ -97,22 +98,25 @@ class LlamaLayers:
         return np.ctypeslib.as_array(llama.llama_get_logits_ith(self._context, index), (self._vocabulary_size,)).copy()
 
     def _check_hook(self) -> None:
-        """What kvpack reads from the graph must give llama.cpp's own result, or this version lays it out otherwise."""
-        errors = []
+        """What kvpack reads from the graph must give llama.cpp's own result, and what it writes there must count."""
+        errors, logits = [], []
 
-        def compare(layer: int, q: Array, k: Array, v: Array, output: Array) -> None:
+        def compare(layer: int, q: Array, k: Array, v: Array, output: Array) -> Array:
             for span in (slice(0, 3), slice(3, 6)):
                 keys, values = (each[:, span].repeat(len(q) // len(k), axis=0) for each in (k, v))
-                logits = np.where(np.tri(3), q[:, span] @ keys.swapaxes(1, 2), -np.inf)
-                own = np.exp(logits - np.logaddexp.reduce(logits, axis=2, keepdims=True)) @ values
+                scores = np.where(np.tri(3), q[:, span] @ keys.swapaxes(1, 2), -np.inf)
+                own = np.exp(scores - np.logaddexp.reduce(scores, axis=2, keepdims=True)) @ values
                 errors.append(np.linalg.norm(own - output[:, span]) / np.linalg.norm(own))
+            return output
 
         token = self._vocabulary_size // 3
-        self._decode([(range(token, token + 3), 5), (range(token + 3, token + 6), 9)], [], compare)
-        if not (errors and np.median(errors) <= _TOLERANCE):
+        for on_attention in (compare, lambda *given: -given[-1]):
+            self._decode([(range(token, token + 3), 5), (range(token + 3, token + 6), 9)], [], on_attention)
+            logits.append(self._logits(-1))
+        if not (errors and np.median(errors) <= _TOLERANCE) or np.array_equal(*logits):
             raise ModelError(
                 f"kvpack cannot follow the attention of llama-cpp-python {llama.__version__}. Install the version that "
-                "the llama-cpp extra names."
+                "the llama-cpp extra names, or try --device cpu."
             )
 
 
@@ -141,10 +145,10 @@ class _Hook:
         """An exception cannot pass through C, so it is kept for the end, and the pass is stopped."""
         try:
             node = _Tensor.from_address(address)
-            q, k, v = (source.contents.array() for source in node.src[:3])
-            q = np.concatenate(q * np.float32(node.op_params[0]), axis=1)
-            k, v = (each[0, :, : q.shape[1]].astype(np.float32) for each in (k, v))
-            self._on_attention(self._layer, q, k, v, node.array().reshape(q.shape[1], len(q), -1).swapaxes(0, 1))
+            q = np.concatenate(node.src[0].contents.read() * np.float32(node.op_params[0]), axis=1)
+            k, v = (source.contents.read(q.shape[1])[0].astype(np.float32) for source in node.src[1:3])
+            output = node.read().reshape(q.shape[1], len(q), -1).swapaxes(0, 1)
+            node.write(self._on_attention(self._layer, q, k, v, output).swapaxes(0, 1))
             self._layer += 1
         except Exception as error:
             self._failure = error
@@ -174,11 +178,22 @@ def _free(model: Any, context: Any, batch: Any, hook: _Hook) -> None:
 class _Tensor(ctypes.Structure):
     """The start of ggml_tensor, in ggml.h. LlamaLayers checks on loading that it still has this layout."""
 
-    def array(self) -> NDArray[Any]:
-        """A view of its numbers, with the axes in NumPy's order. It must be in the host's memory."""
+    def read(self, num_rows: int | None = None) -> NDArray[Any]:
+        """A copy of its numbers from whatever device has them, with the axes in NumPy's order.
+
+        num_rows shortens the last axis but one.
+        """
         shape, strides, dtype = self.ne[::-1], self.nb[::-1], np.dtype(_FLOATS[self.type])
+        shape[2] = num_rows or shape[2]
         size = sum((count - 1) * stride for count, stride in zip(shape, strides, strict=True)) + dtype.itemsize
-        return np.ndarray(shape, dtype, memoryview((ctypes.c_char * size).from_address(self.data)), strides=strides)
+        memory = np.empty(size, np.uint8)
+        _transfer("ggml_backend_tensor_get")(ctypes.addressof(self), memory.ctypes.data, 0, size)
+        return np.ndarray(shape, dtype, memory, strides=strides)
+
+    def write(self, numbers: Array) -> None:
+        """Replace all the numbers of a tensor that is no view."""
+        memory = np.ascontiguousarray(numbers, _FLOATS[self.type])
+        _transfer("ggml_backend_tensor_set")(ctypes.addressof(self), memory.ctypes.data, 0, memory.nbytes)
 
 
 _Tensor._fields_ = [
@@ -190,17 +205,21 @@ _Tensor._fields_ = [
     ("op_params", ctypes.c_float * 16),
     ("flags", ctypes.c_int32),
     ("src", ctypes.POINTER(_Tensor) * 10),
-    ("view_src", _POINTER),
-    ("view_offs", _SIZE),
-    ("data", _POINTER),
 ]
 
 
-def _call(name: str, result: Any, *arguments: Any) -> Any:
-    """The arguments are ctypes values. libllama links ggml, so its handle finds ggml's functions too."""
-    return ctypes.CFUNCTYPE(result, *map(type, arguments))((name, llama.llama_cpp._lib))(*arguments)
+def _function(name: str, result: Any, *parameters: Any) -> Any:
+    """libllama links ggml, so its handle finds ggml's functions too."""
+    return ctypes.CFUNCTYPE(result, *parameters)((name, llama.llama_cpp._lib))
+
+
+@functools.cache
+def _transfer(name: str) -> Any:
+    """It takes a tensor, the host's memory, an offset and a size."""
+    return _function(name, None, _POINTER, _POINTER, _SIZE, _SIZE)
 
 
 def _operation(name: bytes) -> int:
     """The number of one of ggml's operations, which changes from one version to the next."""
-    return next(each for each in range(256) if _call("ggml_op_name", ctypes.c_char_p, ctypes.c_int(each)) == name)
+    name_of = _function("ggml_op_name", ctypes.c_char_p, ctypes.c_int)
+    return next(each for each in range(256) if name_of(each) == name)

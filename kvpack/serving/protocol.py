@@ -17,7 +17,7 @@ from kvpack.ask.options import Messages, Options, checked
 from kvpack.ask.reasoning import Piece
 from kvpack.checks import TooLongError, check_question
 from kvpack.documents.passages import Citation, Source
-from kvpack.errors import GenerationError, KvpackError, ModelError, OptionError
+from kvpack.errors import GenerationError, KvpackError, ModelError, OptionError, RemoteError
 from kvpack.search.options import HYBRID, Retriever
 from kvpack.serving.access import LIBRARY, Names
 from kvpack.serving.limits import Limits, RefusalError
@@ -360,6 +360,8 @@ def model_object(name: str, path: Path) -> Json:
 def refusal_for(error: BaseException, names: Names | None) -> RefusalError:
     if isinstance(error, RefusalError):
         return error
+    if isinstance(error, RemoteError):  # Its message can name files and addresses, so only the log has it.
+        return RefusalError(502, "engine_failed", "vLLM failed on this request. The server's log has the cause.")
     if not isinstance(error, KvpackError):
         return RefusalError(500, "server_error", "The server failed on this request. Its log has the cause.")
     message = names.without_folder(str(error)) if names else str(error)

@@ -25,7 +25,7 @@ from kvpack.ask.parts import PartCache
 from kvpack.ask.reasoning import Piece
 from kvpack.engines.decoding import Turn
 from kvpack.engines.engine import Engine
-from kvpack.errors import KvpackError
+from kvpack.errors import KvpackError, RemoteError
 from kvpack.serving.access import Caller
 from kvpack.serving.limits import Limits, RefusalError
 from kvpack.serving.planning import Conversations, Job, PlannedJob, plan_job
@@ -248,6 +248,8 @@ class Scheduler:
     def _end(self, job: Job, last: Answer | BaseException) -> None:
         if isinstance(last, BaseException) and not isinstance(last, KvpackError | RefusalError | CancelledError):
             _log.error("A request failed", exc_info=last)
+        if isinstance(last, RemoteError):
+            _log.error("A request failed: %s", last)
         if self.cancel(job):
             job.post(last)
 

@@ -321,3 +321,10 @@ def test_llama_cpp_takes_only_a_gguf_and_mlx_none(saved):
     for model, engine in ((saved.gguf, "mlx"), (saved.folder, "llama.cpp"), (None, "ollama")):
         with pytest.raises(kvpack.KvpackError, match=r"llama\.cpp|extra"):
             kvpack.Session(saved.build(), model, engine=engine)
+
+
+def test_llama_cpp_is_refused_if_what_kvpack_writes_to_its_graph_is_lost(saved, monkeypatch):
+    pytest.importorskip("llama_cpp")
+    monkeypatch.setattr("kvpack.engines.llama_cpp._Tensor.write", lambda *_: None)
+    with pytest.raises(kvpack.ModelError, match="cannot follow"):
+        saved.session("llama.cpp", saved.build())

@@ -36,7 +36,9 @@ from kvpack.engines.engine import Plan, Segment
 from kvpack.engines.transformers.placement import loaded_bytes
 from kvpack.engines.vllm import engine
 from kvpack.engines.vllm.protocol import KEY_VARIABLE, URL_VARIABLE, Reading, Source, Stage
+from kvpack.integrations.vllm import register
 from kvpack.integrations.vllm.connector import KvpackConnector
+from tests.serving.conftest import on_a_thread
 
 KEY, MEMORY = "0123456789abcdef", 1_000_000
 TEXTS = {
@@ -47,6 +49,7 @@ TEXTS = {
 }
 # vLLM would report its use to its makers, and look for its own address by way of a public one.
 QUIET = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "HF_HUB_OFFLINE": "1"}
+ONE_PROCESS = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
 
 
 def make_model(seed=0):
@@ -103,9 +106,7 @@ def server(tmp_path_factory, tokenizer):
     )
     command = [sys.executable, Path(__file__).with_name("vllm_server.py"), "serve", folder / "model"]
     with pytest.MonkeyPatch.context() as patch, (folder / "log").open("w") as log:
-        for name, value in (
-            QUIET | {KEY_VARIABLE: KEY, URL_VARIABLE: url, "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
-        ).items():
+        for name, value in (QUIET | ONE_PROCESS | {KEY_VARIABLE: KEY, URL_VARIABLE: url}).items():
             patch.setenv(name, value)
         process = subprocess.Popen([*command, *shlex.split(options)], stdout=log, stderr=log, start_new_session=True)
         try:
@@ -177,7 +178,8 @@ def test_the_prefix_cache_serves_only_the_same_slots_focus_and_weights(server):
     for segments, changes in cases * 2:
         plan = Plan(tuple(prompt.prefix_ids()), tuple(segments), tuple(prompt.question(QUESTIONS[2])))
         expected, actual = (logits_along(own, plan, changes) for own in (exact, served))
-        assert (is_listed := actual.isfinite()).sum(dim=1).min() >= 20
+        is_listed = actual.isfinite()
+        assert is_listed.sum(dim=1).min() >= 20
         torch.testing.assert_close(actual[is_listed], expected.log_softmax(dim=1)[is_listed], atol=2e-3, rtol=0)
     assert server.metric("prefix_cache_hits") > hits
 
@@ -285,6 +287,8 @@ def test_a_server_that_ignores_packs_gives_no_answer(server, monkeypatch):
 
 
 def test_vllm_does_not_start_open_to_all_or_in_a_way_that_packs_cannot_follow(server, monkeypatch):
+    register()
+
     def start(changes=None, **options):
         model = vllm_config.ModelConfig(str(server.folder / "model"), dtype="float32", **changes or {})
         transfer = vllm_config.KVTransferConfig(**connector_config(server.folder, **options))
@@ -300,3 +304,16 @@ def test_vllm_does_not_start_open_to_all_or_in_a_way_that_packs_cannot_follow(se
     with pytest.raises(kvpack.OptionError, match=KEY_VARIABLE):
         start()
     assert start(public=True)._is_public
+
+
+def test_kvpack_serve_stands_in_front_and_reports_a_failure_as_its_own(server, monkeypatch):
+    arguments = ["serve", str(server.folder / "packs/ferry.safetensors"), "--engine", "vllm", "--port", "0"]
+    with on_a_thread(arguments) as (_, _, url), httpx.Client(base_url=url, trust_env=False, timeout=60) as http:
+        messages = [{"role": "user", "content": "Why?"}, {"role": "assistant", "content": "So."}]
+        body = {"model": "ferry", "messages": [*messages, {"role": "user", "content": "Who?"}], "max_tokens": 12}
+        expected = server.sessions(server.load("ferry"))[0].ask("Who?", messages=messages, max_new_tokens=12)
+        reply = http.post("/v1/chat/completions", json=body).json()
+        assert reply["choices"][0]["message"]["content"] == expected.text
+        monkeypatch.setattr(engine, "Params", lambda *_, **__: {})
+        failed = http.post("/v1/chat/completions", json=body)
+        assert (failed.status_code, failed.json()["error"]["code"]) == (502, "engine_failed")

@@ -31,7 +31,7 @@ def attend(*, query, key_cache, value_cache, output, query_start_loc, seq_lens, 
 
 
 if find_spec("vllm._C") is None:
-    torch.ops._C.init_cpu_memory_env = lambda nodes: None
+    torch.ops._C.init_cpu_memory_env = torch.ops._C.silu_and_mul = lambda nodes: None  # The second is never called.
     torch.ops._C.compute_slot_mapping_kernel_impl = slot_mapping
     from vllm import _custom_ops as operations
 

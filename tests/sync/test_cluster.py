@@ -1,6 +1,8 @@
 """Builds on Ray: on this machine, and on two hosts in network namespaces that have no route out."""
 
 import os
+import re
+import secrets
 import shutil
 import subprocess
 import sys
@@ -8,6 +10,7 @@ import tempfile
 import time
 from contextlib import ExitStack, suppress
 from dataclasses import replace
+from pathlib import Path
 
 import psutil
 import pytest
@@ -23,13 +26,17 @@ pytest.importorskip("ray")
 pytestmark = pytest.mark.slow
 
 HEAD, OTHER, PORT = "10.213.0.1", "10.213.0.2", 6399
-# As for --ray local, the server that would ask the cloud's metadata addresses is not started.
-START_RAY = (
-    "from ray._private import node; node.Node.start_api_server = lambda *_, **__: None; "
-    "from ray.scripts.scripts import cli; cli()"
-)
+# Every process on the two hosts starts with this. As under --ray local, Ray then neither asks the cloud's metadata
+# addresses where it runs, nor looks for its own address by way of a public one.
+SITE = """
+import os
+from ray._private import node, services
+node.Node.start_api_server = lambda *_, **__: None
+services.node_ip_address_from_perspective = lambda address=None: os.environ["OWN_ADDRESS"]
+"""
 RAY_SETTINGS = {
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_AUTH_TOKEN": secrets.token_hex(),
     "RAY_worker_niceness": "0",
     "RAY_health_check_initial_delay_ms": "0",
     "RAY_health_check_period_ms": "1000",
@@ -101,11 +108,12 @@ def hosts():
         ip("netns", "add", names[1])
         stack.callback(remove, names[1])
         ip("link", "add", "cable", "netns", names[0], "type", "veth", "peer", "cable", "netns", names[1])
-        environment = os.environ | RAY_SETTINGS | {"RAY_TMPDIR": folder, "HOME": folder}
+        environment = os.environ | RAY_SETTINGS | {"RAY_TMPDIR": folder, "HOME": folder, "PYTHONPATH": folder}
+        Path(folder, "sitecustomize.py").write_text(SITE)
 
-        def start(host, *arguments, **options):
+        def start(host, *arguments):
             command = ["ip", "netns", "exec", host, sys.executable, *map(str, arguments)]
-            return subprocess.Popen(command, env=environment, text=True, **options)
+            return subprocess.Popen(command, env=environment | {"OWN_ADDRESS": (HEAD, OTHER)[names.index(host)]})
 
         roles = [f"--head --port {PORT} --include-dashboard false", f"--address {HEAD}:{PORT}"]
         for host, address, role in zip(names, (HEAD, OTHER), roles, strict=True):
@@ -114,8 +122,10 @@ def hosts():
                 ip("-n", host, "link", "set", link, "up")
             assert "default" not in ip("-n", host, "route")
             options = f"start {role} --node-ip-address {address} --num-cpus 1 --object-store-memory 100000000"
-            assert start(host, "-c", START_RAY, *options.split()).wait(120) == 0
+            assert start(host, "-m", "ray.scripts.scripts", *options.split()).wait(120) == 0
         yield names, start
+        logs = [path for path in Path(folder).glob("ray/session_latest/logs/*") if path.is_file()]
+        assert logs and not [path.name for path in logs if re.search(rb"8\.8\.8\.8|169\.254\.", path.read_bytes())]
 
 
 def test_a_host_that_is_cut_off_loses_no_pack_and_replaces_none(hosts, tmp_path, model_folder):

@@ -24,7 +24,7 @@ from kvpack.engines.decoding import Chunk, Turn
 from kvpack.engines.engine import Engine
 from kvpack.engines.identity import own_tokenizer
 from kvpack.engines.vllm.protocol import KEY_VARIABLE, URL_VARIABLE, Check, Params, Reading, Source, Stage
-from kvpack.errors import KvpackError, ModelError, ModelMismatchError, OptionError
+from kvpack.errors import GenerationError, KvpackError, ModelMismatchError, OptionError, RemoteError
 from kvpack.format.contents import Contents
 from kvpack.format.header import Header, ModelIdentity, model_difference
 from kvpack.format.slots import Floats
@@ -67,9 +67,9 @@ class Client:
         try:
             reply = msgspec.convert(response.json()["kv_transfer_params"]["kvpack"], Check)
         except (KeyError, TypeError, ValueError) as error:
-            raise ModelError(_NO_PLUGIN) from error
+            raise RemoteError(_NO_PLUGIN) from error
         if reply.refusal is not None:
-            raise ModelError(f"The vLLM server refuses: {reply.refusal}")
+            raise RemoteError(f"The vLLM server refuses: {reply.refusal}")
         return reply
 
     def stream(self, reading: Reading, body: dict[str, Any], into: "_Draft") -> None:
@@ -83,7 +83,7 @@ class Client:
                 for choice in msgspec.json.decode(line[5:]).get("choices", ()) if line.startswith("data: {") else ():
                     count += len(token_ids := choice.get("token_ids") or ())
                     if count == 1 and choice.get("finish_reason") == "length":
-                        raise ModelError(_NO_PLUGIN)
+                        raise RemoteError(_NO_PLUGIN)
                     likeliest = (choice.get("logprobs") or {}).get("top_logprobs") or [{}] * len(token_ids)
                     for token, own in zip(token_ids, likeliest, strict=True):
                         into.add(_Token(token, {int(name.partition(":")[2]): own[name] for name in own}))
@@ -92,7 +92,7 @@ class Client:
         finally:
             response.close()
         self.check(reading, body["prompt"])
-        raise ModelError("The vLLM server failed on a request. Its log has the cause.")
+        raise RemoteError("The vLLM server failed on a request. Its log has the cause.")
 
     def _post(self, params: Params, body: dict[str, Any]) -> httpx.Response:
         content = msgspec.json.encode(_PLAIN_SAMPLING | body | {"max_tokens": 1, "kv_transfer_params": params})
@@ -103,13 +103,13 @@ class Client:
         except (httpx.HTTPError, httpx.InvalidURL) as error:
             raise self._unreachable(error) from error
         if response.status_code == httpx.codes.UNAUTHORIZED:
-            raise ModelError("The vLLM server wants its API key. Set VLLM_API_KEY.")
+            raise RemoteError("The vLLM server wants its API key. Set VLLM_API_KEY.")
         if not response.is_success:
-            raise ModelError(f"The vLLM server answers with the status {response.status_code}: {response.text:.300}")
+            raise RemoteError(f"The vLLM server answers with the status {response.status_code}: {response.text:.300}")
         return response
 
-    def _unreachable(self, error: Exception) -> ModelError:
-        return ModelError(f"No answer from the vLLM server: {error}. Check that it runs, and check {URL_VARIABLE}.")
+    def _unreachable(self, error: Exception) -> RemoteError:
+        return RemoteError(f"No answer from the vLLM server: {error}. Check that it runs, and check {URL_VARIABLE}.")
 
 
 class VllmEngine(Engine):
@@ -270,8 +270,10 @@ class _Asked:
         self.draft = draft = _Draft(self._changed, gains, is_constrained)
 
         def receive() -> None:
-            outcome: KvpackError | None = ModelError("The vLLM server sent something other than a completion.")
+            outcome: KvpackError | None = RemoteError("The vLLM server sent something other than a completion.")
             try:
+                if (count := len(body["prompt"])) + 2 > server.max_tokens:
+                    raise GenerationError(f"This takes {count:,} tokens in vLLM. Raise its --max-model-len.")
                 with suppress(ValueError, KeyError, AttributeError):
                     self._engine.client.stream(reading, body, draft)
                     outcome = None

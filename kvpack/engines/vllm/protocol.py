@@ -61,6 +61,8 @@ class Server(msgspec.Struct):
     architecture: Architecture
     vocabulary_size: int
     stop_ids: list[int]
+    max_tokens: int
+    """In a prompt and its answer. Slots take none."""
     num_logprobs: int
     takes_logit_bias: bool
 

@@ -67,6 +67,7 @@ class Packs:
             architecture=architecture_of(own),
             vocabulary_size=own.vocab_size,
             stop_ids=[] if stops is None else np.ravel(stops).tolist(),
+            max_tokens=config.model_config.max_model_len,
             num_logprobs=min(most, _MOST_LOGPROBS) if most > 0 else _MOST_LOGPROBS,
             takes_logit_bias=config.speculative_config is None,
         )
