@@ -20,6 +20,12 @@ def read(folder, name, data, **options):
     return kvpack.read_document(folder / name, **options)
 
 
+def saved(book, *options):
+    """The bytes of anything that has a save method: a workbook, a deck, a Word file or a picture."""
+    book.save(file := io.BytesIO(), *options)
+    return file.getvalue()
+
+
 def zip_of(parts):
     with zipfile.ZipFile(file := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
         for name, data in parts.items():

@@ -1,4 +1,3 @@
-import io
 from itertools import chain
 
 import pypdfium2
@@ -7,7 +6,7 @@ from fpdf import FPDF
 
 import kvpack
 from kvpack.machine import cache_folder
-from tests.readers.files import drawn_pdf, lines_at, pdf_of, read, text_at
+from tests.readers.files import drawn_pdf, lines_at, pdf_of, read, saved, text_at
 
 LEFT = [
     "The tide comes in over the flats at dawn and",
@@ -175,16 +174,31 @@ def test_running_lines_do_not_cut_into_a_sentence(text_of):
     assert text == "Account 11\n\nIt is due within\nten days.\n\nAccount 12\n\nPaid."
 
 
+def test_a_refused_pdf_is_not_left_open_for_another_thread_to_close(text_of, monkeypatch):
+    opened = []
+
+    class Noted(pypdfium2.PdfDocument):
+        def __init__(self, data):
+            super().__init__(data)
+            opened.append(self)
+
+    monkeypatch.setattr(pypdfium2, "PdfDocument", Noted)
+    monkeypatch.setattr("kvpack.format.document.MAX_CHARACTERS", 50)
+    with pytest.raises(kvpack.DocumentError) as caught:  # Its traceback keeps the reader's variables alive.
+        text_of(*["".join(lines_at(50, 500, LEFT))] * 6)
+    assert "more than 50 characters" in str(caught.value)
+    assert [bool(pdf.raw) for pdf in opened] == [False, False]
+
+
 def test_a_scan_is_read_by_ocr(tmp_path, monkeypatch):
     pytest.importorskip("rapidocr")
     monkeypatch.setattr("kvpack.readers.pdf.reader.OCR_PIXELS", 900)
     page = pypdfium2.PdfDocument(drawn_pdf(text_at(50, 760, "The ferry leaves at seven.") + table_at(700)))[0]
     picture = page.render(2, crop=(0, 620, 250, 0)).to_pil().rotate(1, fillcolor="white", resample=3)
     for name, turned in (("a.pdf", picture), ("a.png", picture.rotate(90, expand=True))):
-        turned.save(file := io.BytesIO(), name[2:])
-        document = read(tmp_path, name, file.getvalue())
+        document = read(tmp_path, name, data := saved(turned, name[2:]))
         assert document.text == f"The ferry leaves at seven.\n\n{TABLE}\n\n" and "OCR" in document.notes[0]
         with monkeypatch.context() as second_time:
             second_time.setattr("kvpack.readers.pdf.pages._ocr_engine", None)
-            assert read(tmp_path, f"copy-{name}", file.getvalue()).text == document.text
+            assert read(tmp_path, f"copy-{name}", data).text == document.text
     assert (kept := list(cache_folder().glob("ocr*/*"))) and not any(b"ferry" in path.read_bytes() for path in kept)

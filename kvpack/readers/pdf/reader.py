@@ -36,7 +36,8 @@ def read_pdf(data: bytes, report: Report) -> Document:
             if pdf.get_formtype() == pdfium.raw.FORMTYPE_XFA_FULL:
                 raise DocumentError(f"{label} is an XFA form, which only Adobe Reader shows. Print it to a PDF there.")
             _check_length(data, len(pdf), label)
-            texts = _page_texts(_pages(data, len(pdf), scans, report), report)
+            with closing(_opened(data, len(pdf))) as pages:
+                texts = _page_texts(_read_pages(pages, scans, report), report)
             _report_scans(scans, texts, report)
             for index in range(pdf.count_attachments()):
                 report.left_out(ATTACHMENTS, pdf.get_attachment(index).get_name())
@@ -72,12 +73,13 @@ def _check_count(num_pages: int, label: str) -> None:
 def _check_length(data: bytes, count: int, label: str) -> None:
     """Counting the characters takes a small share of the time that laying them out does."""
     if count * MAX_PAGE_CHARACTERS > MAX_CHARACTERS:
-        with closing(_opened(data, count)) as pages:  # The file must be closed while the lock is held.
+        with closing(_opened(data, count)) as pages:
             for total in accumulate(page.get_textpage().count_chars() for page in pages):
                 check_length(total, label)
 
 
 def _opened(data: bytes, count: int) -> Generator[pdfium.PdfPage, None, None]:
+    """Each page in turn. Close this generator while the lock is held: after an error it still has the file open."""
     for first in range(0, count, _PAGES_PER_OPENING):
         with pdfium.PdfDocument(data) as pdf:
             if pdf.get_formtype() == pdfium.raw.FORMTYPE_ACRO_FORM:
@@ -87,10 +89,10 @@ def _opened(data: bytes, count: int) -> Generator[pdfium.PdfPage, None, None]:
                 page.close()
 
 
-def _pages(data: bytes, count: int, scans: list[int], report: Report) -> Iterator[Page]:
+def _read_pages(sources: Iterable[pdfium.PdfPage], scans: list[int], report: Report) -> Iterator[Page]:
     """Read each page, by OCR where it has no usable text. The numbers of those pages are added to scans."""
     has_ocr = has_extra("ocr")
-    for number, source in enumerate(_opened(data, count), 1):
+    for number, source in enumerate(sources, 1):
         if (page := read_page(source, number, report)).needs_ocr:
             scans.append(number)
             if has_ocr:
