@@ -17,6 +17,8 @@ from kvpack.errors import DocumentError
 
 MAX_UNPACKED_BYTES = 100_000_000
 MAX_TREE_BYTES = 15_000_000  # Of XML that is held as one tree, which takes up to 50 times its size.
+ZIP_SIGNATURE = b"PK\3\4"
+OLD_OFFICE_SIGNATURE = b"\xd0\xcf\x11\xe0"
 
 _CHUNK_BYTES = 1 << 16
 _PARSER_OPTIONS = {"resolve_entities": False, "remove_comments": True, "remove_pis": True}
@@ -37,7 +39,7 @@ Links = dict[str | None, Link]  # By their ids.
 
 class Archive:
     def __init__(self, data: bytes, label: str) -> None:
-        if data.startswith(b"\xd0\xcf\x11\xe0"):  # Office wraps an encrypted file in its older format.
+        if data.startswith(OLD_OFFICE_SIGNATURE):  # Office wraps an encrypted file in its older format.
             raise DocumentError(f"{label} is locked with a password, or is in an old format. Save a plain copy.")
         self._zip, self._label, self._num_read = zipfile.ZipFile(io.BytesIO(data)), label, 0
         self._members = {each.filename.replace("\\", "/").lower(): each for each in self._zip.infolist()}
@@ -52,7 +54,7 @@ class Archive:
 
     def tree(self, path: str | None) -> Element:
         """The member's root element, or an empty element if there is no such member."""
-        from lxml import etree  # Not at the top, where every command would wait for it.
+        from lxml import etree  # Imported late, so that commands start quickly.
 
         if path is None or path not in self:
             return etree.Element("missing")

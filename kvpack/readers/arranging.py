@@ -29,11 +29,17 @@ class Shape(NamedTuple):
 
 def arranged(shapes: Sequence[Shape]) -> list[Shape]:
     """Shapes without text, such as backgrounds and pictures, do not hold columns together."""
-    by_height = sorted(shapes, key=lambda each: (each.box[1] // 0.5, each.box[0]))
-    ordered = list(_cut([each for each in by_height if each.text])) if len(shapes) <= _MAX_SHAPES else []
-    for shape in (each for each in by_height if not each.text) if ordered else ():
+    by_height = sorted(shapes, key=_top_then_left)
+    if len(shapes) > _MAX_SHAPES or not any(each.text for each in shapes):
+        return by_height
+    ordered = list(_cut([each for each in by_height if each.text]))
+    for shape in (each for each in by_height if not each.text):
         ordered.insert(next((at for at, each in enumerate(ordered) if each.box[1] > shape.box[1]), len(ordered)), shape)
-    return ordered or by_height
+    return ordered
+
+
+def _top_then_left(shape: Shape) -> tuple[float, float]:
+    return shape.box[1] // 0.5, shape.box[0]
 
 
 def _cut(shapes: list[Shape]) -> Iterator[Shape]:
@@ -57,7 +63,7 @@ def _runs(shapes: list[Shape], axis: int) -> list[list[Shape]]:
             runs.append([])
         runs[-1].append(shape)
         end = max(end, shape.box[axis + 2])
-    return [sorted(run, key=lambda each: (each.box[1] // 0.5, each.box[0])) for run in runs]
+    return [sorted(run, key=_top_then_left) for run in runs]
 
 
 def _goes_on_in_columns(upper: list[Shape], band: list[Shape]) -> bool:

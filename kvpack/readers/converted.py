@@ -10,6 +10,7 @@ from itertools import starmap
 from pathlib import Path
 
 from kvpack.errors import DocumentError
+from kvpack.readers.archives import OLD_OFFICE_SIGNATURE, ZIP_SIGNATURE
 
 NEWER_SUFFIXES = {".doc": ".docx", ".ppt": ".pptx", ".xlsb": ".xlsx"}
 MAX_SECONDS = 300
@@ -18,7 +19,7 @@ _PROVIDERS = "/org.openoffice.ucb.Configuration/ContentProviders/Local/Secondary
 _SETTINGS = [
     ("/org.openoffice.Office.Common/Security/Scripting", "DisableMacrosExecution", "true"),
     ("/org.openoffice.Office.Common/Security/Scripting", "BlockUntrustedRefererLinks", "true"),
-    # It would still fetch linked pictures. So every kind of address goes to the handler of files, which refuses them.
+    # LibreOffice would still fetch linked pictures. So every kind of URL goes to its file handler, which refuses them.
     *(
         (_PROVIDERS + number, "ServiceName", "com.sun.star.ucb.FileContentProvider")
         for number in ("3", "4", "4a", "6", "12", "12a", "12b", "43")
@@ -32,13 +33,13 @@ def converted(data: bytes, suffix: str, label: str) -> bytes:
     newer = NEWER_SUFFIXES[suffix]
     if (program := shutil.which("soffice") or shutil.which(_ON_A_MAC)) is None:
         raise DocumentError(f"{label} is in an old format. Install LibreOffice to have it read, or save it as {newer}.")
-    with tempfile.TemporaryDirectory() as name:  # With a profile of its own, it leaves an open LibreOffice alone.
+    with tempfile.TemporaryDirectory() as name:  # A separate profile leaves the user's open LibreOffice alone.
         (profile := Path(name, "profile", "user")).mkdir(parents=True)
         (profile / "registrymodifications.xcu").write_text(_PROFILE.format("".join(starmap(_ITEM.format, _SETTINGS))))
         (source := Path(name, f"document{suffix}")).write_bytes(data)
         options = [f"-env:UserInstallation={profile.parent.as_uri()}", "--headless", "--convert-to", newer[1:]]
         command, null = [program, *options, "--outdir", name, str(source)], subprocess.DEVNULL
-        if data.startswith((b"\xd0\xcf\x11\xe0", b"PK\3\4")):  # It would take anything else for plain text.
+        if data.startswith((OLD_OFFICE_SIGNATURE, ZIP_SIGNATURE)):  # LibreOffice takes other data for plain text.
             with subprocess.Popen(command, stdin=null, stdout=null, stderr=null, process_group=0) as process:
                 try:
                     process.wait(MAX_SECONDS)

@@ -33,7 +33,7 @@ _ESCAPE = re.compile(r"_x([0-9A-Ca-c][0-9A-Fa-f]{3})_")
 # Formats that depend on the user's language, and are not in the file: money without its sign, and dates in East Asia.
 _LOCAL_FORMATS = dict.fromkeys([5, 6, 42], "#,##0") | dict.fromkeys([7, 8, 44], "#,##0.00")
 _LOCAL_FORMATS |= dict.fromkeys([*range(27, 37), *range(50, 59)], "yyyy-mm-dd")
-# The other formats that a file names only by number (ECMA-376, 18.8.30). Those that show as General does are left out.
+# The other formats that a file names only by number (ECMA-376, 18.8.30). Those that look like General are left out.
 _BUILT_IN_FORMATS = {1: "0", 2: "0.00", 3: "#,##0", 4: "#,##0.00", 9: "0%", 10: "0.00%", 46: "[h]:mm:ss"}
 _BUILT_IN_FORMATS |= dict.fromkeys([14, 15, 16, 22], "yyyy-mm-dd") | dict.fromkeys([18, 19, 20, 21, 45, 47], "h:mm")
 _BUILT_IN_FORMATS |= dict.fromkeys([37, 38], "#,##0;(#,##0)") | dict.fromkeys([39, 40], "#,##0.00;(#,##0.00)")
@@ -62,14 +62,13 @@ class _Workbook:
         for each in children(child(styles, "numFmts"), "numFmt"):
             codes[integer(each.get("numFmtId"))] = each.get("formatCode")
         looks = {number: _look(font) for number, font in fonts.items()}
+        cell_styles = {str(at): xf for at, xf in enumerate(children(child(styles, "cellXfs"), "xf"))}
         self._styles = {
-            str(at): (codes.get(integer(xf.get("numFmtId"))) or "General", looks.get(integer(xf.get("fontId")), PLAIN))
-            for at, xf in enumerate(children(child(styles, "cellXfs"), "xf"))
+            at: (codes.get(integer(xf.get("numFmtId"))) or "General", looks.get(integer(xf.get("fontId")), PLAIN))
+            for at, xf in cell_styles.items()
         }
         bold = {str(number) for number, font in fonts.items() if is_on(child(font, "b"))}
-        self._bold = {
-            str(at) for at, xf in enumerate(children(child(styles, "cellXfs"), "xf")) if xf.get("fontId") in bold
-        }
+        self._bold = {at for at, xf in cell_styles.items() if xf.get("fontId") in bold}
         self._strings = list(map(_rich_text, archive.stream(strings, "si"))) if strings and strings in archive else []
 
     def write_cells(self, path: str, name: str) -> None:
@@ -118,8 +117,10 @@ class _Workbook:
             text = self._strings[int(stored)]
         elif kind == "n":
             text = shown_number(stored, code, is_1904=self._is_1904)
+        elif kind == "b":
+            text = "TRUE" if stored == "1" else "FALSE"
         else:
-            text = iso_date(stored) if kind == "d" else str(stored == "1").upper() if kind == "b" else stored
+            text = iso_date(stored) if kind == "d" else stored
         return _shown(text, look, self._out)
 
 
@@ -164,7 +165,7 @@ def read_xls(data: bytes, out: Writer) -> None:
         if "encrypted" in str(error):
             raise out.report.password_error() from error
         raise
-    shifts = {1: SHIFTS["superscript"], 2: SHIFTS["subscript"]}
+    shifts = {1: 1, 2: -1}  # By xlrd's numbers for a superscript and a subscript.
     looks = [Look(False, bool(font.struck_out), shifts.get(font.escapement, 0), font.name) for font in book.font_list]
 
     def text_of(cell: Any, font_changes: list[tuple[int, int]]) -> str:

@@ -126,11 +126,13 @@ def _count_tags(html: str, label: str) -> int:
     """The number of start tags. A page that would take the parser too much memory or time is refused."""
     if (num_tags := html.count("<") - html.count("</")) + html.count("=") > MAX_TAGS:
         raise DocumentError(f"{label} has more than {MAX_TAGS:,} tags and attributes. Split it into smaller files.")
+    if num_tags <= MAX_DEPTH:
+        return num_tags
     num_open: dict[str, int] = {}
     depth = 0
-    for match in _NESTING_TAG.finditer(html) if num_tags > MAX_DEPTH else ():
+    for match in _NESTING_TAG.finditer(html):
         name, step = match[2].lower(), -1 if match[1] else 1
-        if name in ("p", "td", "table") or (count := num_open.get(name, 0) + step) < 0:
+        if name == "table" or (count := num_open.get(name, 0) + step) < 0:
             continue
         num_open[name], depth = count, depth + step
         if depth > MAX_DEPTH:

@@ -37,7 +37,7 @@ def read_mail(data: bytes, out: Writer) -> None:
 
 
 def read_mailbox(data: bytes, out: Writer) -> None:
-    for message in filter(bytes.strip, _SEPARATOR.split(_without_mark(data))):
+    for message in filter(bytes.strip, _SEPARATOR.split(_without_bom(data))):
         read_mail(re.sub(rb"(?m)^>(>*From )", rb"\1", message), out)
 
 
@@ -45,25 +45,26 @@ def read_web_archive(data: bytes, out: Writer) -> None:
     _write_part(_parsed(data), out)
 
 
-def _without_mark(data: bytes) -> bytes:
+def _without_bom(data: bytes) -> bytes:
     """An editor may have saved the file with a byte order mark, or with blank lines before the first header."""
     is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     return (data.decode("utf-16").encode() if is_wide else data.removeprefix(codecs.BOM_UTF8)).lstrip()
 
 
 def _parsed(data: bytes) -> EmailMessage:
-    return email.message_from_bytes(_without_mark(data), EmailMessage, policy=_POLICY)
+    return email.message_from_bytes(_without_bom(data), EmailMessage, policy=_POLICY)
 
 
 def read_outlook(data: bytes, out: Writer) -> None:
     from oxmsg import Message
 
     message = Message.load(io.BytesIO(data))
-    own, headers = message.properties, dict[str, object]()
+    own = message.properties
     author, sender = ([_text_property(own, number) for number in each] for each in (_AUTHOR, _SENDER))
-    # The author differs from the sender where one writes for the other.
+    # A message that was sent on someone's behalf is from that author, not from its sender.
     names = author + sender[1:] if author[0] == sender[0] else author if any(author) else sender
-    headers["From"] = person = _person(*names)
+    person = _person(*names)
+    headers: dict[str, object] = {"From": person}
     if "@" not in person and (line := {k.lower(): v for k, v in message.message_headers.items()}.get("from")):
         headers["From"] = _POLICY.header_factory("From", " ".join(line.split()))
     for kind, name in enumerate(("To", "Cc", "Bcc"), 1):
@@ -92,13 +93,13 @@ def _text_property(own: Any, number: int) -> str | None:
 
 
 def _person(name: str | None, *addresses: str | None) -> str:
-    """Exchange's own addresses, which start with /O=, are shown to nobody."""
+    """The name with its first e-mail address. Exchange's internal addresses, which start with /O=, are left out."""
     address = next((each for each in addresses if each and "@" in each and each[0] != "/"), "")
     return f"{name} <{address}>" if name and address and address not in name else name or address
 
 
 def _meeting(data: bytes, own: Any) -> tuple[str, str | None]:
-    """Its time and its place."""
+    """The time and the place of an Outlook meeting."""
     from olefile import OleFileIO
 
     with OleFileIO(io.BytesIO(data)) as file:
@@ -159,10 +160,11 @@ def _write_message(message: MIMEPart, out: Writer) -> None:
 
 
 def _own_parts(part: MIMEPart) -> Iterator[MIMEPart]:
-    """Without those of attached messages."""
+    """The part and all parts within it, except those of attached messages."""
     yield part
-    for each in part.iter_parts() if part.get_content_maintype() == "multipart" else ():
-        yield from _own_parts(each)
+    if part.get_content_maintype() == "multipart":
+        for each in part.iter_parts():
+            yield from _own_parts(each)
 
 
 def _header(message: MIMEPart, name: str, out: Writer) -> object:

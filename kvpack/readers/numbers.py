@@ -74,7 +74,7 @@ def _sections(code: str) -> list[_Section]:
 
 def _choose(number: Decimal, sections: list[_Section]) -> tuple[_Section, bool]:
     """The section, and whether it is only for negative numbers."""
-    usual = [("gt" if sections[2:] else "ge", Decimal(0)), ("lt", Decimal(0)), None]
+    usual = [("gt" if sections[2:] else "ge", Decimal(0)), ("lt", Decimal(0))]
     for at, section in enumerate(sections):
         condition = section.condition or (None if at == len(sections) - 1 else usual[at])
         if condition is None or getattr(operator, condition[0])(number, condition[1]):
@@ -96,13 +96,15 @@ def _shown_size(size: Decimal, section: _Section) -> str:
     elif form.strip(f"{_LITERAL}?"):  # Accounting formats pad their dash for zero with question marks.
         point = form.index(".") if "." in form else len(form)
         wholes, decimals = [at for at in places if at < point], [at for at in places if at > point]
-        size = size.scaleb(-3 * sum(map(len, re.findall(r"(?<=[#0?]),+(?![#0?,])", form))))  # These count thousands.
+        # Each comma after the digits divides by a thousand.
+        size = size.scaleb(-3 * sum(map(len, re.findall(r"(?<=[#0?]),+(?![#0?,])", form))))
         left, _, right = f"{size.quantize(Decimal(1).scaleb(-len(decimals)), context=_ROUNDING):f}".partition(".")
         right = right.rstrip("0").ljust(len("".join(form[at] for at in decimals).rstrip("#?")), "0")
         left = left.zfill(len("".join(form[at] for at in wholes).lstrip("#?")))
         digits = list(left)
-        for at in range(len(left) - 4, -1, -3) if re.search(r"[#0?],[#0?]", form[:point]) else ():
-            digits[at] += ","
+        if re.search(r"[#0?],[#0?]", form[:point]):
+            for at in range(len(left) - 4, -1, -3):
+                digits[at] += ","
         for at in reversed(wholes):  # The first place takes all the digits that are left.
             count = len(digits) if at == wholes[0] else 1
             texts[at], digits = "".join(digits[-count:]), digits[:-count]

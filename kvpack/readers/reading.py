@@ -14,8 +14,9 @@ from msgspec.structs import replace
 
 from kvpack.errors import DocumentError, KvpackError
 from kvpack.extras import require_extra
-from kvpack.format.document import Document, check_length
+from kvpack.format.document import Document, check_length, document_of, read_texts
 from kvpack.format.files import StrPath, has_signature
+from kvpack.readers.archives import OLD_OFFICE_SIGNATURE, ZIP_SIGNATURE
 from kvpack.readers.converted import NEWER_SUFFIXES, converted
 from kvpack.readers.text import decode, read_markdown
 from kvpack.readers.writer import OBJECTS, Report, Writer
@@ -37,18 +38,18 @@ class _Format(NamedTuple):
 
 
 # The readers of these two lay out pages themselves: they take a Report, and return the Document.
-_PDF = _Format("a PDF", "pdf", "pdf.reader.read_pdf", True)
-_PICTURE = _Format("a picture", "tif tiff png jpg jpeg", "pdf.reader.read_picture", True, extra="ocr")
-_WORD = _Format("a Word file", "docx docm dotx", "word.read_word", True)
+_PDF = _Format("a PDF", "pdf", "pdf.reader.read_pdf", is_compressed=True)
+_PICTURE = _Format("a picture", "tif tiff png jpg jpeg", "pdf.reader.read_picture", is_compressed=True, extra="ocr")
+_WORD = _Format("a Word file", "docx docm dotx", "word.read_word", is_compressed=True)
 _FORMATS = (
     _PDF,
     _PICTURE,
     _WORD,
-    _Format("a PowerPoint file", "pptx pptm ppsx", "slides.read_slides", True),
-    _Format("an Excel file", "xlsx xlsm xltx", "excel.read_xlsx", True),
+    _Format("a PowerPoint file", "pptx pptm ppsx", "slides.read_slides", is_compressed=True),
+    _Format("an Excel file", "xlsx xlsm xltx", "excel.read_xlsx", is_compressed=True),
     _Format("an old Excel file", "xls", "excel.read_xls", extra="old-office"),
-    _Format("OpenDocument", "odt ods odp", "opendocument.read_opendocument", True),
-    _Format("an EPUB", "epub", "html.read_epub", True),
+    _Format("OpenDocument", "odt ods odp", "opendocument.read_opendocument", is_compressed=True),
+    _Format("an EPUB", "epub", "html.read_epub", is_compressed=True),
     _Format("RTF", "rtf", "rtf.read_rtf"),
     _Format("an e-mail", "eml", "mail.read_mail"),
     _Format("a mailbox", "mbox", "mail.read_mailbox"),
@@ -94,8 +95,6 @@ def read_document(path: StrPath, *, encoding: str | None = None) -> Document:
     "-" is standard input. The encoding of a text is detected unless it is given.
     """
     if is_pack(path):
-        from kvpack.format.document import document_of, read_texts
-
         return document_of(*read_texts(Path(path)))
     label, suffix = display_name(path), Path(path).suffix.lower()
     data = _read_bytes(path, _most_bytes(suffix) if suffix else MAX_FILE_BYTES)
@@ -138,16 +137,19 @@ def _true_suffix(data: bytes, suffix: str) -> str:
         return suffix
     if data.startswith(b"{\\rtf"):
         return ".rtf"
-    if data.startswith(b"PK\3\4"):
+    if data.startswith(ZIP_SIGNATURE):
         try:
             names = zipfile.ZipFile(io.BytesIO(data)).namelist()
         except (zipfile.BadZipFile, ValueError, NotImplementedError):
             names = []
         matches = (found for path, found in _ZIP_PATHS.items() if any(name.startswith(path) for name in names))
         return next(matches, suffix or ".docx")
-    if suffix in (".doc", ".xls") and not data.startswith(b"\xd0\xcf\x11\xe0"):
+    if suffix in (".doc", ".xls") and not data.startswith(OLD_OFFICE_SIGNATURE):
         start = data[:1000].decode(errors="ignore").replace("\0", "").lstrip("\ufeff")
-        return ".mht" if "MIME-Version:" in start else ".html" if _is_html(start) or "<table" in start else suffix
+        if "MIME-Version:" in start:
+            return ".mht"
+        if _is_html(start) or "<table" in start:
+            return ".html"
     return suffix
 
 
@@ -204,8 +206,8 @@ def _read_inserted(name: str, data: bytes, out: Writer, nesting: int) -> None:
 
 
 def _most_bytes(suffix: str) -> int:
-    has_pictures = suffix in NEWER_SUFFIXES or (suffix in _FORMAT_OF and _FORMAT_OF[suffix].is_compressed)
-    return MAX_FILE_BYTES if has_pictures else MAX_TEXT_BYTES
+    is_compressed = suffix in NEWER_SUFFIXES or (suffix in _FORMAT_OF and _FORMAT_OF[suffix].is_compressed)
+    return MAX_FILE_BYTES if is_compressed else MAX_TEXT_BYTES
 
 
 def _check_size(num_bytes: int, most: int, label: str) -> None:

@@ -16,13 +16,14 @@ HIDDEN_CELLS = "hidden rows or columns in sheets"
 MAX_COLUMNS = 16_384
 
 _DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"  # For a file of one column, since csv needs some character.
 _NUMBER = re.compile(r"\W{0,3}\d[\d\W]*")
 _YEAR = re.compile(r"(19|20)\d\d")
 _DECIMAL = re.compile(r"[^,]*\d,\d{1,2}(?!\d)[^,]*|\D*\d{1,3}(,\d{3})+[^,]*")
 _LONE_QUOTE = re.compile(r'(?m)(?:^|\t)"\t|\t"$')
 _QUOTED_TABS = re.compile(r'(?:(?:"(?:[^"]|"")*+"|[^"\t\n][^\t\n]*+|)(?:[\t\n]|\Z))*+')
 _MAX_SIDES = 200  # Tables side by side are looked for among this many columns.
-_LONGEST_COINCIDENCE = 10  # Two tables of more rows seldom end in the same one.
+_LONGEST_COINCIDENCE = 10  # Two separate tables that are longer than this seldom fill exactly the same rows.
 
 _Rows = dict[int, dict[int, str]]  # Each row's texts by their columns, from the top down.
 
@@ -125,7 +126,7 @@ class Sheet:
                 yield block
 
     def _side_by_side(self, table: _Rows) -> Iterator[_Rows]:
-        """Cut at each blank column that has a table with its own names to its right. Others only space figures out."""
+        """Cut at each blank column that has a table with its own names to its right. Other blank ones are spacing."""
         columns = sorted(set[int]().union(*table.values()))
         wide = (row for row, own in table.items() if len(own) > 1) if self._widths else ()
         ends = {at + self._widths.get((row, at), 1) - 1: at for row in wide for at in table[row]}
@@ -220,10 +221,11 @@ def _records(text: str, delimiter: str) -> Iterable[list[str]]:
 
 def _delimiter_of(sample: str) -> str:
     """A file of one column has none, and the commas of its numbers and sentences are not quoted."""
-    best, (first, *others) = max(_DELIMITERS, key=lambda each: _regularity(sample, each)), sample.strip().split("\n")
+    best = max(_DELIMITERS, key=lambda each: _regularity(sample, each))
+    first, *others = sample.strip().split("\n")
     is_prose = all(line.count(",") == line.count(", ") or _DECIMAL.fullmatch(line) for line in others[:-1] or others)
     has_few = _regularity(sample, ",")[0] < 0.6 or all(line.count(",") <= 2 for line in others)
-    return "\x1f" if best == "," and "," not in first and is_prose and has_few else best
+    return _NO_DELIMITER if best == "," and "," not in first and is_prose and has_few else best
 
 
 def _regularity(sample: str, delimiter: str) -> tuple[float, bool]:

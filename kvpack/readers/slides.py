@@ -36,7 +36,7 @@ def read_slides(data: bytes, out: Writer) -> None:
     archive = Archive(data, out.report.label)
     slides = archive.links(main := archive.main_path())
     deck, tree_of = archive.tree(main), functools.lru_cache(32)(archive.tree)
-    size = [integer(attribute(child(deck, "sldSz"), name)) / _UNITS_PER_CM for name in ("cx", "cy")]
+    size = _centimetres(child(deck, "sldSz"), "cx", "cy")
     for number, entry in enumerate(children(child(deck, "sldIdLst"), "sldId"), 1):
         out.page()
         slide = archive.tree(path := slides[attribute(entry, "id")].path)
@@ -65,7 +65,9 @@ def _arranged(group: Element | None, layout: Element | None = None) -> list[Shap
     """The titles come first. A placeholder without a place of its own has that of the slide's layout."""
     inherited = {_placeholder_index(each): _box(each) for each in descendants(layout, "sp")} | {None: None}
     shapes = []
-    for each in (each for each in (() if group is None else group) if not name_of(each).endswith(("Pr", "Lst"))):
+    for each in () if group is None else group:
+        if name_of(each).endswith(("Pr", "Lst")):  # The group's own settings.
+            continue
         look, text = descendant(each, "rPr"), "".join(own.text or "" for own in descendants(each, "t")).strip()
         emphasis = integer(attribute(look, "sz"), 1800) + is_true(look, "b")
         box = _box(each) or inherited.get(_placeholder_index(each)) or (0, 0, 0, 0)
@@ -75,23 +77,26 @@ def _arranged(group: Element | None, layout: Element | None = None) -> list[Shap
 
 
 def _members(shape: Element) -> Iterator[Element]:
-    group = child(shape, "Choice") if name_of(shape) == "AlternateContent" else shape
-    if group is shape and (name_of(shape) != "grpSp" or _is_hidden(shape)):
-        yield shape
-    else:
-        for each in _arranged(group):
+    """The shapes of a group in reading order, or else the shape itself."""
+    is_group = name_of(shape) == "grpSp" and not _is_hidden(shape)
+    if is_group or name_of(shape) == "AlternateContent":
+        for each in _arranged(shape if is_group else child(shape, "Choice")):
             yield from _members(each.element)
+    else:
+        yield shape
 
 
 def _box(shape: Element) -> tuple[float, float, float, float] | None:
     if (form := descendant(shape, "xfrm")) is None:
         return None
-    x, y, width, height = (
-        integer(attribute(child(form, "ext" if "c" in name else "off"), name)) / _UNITS_PER_CM
-        for name in ("x", "y", "cx", "cy")
-    )
+    x, y = _centimetres(child(form, "off"), "x", "y")
+    width, height = _centimetres(child(form, "ext"), "cx", "cy")
     turn = (width - height) / 2 if 45 <= integer(form.get("rot")) / 60_000 % 180 < 135 else 0
     return x + turn, y - turn, x + width - turn, y + height + turn
+
+
+def _centimetres(element: Element | None, *names: str) -> list[float]:
+    return [integer(attribute(element, name)) / _UNITS_PER_CM for name in names]
 
 
 def _placeholder_index(shape: Element) -> str | None:

@@ -105,7 +105,7 @@ class _Reader:
         style, end_mark = self._styles.paragraph(settings), child(settings, "rPr")
         self._inline(element, style.look, out)
         # A paragraph whose end is deleted or hidden runs on into the next, and takes no number.
-        if end_mark is not None and (child(end_mark, "del") is not None or child(end_mark, "moveFrom") is not None):
+        if child(end_mark, "del") is not None or child(end_mark, "moveFrom") is not None:
             return
         if self._styles.run(end_mark, style.look).is_hidden:
             out.write(" ")

@@ -139,21 +139,21 @@ class Writer:
             if self.is_code:
                 self.blocks.append(Block(text, "code"))
             elif self.heading:
-                self.blocks.append(Block(" ".join((label.removeprefix("- ") + text).split()), "heading", self.heading))
+                text = " ".join((label.removeprefix("- ") + text).split())
+                self.blocks.append(Block(text, "heading", min(self.heading, 6)))
             else:
                 self.blocks.append(Block(label + text, "item", self.depth) if label else Block(text))
             self.report.count(len(label) + 1)
             self.heading, self.label = 0, ""
-        if self._asides:
-            self.blocks += self._asides
-            self._asides = []
+        self.blocks += self._asides
+        self._asides.clear()
 
     def close(self) -> None:
         """End the paragraph, and drop its heading and label even if it has no text."""
         self.end()
         self.heading, self.label = 0, ""
 
-    def paragraph(self, text: str | None, heading: int = 0) -> None:
+    def paragraph(self, text: str, heading: int = 0) -> None:
         self.end()
         self.heading = heading
         self.write(text)
@@ -203,7 +203,9 @@ class Writer:
                 self.blocks += cell.blocks or [Block(cell.text)]
             return
         titles, text = markdown_table(rows, self.report)
-        self.blocks += [*map(Block, titles), *([Block(text, "table")] if text else [])]
+        self.blocks += map(Block, titles)
+        if text:
+            self.blocks.append(Block(text, "table"))
 
     def as_cell(self, num_columns: int = 1, num_rows: int = 1) -> Cell:
         """All that this inner writer holds, on one line."""
@@ -219,7 +221,7 @@ class Writer:
     def as_text(self) -> str:
         """The open paragraph of this inner writer. Its characters are no longer counted: the caller does that."""
         self.report.count(-sum(len(text) for text, _ in self._pieces))
-        return self._take_text() if self._pieces else ""
+        return self._take_text()
 
     def document(self) -> Document:
         self.end()
@@ -232,7 +234,7 @@ class Writer:
             gap = "" if not last_kind else "\n" if last_kind == block.kind == "item" else "\n\n"
             pages += [size + len(gap)] * num_new_pages
             if block.kind == "heading":
-                headings.append(Heading(size + len(gap), min(block.level, 6), block.text[:LONGEST_HEADING]))
+                headings.append(Heading(size + len(gap), block.level, block.text[:LONGEST_HEADING]))
             pieces.append(gap + _markdown(block))
             size, last_kind, num_new_pages = size + len(pieces[-1]), block.kind, 0
         if not pieces:
@@ -251,7 +253,7 @@ class Writer:
 
 def _markdown(block: Block) -> str:
     if block.kind == "heading":
-        return f"{'#' * min(block.level, 6)} {block.text}"
+        return f"{'#' * block.level} {block.text}"
     if block.kind == "code":
         return f"```\n{block.text}\n```"
     return "  " * min(block.level, _MAX_DEPTH) + block.text

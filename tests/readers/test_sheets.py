@@ -1,5 +1,4 @@
 import datetime
-import io
 import sys
 
 import openpyxl
@@ -9,7 +8,7 @@ from openpyxl.styles.numbers import BUILTIN_FORMATS
 
 import kvpack
 from kvpack.readers.numbers import shown_number
-from tests.readers.files import open_of, read, xlsx_of
+from tests.readers.files import open_of, read, saved, xlsx_of
 
 TABLE = "# Q1\n\nCosts\n\n| Team | Share | Due |\n| --- | --- | --- |\n| Ops | 15% | 2024-03-04 |\n| Ops | 5% |  |\n"
 ROWS = [["Costs"], [], ["Team", "Share", "Due"], ["Ops", 0.15, datetime.date(2024, 3, 4)], [None, 0.05], ["Secret"]]
@@ -24,8 +23,7 @@ def xlsx():
     sheet.merge_cells("A4:A5")
     sheet.row_dimensions[6].hidden = True
     book.create_sheet("Old").sheet_state = "hidden"
-    book.save(file := io.BytesIO())
-    return file.getvalue()
+    return saved(book)
 
 
 def xls():
@@ -36,8 +34,7 @@ def xls():
     sheet.merged_ranges.append((3, 4, 0, 0))
     sheet.row(5).hidden = True
     book.add_sheet("Old").visibility = 1
-    book.save(file := io.BytesIO())
-    return file.getvalue()
+    return saved(book)
 
 
 def ods():
@@ -76,8 +73,7 @@ def test_the_formats_that_a_file_names_by_number_show_as_their_codes_do(tmp_path
     for row, code in enumerate(codes, 1):
         for column, number in enumerate(values, 1):
             sheet.cell(row, column, number).number_format = code
-    book.save(file := io.BytesIO())
-    header, _, *rows = read(tmp_path, "a.xlsx", file.getvalue()).text.splitlines()[2:]
+    header, _, *rows = read(tmp_path, "a.xlsx", saved(book)).text.splitlines()[2:]
     assert [header, *rows] == [f"| {' | '.join(shown_number(each, code) for each in values)} |" for code in codes]
 
 
@@ -168,8 +164,7 @@ def lines_of(tmp_path, rows, merged=(), bold=()):
         sheet.merge_cells(area)
     for cell in (cell for row in bold for cell in sheet[row]):
         cell.font = openpyxl.styles.Font(bold=True)
-    book.save(file := io.BytesIO())
-    return read(tmp_path, "a.xlsx", file.getvalue()).text.replace(" | ---", "").split("\n\n")[1:]
+    return read(tmp_path, "a.xlsx", saved(book)).text.replace(" | ---", "").split("\n\n")[1:]
 
 
 def table(*rows):

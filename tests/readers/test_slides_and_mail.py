@@ -1,4 +1,3 @@
-import io
 import shutil
 import subprocess
 import threading
@@ -14,7 +13,7 @@ from pptx.enum.chart import XL_CHART_TYPE
 from pptx.util import Cm
 
 import kvpack
-from tests.readers.files import notebook_of, open_of, read, zip_of
+from tests.readers.files import notebook_of, open_of, read, saved, zip_of
 
 
 def test_slides_are_pages_with_their_charts_and_notes(tmp_path):
@@ -27,8 +26,7 @@ def test_slides_are_pages_with_their_charts_and_notes(tmp_path):
     data.add_series("Full", [0.5])
     last.shapes.add_chart(XL_CHART_TYPE.PIE, 0, Cm(9), Cm(5), Cm(5), data)
     last.shapes.add_textbox(0, Cm(3), Cm(5), Cm(1)).text = "Above"
-    deck.save(file := io.BytesIO())
-    document = read(tmp_path, "a.pptx", file.getvalue())
+    document = read(tmp_path, "a.pptx", saved(deck))
     assert (
         document.text
         == "# Fares\n\n- Up\n- Down\nNotes: Smile.\n\nAbove\n\n|  | Full |\n| --- | --- |\n| May | 50% |\n"
@@ -100,8 +98,7 @@ def slide_of(tmp_path, *boxes):
     slide = (deck := pptx.Presentation()).slides.add_slide(deck.slide_layouts[6])
     for left, top, text in boxes:
         slide.shapes.add_textbox(Cm(left), Cm(top), Cm(6), Cm(1.5)).text = text
-    deck.save(file := io.BytesIO())
-    return read(tmp_path, "a.pptx", file.getvalue())
+    return read(tmp_path, "a.pptx", saved(deck))
 
 
 @pytest.mark.parametrize(
@@ -124,8 +121,7 @@ def test_a_chart_keeps_the_outer_labels_of_its_axis(tmp_path):
         pier.add_sub_category("In"), pier.add_sub_category("Out")
     data.add_series("Boats", [1, 2, 3, 4])
     deck.slides.add_slide(deck.slide_layouts[6]).shapes.add_chart(XL_CHART_TYPE.PIE, 0, 0, Cm(5), Cm(5), data)
-    deck.save(file := io.BytesIO())
-    assert "| East Out | 2 |\n| West In | 3 |" in read(tmp_path, "a.pptx", file.getvalue()).text
+    assert "| East Out | 2 |\n| West In | 3 |" in read(tmp_path, "a.pptx", saved(deck)).text
 
 
 @pytest.mark.parametrize(

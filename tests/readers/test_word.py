@@ -1,11 +1,9 @@
 """Word's DOCX, and the same things in RTF and OpenDocument."""
 
-import io
-
 import docx
 import pytest
 
-from tests.readers.files import docx_of, open_of, paragraph, read, run, word_table
+from tests.readers.files import docx_of, open_of, paragraph, read, run, saved, word_table
 
 
 def test_a_file_of_python_docx(tmp_path):
@@ -14,8 +12,7 @@ def test_a_file_of_python_docx(tmp_path):
     word.add_paragraph("Dogs <go> free.", style="List Bullet")
     word.add_paragraph("Pay.", style="List Number")
     word.sections[0].footer.paragraphs[0].text = "Valid until May"
-    word.save(file := io.BytesIO())
-    document = read(tmp_path, "a.docx", file.getvalue())
+    document = read(tmp_path, "a.docx", saved(word))
     assert (document.text, document.title) == ("# Fares\n\n- Dogs <go> free.\n1. Pay.\n\nValid until May\n", "Fares")
 
 

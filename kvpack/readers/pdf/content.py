@@ -72,14 +72,16 @@ def turned(box: Box, turn: int) -> Box:
 
 def read_words(page: PdfPage, objects: list[PageObject], number: int, report: Report) -> dict[TextKind, list[Word]]:
     clips, tests, has_hidden = hide_unseen(page, objects)
-    text_page, label = page.get_textpage(), report.label
+    text_page = page.get_textpage()
     handle, bounds = text_page.raw, page.get_bbox()
-    if (count := text_page.count_chars()) > (most := MAX_PAGE_CHARACTERS):
-        raise DocumentError(f"{label} has a page of over {most:,} characters. Export it in smaller pages.")
+    if (count := text_page.count_chars()) > MAX_PAGE_CHARACTERS:
+        raise DocumentError(
+            f"{report.label} has a page of over {MAX_PAGE_CHARACTERS:,} characters. Export it in smaller pages."
+        )
     glyphs: dict[TextKind, list[Word]] = defaultdict(list)
-    runs, seen = dict[int, _Run](), -2  # The last glyph that was kept.
-    is_after_f = False
-    x, y, box, is_spaced = ctypes.c_double(), ctypes.c_double(), raw.FS_RECTF(), False
+    runs: dict[int, _Run] = {}
+    last_kept, is_spaced, is_after_f = -2, False, False
+    x, y, box = ctypes.c_double(), ctypes.c_double(), raw.FS_RECTF()
     for index in range(count):
         letter = chr(min(raw.FPDFText_GetUnicode(handle, index), 0x10FFFF))
         if letter in " \r\n\t\xa0":
@@ -95,7 +97,7 @@ def read_words(page: PdfPage, objects: list[PageObject], number: int, report: Re
             left, right, bottom, top = outputs(raw.FPDFText_GetCharBox, [handle, index], ctypes.c_double, 4)
             is_clipped = key in clips and not any(holds(clip, (left, bottom, right, top)) for clip in clips[key])
             if is_clipped:  # A word that its cell cuts off is finished, since half of a number would be another number.
-                is_shown = seen == index - 1 and bool(glyphs.get(run.kind))
+                is_shown = last_kept == index - 1 and bool(glyphs.get(run.kind))
             else:
                 is_shown = key not in tests or tests[key]((left, bottom, right, top))
             if not is_shown:
@@ -117,7 +119,7 @@ def read_words(page: PdfPage, objects: list[PageObject], number: int, report: Re
         if not " " < letter < "\x7f" or run.font:
             letter = _spelled(letter, run.font, handle, index)
         glyphs[run.kind].append(Word(letter, left, right, base + run.slope * left, run.size, index, is_spaced))
-        is_spaced, is_after_f, seen = False, letter == "f" and right - left > 0.45 * run.size, index
+        is_spaced, is_after_f, last_kept = False, letter == "f" and right - left > 0.45 * run.size, index
     text_page.close()
     if has_hidden:
         report.left_out(HIDDEN, f"page {number}")
@@ -226,7 +228,9 @@ def read_shapes(objects: list[PageObject]) -> Shapes:
 def _add_path(path: Any, matrix: PdfMatrix, shapes: Shapes) -> None:
     fill_mode, is_stroked = outputs(raw.FPDFPath_GetDrawMode, [path], ctypes.c_int, 2)
     is_filled = fill_mode and min(outputs(raw.FPDFPageObj_GetFillColor, [path], ctypes.c_uint, 4)[:3]) < 253
-    for points, is_curved in _outlines(path, matrix) if is_filled or is_stroked else ():
+    if not (is_filled or is_stroked):
+        return
+    for points, is_curved in _outlines(path, matrix):
         box, sides = _box_around(points), [_box_around(ends) for ends in pairwise(points)]
         short, long = sorted((box[2] - box[0], box[3] - box[1]))
         straight = [side for side in sides if min(side[2] - side[0], side[3] - side[1]) < 1]

@@ -2,7 +2,8 @@
 
 import re
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import accumulate, groupby, pairwise
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ from kvpack.readers.pdf.rows import (
 from kvpack.readers.pdf.words import Line, Word
 from kvpack.readers.writer import Table
 
-GUTTER = 0.75  # The least width of one, in font sizes.
+GUTTER = 0.75  # The least width of a gutter, in font sizes.
 _WIDE_GUTTER = 1.5  # Two lines are enough for a table if their cells are this far apart.
 _SPANNING_SHARE = 0.2  # This share of a table's lines may have a cell that spans a gutter.
 # A list's bullet or number, or a form's label. The text after it is the rest of its line, not another cell.
@@ -39,13 +40,14 @@ def with_unruled_table(lines: list[Line]) -> list[Line | Table]:
     first, end = divided[0], divided[-1] + 1
     starts = _column_starts([pieces[at] for at in divided], lines[first].size)
     if len(starts) > 2:
-        finer = [[half for piece in pieces[at] for half in _cut_between_numbers(piece)] for at in divided]
+        finer = [[half for piece in pieces[at] for half in _cut(piece, are_two_figures)] for at in divided]
         starts = max(starts, _column_starts(finer, lines[first].size / 2), key=len)
     while end < len(lines) and len(starts) > 1 and _is_wrapped(lines[end], lines[end - 1], starts[1]):
         end += 1
     if first and len(starts) > 2 and lines[first - 1].left >= starts[1] and _is_near(lines[first - 1], lines[first], 2):
         # One heading may stand over several columns. A note in brackets is about them all.
-        first -= len(lines[first - 1].words) <= 6 and lines[first - 1].text[0] != "("
+        has_heading = len(lines[first - 1].words) <= 6 and lines[first - 1].text[0] != "("
+        first -= 1 if has_heading else 0
     is_sure = len(divided) >= 3 or all(len(lines[at].pieces(_WIDE_GUTTER)) >= len(starts) - 1 > 1 for at in divided)
     is_list = _is_list([Line(pieces[at][0]).text for at in divided], len(starts))
     if len(starts) < 2 or not is_sure or is_list or 4 * len(divided) < end - first:
@@ -100,16 +102,15 @@ def _unruled_table(lines: list[_Pieces], starts: list[float]) -> Table:
     # Most programs write a table cell by cell. A line then starts a row only if the file has it after all above it.
     latest_above = [-1, *accumulate((each[-1] for each in orders[:-1]), max)]
     are_later = [each[0] > latest for each, latest in zip(orders, latest_above, strict=True)]
-    rows = joined_rows(
-        [_row(line, starts) for line in lines], are_later if sum(are_later) > max(2, len(lines) // 5) else None
-    )
+    is_cell_by_cell = sum(are_later) > max(2, len(lines) // 5)
+    rows = joined_rows([_row(line, starts) for line in lines], are_later if is_cell_by_cell else None)
     return as_table(with_one_heading(rows))
 
 
 def _row(line: _Pieces, starts: list[float]) -> Row:
     row: Row = {}
     start = end = -1
-    for piece in (half for whole in line for half in _cut_between_numbers(whole, starts)):
+    for piece in (half for whole in line for half in _cut(whole, partial(_are_figures_across_gutter, starts))):
         first, last = (bisect_right(starts, x) - 1 for x in (piece[0].left + 1, piece[-1].right - 1))
         if first <= end:
             row[start] = Entry(end := max(end, last), [Line(row[start].lines[0].words + piece)])
@@ -118,21 +119,17 @@ def _row(line: _Pieces, starts: list[float]) -> Row:
     return row
 
 
-def _cut_between_numbers(piece: list[Word], starts: list[float] | None = None) -> Iterator[list[Word]]:
-    """Numbers of neighbouring columns can stand as close together as words do. Without starts, any wide gap counts."""
+def _are_figures_across_gutter(starts: list[float], left: Word, right: Word) -> bool:
+    """Numbers of neighbouring columns can stand as close together as words do."""
+    is_at_gutter = bisect_right(starts, left.right - 1) != bisect_right(starts, right.left + 1)
+    is_apart = right.left - left.right > 0.2 * right.size
+    return is_at_gutter and is_apart and is_figure(left.text) and is_figure(right.text)
+
+
+def _cut(piece: list[Word], is_cut: Callable[[Word, Word], bool]) -> Iterator[list[Word]]:
     begin = 0
     for at, (left, right) in enumerate(pairwise(piece), 1):
-        if starts is None:
-            is_cut = are_two_figures(left, right)
-        else:
-            is_at_gutter = bisect_right(starts, left.right - 1) != bisect_right(starts, right.left + 1)
-            is_cut = (
-                is_at_gutter
-                and right.left - left.right > 0.2 * right.size
-                and is_figure(left.text)
-                and is_figure(right.text)
-            )
-        if is_cut:
+        if is_cut(left, right):
             yield piece[begin:at]
             begin = at
     yield piece[begin:]

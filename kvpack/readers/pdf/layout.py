@@ -257,8 +257,8 @@ def _margin_lines(page: Page, index: int) -> Iterator[_MarginLine]:
         # Running lines stand apart from the page's text.
         while near and len(near) < len(inward) and abs(inward[len(near)].base - near[-1].base) < 1.8 * near[-1].size:
             near.pop()
-        for line in near if len(near) < len(inward) else ():
-            if len(line.pieces(2)) <= 3:
+        for line in near:
+            if len(near) < len(inward) and len(line.pieces(2)) <= 3:
                 yield _MarginLine(line.words, line.text, abs(line.base - edge), frozenset(_page_numbers(line, index)))
 
 

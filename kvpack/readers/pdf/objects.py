@@ -1,7 +1,7 @@
 """A page's objects in the order of their painting, and which of its glyphs a person cannot see.
 
-PDFium extracts text that is clipped, painted over, or in a layer that is off. A clip tells by itself. For the others,
-the page is drawn with the text and without it: where that makes no difference, the text is not seen.
+PDFium extracts text that is clipped, painted over, or in a layer that is off. Clipped text is found by its box. For
+the rest, the page is drawn with the text and without it: where that makes no difference, the text is not seen.
 """
 
 import ctypes
@@ -58,7 +58,7 @@ def objects_of(page: PdfPage) -> list[PageObject]:
     def within(parent: PageObject, count: Any, get: Any) -> Iterator[PageObject]:
         for index in range(count(parent.handle)):
             kind = raw.FPDFPageObj_GetType(handle := get(parent.handle, index))
-            own = PageObject(kind, handle, *parent[2:])
+            own = parent._replace(kind=kind, handle=handle)
             if kind in (raw.FPDF_PAGEOBJ_TEXT, raw.FPDF_PAGEOBJ_FORM):
                 own = own._replace(clip=_clip_of(own), layer=_layer_of(handle) or parent.layer)
             if kind == raw.FPDF_PAGEOBJ_FORM:
@@ -107,8 +107,8 @@ class Sight(NamedTuple):
 def hide_unseen(page: PdfPage, objects: list[PageObject]) -> Sight:
     """Take the text that is hidden as a whole off the page, and tell what is seen of the rest."""
     texts = {at: each for at, each in enumerate(objects) if each.kind == raw.FPDF_PAGEOBJ_TEXT}
-    later = objects[min(texts, default=len(objects)) :]
-    covers = [(at, each) for at, each in enumerate(later, len(objects) - len(later)) if _may_cover(each)]
+    first = min(texts, default=len(objects))
+    covers = [(at, each) for at, each in enumerate(objects[first:], first) if _may_cover(each)]
     boxes = np.array([each.box for each in texts.values()] if covers else []).reshape(-1, 4)
     numbers, covered, scans = np.array(list(texts)), set[int](), list[PageObject]()
     for at, cover in covers[:_MAX_COVERS]:
@@ -132,7 +132,8 @@ def hide_unseen(page: PdfPage, objects: list[PageObject]) -> Sight:
                 key == _COVERED and (copy := last_at[_place_of(each)]) is not each and copy.clip == each.clip
             )
             if is_printed_again or not shows(each.box, _LEAST_SHOWN if key == _COVERED else 0):
-                hidden += [each] * _can_be_drawn(page, each)
+                if _can_be_drawn(page, each):
+                    hidden.append(each)
             elif key == _COVERED:
                 tests[address_of(each.handle)] = shows
     # A page that is printed in tiles has each text once for every tile, and PDFium extracts one of the copies.
@@ -162,13 +163,13 @@ def _may_cover(own: PageObject) -> bool:
 
 
 def _is_inked(text: PageObject) -> bool:
-    """Invisible text has a rule of its own."""
+    """Invisible text may transcribe a scan, so pages.py decides whether it is kept."""
     is_invisible = raw.FPDFTextObj_GetTextRenderMode(text.handle) == raw.FPDF_TEXTRENDERMODE_INVISIBLE
     return not is_invisible and outputs(raw.FPDFPageObj_GetFillColor, [text.handle], ctypes.c_uint, 4)[3] > 0
 
 
 def _can_be_drawn(page: PdfPage, text: PageObject) -> bool:
-    """False where this machine lacks the font, which another has."""
+    """False if this machine lacks the font. The text may then show on another machine, and is kept."""
     bitmap = raw.FPDFTextObj_GetRenderedBitmap(page.pdf, page, text.handle, 1)
     return bool(bitmap and (own := PdfBitmap.from_raw(bitmap)) and own.to_numpy()[..., 3].any())
 

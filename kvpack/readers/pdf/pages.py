@@ -61,7 +61,9 @@ class Page:
 
 def read_page(page: PdfPage, number: int, report: Report) -> Page:
     """The page is turned so that most of its text is upright. A page in garbled fonts has no words."""
-    shapes, (fields, struck) = read_shapes(objects := objects_of(page)), read_annotations(page, number, report)
+    objects = objects_of(page)
+    shapes = read_shapes(objects)
+    fields, struck = read_annotations(page, number, report)
     directions: dict[tuple[int, bool], list[Word]] = {}  # By their turn, and whether they are slanted.
     num_letters: Counter[int] = Counter()
     for kind, words in (found := read_words(page, objects, number, report)).items():
@@ -89,8 +91,8 @@ def read_page(page: PdfPage, number: int, report: Report) -> Page:
         if max(shares, default=0) > _LARGE_PICTURE and all(kind.ink != "invisible" for kind in found):
             report.left_out(PICTURES, f"page {number}")
 
-    words = _with_fields(*_with_tick_boxes(words, [(text, turned(box, turn)) for text, box in fields], shapes, turn))
-    words, asides = _with_ruled_tables(words, rules, directions, turn)
+    words, fields = _with_tick_boxes(words, [(text, turned(box, turn)) for text, box in fields], shapes, turn)
+    words, asides = _with_ruled_tables(_with_fields(words, fields), rules, directions, turn)
     return Page(words, top, bottom, asides, is_scan)
 
 
@@ -200,7 +202,7 @@ def _with_ruled_tables(
         for word in () if is_slanted else others:
             left, top, right, bottom = turned(turned(word.box, other_turn), turn)
             x, y = (left + right) / 2, (top + bottom) / 2
-            originals[Word(word.text, x - 1e-3, x + 1e-3, y, word.size, word.order, True)] = word
+            originals[Word(word.text, x - 1e-3, x + 1e-3, y, word.size, word.order, is_spaced=True)] = word
     tables, taken = [], set[Word]()
     for (left, top, right, bottom), table, inside in ruled_tables(rules, [*words, *originals]):
         size = (bottom - top) / (ASCENT + DESCENT)
@@ -238,7 +240,7 @@ def recognise(picture: Any) -> Page:
 
 
 def _recognise(picture: Any) -> Page:
-    """In whichever of the four directions reads best."""
+    """Read the picture by OCR in whichever of the four directions reads best."""
     best, best_merit = Page([], 0, _OCR_POINTS), -1.0
     for degrees in (0, 90, 180, 270):
         found = _ocr_engine()(rotated := picture.rotate(degrees, expand=True))
@@ -263,4 +265,5 @@ def _ocr_words(texts: list[str], corners: Any) -> Iterator[Word]:
     size = 0.75 * float(np.median(heights))  # One size for all, so that no word is taken for an exponent.
     for order, (text, (xs, ys)) in enumerate(zip(texts, corners.transpose(0, 2, 1), strict=True)):
         if text.strip():
-            yield Word(text, xs.min() + 0.1 * size, xs.max() - 0.1 * size, ys.mean() + 0.3 * size, size, order, True)
+            left, right = xs.min() + 0.1 * size, xs.max() - 0.1 * size
+            yield Word(text, left, right, ys.mean() + 0.3 * size, size, order, is_spaced=True)

@@ -36,7 +36,7 @@ Row = dict[int, Entry]  # By each cell's first column.
 
 
 def is_figure(text: str) -> bool:
-    """A dash counts, since it stands for nothing."""
+    """Whether the text has no more letters than digits. So a dash, which stands for zero, is a figure too."""
     return sum(map(str.isalpha, text)) <= sum(map(str.isdigit, text))
 
 
@@ -87,18 +87,18 @@ def _ends_row(line: Row, above: Row, is_earlier: bool, widths: Mapping[int, floa
     if any(is_figure(own.text) and (not widths or is_figure(above[at].text)) for at, own in line.items()):
         return False
     pairs = [(column, above[column].lines[-1], entry.lines[0]) for column, entry in line.items()]
-    if widths is not None:  # The next word would have had no room, or the words say so.
+    if widths is not None:  # A line is full if the next line's first word would have had no room in it.
         are_full = [a.right - a.left + b.words[0].right - b.left + 1.3 * a.size > widths[at] for at, a, b in pairs]
-        is_said = any(full and _is_one_phrase(*pair[1:]) for full, pair in zip(are_full, pairs, strict=True))
-        return is_said or (len(line) < len(above) and (0 not in line or all(goes_on(b) for *_, b in pairs)))
+        is_wrapped = any(full and _is_one_phrase(*pair[1:]) for full, pair in zip(are_full, pairs, strict=True))
+        return is_wrapped or (len(line) < len(above) and (0 not in line or all(goes_on(b) for *_, b in pairs)))
     follows_prose = 0 not in line and all(len(upper.text) >= _PROSE_CHARACTERS for _, upper, _ in pairs)
-    is_said = all(_is_one_phrase(upper, lower) for _, upper, lower in pairs)
+    are_phrases = all(_is_one_phrase(upper, lower) for _, upper, lower in pairs)
     if len(line) < len(above):
-        return is_earlier or follows_prose or is_said
+        return is_earlier or follows_prose or are_phrases
     # A full line may be a row that the file has in columns, or one of a table in lower case.
-    is_any_said = any(_is_one_phrase(upper, lower) for _, upper, lower in pairs)
+    has_phrase = any(_is_one_phrase(upper, lower) for _, upper, lower in pairs)
     has_capitals = all(len(above[column].text) > 15 and above[column].text[0].isupper() for column in line)
-    return (is_earlier and (is_any_said or len(line) == 1)) or (is_said and has_capitals)
+    return (is_earlier and (has_phrase or len(line) == 1)) or (are_phrases and has_capitals)
 
 
 def _ends_label(line: Row, above: Row, num_rows: int) -> bool:
@@ -113,17 +113,17 @@ def _ends_label(line: Row, above: Row, num_rows: int) -> bool:
 def with_one_heading(rows: list[Row]) -> list[Row]:
     """The rows of a table without rules, with those of its heading made one. Each column gets all that is over it."""
     if len(rows) > 2 and len(rows[0]) <= 2 and any(_is_title(*each) for each in rows[0].items()):
-        title = Entry(max(each.last for row in rows for each in row.values()), [])
-        title.lines = [line for _, entry in sorted(rows[0].items()) for line in entry.lines]
-        return [{0: title}, *_with_one_heading(rows[1:])]
-    return _with_one_heading(rows)
+        lines = [line for _, entry in sorted(rows[0].items()) for line in entry.lines]
+        title = Entry(max(each.last for row in rows for each in row.values()), lines)
+        return [{0: title}, *_join_heading_rows(rows[1:])]
+    return _join_heading_rows(rows)
 
 
 def _is_title(first: int, entry: Entry) -> bool:
     return entry.last - first >= 2 and len(entry.text) >= _PROSE_CHARACTERS
 
 
-def _with_one_heading(rows: list[Row]) -> list[Row]:
+def _join_heading_rows(rows: list[Row]) -> list[Row]:
     count = 1
     while count < min(MOST_HEADING_ROWS, len(rows) - 1) and _is_more_heading(rows[count], rows[:count]):
         count += 1

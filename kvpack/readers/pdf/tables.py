@@ -103,18 +103,17 @@ def _ruled_table(xs: list[float], ys: list[float], across: list[_Rule], down: li
     for row in range(height):
         places = [(row, column) for column in range(width) if (row, column) in spans]
         cells = [lines.get(place, []) for place in places]
+        rows = [[join_lines([line.text for line in cell]) for cell in cells]]
         if row and sum(spans[place][0] for place in places if spans[place][1] == 1) == width:
             widths = [xs[place[1] + spans[place][0]] - xs[place[1]] for place in places]
             # With rules between all rows, it is rare that so many lines stand in so few of them.
-            rows = _split_band(
-                cells, widths, heights[row] > 1 and sum(map(bool, heights[1:])) <= max(1, heights[row] // 2)
-            )
-        else:
-            rows = [[join_lines([line.text for line in cell]) for cell in cells]]
+            holds_most = heights[row] > 1 and sum(map(bool, heights[1:])) <= max(1, heights[row] // 2)
+            rows = _split_band(cells, widths, holds_most) or rows
         table += [[Cell(text, *spans[place]) for text, place in zip(texts, places, strict=True)] for texts in rows]
-        for at, place in reversed(list(enumerate(places))) if not row else ():
-            if texts := _under_one_heading(cells[at], xs[place[1] : place[1] + spans[place][0] + 1]):
-                table[0][at : at + 1] = [Cell(text, 1, spans[place][1]) for text in texts]
+        if row == 0:
+            for at, place in reversed(list(enumerate(places))):
+                if texts := _under_one_heading(cells[at], xs[place[1] : place[1] + spans[place][0] + 1]):
+                    table[0][at : at + 1] = [Cell(text, 1, spans[place][1]) for text in texts]
     return table
 
 
@@ -191,11 +190,10 @@ def _has_own_rows(cell: list[Line], ys: list[float], num_rows: int) -> bool:
 
 
 def _split_band(cells: list[list[Line]], widths: list[float], holds_most: bool) -> list[list[str]]:
-    """The rows between two rules. There are several if figures stand under each other, or most lines are there."""
-    whole = [[join_lines([line.text for line in cell]) for cell in cells]]
+    """The rows between two rules, if figures stand under each other or most lines are there. Otherwise nothing."""
     has_figures = any(len(cell) > 1 and all(is_figure(line.text) for line in cell) for cell in cells)
     if sum(len(cell) > 1 for cell in cells) < 2 or not (has_figures or holds_most):
-        return whole
+        return []
     bases = [
         line.base for line in lines_of(word for cell in cells if len(cell) > 1 for line in cell for word in line.words)
     ]
@@ -213,7 +211,7 @@ def _split_band(cells: list[list[Line]], widths: list[float], holds_most: bool) 
     filled = [column for column, cell in enumerate(cells) if cell]
     is_short = 3 * sum(len(row) <= len(filled) / 2 for row in rows) > len(rows)
     if not has_figures and (is_short or any(filled[0] not in row for row in rows)):
-        return whole
+        return []
     while rows[1:] and filled[0] not in (*rows[0], *shared):  # The first row's name may stand on its last line.
         for column, entry in rows.pop(0).items():
             rows[0].setdefault(column, Entry(column, [])).lines[:0] = entry.lines
