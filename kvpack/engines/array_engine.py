@@ -187,13 +187,12 @@ def _part_tiles(part: PartTensors, header: Header, num_prefix: int) -> Tiles:
             (keys, *ranges), (values, steps) = encode_keys(slots), encode_values(slots.values)
             slots, coding = replace(slots, keys=keys, values=values), [*ranges, steps]
     offsets, origins = slots.offsets.astype(np.int64), slots.origins.astype(np.int64) + num_prefix
-    return Tiles.of(
-        offsets, slots.keys, slots.values, slots.bias, origins, [each for each in coding if each is not None]
-    )
+    ranges_and_steps = [each for each in coding if each is not None]
+    return Tiles.of(offsets, slots.keys, slots.values, slots.bias, origins, ranges_and_steps)
 
 
 class Decoder:
-    """Some layers with kvpack's attention."""
+    """Runs forward passes through a model's layers, and keeps each row's cache up to date."""
 
     def __init__(self, layers: Layers, architecture: Architecture, vocabulary_size: int) -> None:
         self.layers, self.architecture, self.vocabulary_size = layers, architecture, vocabulary_size
@@ -221,6 +220,7 @@ class Decoder:
 
 
 def row_behind(context: Context, cache: LiveCache, token_ids: Sequence[int], num_logits: int) -> Row:
+    """A row of a pass, whose tokens follow the context and those in the cache."""
     first, reads = context.num_tokens + cache.num_tokens, []
 
     def angles(frequencies: dict[str, list[float]], shift: int) -> Floats:

@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
-from kvpack.engines.gguf.names import download, locate
+from kvpack.engines.gguf.names import Located, download, locate
 from kvpack.engines.identity import Weight, check_checkpoint, mismatch
-from kvpack.engines.models import ModelSpec, is_gguf, local_file, shards_of
+from kvpack.engines.models import ModelSpec, is_gguf, local_file, safetensors_of, stop_ids_in
 from kvpack.engines.rotary import frequencies_for, rope_of
 from kvpack.errors import ModelError
 from kvpack.format.files import stamp_of
@@ -25,7 +25,7 @@ from kvpack.native.program import Blocks
 from kvpack.progress import Progress, silent
 
 if TYPE_CHECKING:
-    from kvpack.engines.gguf.files import Table, Tensor
+    from kvpack.engines.gguf.files import Tensor
 
 
 class Stored(NamedTuple):
@@ -60,7 +60,7 @@ class Checkpoint:
     stop_ids: set[int]
     tensors: dict[str, Stored]
     stamps: list[tuple[object, ...]]
-    """From `stamps_of` its files of weights, taken before they were opened."""
+    """These change whenever a file of weights does."""
 
     def weights(self) -> dict[str, Weight]:
         return {name: Weight(each.shape, each.bits, each.sample) for name, each in self.tensors.items()}
@@ -70,7 +70,7 @@ class Checkpoint:
         check_checkpoint(own, self.weights(), self.label)
         stated = {name: value for name, value in (self.config | rope_of(self.config)).items() if value is not None}
         size = int(own.head_size * stated.get("partial_rotary_factor", 1))
-        # YaRN is told by its factor and its base, which the fastest frequencies show.
+        # YaRN leaves the fastest frequencies as they are, so two of them check its base. Its factor is compared below.
         known = frequencies_for(stated, size)[: 2 if stated["rope_type"] == "yarn" else None].tolist()
         frequencies = {name: known + table[len(known) :] for name, table in own.frequencies.items()}
         attention = {name: stated.get(name, value) for name, value in own.attention.items()}
@@ -83,18 +83,15 @@ def open_checkpoint(spec: ModelSpec, progress: Progress = silent) -> Checkpoint 
     """This reads no weights yet. A GGUF is downloaded if need be. Any other model gives None, unless all of its files
     are on this machine, as safetensors."""
     if is_gguf(name := str(spec.name)):
-        from kvpack.engines.gguf.files import read_table
-
-        return gguf_checkpoint(read_table(download(locate(name, spec.revision), progress)))
-    files = ["config.json", *sorted(shards_of(name, spec.revision) or ["model.safetensors"])]
-    config_path, *paths = (local_file(name, each, spec.revision) for each in files)
+        return gguf_checkpoint(download(locate(name, spec.revision), progress))
+    config_path, paths = local_file(name, "config.json", spec.revision), safetensors_of(name, spec.revision)
     if config_path is None or None in paths:
         return None
     try:
         config, tensors = json.loads(config_path.read_bytes()), dict[str, Stored]()
         generation = local_file(name, "generation_config.json", spec.revision)
         ends = (json.loads(generation.read_bytes()) if generation else config).get("eos_token_id")
-        stamps = stamps_of(path for path in paths if path)
+        stamps = _stamps_of(path for path in paths if path)  # A file may be replaced once it is open.
         for path in paths:
             file = safe_open(str(path), "np")
             tensors |= {key: _stored(file.get_slice(key)) for key in file.keys()}  # noqa: SIM118 (It is no dict.)
@@ -102,13 +99,10 @@ def open_checkpoint(spec: ModelSpec, progress: Progress = silent) -> Checkpoint 
         raise ModelError(
             f"Cannot load {name}: {error}. Check that it is a whole model in transformers' format."
         ) from error
-    return Checkpoint(
-        name, config_path.parent, config, set(ends if isinstance(ends, list) else [ends]) - {None}, tensors, stamps
-    )
+    return Checkpoint(name, config_path.parent, config, stop_ids_in(ends), tensors, stamps)
 
 
-def stamps_of(paths: Iterable[Path]) -> list[tuple[object, ...]]:
-    """These change whenever a file does."""
+def _stamps_of(paths: Iterable[Path]) -> list[tuple[object, ...]]:
     return [(path.resolve(), stamp_of(path)) for path in paths]
 
 
@@ -116,18 +110,20 @@ def _stored(tensor: Any) -> Stored:
     return Stored(tuple(tensor.get_shape()), 16, lambda start, stop: tensor[start:stop])
 
 
-def gguf_checkpoint(table: "Table") -> Checkpoint:
+def gguf_checkpoint(located: Located) -> Checkpoint:
+    """The files must have been downloaded."""
     from kvpack.engines.gguf.design import config_of, weights_of
+    from kvpack.engines.gguf.files import read_table
     from kvpack.engines.gguf.vocabulary import stop_ids_of
 
+    table = read_table(located)
     config, stop_ids = config_of(table), stop_ids_of(table)
     tensors = {name: _stored_in_gguf(tensor) for name, tensor in weights_of(table, config).items()}
     for gate in [name for name in tensors if name.endswith("experts.gate_proj")]:
         if (up := gate.replace("gate_proj", "up_proj")) in tensors:
             tensors[gate.replace("gate_proj", "gate_up_proj")] = _fused(tensors.pop(gate), tensors.pop(up))
     config["eos_token_id"] = sorted(stop_ids) or None
-    paths = table.located.paths
-    return Checkpoint(table.located.name, paths[0], config, stop_ids, tensors, stamps_of(paths))
+    return Checkpoint(located.name, located.paths[0], config, stop_ids, tensors, _stamps_of(located.paths))
 
 
 def _stored_in_gguf(tensor: "Tensor") -> Stored:

@@ -31,7 +31,8 @@ class Run:
     """The slots that stand for one run of tokens, such as a part or a conversation. Their origins are positions."""
 
     layers: list[Any]
-    """In transformers, the `Pages` of each layer. In the other engines, `Tiles`, which each span all layers."""
+    """In transformers, the `Pages` of each layer. In an array engine, `Tiles`, which each span all layers. For
+    vLLM, which holds the slots itself, only what identifies them."""
     log_weight: float | None = None
     """The log of its share, where it is one of several joined parts."""
     shift: int = 0
@@ -75,10 +76,14 @@ class Context:
         self.architecture.check_room(self.num_tokens, num_live)
 
     @property
+    def is_past_rope_switch(self) -> bool:
+        switch = self.architecture.rope_switch
+        return switch is not None and self.num_tokens > switch
+
+    @property
     def rotation_key(self) -> tuple[bool, str]:
         """Equal for contexts behind which the model rotates live tokens alike."""
-        switch = self.architecture.rope_switch
-        return switch is not None and self.num_tokens > switch, repr(self.frequencies)
+        return self.is_past_rope_switch, repr(self.frequencies)
 
     def then(self, slots: Any, num_tokens: int, state: Array = None) -> "Context":
         """This context, followed by slots that stand for num_tokens more, and the recurrent state after those."""

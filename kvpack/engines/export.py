@@ -189,11 +189,9 @@ def check_gguf(path: Path, model: PreTrainedModel, tokenizer: Any, identity: Mod
     sizes = {name: getattr(model.config, name) for name in ("num_hidden_layers", "hidden_size", "num_attention_heads")}
     for name, size in (sizes | {"num_key_value_heads": identity.heads, "head_dim": identity.head_size}).items():
         require(settings[name] == size, f"another {name}")
+    tokens = table.fields.get("tokenizer.ggml.tokens", [])
+    own = tokenizer.convert_ids_to_tokens(list(range(len(tokenizer))))
     # A converter may respell added tokens and fill gaps.
-    tokens, own = (
-        table.fields.get("tokenizer.ggml.tokens", []),
-        tokenizer.convert_ids_to_tokens(list(range(len(tokenizer)))),
-    )
     require(sum(a == b for a, b in zip(tokens, own, strict=False)) > 0.98 * len(own), "another vocabulary")
 
     rope, (expected,) = settings["rope_parameters"], identity.frequencies.values()

@@ -27,7 +27,7 @@ from kvpack.format.slots import Floats, Integers
 from kvpack.machine import cache_folder, write_whole
 
 EMBEDDING = "model.embed_tokens.weight"
-SAMPLES_PER_TENSOR = 16
+_SAMPLES_PER_TENSOR = 16
 _SAMPLE_STRIDE = 2_654_435_761  # A large prime spreads the samples over rows and columns alike.
 _TOKENIZER_SAMPLE = " The café's 12,345 prices—\n\n\tUP 6% 价格 Цена ﬁx 🙂  end"
 
@@ -45,7 +45,7 @@ class Weight(NamedTuple):
 
 
 def sample_places(size: int) -> Integers:
-    return np.arange(1, SAMPLES_PER_TENSOR + 1) * _SAMPLE_STRIDE % size
+    return np.arange(1, _SAMPLES_PER_TENSOR + 1) * _SAMPLE_STRIDE % size
 
 
 def weight_label(name: str, shape: tuple[int, ...]) -> str:
@@ -111,14 +111,18 @@ def mismatch(own: ModelIdentity, name: str, what: str) -> ModelMismatchError:
     )
 
 
+def has_scaled_positions(own: ModelIdentity) -> bool:
+    """Llama 3's scaling does not count: it only changes the frequencies, which a pack stores."""
+    return own.attention.get("rope_type", "llama3") != "llama3"
+
+
 def check_design(own: ModelIdentity, engine: str) -> None:
     """Refuse the pack of a model that only transformers can run."""
     if own.family not in FAMILIES:
         raise ModelError(
             f"{engine} reads packs of {', '.join(FAMILIES)} models, and this is {own.family}. Use transformers."
         )
-    is_scaled = own.attention.get("rope_type", "llama3") != "llama3"
-    if any(own.windows) or own.adapter or is_scaled or own.quantization not in (None, "8", "4", GGUF):
+    if any(own.windows) or own.adapter or has_scaled_positions(own) or own.quantization not in (None, "8", "4", GGUF):
         raise ModelError(
             f"{engine} cannot read the pack of a model with sliding layers, an adapter, scaled positions or a "
             "quantised checkpoint. Use transformers."

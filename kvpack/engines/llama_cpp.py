@@ -39,10 +39,11 @@ class LlamaLayers:
     def __init__(self, spec: ModelSpec, progress: Progress = silent) -> None:
         checkpoint = open_checkpoint(spec, progress)
         assert checkpoint is not None
-        self._checkpoint, self.folder, self.label = checkpoint, checkpoint.folder, checkpoint.label
+        self._checkpoint, self.label = checkpoint, checkpoint.label
+        self.folder = path = checkpoint.folder  # For a GGUF, this is its first file.
         if (family := FAMILIES.get(checkpoint.config["model_type"])) is None:
             raise ModelError(f"{self.label} is of another family than the pack's model. Use a GGUF of that model.")
-        self._is_interleaved, self.stop_ids, path = family.is_interleaved, checkpoint.stop_ids, self.folder
+        self._is_interleaved, self.stop_ids = family.is_interleaved, checkpoint.stop_ids
         # All passes run in one thread, which is not the main one: Ctrl-C would be lost within a callback.
         self._thread = ThreadPoolExecutor(1, "kvpack-llama.cpp")
         logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL + 1)  # It would print hundreds of lines.

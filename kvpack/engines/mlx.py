@@ -15,7 +15,7 @@ from mlx_lm.utils import load_config, load_model
 from kvpack.attention.arrays import Array
 from kvpack.engines.array_engine import attend
 from kvpack.engines.identity import Weight
-from kvpack.engines.models import ModelSpec, model_folder
+from kvpack.engines.models import ModelSpec, model_folder, stop_ids_in
 from kvpack.errors import ModelError
 from kvpack.format.slots import Floats, Integers
 from kvpack.native.program import Pass
@@ -38,9 +38,8 @@ class MlxLayers:
             cause = str(error).strip().splitlines()[0]
             raise ModelError(f"mlx-lm cannot load {name}: {cause}. Check the name, and the connection.") from error
         mx.eval(self.model.state)
-        ends = config.get("eos_token_id")
         self.max_positions = config.get("max_position_embeddings", 0)
-        self.stop_ids = set(ends) if isinstance(ends, list) else {ends} - {None}
+        self.stop_ids = stop_ids_in(config.get("eos_token_id"))
         sys.modules[type(self.model).__module__].scaled_dot_product_attention = _attention  # type: ignore[attr-defined]
 
     def weights(self) -> dict[str, Weight]:
@@ -56,7 +55,7 @@ class MlxLayers:
         return weights
 
     def run(self, own: Pass) -> Floats:
-        """Each token is a sequence of its own to the model, which needs no more where kvpack attends."""
+        """The model gets each token as a sequence of its own. Only attention links tokens, and kvpack does that."""
         with self._lock, mx.stream(self._device):
             offset = mx.array([row.position + at for row in own.rows for at in range(len(row.token_ids))])
             caches = [_Cache(offset, layer, own) for layer in range(len(self.model.layers))]
@@ -102,7 +101,7 @@ def _rope_settings(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _sample(array: Array, places: Integers) -> Floats:
-    return np.array(array.reshape(-1)[mx.array(places)].astype(mx.float32))
+    return _floats(array.reshape(-1)[mx.array(places)])
 
 
 def _sample_quantised(module: Any, width: int, places: Integers) -> Floats:
@@ -112,4 +111,4 @@ def _sample_quantised(module: Any, width: int, places: Integers) -> Floats:
     whole = mx.dequantize(
         module.weight[index], module.scales[index], biases, module.group_size, module.bits, module.mode
     )
-    return np.array(whole.astype(mx.float32))[np.arange(len(rows)), columns]
+    return _floats(whole)[np.arange(len(rows)), columns]

@@ -15,9 +15,9 @@ from kvpack.machine import hub_snapshots
 
 SMALL_DEFAULT, LARGE_DEFAULT = "HuggingFaceTB/SmolLM2-360M-Instruct", "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _LARGE_MEMORY = 11e9  # A build holds 6.8 GB of weights in float32, and 1.8 GB more for the native engine.
-_LARGE_CORES = 4  # One is enough with AVX2.
+_LARGE_CORES = 4  # The large model needs this many cores on a CPU without AVX2.
 
-GGUF = "gguf"  # The quantization of a pack that was built from one.
+GGUF = "gguf"  # The `quantization` in the header of a pack that was built from a GGUF.
 
 Quantize = int | str | None  # 8, 4 or "none".
 
@@ -57,8 +57,11 @@ class ModelSpec:
 
     def for_pack(self, own: ModelIdentity) -> "ModelSpec":
         """The model to load for a pack: the one that it was built with, except where this names another."""
-        if self.name is None:
-            check_not_moved(own)
+        if self.name is None and has_moved(own.name):
+            raise ModelError(
+                f"The model was in {own.name}, and there is no such folder or file now. Name its new place with -m. "
+                "Given once to kvpack build, that is stored in the packs, and nothing is fitted again."
+            )
         if not (name := self.name or own.name):
             raise ModelError("This pack's model was never saved under a name. Name its folder with -m, or pass it in.")
         check_revision(name, self.revision)
@@ -68,9 +71,9 @@ class ModelSpec:
 
 
 def default_model(beside: Iterable[str | None] = ()) -> str:
-    """beside has the models of the packs that a new one will stand beside.
+    """The model for a new pack. beside has the models of the packs that are already there.
 
-    It depends on those, and on nothing that changes from run to run, so that the packs can be asked together.
+    The choice depends on nothing that changes from run to run, so that all the packs can be asked together.
     """
     from kvpack.machine import cpu_features, num_cores, total_memory
 
@@ -84,14 +87,6 @@ def default_model(beside: Iterable[str | None] = ()) -> str:
 def has_moved(name: str | None) -> bool:
     """Whether a model's or an adapter's name is a folder or a file that is no longer there."""
     return name is not None and Path(name).is_absolute() and not os.path.exists(name)
-
-
-def check_not_moved(model: ModelIdentity) -> None:
-    if has_moved(model.name):
-        raise ModelError(
-            f"The model was in {model.name}, and there is no such folder or file now. Name its new place with -m. "
-            "Given once to kvpack build, that is stored in the packs, and nothing is fitted again."
-        )
 
 
 def check_revision(name: str, revision: str | None) -> None:
@@ -134,6 +129,17 @@ def shards_of(name: str, revision: str | None) -> set[str]:
         with suppress(ValueError, KeyError):
             return set(json.loads(index.read_text())["weight_map"].values())
     return set()
+
+
+def safetensors_of(name: str, revision: str | None) -> list[Path | None]:
+    """The path of each of a checkpoint's safetensors files, or None for one that is not on this machine."""
+    return [local_file(name, each, revision) for each in sorted(shards_of(name, revision) or ["model.safetensors"])]
+
+
+def stop_ids_in(eos_token_id: int | list[int] | None) -> set[int]:
+    """A configuration names one stop token, several, or none."""
+    listed = eos_token_id if isinstance(eos_token_id, list) else [eos_token_id]
+    return {token for token in listed if token is not None}
 
 
 def cached_commit(name: str, revision: str | None) -> str | None:

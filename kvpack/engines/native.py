@@ -12,7 +12,7 @@ import numpy as np
 
 from kvpack.engines.array_engine import MAX_TOKENS
 from kvpack.engines.checkpoint import Checkpoint, open_checkpoint
-from kvpack.engines.identity import EMBEDDING, Weight
+from kvpack.engines.identity import EMBEDDING, Weight, has_scaled_positions
 from kvpack.engines.models import ModelSpec
 from kvpack.engines.rounding import HEAD, matrices_of
 from kvpack.errors import ModelError
@@ -32,7 +32,7 @@ from kvpack.native.program import (
 )
 from kvpack.progress import Progress
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "olmo2", "smollm3", "granite")
+_FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "olmo2", "smollm3", "granite")
 _SETTINGS = {"max_position_embeddings", "rms_norm_eps"}
 _KNOWN_NAME = re.compile(
     r"(lm_head|model\.(embed_tokens|norm))\.weight|model\.layers\.\d+\.("
@@ -52,10 +52,9 @@ def supported_checkpoint(
     own: ModelIdentity, spec: ModelSpec, download: Callable[[], None], progress: Progress
 ) -> Checkpoint:
     """The files of the packs' model, or an UnsupportedError."""
-    is_scaled = own.attention.get("rope_type", "llama3") != "llama3"
     obstacles = {
-        f"the design {own.family}": own.family not in FAMILIES,
-        "sliding layers or scaled positions": any(own.windows) or is_scaled,
+        f"the design {own.family}": own.family not in _FAMILIES,
+        "sliding layers or scaled positions": any(own.windows) or has_scaled_positions(own),
         "an adapter": own.adapter is not None,
         f"heads of {own.head_size} numbers": own.head_size not in HEAD_SIZES,
         "heads that are rotated in part": [2 * len(each) for each in own.frequencies.values()] != [own.head_size],
@@ -103,7 +102,8 @@ class NativeLayers:
         self._lock, self._embedding = threading.Lock(), checkpoint.tensors[EMBEDDING]
         writer = _Writer(checkpoint, own, matrices_of(checkpoint, bits))
         self._program, self._states, self._logits = Program(writer.operations), writer.states, writer.logits
-        self._scales = own.attention.get("embedding_multiplier", 1), 1 / checkpoint.config.get("logits_scaling", 1)
+        self._embedding_scale = own.attention.get("embedding_multiplier", 1)
+        self._logit_scale = np.float32(1 / checkpoint.config.get("logits_scaling", 1))
 
     def weights(self) -> dict[str, Weight]:
         return self._checkpoint.weights()
@@ -111,15 +111,15 @@ class NativeLayers:
     def run(self, own: Pass) -> Floats:
         states = np.concatenate([self._embedding.read(token, token + 1) for token in own.token_ids], dtype=np.float32)
         with self._lock:
-            self._states[: len(states)] = states * self._scales[0]
+            self._states[: len(states)] = states * self._embedding_scale
             self._program.run(own)
-            return self._logits[: len(own.picked), : self._embedding.shape[0]] * np.float32(self._scales[1])
+            return self._logits[: len(own.picked), : self._embedding.shape[0]] * self._logit_scale
 
 
 class _Writer:
     """Writes a forward pass as operations, from the embeddings in `states` to `logits`.
 
-    The families differ in little but the weights that they have, so those decide.
+    The families differ in little but which norms and biases they have, so the checkpoint's weights decide the design.
     """
 
     def __init__(self, checkpoint: Checkpoint, own: ModelIdentity, matrices: Mapping[str, Matrix]) -> None:
@@ -151,10 +151,8 @@ class _Writer:
             self._write(Kind.ROTATE, q, q)
             self._write(Kind.ROTATE, k, k, is_independent=True)
         self._write(Kind.STORE, k, None, v, layer)
-        scale, output = (
-            settings.get("attention_multiplier", self._own.head_size**-0.5),
-            self._buffer("heads", q.shape[1]),
-        )
+        scale = settings.get("attention_multiplier", self._own.head_size**-0.5)
+        output = self._buffer("heads", q.shape[1])
         return self._write(Kind.ATTEND if is_rotated else Kind.ATTEND_UNROTATED, q, output, None, layer, scale)
 
     def _linear(self, x: Floats, path: str, *names: str) -> list[Floats]:
@@ -186,9 +184,8 @@ class _Writer:
         return self._write(Kind.PICK, x, self._buffer(name, x.shape[1]))
 
     def _write(self, kind: Kind, x: Floats, y: Any, data: Floats | None = None, *more: Any, **named: Any) -> Floats:
-        self.operations.append(
-            Operation(kind, x, y, data, x.shape[1], *more, **named)._replace(is_picked=self._is_picked)
-        )
+        operation = Operation(kind, x, y, data, x.shape[1], *more, **named)
+        self.operations.append(operation._replace(is_picked=self._is_picked))
         return y
 
     def _vector(self, name: str) -> Floats | None:
@@ -196,7 +193,7 @@ class _Writer:
         return None if stored is None else np.array(stored.read(0, stored.shape[0]), np.float32)
 
     def _buffer(self, name: str, width: int) -> Floats:
-        """All layers share it."""
+        """All layers share the buffer of each name and width."""
         if (key := f"{name} {width}") not in self._buffers:
             self._buffers[key] = np.zeros((MAX_TOKENS, width), np.float32)
         return self._buffers[key]

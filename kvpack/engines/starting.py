@@ -59,8 +59,9 @@ def start_engine(
     from kvpack.engines.identity import check_checkpoint, check_design, own_tokenizer
     from kvpack.native.program import HEAD_SIZES
 
-    own = own or stock(None, replace(spec, quantize=None), progress).identity
-    found, whole = spec.for_pack(own), replace(spec, quantize=None)
+    unquantised = replace(spec, quantize=None)
+    own = own or stock(None, unquantised, progress).identity
+    found, bits = spec.for_pack(own), check_quantize(spec.quantize) or 8
     if engine in ("auto", NATIVE):
         from kvpack.engines.native import NativeLayers, UnsupportedError, supported_checkpoint
 
@@ -72,7 +73,7 @@ def start_engine(
             return stock(own, spec, progress)
         progress(f"Loading {found.name}", 0, 0)
         checkpoint.check(own)
-        engine, layers = NATIVE, NativeLayers(checkpoint, own, check_quantize(spec.quantize) or 8)
+        engine, layers = NATIVE, NativeLayers(checkpoint, own, bits)
     else:
         if is_gguf(found.name) != (engine == LLAMA_CPP):
             raise OptionError("llama.cpp runs only a GGUF, and MLX none. Name another model, or leave out --engine.")
@@ -83,14 +84,13 @@ def start_engine(
         progress(f"Loading {found.name}", 0, 0)
         layers = _other_layers(engine, found, progress)
         check_checkpoint(own, layers.weights(), layers.label)
-    fewest = min(check_quantize(spec.quantize) or 8, *(each.bits for each in layers.weights().values()))
+    fewest = min(bits, *(each.bits for each in layers.weights().values()))
     if fewest < 8 and own.quantization in (None, "8"):
         progress(f"These packs were built from finer weights. At {fewest} bits they lose more than they state", 0, 0)
-    if engine == MLX:  # transformers cannot load what mlx-lm has quantised.
-        whole = ModelSpec(device=spec.device)
-    return ArrayEngine(
-        engine, layers, own, own_tokenizer(own, layers.folder), lambda: start_stock(own, whole, progress)
-    )
+    # transformers cannot load what mlx-lm has quantised, so it then loads the packs' own model.
+    stock_spec = ModelSpec(device=spec.device) if engine == MLX else unquantised
+    tokenizer = own_tokenizer(own, layers.folder)
+    return ArrayEngine(engine, layers, own, tokenizer, lambda: start_stock(own, stock_spec, progress))
 
 
 def _other_layers(engine: str, spec: ModelSpec, progress: Progress) -> Any:
@@ -123,11 +123,10 @@ def _has_gpu() -> bool:
 
 
 def _download(spec: ModelSpec, progress: Progress) -> None:
-    """If this fails, transformers tries in its turn, and explains why."""
+    """Fetch the safetensors for the native engine. If this fails, transformers tries next, and explains why."""
     name = str(spec.name)
-    if not os.path.isdir(name) and not any(
-        cached_file(name, f"pytorch_model.{each}", spec.revision) for each in ("bin", "bin.index.json")
-    ):
+    pickled = (cached_file(name, f"pytorch_model.{each}", spec.revision) for each in ("bin", "bin.index.json"))
+    if not (os.path.isdir(name) or any(pickled)):
         progress(f"Downloading {name} from Hugging Face, once", 0, 0)
         with suppress(OSError, ValueError):
             model_folder(name, spec.revision, ["*config.json", "model*.safetensors*"])

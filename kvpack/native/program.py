@@ -24,7 +24,8 @@ HEAD_SIZES = range(16, 257, 16)
 # Joined parts have the weighted power mean of their masses, with this power. docs/method.md gives the reasons.
 SHARPNESS = 4.0
 NO_COMPILER = "Install a C compiler, such as gcc or clang."
-_SPAN_TOKENS = 16
+_SOURCE = Path(__file__).with_name("program.c")
+_SPAN_TOKENS = 16  # The most tokens of one row that a thread attends for at a time.
 _POINTER, _INT, _FLOAT = ctypes.c_void_p, ctypes.c_int64, ctypes.c_float
 
 
@@ -86,7 +87,7 @@ class Row(NamedTuple):
 
 
 def is_available() -> bool:
-    return compiled(Path(__file__).with_name("program.c")) is not None
+    return compiled(_SOURCE) is not None
 
 
 def layout_digest() -> str:
@@ -96,7 +97,7 @@ def layout_digest() -> str:
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    if (library := compiled(Path(__file__).with_name("program.c"))) is None:
+    if (library := compiled(_SOURCE)) is None:
         raise ModelError(f"kvpack cannot compile its kernels here. {NO_COMPILER}")
     library.run.argtypes = [_POINTER, _INT, _POINTER, _POINTER, _POINTER]
     library.round_weights.argtypes = [_INT, _POINTER, _INT, _POINTER, _POINTER, _POINTER]

@@ -94,12 +94,16 @@ def saved(saved_as):
     return saved_as()
 
 
-def logits_of(session, questions=QUESTIONS, **options):
-    """Of each question's first three tokens, decoded side by side."""
+def turns_of(session, questions, sampling, **options):
     routes = session._routes(questions, Options(**options))
     plans = Planner(session.documents, session.engine, Options(**options)).plans(routes)
     contexts = session.engine.contexts(plans)
-    turns = [Turn(context, plan.turn, Sampling((), 3)) for context, plan in zip(contexts, plans, strict=True)]
+    return [Turn(context, plan.turn, sampling) for context, plan in zip(contexts, plans, strict=True)]
+
+
+def logits_of(session, questions=QUESTIONS, **options):
+    """Of each question's first three tokens, decoded side by side."""
+    turns = turns_of(session, questions, Sampling((), 3), **options)
     steps = {index: [] for index in range(len(turns))}
     for step in run(session.engine.batch(), turns):
         for index, logits in step.items():
@@ -202,12 +206,7 @@ def test_a_conversation_goes_on_in_another_engine(saved, engine, tmp_path):
 def test_more_turns_than_one_pass_holds_get_the_answers_that_they_get_alone(saved, engine):
     session, options = saved.session(engine, saved.build()), {"max_new_tokens": 2, "focus": False}
     alone = [session.ask(question, **options).token_ids for question in QUESTIONS]
-    routes = session._routes(QUESTIONS, Options(**options))
-    plans = Planner(session.documents, session.engine, Options(**options)).plans(routes) * 22
-    turns = [
-        Turn(context, plan.turn, Sampling(session.engine.stop_ids, 2))
-        for context, plan in zip(session.engine.contexts(plans), plans, strict=True)
-    ]
+    turns = turns_of(session, QUESTIONS * 22, Sampling(session.engine.stop_ids, 2), **options)
     assert list(map(tuple, answers_of(session.engine.batch(), turns))) == alone * 22
 
 
@@ -226,19 +225,8 @@ def test_the_server_answers_and_keeps_earlier_turns(saved, engine, tmp_path):
     import httpx
 
     saved.build(name="ferry").save(tmp_path / "ferry.safetensors")
-    command = [
-        sys.executable,
-        "-m",
-        "kvpack",
-        "serve",
-        tmp_path,
-        "--port",
-        "0",
-        "--engine",
-        engine,
-        "-m",
-        saved.name(engine),
-    ]
+    options = ["--port", "0", "--engine", engine, "-m", saved.name(engine)]
+    command = [sys.executable, "-m", "kvpack", "serve", tmp_path, *options]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
         try:
             url = next(line for line in server.stderr if "Serving" in line).split()[-1]

@@ -110,20 +110,8 @@ def test_the_server_is_found_at_the_second_address_and_a_cleared_slot_is_restore
         monkeypatch.setattr(client, "DEFAULT_SERVERS", (f"http://127.0.0.1:{closed.getsockname()[1]}", server.url))
         state = kvpack.LlamaState(export(tmp_path, server=server.url).path)
         options = {"n_predict": 1, "n_probs": 3, "temperature": 0, "logit_bias": [[70, 1000]]}
-        expected, post, routes = (
-            state._complete(
-                replace(
-                    state._plan("Why?"),
-                    turn=(
-                        71,
-                        72,
-                    ),
-                ),
-                **options,
-            ),
-            state._server.post,
-            [],
-        )
+        plan = replace(state._plan("Why?"), turn=(71, 72))
+        expected, post, routes = state._complete(plan, **options), state._server.post, []
 
         def clear_once(route, **body):
             if routes.append(route) or len(routes) == 2:
@@ -131,16 +119,7 @@ def test_the_server_is_found_at_the_second_address_and_a_cleared_slot_is_restore
             return post(route, **body)
 
         monkeypatch.setattr(state._server, "post", clear_once)
-        reply = state._complete(
-            replace(
-                state._plan("Why?"),
-                turn=(
-                    71,
-                    72,
-                ),
-            ),
-            **options,
-        )
+        reply = state._complete(plan, **options)
         assert len(routes) == 4 and reply["completion_probabilities"] == expected["completion_probabilities"]
 
 
@@ -155,10 +134,8 @@ def test_the_real_model_in_the_real_engine(tmp_path):
             pack.save(tmp_path / "doc.safetensors")
             path = export(tmp_path, server=server.url).path
             answer = kvpack.LlamaState(path, server.url).ask(question, max_new_tokens=16)
-            assert (
-                answer.token_ids
-                == kvpack.Session(pack, model, tokenizer).ask(question, max_new_tokens=16, focus=False).token_ids
-            )
+            expected = kvpack.Session(pack, model, tokenizer).ask(question, max_new_tokens=16, focus=False)
+            assert answer.token_ids == expected.token_ids
             if ratio == 1:
                 messages = [{"role": "user", "content": f"{TEXT}\n\n{question}"}]
                 whole = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]

@@ -110,10 +110,7 @@ def test_one_pack_serves_several_threads_beside_calls_without_it(pack_path, mode
 def test_questions_neither_change_nor_copy_the_pack(pack_path, model, tokenizer):
     pack = kvpack.load(pack_path)
     before = next_logits(pack, model, tokenizer)
-    one, many = (
-        kvpack.Session(pack, model, tokenizer).prepare("Why?"),
-        kvpack.Session(pack, model, tokenizer).prepare(QUESTIONS * 4),
-    )
+    one, many = (kvpack.Session(pack, model, tokenizer).prepare(each) for each in ("Why?", QUESTIONS * 4))
     model.generate(**many, **LENGTH, num_beams=2)
     (context,) = {*cache_of(one).contexts, *cache_of(many).contexts}
     assert cache_of(many).get_seq_length() == many["input_ids"].shape[1] + 9

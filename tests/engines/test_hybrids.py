@@ -121,10 +121,8 @@ def test_a_compacted_pack_is_as_faithful_as_it_estimates_and_joins_another(famil
     assert measured < 0.7
     assert measured - 0.14 < estimate.kl / estimate.kl_without_document < 1.5 * measured + 0.15
     other = kvpack.build(model, tokenizer, "The bakery's captain is Olo.", ratio=1, effort="fast")
-    assert (
-        len(kvpack.Session(kvpack.compose([pack, other]), model, tokenizer).ask("Captain?", max_new_tokens=2).sources)
-        == 2
-    )
+    session = kvpack.Session(kvpack.compose([pack, other]), model, tokenizer)
+    assert len(session.ask("Captain?", max_new_tokens=2).sources) == 2
 
 
 def test_folded_heads_take_no_more_room_and_move_with_their_part(tokenizer):

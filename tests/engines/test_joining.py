@@ -67,10 +67,8 @@ def test_beams_keep_to_their_questions_part(model, tokenizer):
     options = {"max_new_tokens": 5, "min_new_tokens": 5, "num_beams": 3}
     both = model.generate(**inputs_for(model, each_behind_the_longest(model, contexts), TURNS), **options)
     for row, context in enumerate(contexts):
-        assert (
-            both[row, -5:].tolist()
-            == model.generate(**inputs_for(model, context, [TURNS[row]]), **options)[0, -5:].tolist()
-        )
+        alone = model.generate(**inputs_for(model, context, [TURNS[row]]), **options)
+        assert both[row, -5:].tolist() == alone[0, -5:].tolist()
 
 
 def test_an_unknown_rotation_is_refused(model, tokenizer):

@@ -139,11 +139,8 @@ def test_a_tokenizer_from_mistral_common_words_a_prompt_as_it_would_itself(tmp_p
     expected = own.apply_chat_template([{"role": "user", "content": "A ferry\n\nWhy?"}])["input_ids"]
     assert prompt.prefix_ids() + prompt.document("A ferry")[0] + prompt.question("Why?") == expected
     model = tiny_model("mistral", vocab_size=1600)
-    assert (
-        kvpack.Session(kvpack.build(model, own, TEXT, effort="fast"), model, own)
-        .ask("Why?", max_new_tokens=2)
-        .token_ids
-    )
+    pack = kvpack.build(model, own, TEXT, effort="fast")
+    assert kvpack.Session(pack, model, own).ask("Why?", max_new_tokens=2).token_ids
 
 
 def test_a_dry_run_and_a_report_need_no_weights(run, model_folder, tmp_path):
@@ -243,11 +240,8 @@ def test_mxfp4_weights_are_unpacked_and_counted_so(fetched, dtype, monkeypatch, 
     saved_with(tmp_path, stock, tokenizer, {"quantization_config": {"quant_method": "mxfp4"}}, weights)
     model, _ = kvpack.load_model(tmp_path, dtype=dtype)
     assert (model.model.layers[0].mlp.experts.down_proj == 1).all() and not fetched
-    assert (
-        kvpack.Session(kvpack.build(model, tokenizer, TEXT, effort="fast"), model, tokenizer)
-        .ask("Who?", max_new_tokens=2)
-        .token_ids
-    )
+    pack = kvpack.build(model, tokenizer, TEXT, effort="fast")
+    assert kvpack.Session(pack, model, tokenizer).ask("Who?", max_new_tokens=2).token_ids
     assert kvpack.check_model(tmp_path).weight_bytes == 2 * stock.num_parameters()
 
 

@@ -10,9 +10,9 @@ from kvpack.engines.gguf.files import Table, Tensor
 from kvpack.engines.rotary import frequencies_for
 from kvpack.errors import ModelError
 
-# transformers' family for each of llama.cpp's architectures. Mistral is one with Llama there.
-FAMILIES = {name: name for name in ("llama", "qwen2", "qwen3", "olmo2", "smollm3", "granite", "phi3", "gemma2")}
-FAMILIES |= {"qwen3moe": "qwen3_moe", "gemma3": "gemma3_text", "gemma4": "gemma4_text"}
+# transformers' family for each of llama.cpp's architectures. llama.cpp counts Mistral as Llama.
+_FAMILIES = {name: name for name in ("llama", "qwen2", "qwen3", "olmo2", "smollm3", "granite", "phi3", "gemma2")}
+_FAMILIES |= {"qwen3moe": "qwen3_moe", "gemma3": "gemma3_text", "gemma4": "gemma4_text"}
 _INTERLEAVED = ("llama", "smollm3", "granite")
 
 _OUTER = {
@@ -79,8 +79,8 @@ def weights_of(table: Table, config: dict[str, Any]) -> dict[str, Tensor]:
 def config_of(table: Table) -> dict[str, Any]:
     """What config.json would have."""
     architecture = table.fields.get("general.architecture")
-    if not isinstance(architecture, str) or architecture not in FAMILIES:
-        raise unusable(table, f"its architecture is {architecture}, and GGUFs are read for {', '.join(FAMILIES)}")
+    if not isinstance(architecture, str) or architecture not in _FAMILIES:
+        raise unusable(table, f"its architecture is {architecture}, and GGUFs are read for {', '.join(_FAMILIES)}")
     try:
         return _Settings(table, architecture).config()
     except (KeyError, IndexError, TypeError, ValueError, ArithmeticError) as error:
@@ -102,7 +102,7 @@ class _Settings:
         has_experts = architecture in ("qwen3moe", "gemma4")
         self._require(has_experts or not get("expert_count", 0), f"it is a {architecture} model with experts")
         config = {
-            "model_type": FAMILIES[architecture],
+            "model_type": _FAMILIES[architecture],
             "vocab_size": self._tensors["token_embd.weight"].shape[0],
             "hidden_size": get("embedding_length"),
             "intermediate_size": get("feed_forward_length", 0),
@@ -175,16 +175,14 @@ class _Settings:
         raise unusable(self._table, "its rotary frequencies are scaled in an unknown way")
 
     def _sliding(self, period: int) -> dict[str, Any]:
-        window, pattern = (
-            self._get("attention.sliding_window", 0),
-            self._get("attention.sliding_window_pattern", period),
-        )
+        window = self._get("attention.sliding_window", 0)
+        pattern = self._get("attention.sliding_window_pattern", period)
         if isinstance(pattern, int):
             pattern = [(layer + 1) % pattern for layer in range(self._layers)]
         kinds = ["sliding_attention" if window and each else "full_attention" for each in pattern]
         return {"layer_types": kinds, "sliding_window": window or self._get("context_length")}
 
-    # What each architecture adds.
+    # What each architecture adds. `config` finds these methods by the architecture's name.
 
     def _olmo2(self) -> dict[str, Any]:
         self._require(not self._get("attention.sliding_window", 0), "it is OLMo 3, with sliding layers")

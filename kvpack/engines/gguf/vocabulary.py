@@ -154,10 +154,8 @@ def _sentencepiece(table: Table, tokens: list[str], kinds: list[int]) -> tuple[t
             merges += [(token[:cut], token[cut:]) for cut in cuts]
     unknown = "<unk>" if "<unk>" in vocabulary else None
     backend = tokenizers.Tokenizer(models.BPE(vocabulary, merges, unk_token=unknown, fuse_unk=True, byte_fallback=True))
-    spaces, steps = (
-        normalizers.Replace(" ", "▁"),
-        [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()],
-    )
+    spaces = normalizers.Replace(" ", "▁")
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     if is_gemma or not _field(table, "add_space_prefix", True):
         backend.normalizer = spaces
     else:

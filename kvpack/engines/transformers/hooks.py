@@ -21,6 +21,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from kvpack.engines.context import Context
+from kvpack.engines.models import stop_ids_in
 from kvpack.engines.transformers.architecture import unsupported, unwrap
 from kvpack.engines.transformers.cache import ASK_AGAIN, CACHE_ARGUMENT, Handle, PackCache
 from kvpack.engines.transformers.devices import input_device, without_dropout
@@ -61,9 +62,7 @@ def padded(model: PreTrainedModel, turns: Sequence[Sequence[int]]) -> dict[str, 
 
 
 def stop_ids(model: PreTrainedModel, tokenizer: Any = None) -> set[int]:
-    ids = model.generation_config.eos_token_id
-    ids = [*(ids if isinstance(ids, list) else [ids]), getattr(tokenizer, "eos_token_id", None)]
-    return {token for token in ids if token is not None}
+    return stop_ids_in(model.generation_config.eos_token_id) | stop_ids_in(getattr(tokenizer, "eos_token_id", None))
 
 
 def check_attachable(model: PreTrainedModel) -> None:
@@ -87,7 +86,7 @@ def attach(model: PreTrainedModel) -> None:
         config._attn_implementation = _NAMES[own]
         if hasattr(model, "_kvpack_hooks"):
             if model._kvpack_undo:
-                templates_of(model)  # Its dtype may have changed.
+                templates_of(model)  # The recurrent state follows the model's dtype, which may have changed.
             return
         base, model._kvpack_undo = model.base_model, attach_recurrent_layers(model)
         model._kvpack_hooks = [
@@ -194,9 +193,7 @@ def _checked_preparation(model_class: Any) -> Any:
     original = model_class.prepare_inputs_for_generation
 
     @functools.wraps(original)  # generate reads the signature to see which arguments are allowed.
-    def prepare_inputs_for_generation(
-        model: PreTrainedModel, input_ids: torch.Tensor, *args: Any, **kwargs: Any
-    ) -> Any:
+    def prepare_inputs_for_generation(model: PreTrainedModel, input_ids: Tensor, *args: Any, **kwargs: Any) -> Any:
         cache = _cache_in(args, kwargs)
         mask = kwargs.get("attention_mask")
         # A mask that is longer than the ids means that the caller passes the new tokens alone, on purpose.

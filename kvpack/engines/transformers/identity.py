@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from kvpack.engines.identity import json_hash, sample_places, tokenizer_hash, weight_label
-from kvpack.engines.models import GGUF, ModelSpec, cached_commit, is_gguf, local_file, portable_name, shards_of
+from kvpack.engines.models import GGUF, ModelSpec, cached_commit, is_gguf, portable_name, safetensors_of
 from kvpack.engines.prompt import fast_tokenizer
 from kvpack.engines.transformers.architecture import architecture_of, method_of
 from kvpack.engines.transformers.hooks import frequencies_of
@@ -83,7 +83,8 @@ def _sample_weights(module: Any, dtype: torch.dtype, path: str = "") -> Iterator
         return
     if is_quantised_linear(module):
         yield weight_label(f"{path}weight", (module.out_features, module.in_features)), _sample_linear(module, dtype)
-        yield from [] if getattr(module, "bias", None) is None else [_sample(f"{path}bias", module.bias)]
+        if getattr(module, "bias", None) is not None:
+            yield _sample(f"{path}bias", module.bias)
         return
     if has_offloaded_params(module):
         with align_module_device(module, "cpu"):
@@ -157,8 +158,7 @@ def remember_originals(model: torch.nn.Module, name: str, revision: str | None) 
     The model then has the identity of the unquantised one. Samples of the rounded weights could not show that: the
     rounding is larger than what a fine-tune changes.
     """
-    paths = [local_file(name, each, revision) for each in shards_of(name, revision) or ["model.safetensors"]]
-    files = [safe_open(path, "pt") for path in paths if path is not None]
+    files = [safe_open(path, "pt") for path in safetensors_of(name, revision) if path is not None]
     keys = {key: file for file in files for key in file.keys()}  # noqa: SIM118 (It is no dict.)
     for path, module in model.named_modules():
         if is_quantised_linear(module) and (key := _key_of(f"{path}.weight", keys)):

@@ -79,7 +79,7 @@ def load_for_packs(own: ModelIdentity | None, spec: ModelSpec, progress: Progres
         return load_model(**asdict(spec), progress=progress)
     with lock_of(_first_device(spec)):
         check_config(config := load_config(str(spec.name), spec.revision))
-        checkpoint = gguf_checkpoint(read_table(download(locate(str(spec.name), spec.revision), progress)))
+        checkpoint = gguf_checkpoint(download(locate(str(spec.name), spec.revision), progress))
         tokenizer = own_tokenizer(own, checkpoint.folder).in_transformers
         stand_in_for(own, model := load_weights(spec, config, progress), tokenizer, checkpoint)
         return model, tokenizer
@@ -90,11 +90,8 @@ def load_config(name: str, revision: str | None) -> PreTrainedConfig:
         located = locate(name, revision)
         return config_from(config_of(read_table(located)), located.name)
     check_revision(name, revision)
-    if (
-        os.path.isdir(name)
-        and not local_file(name, "config.json", None)
-        and (files := sorted(Path(name).glob("*.gguf")))
-    ):
+    lacks_config = os.path.isdir(name) and not local_file(name, "config.json", None)
+    if lacks_config and (files := sorted(Path(name).glob("*.gguf"))):
         raise ModelError(f"{name} is a folder of GGUF files. Name one of them, as in: -m {files[0]}")
     with _explained(name, revision):
         return _fetch(AutoConfig, name, revision)
@@ -138,6 +135,7 @@ def load_weights(spec: ModelSpec, config: PreTrainedConfig, progress: Progress =
     name, revision, adapter, bits = str(spec.name), spec.revision, spec.adapter, check_quantize(spec.quantize)
     check_dtype(spec.dtype)
     is_spread, device = spec.device == "spread", _first_device(spec)
+    device_map = "auto" if is_spread else device
     if device.type == "mps":  # transformers would copy the weights there from several threads, which MPS cannot take.
         os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"
     if bits or adapter is not None or method_of(config):
@@ -161,8 +159,7 @@ def load_weights(spec: ModelSpec, config: PreTrainedConfig, progress: Progress =
                 require_memory(each, weight_bytes(empty, dtype), name, remedy)
             located = download(locate(name, revision), progress)
             progress(f"Loading {name}", 0, 0)
-            checkpoint = gguf_checkpoint(read_table(located))
-            model, report = widened_model(checkpoint, dtype, "auto" if is_spread else device)
+            model, report = widened_model(gguf_checkpoint(located), dtype, device_map)
             found = located.name, located.revision
         else:
             if not is_spread:
@@ -179,7 +176,7 @@ def load_weights(spec: ModelSpec, config: PreTrainedConfig, progress: Progress =
                 config=without_hub_kernels(config),
                 use_kernels=False,  # transformers 5.27 would replace layers with kernels from the hub.
                 dtype=dtype,
-                device_map="auto" if is_spread else device,
+                device_map=device_map,
                 output_loading_info=True,
                 **options,
             )

@@ -1,8 +1,9 @@
 """Load a stored part as a context of a transformers model, and find out how to join it with others."""
 
 import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -129,27 +130,26 @@ def rotations_for(model: PreTrainedModel, context: Context) -> list[Rotation]:
     """Each layer's rotation of the tokens that follow this context."""
     key, known = context.rotation_key, _rotations.setdefault(model, {})
     if key not in known:
-        known[key] = _find_rotations(model, context, is_past_switch=key[0])
+        known[key] = _find_rotations(model, context)
     return known[key]
 
 
 @torch.no_grad()
-def _find_rotations(model: PreTrainedModel, context: Context, is_past_switch: bool) -> list[Rotation]:
+def _find_rotations(model: PreTrainedModel, context: Context) -> list[Rotation]:
     """A token that sees only itself has the same keys wherever it stands, but for their rotation."""
     head_size = context.architecture.head_size
     none = Rotation.of(torch.zeros(0), head_size)
     if not context.frequencies:  # Learned positions are added to the input, and no rotation moves them.
         return [none] * context.architecture.num_layers
     empty, runs = replace(context.without_slots(), rotations=None), []
+    token = model.get_input_embeddings().num_embeddings // 3
     for position in (context.num_tokens, context.num_tokens + _STEP):
-        token = model.get_input_embeddings().num_embeddings // 3
         inputs = inputs_for(model, replace(empty, num_tokens=position), [[token]])
         model.base_model(**inputs, use_cache=True)
         runs.append([layer.keys[0].float() for layer in inputs[CACHE_ARGUMENT].layers])
-    # LongRoPE has now put its second set of frequencies in place.
-    tables = (
-        [module.inv_freq for _, module in rotary_modules(model)] if is_past_switch else context.frequencies.values()
-    )
+    tables: Iterable[Any] = context.frequencies.values()
+    if context.is_past_rope_switch:  # Those passes have put LongRoPE's second set of frequencies in place.
+        tables = [module.inv_freq for _, module in rotary_modules(model)]
     frequencies = [torch.as_tensor(table).cpu().double() for table in tables]
     folded = [each.repeat_interleave(context.architecture.fold) for each in frequencies]
     candidates = [none, *(Rotation.of(each, head_size) for each in folded if 2 * len(each) <= head_size)]

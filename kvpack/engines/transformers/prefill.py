@@ -131,9 +131,13 @@ class _ReportingCache(LayerCache):
         return False
 
 
+def _has_fused_attention(model: PreTrainedModel) -> bool:
+    return "eager" not in model.config._attn_implementation
+
+
 def first_pass_tokens(model: PreTrainedModel, num_tokens: int) -> int:
     """How many of a prompt's tokens to read in the first pass, for several to give the same cache as a single one."""
-    if any(map(resumes_token_by_token, mixers_of(model))) and "eager" not in model.config._attn_implementation:
+    if any(map(resumes_token_by_token, mixers_of(model))) and _has_fused_attention(model):
         return num_tokens  # A second pass would be many times slower, and fused attention holds no logits.
     # LongRoPE picks its frequencies by the last position that it is shown, so the first pass has to cross its switch.
     switch = architecture_of(model.config).rope_switch
@@ -158,10 +162,9 @@ def prefill(
         cache.recurrence = Recurrence.of([None], model.base_model)
     # Left to itself, Qwen-VL would shift the later passes' positions by the pictures of its last prompt.
     prompt = torch.tensor([token_ids, range(len(token_ids))], device=device)
-    is_fused = (
-        device.type == "cpu" and "eager" not in model.config._attn_implementation and not any(architecture.windows)
-    )
-    first = max(first_pass_tokens(model, len(token_ids)), _FUSED_READ_TOKENS * is_fused)
+    first = first_pass_tokens(model, len(token_ids))
+    if device.type == "cpu" and _has_fused_attention(model) and not any(architecture.windows):
+        first = max(first, _FUSED_READ_TOKENS)
     cuts = list(range(first, len(token_ids), _READ_TOKENS))
     with evaluating(model):
         for ids, positions in prompt[:, None].tensor_split(cuts, dim=2):

@@ -113,14 +113,14 @@ class Recurrence:
 def attach_recurrent_layers(model: PreTrainedModel) -> list[Callable[[], None]]:
     """Make the recurrent layers keep their state in kvpack's caches. Returns what undoes that."""
     templates_of(model)
-    undoing = []
+    undoing: list[Callable[[], None]] = []
     for number, mixer in enumerate(mixers_of(model)):
         undoing.append(functools.partial(_restore_forward, mixer, vars(mixer).get("forward")))
         resuming = mixer.forward
         if resumes_token_by_token(mixer):
             resuming = functools.partial(_token_by_token, mixer.forward, mixer.layer_idx)
         mixer.forward = functools.partial(_forward, mixer.forward, resuming, number, mixer.layer_idx)
-    return list(undoing)
+    return undoing
 
 
 def _restore_forward(mixer: Any, forward: Any) -> None:
