@@ -20,7 +20,7 @@ from kvpack.engines.models import ModelSpec, portable_name
 from kvpack.errors import KvpackError, ModelError, OptionError
 from kvpack.extras import require_extra
 from kvpack.format.contents import open_contents
-from kvpack.format.guard import draft_beside
+from kvpack.format.guard import draft_beside, unfinished_path
 from kvpack.format.header import ModelIdentity, Settings
 from kvpack.machine import num_cores
 from kvpack.progress import Progress
@@ -69,7 +69,7 @@ class RemoteWorker:
 
 
 class Cluster(ExitStack):
-    """A build uses this as it does a Worker. The workers are sent the documents."""
+    """The workers of one build, with a Worker's start and run_all. The nodes need not see the documents' files."""
 
     def __init__(
         self, spec: ModelSpec, address: str, num_workers: int | None, packs: Sequence[Path], progress: Progress
@@ -92,7 +92,14 @@ class Cluster(ExitStack):
             self.callback(ray.kill, worker := actor.remote(self._spec, resources["num_cpus"]))
             self._starting[worker.start.remote(settings, marker)] = worker
         self._progress(f"Loading the model in {count} worker{'s' if count > 1 else ''}", 0, 0)
-        return self._started(ray.wait([*self._starting])[0][0])
+        while True:
+            (done,), _ = ray.wait([*self._starting])
+            try:
+                return self._started(done)
+            except _LostWorkerError:
+                del self._starting[done]
+                if not self._starting:
+                    raise
 
     def run_all(
         self, tasks: Iterable[Task], progress_of: Callable[[Task], Progress]
@@ -105,8 +112,10 @@ class Cluster(ExitStack):
         while True:
             while idle and (entry := again.popleft() if again else next(fresh, None)):
                 (task, attempt), worker = entry, idle.pop()
-                self.callback((draft := draft_beside(path := task.path.absolute())).unlink, missing_ok=True)
-                sent = replace(task, guard=replace(task.guard, path=path), draft=draft, is_early=False)
+                guard = replace(task.guard, path=task.path.absolute())
+                draft = draft_beside(guard.path)
+                self.callback(draft.unlink, missing_ok=True)
+                sent = replace(task, guard=guard, draft=draft, is_early=False)
                 running[worker.run.remote(sent)] = worker, task, attempt, draft
             if idle and not running:
                 return
@@ -134,7 +143,11 @@ class Cluster(ExitStack):
                 outcome = ModelError(
                     f"{task.name}: its worker died {ATTEMPTS} times. Give it more memory, or use fewer workers."
                 )
-            yield task, _saved(task, draft, outcome) if isinstance(outcome, FileResult) else outcome
+            if isinstance(outcome, FileResult):
+                outcome = _saved(task, draft, outcome)
+            elif not os.path.lexists(unfinished_path(task.path)):  # The worker has finished no part.
+                task.remove_if_unfitted()
+            yield task, outcome
 
     def _started(self, call: Any) -> Any:
         """The result of a call that starts a worker. An error of kvpack's own would be the same in every worker."""

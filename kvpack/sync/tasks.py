@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path, PurePath
@@ -10,8 +11,9 @@ from typing import TYPE_CHECKING, Any, Literal
 import msgspec
 
 from kvpack.compact.settings import make_settings
+from kvpack.errors import PackError
 from kvpack.format.document import Document, is_held_by
-from kvpack.format.files import stamp_of
+from kvpack.format.files import read_header, stamp_of
 from kvpack.format.guard import Guard, Permissions
 from kvpack.format.header import Header, Settings, SourceInfo
 from kvpack.sync.stored import options_of
@@ -73,6 +75,12 @@ class Task:
         guard = self.guard if self.draft is None else Guard(self.draft, None)
         guard.write(partial(write_contents, contents), self.readers, loses_nothing)
 
+    def remove_if_unfitted(self) -> None:
+        """After a failure, remove the pack that was saved early for a new document, unless a part has its slots."""
+        with suppress(PackError):
+            if self.is_new and all(part.is_pending for part in read_header(self.path).parts):
+                self.guard.remove()
+
 
 Status = Literal["built", "reused", "unchanged", "failed", "ignored", "orphaned", "pruned", "planned"]
 
@@ -103,5 +111,5 @@ class FileResult:
 
 
 def result_of(name: str, path: Path, status: Status, header: Header, **more: Any) -> FileResult:
-    size = 0 if (stamp := stamp_of(path)) is None else stamp[2]
+    size = stamp.size if (stamp := stamp_of(path)) else 0
     return FileResult(name, path, status, header.num_tokens, len(header.parts), size, fidelity=header.fidelity, **more)

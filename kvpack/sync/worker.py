@@ -32,11 +32,11 @@ from kvpack.engines.transformers.loading import describe_download, has_weights, 
 from kvpack.errors import KvpackError, PackError, as_failure
 from kvpack.format.contents import Contents, Spool, open_contents, write_contents
 from kvpack.format.document import Document
-from kvpack.format.files import read_header
 from kvpack.format.guard import ConflictError, Guard, unfinished_path
 from kvpack.format.header import Header, ModelIdentity, PartInfo, Settings, check_identity, model_difference
 from kvpack.format.tensors import PartTensors
 from kvpack.progress import Progress, silent
+from kvpack.sync.stored import survey
 from kvpack.sync.tasks import FileResult, Task, result_of
 
 # Each save writes the whole pack, so saves are kept this far apart, and to this share of the build's time.
@@ -132,6 +132,7 @@ class Worker:
 
     def _earlier_pack(self, task: Task, model: ModelIdentity | None = None) -> Contents | None:
         """A pack whose parts may be kept: that of a build that was cut off, or else the one from before an edit."""
+        usable = []
         for path in (unfinished_path(task.path), task.path):
             with suppress(PackError):
                 header = (contents := open_contents(path)).header
@@ -139,8 +140,10 @@ class Worker:
                 is_wanted = is_unfinished or not (task.force or header.source.sha256 == task.source.sha256)
                 if is_wanted and self._would_fit_alike(header, task, model):
                     contents.texts()  # This raises if they are damaged.
-                    return contents
-        return None
+                    usable.append(contents)
+        # Builds with and without `early` save in different places. Of two packs of one text, the fuller one counts.
+        alike = (each for each in usable if each.header.source.sha256 == usable[0].header.source.sha256)
+        return max(alike, key=lambda each: sum(map(each.header.is_as_built, each.header.parts)), default=None)
 
     def _would_fit_alike(self, header: Header, task: Task, model: ModelIdentity | None) -> bool:
         if len(header.parts) == 1 or not header.source.has_text or not task.has_settings_of(header):
@@ -161,7 +164,8 @@ class _Saver:
         self._task = task
         self._unsaved: Callable[[], Contents] | None = None
         is_free = not os.path.lexists(task.path)
-        self._is_in_place = task.is_early and (is_free or any(_pending_parts(task.path)))
+        is_unfinished = any(pack.header.num_pending for pack in survey([task.path]).values())
+        self._is_in_place = task.is_early and (is_free or is_unfinished)
         self._due = 0.0 if self._is_in_place and is_free else time.monotonic() + SECONDS_BETWEEN_SAVES
 
     def __enter__(self) -> "_Saver":
@@ -172,9 +176,8 @@ class _Saver:
         if error is not None:
             with suppress(PackError):
                 self._save_unfinished()
-                pending = _pending_parts(self._task.path)
-                if as_failure(error) and self._task.is_new and self._is_in_place and pending and all(pending):
-                    self._task.guard.remove()
+                if as_failure(error) and self._is_in_place:
+                    self._task.remove_if_unfitted()
 
     def checkpoint(self, unfinished: Callable[[], Contents]) -> None:
         if self._task.source.has_text:  # Parts are recognised by their text, so without it none could be taken up.
@@ -199,14 +202,6 @@ class _Saver:
         if not self._is_in_place and contents.header.num_pending < len(contents.header.parts):
             Guard.begin(unfinished_path(task.path)).without_link().write(write, task.readers, lambda: True)
         self._due = time.monotonic() + max(SECONDS_BETWEEN_SAVES, (time.monotonic() - start) / SAVING_SHARE)
-
-
-def _pending_parts(path: Path) -> list[bool]:
-    """For each part of the pack at this path, whether it lacks its slots. Empty if there is no pack."""
-    try:
-        return [part.is_pending for part in read_header(path).parts]
-    except PackError:
-        return []
 
 
 class DryWorker(Worker):

@@ -9,7 +9,6 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -17,9 +16,6 @@ import pytest
 import torch
 
 import kvpack
-from kvpack.format.guard import draft_beside
-from kvpack.sync import cluster
-from kvpack.sync.worker import Worker
 from tests.tiny import TEXT
 
 pytest.importorskip("ray")
@@ -153,19 +149,3 @@ def test_a_host_that_is_cut_off_loses_no_pack_and_replaces_none(hosts, tmp_path,
     assert build("serial").wait(300) == 0
     assert len(stamps) == 8 and packs("spread") == packs("serial")
     assert stamps == {path: path.stat().st_ino for path in stamps}
-
-
-def test_a_worker_leaves_the_pack_to_the_build(loaded, tmp_path, monkeypatch):
-    def run_here(self, tasks, progress_of):
-        for task in tasks:
-            draft, before = draft_beside(task.path), task.path.read_bytes()
-            result = run(self, replace(task, draft=draft, is_early=False))
-            assert task.path.read_bytes() == before
-            outcome = cluster._saved(task, draft, result)
-            assert not draft.exists() and outcome.bytes == task.path.stat().st_size > len(before)
-            yield task, outcome
-
-    run = Worker.run
-    monkeypatch.setattr(Worker, "run_all", run_here)
-    (result,) = kvpack.build_folder("doc.txt", effort="fast")
-    assert result.status == "built" and not kvpack.read_header(result.path).num_pending

@@ -104,6 +104,15 @@ def test_a_build_that_was_cut_off_goes_on_and_gives_the_same_file(run, fitted, s
     assert sorted(map(str, Path().iterdir())) == [".kvpack-sources", "doc.txt", pack.name]
 
 
+def test_a_build_goes_on_from_the_further_of_a_hidden_and_an_early_pack(loaded, fitted):
+    write({"doc.txt": "\n\n".join(paragraphs(12))})
+    for early, num_done in ((False, 1), (True, 3)):
+        fitted.stop_after = num_done
+        with pytest.raises(KeyboardInterrupt):
+            kvpack.build_file("doc.txt", **OPTIONS, early=early)
+    assert kvpack.build_file("doc.txt", **OPTIONS).kept_parts == 3
+
+
 def test_a_folder_can_be_asked_while_it_is_built(run, model, tokenizer, monkeypatch):
     monkeypatch.setattr(worker, "SECONDS_BETWEEN_SAVES", 0)
     monkeypatch.setattr(worker, "SAVING_SHARE", 1e9)
