@@ -173,7 +173,7 @@ def open_documents(paths: list[str], progress: Progress, opening: Opening) -> "k
             warn(f"{describe_mix(models)} Only one model's can answer. Rebuild the folder with -m.")
         return library
     for path in paths:
-        require_document(kvpack.read_header(path), path)  # This reports a bad file before torch is imported.
+        require_document(kvpack.read_header(path), path)
     return held.packs(paths)
 
 

@@ -157,12 +157,12 @@ class _Screen:
         self._seen_packs: set[Path] = set()
 
     def report_compacting(self, stage: str, done: int, total: int) -> None:
+        from kvpack.ask.chat import KEPT_EXACT
+
         if not self._has_reported:
             self._has_reported = True
             self._printer.end_line()  # Compacting starts before the answer's stream has ended.
             tell("Compacting the older turns...", "dim")
-        from kvpack.ask.chat import KEPT_EXACT
-
         if stage.startswith(KEPT_EXACT):
             tell(stage, "yellow")
 

@@ -24,22 +24,15 @@ def shelf(
     path: str, output: str | None, model: str | None, flags: LoadFlags, progress: Progress
 ) -> "kvpack.Shelf | None":
     """A shelf remembers which of its documents it has checked."""
-    global _progress
-    _progress = progress
-    new = kvpack.Shelf.of(path, output, model=model, progress=lambda *report: _progress(*report), **flags.keywords)
+    new = kvpack.Shelf.of(path, output, model=model, progress=_relayed(progress), **flags.keywords)
     return new and _held("shelf", (os.getcwd(), path, new.packs, inode_of(new.packs), model, flags), lambda: new)  # noqa: PTH109
 
 
 def library(paths: list[str], progress: Progress, *, embeds_later: bool) -> "kvpack.Library":
     """A library notices by itself when its packs and their sources change."""
-    global _progress
-    _progress = progress  # A library keeps its callback, and each command has its own.
-    key = [(path, os.path.realpath(path), os.path.isdir(path)) for path in paths]
-    return _held(
-        "documents",
-        (key, embeds_later),
-        lambda: kvpack.Library(*paths, embeds_later=embeds_later, progress=lambda *report: _progress(*report)),
-    )
+    key = [(path, os.path.realpath(path), os.path.isdir(path)) for path in paths], embeds_later
+    relay = _relayed(progress)
+    return _held("documents", key, lambda: kvpack.Library(*paths, embeds_later=embeds_later, progress=relay))
 
 
 def packs(paths: list[str]) -> "kvpack.Composition":
@@ -66,6 +59,13 @@ def session(
     revision = flags.revision or (own.revision if name == own.name else None)
     files = name and _version(name, "config.json", revision), adapter and _version(adapter, "adapter_config.json", None)
     return _held("session", (own, model, engine, flags, files), start).with_documents(documents)
+
+
+def _relayed(progress: Progress) -> Progress:
+    """A shelf or a library keeps its first callback, so it gets one that reports to the present command."""
+    global _progress
+    _progress = progress
+    return lambda *report: _progress(*report)
 
 
 def _held(kind: str, key: object, make: Callable[[], T]) -> T:

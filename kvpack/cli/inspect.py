@@ -160,13 +160,13 @@ def verify(
 
 def _verified(path: Path, loaded: tuple[Any, ...], source_state: str | None) -> dict[str, Any]:
     try:
-        header = kvpack.read_header(path)  # This reports a bad file before torch is imported.
-        kvpack.load(path).verify(*loaded)
+        pack = kvpack.load(path)
+        pack.verify(*loaded)
     except kvpack.KvpackError as error:
         return _failure(path, " ".join(str(error).splitlines()))
     record: dict[str, Any] = {"path": str(path), "ok": True, "error": None}
-    if header.num_pending:
-        record["unfinished"] = summary.describe_unfinished(header)
+    if pack.header.num_pending:
+        record["unfinished"] = summary.describe_unfinished(pack.header)
     if source_state is not None:
         record["source"] = source_state
     if source_state in _SOURCE_FAULTS:

@@ -96,9 +96,8 @@ def _socket_path(*, create: bool) -> Path:
 def _key() -> bytes:
     """A hash of all that a process takes on as it starts: its code, its environment, its rights and its limits."""
     code = [path for path in Path(__file__).parents[1].rglob("*.*") if path.parent.name != "__pycache__"]
-    code += [
-        Path(each) for each in sys.path if each.endswith("-packages") and os.path.isdir(each)
-    ]  # pip changes these.
+    # pip changes these folders when it installs or removes a package.
+    code += [Path(each) for each in sys.path if each.endswith("-packages") and os.path.isdir(each)]
     facts: list[object] = [sys.executable, sys.version, sys.flags, sys.warnoptions, sys._xoptions, _import_path()]
     facts += sorted((path, path.stat().st_ctime_ns) for path in code)
     facts += [sorted(os.environ.items() - terminal_variables().items()), os.nice(0)]
@@ -113,13 +112,17 @@ def _import_path() -> list[str]:
     return list(map(os.path.abspath, sys.path))
 
 
+def _accepts(connection: socket.socket, key: bytes) -> bool:
+    return is_same_user(connection) and connection.send(key) > 0 and connection.recv(1) == READY
+
+
 def _greet(path: Path, key: bytes) -> socket.socket | None:
     """A connection to the warm process, if there is one, it has this key and it answers in time."""
     connection = socket.socket(socket.AF_UNIX)
     connection.settimeout(_PATIENCE_SECONDS)
     with suppress(OSError):
         connection.connect(str(path))
-        if is_same_user(connection) and connection.send(key) and connection.recv(1) == READY:
+        if _accepts(connection, key):
             connection.settimeout(None)
             return connection
     connection.close()
@@ -141,7 +144,7 @@ def _start(path: Path, key: bytes) -> socket.socket:
         flags, null = subprocess._args_from_interpreter_flags(), subprocess.DEVNULL  # type: ignore[attr-defined]
         command = [sys.executable, *flags, "-c", _START, *_import_path()]
         subprocess.Popen(command, stdin=listener.fileno(), stdout=null, stderr=null, start_new_session=True)
-    if not (is_same_user(connection) and connection.send(key) and connection.recv(1) == READY):
+    if not _accepts(connection, key):
         raise ConnectionError("The warm process did not start.")
     return connection
 

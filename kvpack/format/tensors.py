@@ -41,7 +41,7 @@ _FLOAT, _INTEGER = ("F32", "F16", "BF16"), ("U8", "U16", "U32")
 @dataclass(frozen=True)
 class PrefixTensors:
     token_ids: Array  # [P]
-    keys: Array | None = None  # [L, H, P, D], only if header.stores_prefix says so
+    keys: Array | None = None  # [L, H, P, D], only where the header has prefix.has_states
     values: Array | None = None
 
 

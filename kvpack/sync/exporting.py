@@ -16,7 +16,7 @@ from kvpack.errors import ExportError, OptionError
 from kvpack.extras import require_extra
 from kvpack.format.files import SUFFIX, StrPath, read_header
 from kvpack.format.guard import Guard, check_destination
-from kvpack.format.header import Header, require_document, require_finished
+from kvpack.format.header import Header, check_identity, require_document, require_finished
 from kvpack.progress import Progress, silent
 from kvpack.sync.jobs import destination
 
@@ -86,7 +86,6 @@ def export_file(
     from kvpack.engines.prompt import Prompt
     from kvpack.engines.transformers.identity import identify
     from kvpack.engines.transformers.placement import prefix_of
-    from kvpack.format.header import check_identity
 
     opened = load(source)
     header, chosen = opened.header, opened.parts[index]

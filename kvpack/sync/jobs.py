@@ -7,7 +7,6 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import msgspec
 
@@ -26,14 +25,6 @@ from kvpack.format.document import Document
 from kvpack.format.files import SUFFIX, Stamp, StrPath, encode_path, located, real_path, settled_stamp
 from kvpack.format.header import SourceFile, SourceInfo
 from kvpack.readers.reading import STDIN, is_pack, read_document, storable
-
-
-class Origin(NamedTuple):
-    """The fields of a pack's source that say where it came from."""
-
-    file: SourceFile | None
-    collection: str | None
-    is_appended: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,14 +67,14 @@ class Job:
             return self.content
         return msgspec.structs.replace(read_document(self.content, encoding=encoding), name=self.name)
 
-    def origin(self, sha256: str, encoding: str | None) -> Origin:
-        file: SourceFile | None = SourceFile(path="", sha256=sha256, is_record=self.is_record, encoding=encoding)
+    def source_file(self, sha256: str, encoding: str | None) -> SourceFile | None:
+        """What the pack records of the job's file. sha256 is the hash of the text that was read."""
+        if self.file is None:
+            return None
+        path = encode_path(self.file, real_path(self.pack).parent)
         if self.rebuilds is not None:
-            file = self.rebuilds.file
-        if file is not None and self.file is not None:
-            file = msgspec.structs.replace(file, path=encode_path(self.file, real_path(self.pack).parent))
-        is_appended = self.rebuilds is not None and self.rebuilds.is_appended
-        return Origin(None if self.file is None else file, self.collection, is_appended)
+            return self.rebuilds.file and msgspec.structs.replace(self.rebuilds.file, path=path)
+        return SourceFile(path=path, sha256=sha256, is_record=self.is_record, encoding=encoding)
 
 
 def names_folder(output: StrPath) -> bool:

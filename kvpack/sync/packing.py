@@ -90,13 +90,12 @@ class Packer:
         limit = self._max_disk or (used + shutil.disk_usage(self._shelf.packs).free) // 2
         free = limit - used - spare - 2 * max((part.sizes[FULL] for part in parts), default=0)
         levels = _plan(parts, heat, free + sum(part.sizes[part.level] for part in parts), self._max_disk is not None)
-        is_due = (part for part in parts if may_fit and self._failed.get(part.key, 0) < time.monotonic())
-        wanted = (part for part in is_due if levels[part.key] > part.level)
-        is_open = self._max_disk is not None or used < UNASKED_BYTES
-        best = next((part for part in wanted if is_open or heat[part.key] > _UNASKED_HEAT), None)
+        ready = [part for part in parts if self._failed.get(part.key, 0) < time.monotonic()]
+        wanted = (part for part in ready if may_fit and levels[part.key] > part.level)
+        packs_unasked = self._max_disk is not None or used < UNASKED_BYTES
+        best = next((part for part in wanted if packs_unasked or heat[part.key] > _UNASKED_HEAT), None)
         if free < (best.sizes[levels[best.key]] - best.sizes[best.level] if best else 0):
-            surplus = (part for part in reversed(parts) if self._max_disk and levels[part.key] < part.level)
-            best = next((part for part in surplus if self._failed.get(part.key, 0) < time.monotonic()), None)
+            best = next((part for part in reversed(ready) if self._max_disk and levels[part.key] < part.level), None)
         if best is not None:
             try:
                 self._change(best, levels[best.key])
@@ -123,13 +122,12 @@ class Packer:
         return f"{escape(str(path.relative_to(self._shelf.packs)))}#{index}"
 
     def _parts_of(self, path: Path) -> tuple[Stamp | None, list[_Part]]:
-        if (known := self._parts.get(path)) and known[0] == stamp_of(path):
-            return known
         stamp, parts = stamp_of(path), []
+        if (known := self._parts.get(path)) and known[0] == stamp:
+            return known
         with suppress(PackError):
-            if _can_be_made_again(header := read_header(path)) and not model_difference(
-                header.model, self._shelf.model
-            ):
+            header = read_header(path)
+            if _can_be_made_again(header) and not model_difference(header.model, self._shelf.model):
                 for index, info in enumerate(header.parts):
                     level = TEXT if info.is_pending else FULL if header.is_as_built(info) else SHRUNK
                     if level > TEXT or info.tokens > SHORT_TOKENS:
@@ -182,6 +180,7 @@ def _can_be_made_again(header: Header) -> bool:
 
 
 def _sizes(header: Header, info: PartInfo) -> tuple[int, int, int]:
+    """About the bytes of a part's slots at each level, from the header alone. size_by_ratio would need its tokens."""
     model, own = header.model, header.settings
     heads, size = len(model.windows) * model.heads, model.head_size
     slots = info.slots or round(own.ratio * model.full_slots(info.tokens)) + heads
@@ -192,7 +191,7 @@ def _sizes(header: Header, info: PartInfo) -> tuple[int, int, int]:
 
 
 def _described(info: PartInfo, tensors: PartTensors) -> PartInfo:
-    """The estimate was for other slots."""
+    """The header's entry for a part that has been shrunk or dropped. Its estimate of fidelity no longer holds."""
     slots, storage = (0, "text") if tensors.offsets is None else (info.slots, "coded")
     changes = {"slots": slots, "storage": storage, "estimate": UNMEASURED, "checksum": checksum(named(tensors))}
     return msgspec.structs.replace(info, **changes)

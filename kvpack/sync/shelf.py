@@ -84,7 +84,7 @@ class Shelf:
         return shelf if is_known or not _holds_packs(shelf.folder) else None
 
     def _default_place(self) -> Path:
-        """Each model has its own, so that trying another one costs no slots."""
+        """Each model has its own folder of packs, so that trying another model costs no slots."""
         own = portable_name(self._spec.name or default_model()), self._spec.revision, self._spec.adapter
         return cache_folder() / "packs" / label_of(self.folder, *own)
 
@@ -103,7 +103,7 @@ class Shelf:
         self.failures = {name: cause for name, cause in self.failures.items() if name in known}
         self._seen = {pack: stamps for pack, stamps in self._seen.items() if pack in wanted}
         self.waiting = [names[job] for job in stale]
-        others = self._others(place, wanted)
+        others = set(filter(may_be_pack, set(map(Path, list_tensor_files(str(place.output)).files)) - wanted))
         if not stale and others <= self._spared:
             return
         # Of the packs that are up to date, only a few are read: for their settings, and where a new file may be a copy.
@@ -136,9 +136,6 @@ class Shelf:
             prunes = bool(jobs) and not self.waiting and os.path.isfile(place.home / _OWN_MARK)
             list(settle_orphans(update, orphans, results, prunes))
         self._spared = set() if self.waiting else set(filter(os.path.lexists, others))
-
-    def _others(self, place: Place, wanted: set[Path]) -> set[Path]:
-        return set(filter(may_be_pack, set(map(Path, list_tensor_files(str(place.output)).files)) - wanted))
 
     def _has_seen(self, job: Job) -> bool:
         return self._seen.get(job.pack) == (stamp_of(job.pack), job.stamp)
@@ -218,7 +215,7 @@ class Shelf:
                 (self.packs / _OWN_MARK).touch()
 
     def _withdraw_all(self) -> None:
-        """A library lets packs answer that have been parted from their folder. These must not."""
+        """Mark the packs of a folder that is gone as excluded. A library would take them for shipped, and answer."""
         self._seen, self.failures, self.waiting = {}, {}, []
         for ledger in self.packs.rglob(LEDGER_FILE):
             entries = readable_entries(ledger.parent).items()
@@ -244,7 +241,7 @@ def _is_built_in_place(folder: Path) -> bool:
 
 
 def _holds_packs(folder: Path) -> bool:
-    """A saved conversation does not count."""
+    """Whether this is a folder of packs. A saved conversation does not make it one."""
     if os.path.isfile(folder / MEMORY_FILE):
         return True
     try:

@@ -162,10 +162,10 @@ class Update:
         old, document = self.packs.get(located(job.pack)), as_document(job.read(self.encoding))
         if self.root is not None:
             check_not_secret(document.text, job.name)
-        origin, notes, fit_notes = job.origin(digest(document.text), self.encoding), list[str](), document.notes
-        if appended := self._appended_pack(job, old, origin.file):
+        file, collection = job.source_file(digest(document.text), self.encoding), job.collection
+        notes, fit_notes = list[str](), document.notes
+        if appended := self._appended_pack(job, old, file):
             document = msgspec.structs.replace(read_document(appended.path), name=document.name, fields=document.fields)
-            origin = origin._replace(is_appended=True)
             notes.append(f"{job.name} keeps the text that was appended to its pack.")
         # In a folder of packs a document keeps the settings of its own pack, and a new one gets the usual settings.
         own = appended or old or next(iter(self._by_text[digest(document.text)]), None)
@@ -177,10 +177,12 @@ class Update:
                 raise PackError(f"{job.pack} holds appended text, which --no-text would lose. Use --discard to do so.")
             if old and old.belongs_to_another(job) and not job.is_pack_named:
                 # This file is a copy of the pack's source, which stays its source.
-                origin = origin._replace(file=old.header.source.file, collection=old.header.source.collection)
+                file, collection = old.header.source.file, old.header.source.collection
         elif lost := old and loss(job, old, document):
             notes.append(f"Discarding {job.pack}, which {lost}")
-        source = msgspec.structs.replace(source_of(document, keep_text=keep_text), **origin._asdict())
+        is_appended = appended is not None or (job.rebuilds is not None and job.rebuilds.is_appended)
+        source = source_of(document, keep_text=keep_text)
+        source = msgspec.structs.replace(source, file=file, collection=collection, is_appended=is_appended)
         if keep_text:
             self.digests[job.pack] = source.sha256
         questions = expected_questions(options.get("questions"))

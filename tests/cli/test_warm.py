@@ -180,7 +180,7 @@ def test_another_environment_replaces_the_process(runtime, found):
 
 
 @pytest.mark.parametrize("way", ["stop", "off", "build"])
-def test_it_is_stopped(way, runtime, run, monkeypatch):
+def test_it_is_stopped(way, runtime, run):
     cli(*SEARCH)
     assert warm_processes()
     if way == "off":

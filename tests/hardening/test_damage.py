@@ -138,7 +138,7 @@ def test_no_verb_passes_on_control_codes(run, model_folder):
     assert "fares" in piped.stdout and not CONTROL_CODES.search(piped.stdout)
 
 
-def test_verify(run, kinds, model_folder, tokenizer):
+def test_verify(run, kinds, model_folder):
     Path("packs").mkdir()
     for name, data in {
         "good": kinds[1][0],

@@ -221,9 +221,10 @@ def test_text_that_is_removed_is_in_no_file(build, how):
     write({"docs/a.txt": "The qzxvword is nine.", **{f"docs/{number}.txt": f"Zebra {number}." for number in range(3)}})
     build()
     assert found("qzxvword") and len(holders(b"qzxv")) > 1
-    Path("docs/a.txt").unlink() if how in ("prune", "by hand") else write(
-        {"docs/a.txt": "Other."} if how == "edit" else {}
-    )
+    if how in ("prune", "by hand"):
+        Path("docs/a.txt").unlink()
+    elif how == "edit":
+        write({"docs/a.txt": "Other."})
     if how == "by hand":
         Path(A).unlink()
         found("zebra")

@@ -131,7 +131,7 @@ def test_a_folder_of_the_users_own_packs_is_never_pruned(shelf, model_folder):
     assert [kvpack.read_header(each).settings.ratio for each in kvpack.Library("packs").paths] == [0.5]
 
 
-def test_which_folders_are_of_documents(shelf, model_folder, pack):
+def test_which_folders_are_of_documents(shelf, model_folder):
     for output in ("packs", "docs/inner"):
         kvpack.build_folder("docs", output, model=str(model_folder), include=["otter.txt"])
         assert kvpack.Shelf.of(output) is None
@@ -254,7 +254,7 @@ def test_embedding_can_wait(shelf, monkeypatch):
     assert kvpack.Library(shelf.packs, embeds_later=True).embed() == 0 and len(embedded) == len(set(embedded)) == 6
 
 
-def test_the_commands_take_a_folder_of_documents(run, tmp_path):
+def test_the_commands_take_a_folder_of_documents(run):
     Path("docs").mkdir()
     assert "No packs or documents in docs" in run("ask", "docs", "Who?").err
     Path("docs/otter.txt").write_text(story("otter"))
