@@ -77,9 +77,9 @@ class AnswerWriter:
         is_looping = self._stops_loops and not turn.is_done and _is_looping(turn.answer)
         turn.is_done |= is_looping
         self._decode()
-        text, reasoning = (
-            self._splitter.split(self._written, is_whole=turn.is_done) if self._splitter else Piece(self._written)
-        )
+        text, reasoning = self._written, ""
+        if self._splitter:
+            text, reasoning = self._splitter.split(text, is_whole=turn.is_done)
         if self._guide is not None:
             self._guide.follow(text)
             turn.is_focused, turn.log_weights = self._guide.is_focused, self._guide.log_weights
@@ -192,10 +192,10 @@ class Guide:
         if self._has_answered or self._evidence.answer.casefold() in self._text.casefold():
             return {}
         biases = {}
-        for number, own in enumerate(self._wordings):
+        for own, has_space in zip(self._wordings, (True, False), strict=False):
             done = max(count for count in range(len(own)) if not count or list(token_ids[-count:]) == own[:count])
             # Without a space before them, the words can only open the answer. Elsewhere 45 would turn 7:40 into 7:45.
-            if not number or done == len(token_ids):
+            if has_space or done == len(token_ids):
                 biases[own[done]] = ANSWER_BIAS * self._evidence.confidence
         return biases
 

@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from kvpack.documents.passages import Citation, Passage, Source, locate, passages_of
 from kvpack.format.header import Header
-from kvpack.search.words import rank_sentences, split_sentences, words_of
+from kvpack.search.words import LETTERS, rank_sentences, split_sentences, words_of
 
 MAX_CITATIONS = 3
 _MAX_CLAIMS = 12  # This many of an answer's sentences are looked up in the documents.
@@ -21,7 +21,6 @@ _TENS = "thirty forty fifty sixty seventy eighty ninety hundred"
 _NUMBER_WORDS = dict(zip(f"{_UP_TO_TWENTY} {_TENS}".split(), map(str, [*range(21), *range(30, 101, 10)]), strict=True))
 _FIGURE = re.compile(r"\d+(?:,\d{3})*(?:\.\d+|:\d\d)*")
 _CODE = re.compile(r"(?<![A-Za-z0-9])[A-Za-z]+[-_/]?\d[A-Za-z0-9]*(?:[-_/][A-Z0-9]+\b)*")
-_WORD = re.compile(r"[^\W\d_]+")
 _LIST_MARKER = re.compile(r"(?m)^[ \t]*(?:Step )?\d{1,2}[.):] ")
 # A capital says nothing at the start of a sentence, a line or a quotation.
 _OPENING = re.compile(r"""(?:\A|[.!?:\n"“(*#|-])[\s"“'*]*\Z""")
@@ -155,7 +154,7 @@ def hard_terms(answer: str) -> list[str]:
     text = _LIST_MARKER.sub("", unicodedata.normalize("NFKC", answer))
     codes, rest = _CODE.findall(text), _CODE.sub("x", text)
     terms = [*codes, *_FIGURE.findall(rest)]
-    for word in _WORD.finditer(rest):
+    for word in LETTERS.finditer(rest):
         is_name = (
             word[0][0].isupper()
             and len(word[0]) > 1
@@ -184,7 +183,7 @@ def _has(known: _Terms, term: str) -> bool:
 @functools.lru_cache(32)
 def _terms_of(text: str) -> _Terms:
     text = unicodedata.normalize("NFKC", text).lower()
-    spelt = {_NUMBER_WORDS[word] for word in _WORD.findall(text) if word in _NUMBER_WORDS}
+    spelt = {_NUMBER_WORDS[word] for word in LETTERS.findall(text) if word in _NUMBER_WORDS}
     figures = {*map(_plain, _FIGURE.findall(text)), *spelt}
     return _Terms(frozenset(figures), frozenset(words_of(text)), re.sub(r"[\W_]+", " ", text))
 

@@ -15,15 +15,15 @@ from kvpack.ask.options import DEFAULT_MAX_LIVE_TOKENS, Answering, Options, chec
 from kvpack.ask.pack import Composition, Pack
 from kvpack.ask.parts import Part, check_joinable
 from kvpack.ask.planning import AnswerPlan, Planner
-from kvpack.ask.routing import Documents, Router
+from kvpack.ask.routing import Documents
 from kvpack.checks import check_count
-from kvpack.compact.conversation import ArrayHistory, Exchanges
+from kvpack.compact.conversation import ArrayHistory, Exchanges, conversation_pack
 from kvpack.compact.settings import make_settings
 from kvpack.engines.array_engine import Decoder
 from kvpack.engines.engine import Engine
 from kvpack.engines.prompt import Prompt
 from kvpack.errors import GenerationError, ModelError, NoMatchError, OptionError
-from kvpack.format.contents import Contents, write_contents
+from kvpack.format.contents import write_contents
 from kvpack.format.files import StrPath, read_header
 from kvpack.format.guard import OWNER, ConflictError, Guard, check_destination
 from kvpack.format.header import ConversationInfo, check_identity
@@ -65,7 +65,7 @@ class Chat:
         self._engine, self._progress, self._can_compact = engine, progress, True
 
         self._messages: list[dict[str, str]] = []
-        self._history = _history_of(engine)
+        self._history = _history_in(engine)
         self._first: Part | None = None  # The first part that was read. Later ones must be joinable with it.
         self._start: Any = None  # A context without slots, which has the position at which the conversation starts.
         self._room: int | None = None  # The positions behind the documents.
@@ -77,9 +77,18 @@ class Chat:
 
     def _resume(self, saved: Part) -> None:
         check_identity(saved._header.model, self._engine.identity)
-        self._messages, self._first = list(_info(saved).messages), saved
-        self._history = _history_of(self._engine, saved._contents)
-        self._start = self._engine.place_at(_info(saved).start, saved._header.model.frequencies)
+        info, tensors = _info(saved), saved._read()
+        assert tensors.token_ids is not None
+        self._messages, self._first = list(info.messages), saved
+        self._history = _history_in(
+            self._engine,
+            tensors,
+            token_ids=tensors.token_ids.tolist(),
+            ends=info.ends,
+            num_compacted_exchanges=info.compacted,
+            estimate=saved._header.parts[0].estimate,
+        )
+        self._start = self._engine.place_at(info.start, saved._header.model.frequencies)
         self._room = self._start.room
         self._packs = self._packs or _by_pack(_documents_in(saved).parts)
 
@@ -159,8 +168,6 @@ class Chat:
             is_searched=named_packs is None or len(named_packs) == 1,
             documents=tuple(document.header for document in documents),
         )
-        from kvpack.compact.conversation import conversation_pack
-
         model = msgspec.structs.replace(first.header.model, frequencies=self._start.frequencies)
         contents = conversation_pack(
             self._history, info, documents, first, model, self._settings, self._engine.tokenizer
@@ -180,8 +187,7 @@ class Chat:
 
     def _route(self, question: str, options: Any) -> tuple[Planner, Route]:
         asking = Options(messages=self._messages, **self._options | options)
-        route = Router(self._documents, asking).route(checked(self._messages, question))
-        return Planner(self._documents, self._engine, asking), route
+        return Planner(self._documents, self._engine, asking), self._documents._route(question, asking)
 
     def _load(self, planner: Planner, route: Route) -> tuple[AnswerPlan, Any]:
         """The route's plan, with only those tokens of its turn that the history lacks, and its documents' context."""
@@ -201,7 +207,7 @@ class Chat:
 
     def _read_again(self, prompt: Prompt, context: Any) -> None:
         """A recurrent state runs from the document into the conversation, so other documents need a new history."""
-        history, model = _history_of(self._engine), self._engine.model
+        history, model = _history_in(self._engine), self._engine.model
         for end in range(2, len(self._messages) + 1, 2):
             with self._engine.lock:
                 history = history.read(model, context, history.unread(prompt.settled(self._messages[:end])))
@@ -266,22 +272,12 @@ def _by_pack(parts: Iterable[Part]) -> dict[object, Part]:
     return {(part._header.source.name, part._header.source.sha256): part for part in parts}
 
 
-def _history_of(engine: Engine, saved: Contents | None = None) -> Exchanges:
-    """The history of a saved conversation, or an empty one."""
-    part, exchanges = None, {}
-    if saved is not None:
-        part, info = saved.parts[0](), saved.header.conversation
-        assert info is not None and part.token_ids is not None
-        exchanges = {"token_ids": part.token_ids.tolist(), "ends": info.ends}
-        exchanges |= {"num_compacted_exchanges": info.compacted, "estimate": saved.header.parts[0].estimate}
-    return _history_in(engine, part, exchanges)
-
-
 def _moved(history: Exchanges, engine: Engine) -> Exchanges:
-    return _history_in(engine, PartTensors.of(history.stored()[0], 32), history.bookkeeping)
+    return _history_in(engine, PartTensors.of(history.stored()[0], 32), **history.bookkeeping)
 
 
-def _history_in(engine: Engine, part: PartTensors | None, exchanges: dict[str, Any]) -> Exchanges:
+def _history_in(engine: Engine, part: PartTensors | None = None, **exchanges: Any) -> Exchanges:
+    """The engine's kind of history, with this cache and these fields of Exchanges. Without them it is empty."""
     if isinstance(engine.model, Decoder):
         return ArrayHistory.of(engine.model, part, **exchanges)
     from kvpack.compact.appending import History

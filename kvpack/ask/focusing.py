@@ -21,7 +21,6 @@ from kvpack.search.ranking import LEAST_RELEVANCE
 from kvpack.search.wording import Form, event_beside
 from kvpack.search.words import (
     GAIN,
-    LIGHT_VERBS,
     NUM_SENTENCES,
     find_cell,
     highest_score,
@@ -30,6 +29,7 @@ from kvpack.search.words import (
     sentence_at,
     sentence_gains,
     split_sentences,
+    subject_words,
     words_of,
 )
 
@@ -104,7 +104,7 @@ def find_evidence(
     if form == "steps" and len(queries) == 1:
         _focus_on_steps(evidence, texts[0], hits[0])
     if evidence.margin is not None:
-        asked = set(words_of(" ".join(queries))) - LIGHT_VERBS
+        asked = subject_words(" ".join(queries))
         is_off_topic = form == "yes or no" and 2 * len(asked.intersection(words_of(evidence.text))) < len(asked)
         evidence.is_open = evidence.margin < (_OPEN_YES_OR_NO_MARGIN if is_off_topic else OPEN_MARGIN)
     if form != "fact" or evidence.is_open:
@@ -162,7 +162,7 @@ def _reader_input(query: str, texts: Sequence[str], hits: dict[int, Hit]) -> tup
 
 def _matching(passage: str, query: str) -> list[Span]:
     """The two sentences that have most of the query's words, if they have enough. Those are quicker to read."""
-    ranked = rank_sentences(passage, words := set(words_of(query)) - LIGHT_VERBS)
+    ranked = rank_sentences(passage, words := subject_words(query))
     is_sure = ranked and "|" not in passage and ranked[0].score >= _READ_COVERAGE * highest_score(passage, words)
     return sorted(each[:2] for each in ranked[:2]) if is_sure else []
 
@@ -189,7 +189,8 @@ def _focus_on_cell(evidence: Evidence, text: str, hit: Hit) -> None:
 def _focus_beside_event(evidence: Evidence, texts: Sequence[str], event: str, direction: int) -> None:
     """The question's words lead to the event itself, which the model would only repeat."""
     if found := beside_event(texts, event, direction):
-        evidence.focus = [found[1] if row == found[0] else [] for row in range(len(texts))]
+        own, spans = found
+        evidence.focus = [spans if row == own else [] for row in range(len(texts))]
         evidence.text, evidence.answer, evidence.margin = "", "", None
 
 

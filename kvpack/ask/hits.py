@@ -13,7 +13,7 @@ from kvpack.ask.answers import NO_MATCH, Answer
 from kvpack.ask.options import Messages, behind_document
 from kvpack.documents.passages import Passage, Source
 from kvpack.search.wording import Form
-from kvpack.search.words import words_of
+from kvpack.search.words import WORD, words_of
 
 # Unless top_k is given, a question reads up to this many parts, of those that score at least this share of the best.
 USUAL_PARTS = 3
@@ -26,7 +26,6 @@ LEAST_WEIGHT = 0.02
 # A question has a second subject if another part has this many of its words that the best part lacks, and this share.
 _SUBJECT_WORDS = 3
 _SUBJECT_SHARE = 0.3
-_WORD = re.compile(r"[^\W_]+")
 _TITLE_LINE = re.compile(r"(?:# )?([^#\n]{1,80})(?<![.:?!])\n")
 
 
@@ -111,10 +110,9 @@ def close_to_best(hits: list[Hit]) -> list[Hit]:
 
 def weighted(query: str, hits: list[Hit]) -> list[Hit]:
     """The hits of one search, with their query, and with weights from their scores."""
-    shares = [each.score / (hits[0].score or 1) for each in hits]
     return [
-        each._replace(weight=max(LEAST_WEIGHT, share**WEIGHT_POWER), queries=(query,))
-        for each, share in zip(hits, shares, strict=True)
+        each._replace(weight=max(LEAST_WEIGHT, (each.score / (hits[0].score or 1)) ** WEIGHT_POWER), queries=(query,))
+        for each in hits
     ]
 
 
@@ -172,7 +170,7 @@ def _name_in(title: str) -> str:
 
 def _phrase(text: str) -> str:
     """The text's words, each between spaces, so that `in` matches only whole words."""
-    return f" {' '.join(_WORD.findall(text))} "
+    return f" {' '.join(WORD.findall(text))} "
 
 
 def _without_digits(title: str) -> str:

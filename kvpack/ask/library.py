@@ -115,7 +115,7 @@ class Library(Documents):
         """Index what has changed, and let go of the files and the slots of packs that have been replaced."""
 
         def is_stale(key: Any) -> bool:
-            path, stamp = key[0] if isinstance(key[0][0], Path) else key[0][0]  # The latter's source has changed.
+            (path, stamp, *_), _ = key  # The pack's key, from _open_pack, and the part's number.
             return stamp_of(path) != stamp
 
         self._catalogue.entries()

@@ -93,8 +93,8 @@ class Options:
             raise OptionError(f'json_schema is a dict, such as {{"type": "object"}}; got {self.json_schema!r:.80}.')
         if self.top_k is not None:
             check_top_k(self.top_k)
-        if self.top_k is not None and (self.all_parts or self.parts is not None):
-            raise OptionError("top_k lets a search choose the parts. Leave it out to read all parts, or your own.")
+            if self.all_parts or self.parts is not None:
+                raise OptionError("top_k lets a search choose the parts. Leave it out to read all parts, or your own.")
         chosen_retriever(self.retriever)
         if self.where is not None:
             check_where(self.where)

@@ -83,8 +83,9 @@ def events_in_order(texts: Sequence[str], hits: Sequence[Hit], events: Sequence[
         ]
         if not best or 2 * max(best)[0] < len(words):
             return None
-        _, row, start, sentence = max(best)
-        found.add((hits[-row].document, hits[-row].source.part, start, sentence))
+        _, negated_row, start, sentence = max(best)  # Of equal matches, the first row's wins.
+        hit = hits[-negated_row]
+        found.add((hit.document, hit.source.part, start, sentence))
     if len(found) < len(events) or len({document for document, *_ in found}) > 1:
         return None
     ordered = enumerate(sorted(each[1:] for each in found), 1)

@@ -223,8 +223,9 @@ class Pack(Composition):
             return False
         if header.source.sha256 == self.header.source.sha256 or not (header.source.is_appended or header.conversation):
             return False
-        texts = self._contents.texts
-        return not (self.header.source.has_text and is_held_by(path, document_of(self.header, texts()).text))
+        if not self.header.source.has_text:
+            return True
+        return not is_held_by(path, document_of(self.header, self._contents.texts()).text)
 
 
 def build(
@@ -263,9 +264,9 @@ def load(path: StrPath, *, follow: bool = False) -> Pack:
     loaded_from, contents = Guard.begin(real_path(Path(path))), open_contents(Path(path))
     if follow:
         follower = Follower()
-        standing = follower.status(follower.link(os.fspath(path)), contents.header)
-        if standing.freshness == "changed":
-            return following_source(contents, standing, Path(path))
+        status = follower.status(follower.link(os.fspath(path)), contents.header)
+        if status.freshness == "changed":
+            return following_source(contents, status, Path(path))
     pack = Pack(contents, Path(path), loaded_from=loaded_from)
     if len(contents.parts) == 1:
         pack.parts[0]._preloaded = contents.parts[0]()
@@ -273,20 +274,20 @@ def load(path: StrPath, *, follow: bool = False) -> Pack:
 
 
 def following_source(
-    contents: Contents, standing: SourceStatus, path: Path, cache: PartCache | None = None, key: Hashable = None
+    contents: Contents, status: SourceStatus, path: Path, cache: PartCache | None = None, key: tuple[Any, ...] = ()
 ) -> Pack:
     """The pack as its source is now. If that has changed, its present text is read in place of the stored slots."""
-    if standing.problem is not None:
-        raise PackError(f"{path} does not answer, since {standing.problem}.")
-    if standing.document is None:
+    if status.problem is not None:
+        raise PackError(f"{path} does not answer, since {status.problem}.")
+    if status.document is None:
         return Pack(contents, path, cache=cache, key=key)
 
     def refuse() -> PartTensors:
         raise PackError(f"The source of {path} has changed, so it can only be asked. Build it again.")
 
-    header, texts = with_present_text(contents.header, list(contents.texts()), standing.document)
+    header, texts = with_present_text(contents.header, list(contents.texts()), status.document)
     present = Contents(header, contents.prefix, [refuse] * len(texts), lambda: texts)
-    return Pack(present, path, cache=cache, key=key and (key, header.source.sha256), lacks_tokens=True)
+    return Pack(present, path, cache=cache, key=key and (*key, header.source.sha256), lacks_tokens=True)
 
 
 def _tokenised(contents: Contents, prompt: "Prompt") -> Contents:

@@ -197,6 +197,11 @@ class PartCache:
         with self._lock:
             self._loaded.clear()
 
+    def forget(self, is_stale: Callable[[Any], bool]) -> None:
+        with self._lock:
+            for key in list(filter(is_stale, self._loaded)):
+                del self._loaded[key]
+
     def reserve(self, sizes: Mapping[Hashable, int]) -> bool:
         """Protect these parts from eviction until they are released. False if they do not fit beside the others."""
         with self._lock:
@@ -208,11 +213,6 @@ class PartCache:
         if unloaded:  # A text that is prefilled never enters the cache, and needs its room too.
             self._make_room(None, unloaded)
         return True
-
-    def forget(self, is_stale: Callable[[Any], bool]) -> None:
-        with self._lock:
-            for key in list(filter(is_stale, self._loaded)):
-                del self._loaded[key]
 
     def release(self, sizes: Mapping[Hashable, int]) -> None:
         with self._lock:

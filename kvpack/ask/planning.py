@@ -118,20 +118,12 @@ class Planner:
         if route.way == "unread":
             segments = [Segment(())]
         elif self._options.exact:
-            segments = [
-                Segment(
-                    self._exact_tokens([parts[row] for row in in_reading_order(route.hits)], prompt, len(prefix_ids))
-                )
-            ]
+            in_order = [parts[row] for row in in_reading_order(route.hits)]
+            segments = [Segment(self._exact_tokens(in_order, prompt, len(prefix_ids)))]
         else:
             read = parts[:1] if self._reads_one_part else parts
             evidence = self._evidence(route, read) if self._options.is_guided else None
-            segments = []
-            for row, (hit, part) in enumerate(zip(route.hits, read, strict=False)):
-                focus = tuple(evidence.focus[row]) if evidence else ()
-                is_excerpted = evidence is not None and part.source.is_pending and not says_summarise(route.question)
-                excerpt = excerpt_of(part.text, hit, focus, prompt) if is_excerpted else None
-                segments.append(excerpt or Segment(CachedSlots(part), hit.weight, focus))
+            segments = _segments(route, read, evidence, prompt)
         plan = AnswerPlan(
             prefix_ids,
             tuple(segments),
@@ -222,6 +214,16 @@ class Planner:
         answers = answers_of(engine.batch(), turns_behind(engine.contexts(plans), turns, sampling))
         texts = (answer_text(engine, turn, token_ids).strip() for turn, token_ids in zip(turns, answers, strict=True))
         return [plans[0].prompt.text(f"\n\n{text}")[:longest] for text in texts]
+
+
+def _segments(route: Route, parts: Sequence[Part], evidence: Evidence | None, prompt: Prompt) -> list[Segment]:
+    """Each part with its weight and focus. Of a part that has no slots yet, a guided answer may read an excerpt."""
+    may_excerpt, segments = evidence is not None and not says_summarise(route.question), []
+    for row, (hit, part) in enumerate(zip(route.hits, parts, strict=False)):
+        focus = tuple(evidence.focus[row]) if evidence else ()
+        excerpt = excerpt_of(part.text, hit, focus, prompt) if may_excerpt and part.source.is_pending else None
+        segments.append(excerpt or Segment(CachedSlots(part), hit.weight, focus))
+    return segments
 
 
 def _best_passages(route: Route) -> list[str]:

@@ -32,15 +32,13 @@ from kvpack.errors import OptionError
 from kvpack.format.header import ModelIdentity
 from kvpack.progress import Progress, silent
 from kvpack.search import wording
-from kvpack.search.options import HYBRID, WORDS, ListedDocument, Match, Retriever, Where, chosen_retriever, select
-from kvpack.search.ranking import LEAST_RELEVANCE, PLAIN_RELEVANCE
+from kvpack.search.options import HYBRID, ListedDocument, Match, Retriever, Where, chosen_retriever, select
+from kvpack.search.ranking import LEAST_RELEVANCE, LOOK_ALIKE_RELEVANCE, PLAIN_RELEVANCE
 from kvpack.search.words import words_of
 
 # The reranker gives low logits to many right passages if the question has other words than they do. Such a passage
 # is still read if its cosine with the question reaches this.
 LEAST_COSINE = 0.795
-# A code that no document has is close in meaning to its look-alikes, so no cosine makes up for a relevance this low.
-WRONG_CODE_RELEVANCE = LEAST_RELEVANCE - 5
 # A short follow-up leaves the conversation's documents only for a hit that reaches one of these.
 CLEAR_RELEVANCE = 0.0
 CLEAR_COSINE = 0.81
@@ -250,14 +248,14 @@ class Router:
             return True
         if not found:
             return False
-        if relevance <= WRONG_CODE_RELEVANCE and any(map(str.isdigit, query)):
+        # A code that no document has is close in meaning to its look-alikes, so no cosine makes up for that.
+        if relevance <= LOOK_ALIKE_RELEVANCE and any(map(str.isdigit, query)):
             log.steps.append("The question has a code or a number, and no passage comes close to answering it.")
             return False
-        closeness = found[0].cosine
-        is_close = closeness >= LEAST_COSINE
+        is_close = found[0].cosine >= LEAST_COSINE
         log.steps.append(
             f"No passage reaches a relevance of {LEAST_RELEVANCE:g}, {'but' if is_close else 'and'} the best has a "
-            f"cosine of {closeness:.3f} with the question, where {LEAST_COSINE} is needed."
+            f"cosine of {found[0].cosine:.3f} with the question, where {LEAST_COSINE} is needed."
         )
         return is_close
 
@@ -363,13 +361,14 @@ class Router:
     def _weigh(self, turns: Sequence[_Turn], given: list[Hit], log: _Log) -> list[Hit]:
         """All of the given parts. The search only weighs them, and finds passages to quote and pages to cite."""
         log.steps.append("The parts were named, so all of them are read.")
-        *earlier, text = questions = [turn.text for turn in turns]
+        text, first = turns[-1].text, len(turns) - 1
         is_general = wording.is_small_talk(text) or wording.summary_subject(text) == ""
         if not self._options.quote and (is_general or not self._documents._has_text):
             return given
-        while earlier and wording.is_vague(questions[len(earlier)]):
-            text = f"{earlier.pop()}\n{text}"
-        queries = wording.queries_in(text) if text == questions[-1] else [text]
+        while first and wording.is_vague(turns[first].text):  # A vague turn is searched with the one before it.
+            first -= 1
+        is_follow_up = first < len(turns) - 1
+        queries = ["\n".join(turn.text for turn in turns[first:])] if is_follow_up else wording.queries_in(text)
         # Within one part, words find the place well enough. The search models are loaded only if they were asked for.
         by_words = len(given) == 1 and self._options.retriever != HYBRID
         if by_words and not (self._options.quote or given[0].source.pages):
@@ -385,9 +384,9 @@ class Router:
         return [*chosen, *(each._replace(weight=weight) for each in given if each.key not in keys)]
 
     def _numbered(self, numbers: Sequence[int]) -> list[Hit]:
-        if self._documents._named_packs is None:
+        if self._named_packs is None:
             raise OptionError("A library has no numbered parts. Load the packs, and join them with kvpack.compose.")
-        given = list(chain(*self._documents._named_packs))
+        given = list(chain(*self._named_packs))
         is_list = isinstance(numbers, Sequence) and len(numbers) > 0
         if not (is_list and all(isinstance(number, int) and 0 <= number < len(given) for number in numbers)):
             raise OptionError(f"parts is a list of numbers from 0 to {len(given) - 1}; got {numbers!r}.")
@@ -406,8 +405,8 @@ class Router:
         within = self._allowed if within is None else within
         if isinstance(self._retriever, Retriever):
             return self._by_retriever(self._retriever, query, count, within)
-        self._has_searched_by_meaning = by_meaning = self._retriever != WORDS
-        return self._documents._find(query, count, within, self._options.progress, by_meaning=by_meaning)
+        self._has_searched_by_meaning = self._has_reranker
+        return self._documents._find(query, count, within, self._options.progress, by_meaning=self._has_reranker)
 
     def _search(
         self, query: str, log: _Log, count: int = USUAL_PARTS, within: Collection[Hashable] | None = None

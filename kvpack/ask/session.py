@@ -60,10 +60,8 @@ class Session:
             from kvpack.engines.transformers.engine import TransformersEngine
 
             self.engine = TransformersEngine(model, tokenizer)
-        self._given_model, self.tokenizer = (
-            None if is_named else model,
-            self.engine.tokenizer if is_named else tokenizer,
-        )
+        self._given_model = None if is_named else model
+        self.tokenizer = self.engine.tokenizer if is_named else tokenizer
 
     @property
     def model(self) -> Any:

@@ -82,7 +82,7 @@ class LedgerKey:
         return msgspec.structs.replace(entry, seal=self._sign(msgspec.structs.astuple(entry)[:-1]))
 
     def has_sealed(self, entry: LedgerEntry) -> bool:
-        return bool(entry.seal) and entry.seal == self._sign(msgspec.structs.astuple(entry)[:-1])
+        return bool(entry.seal) and entry.seal == self.sealed(entry).seal
 
     def proof_of(self, header: Header) -> str:
         return self._sign([header.source.file and header.source.file.sha256, header.fields])

@@ -111,8 +111,9 @@ def passages_of(
         is_bare = trail[-1:] == [words.strip("#=- \n")] and last < len(text)
         if not words or (is_bare and any(heading.text == trail[-1] for heading in outline.at(last + shift))):
             continue
-        header = header if len(header := tables.header_for(first)) <= _LONGEST_ROW else ""
-        passage = Passage(header + words, page_at(source.pages, first + shift), trail[-1] if trail else None)
+        if len(header := tables.header_for(first)) <= _LONGEST_ROW:
+            words = header + words
+        passage = Passage(words, page_at(source.pages, first + shift), trail[-1] if trail else None)
         yield passage, (*trail, *numbered)
 
 

@@ -175,11 +175,10 @@ class IgnoreRules:
             lines = os.fsdecode(Path(folder, name).read_bytes()).removeprefix("\ufeff").splitlines()
         except OSError as error:
             raise DocumentError(f"Cannot read {folder}{name}: {error.strerror}. Check its permissions.") from error
-        valid = []
+        valid, is_above = [], len(folder) < len(self._root)
         for line in lines:
             with suppress(ValueError, re.error):  # git skips a broken pattern too.
                 # A user who builds an ignored folder wants it read, so a pattern that matches the root does not count.
-                is_above = len(folder) < len(self._root)
                 if not (GitIgnoreSpec.from_lines([line]).match_file(self._root.removeprefix(folder)) and is_above):
                     valid.append(line)
         return GitIgnoreSpec.from_lines(valid)
@@ -223,7 +222,9 @@ def read_records(path: StrPath, encoding: str | None) -> Iterator[tuple[str, Doc
         yield storable(Path(path).name), error
         return
     seen: dict[str, int] = {}
-    for number, line in ((number, line) for number, line in enumerate(lines, 1) if line.strip()):
+    for number, line in enumerate(lines, 1):
+        if not line.strip():
+            continue
         label = storable(f"{display_name(path)}, line {number}")
         try:
             document = _read_record(line, label)

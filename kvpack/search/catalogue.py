@@ -88,7 +88,10 @@ class Catalogue:
     def __init__(
         self, roots: Sequence[Path], progress: Progress, whole: "Catalogue | None" = None, *, defers: bool = False
     ) -> None:
-        """whole is a larger catalogue that has these packs too. Its vectors are then used, and nothing is written."""
+        """whole is a larger catalogue that has these packs too. Its vectors are then used, and nothing is written.
+
+        With defers, a search does not wait for many passages to be embedded.
+        """
         self._defers: bool = whole._defers if whole else defers
         self._roots, self._progress, self._lock = roots, progress, threading.RLock()
         self._home = roots[0] / INDEX_FOLDER if len(roots) == 1 and roots[0].is_dir() and whole is None else None
@@ -143,11 +146,11 @@ class Catalogue:
 
         with self._lock:
             try:
-                hits = find()
+                found = find()
             except ValueError:  # The index is damaged.
                 self._discard()
-                hits = find()
-            return [self._with_path_and_fields(hit) for hit in hits if hit.key in self._files]
+                found = find()
+            return [self._with_path_and_fields(each) for each in found if each.key in self._files]
 
     def embed_some(self, count: int) -> int:
         with self._lock, _panics_as_errors():
@@ -157,9 +160,9 @@ class Catalogue:
             models.load_models(suite := usual_suite(index), self._progress)
             return index.embed_some(suite.embedders, count)
 
-    def _with_path_and_fields(self, hit: Found) -> Found:
-        path, fields = Path(self._files[hit.key].path), copy.deepcopy(self._entries[hit.key].fields)
-        return hit._replace(source=dataclasses.replace(hit.source, path=path, fields=fields))
+    def _with_path_and_fields(self, found: Found) -> Found:
+        path, fields = Path(self._files[found.key].path), copy.deepcopy(self._entries[found.key].fields)
+        return found._replace(source=dataclasses.replace(found.source, path=path, fields=fields))
 
     def _refresh(self) -> Index:
         # An index on disk that fails is rebuilt. If that fails too, as in a read-only folder, it is built in memory.

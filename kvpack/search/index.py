@@ -269,9 +269,8 @@ class Index:
 
     def is_english(self) -> bool:
         """Whether some of its parts are in English, and none is in another language."""
-        return bool(self.count([_language_term("english")], Scope())) and not self.count(
-            [_language_term("foreign")], Scope()
-        )
+        has_english = self.count([_language_term("english")], Scope()) > 0
+        return has_english and not self.count([_language_term("foreign")], Scope())
 
     def has_word(self, word: str) -> bool:
         searcher = self._index.searcher()
@@ -297,7 +296,7 @@ class Index:
         return _enough(searcher, lambda limit: searcher.search(wanted, min(limit, most), False).hits, num_parts)
 
     def embed_passages(self, embedder: str, progress: Progress, likely: Sequence[Candidate] | None) -> None:
-        """Give every passage its vector. If that is deferred, only the likely ones get theirs, unless that is None."""
+        """Give every passage its vector. An index that defers embeds only the likely passages, if those are known."""
         missing = self._table(embedder).missing
         if self._defers and likely is not None and len(missing) > _SHORT_BACKLOG:
             self._embed(embedder, [_digest(each.text) for each in likely])
@@ -429,12 +428,6 @@ def _digest(text: str) -> int:
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7])
 
 
-def _vector_keys(embedder: str, digests: Iterable[int]) -> list[int]:
-    """The numbers that the vectors of these texts are kept under. They differ with the embedder."""
-    own = _digest(embedder)
-    return [digest ^ own for digest in digests]
-
-
 class Vectors:
     """The passages' embeddings, cached in a file so that each text is embedded once."""
 
@@ -445,21 +438,21 @@ class Vectors:
         that it can be removed when they change: the hash of each pack's text, by its path from the file's folder.
         """
         self._path, self._is_borrowed, self._packs = path, is_borrowed, dict(packs) if packs else None
-        self._known: dict[int, NDArray[np.float16]] = {}
+        self._known: dict[int, NDArray[np.float16]] = {}  # By the text's digest, XOR that of the embedder's name.
         self._unsaved_since = 0.0
 
     def keep_only(self, digests: Sequence[int]) -> None:
-        stored, kept = self._read(), {key for each in models.EMBEDDERS for key in _vector_keys(each, digests)}
+        stored, kept = self._read(), {digest ^ own for own in map(_digest, models.EMBEDDERS) for digest in digests}
         self._known = {key: vector for key, vector in (stored | self._known).items() if key in kept}
         if stored.keys() - kept:
             self._write()
 
     def get(self, embedder: str, digest: int) -> NDArray[np.float16] | None:
-        return self._known.get(_vector_keys(embedder, [digest])[0])
+        return self._known.get(digest ^ _digest(embedder))
 
     def add(self, embedder: str, digest: int, text: str) -> NDArray[np.float16]:
         """The text's vector, which is made if it is not known."""
-        (key,) = _vector_keys(embedder, [digest])
+        key = digest ^ _digest(embedder)
         if key not in self._known:
             self._known[key] = models.embed_passages(embedder, [text])[0].astype(np.float16)
             self._unsaved_since = self._unsaved_since or time.monotonic()

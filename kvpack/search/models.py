@@ -75,7 +75,7 @@ def load_reader(progress: Progress = silent) -> None:
 
 
 def read(query: str, text: str) -> Reading:
-    return _read(_ends_of(query), text)
+    return _read(ends_of(query), text)
 
 
 def embed_passages(embedder: str, texts: Sequence[str]) -> NDArray[np.float32]:
@@ -84,12 +84,12 @@ def embed_passages(embedder: str, texts: Sequence[str]) -> NDArray[np.float32]:
 
 
 def embed_query(embedder: str, query: str) -> NDArray[np.float32]:
-    return _embed_query(embedder, _ends_of(query))
+    return _embed_query(embedder, ends_of(query))
 
 
 def relevance(suite: Suite, query: str, passage: str) -> float:
     """The reranker's scaled logit for how well the passage answers the query."""
-    return suite.scale * _logit(suite.reranker, _ends_of(query), passage)
+    return suite.scale * _logit(suite.reranker, ends_of(query), passage)
 
 
 def is_common(word: str, progress: Progress = silent) -> bool:
@@ -104,8 +104,9 @@ def forget_queries() -> None:
     _read.cache_clear()
 
 
-def _ends_of(query: str) -> str:
-    return query if len(query) <= 2 * _QUERY_END else f"{query[:_QUERY_END]} {query[-_QUERY_END:]}"
+def ends_of(query: str, length: int = _QUERY_END) -> str:
+    """A long query without its middle."""
+    return query if len(query) <= 2 * length else f"{query[:length]} {query[-length:]}"
 
 
 @functools.lru_cache(2048)  # A conversation's earlier questions are searched again with each new one.

@@ -111,7 +111,8 @@ class Label(NamedTuple):
     def terms(self) -> list[str]:
         """A passage that has one of these terms belongs to the division."""
         numbered = [] if self.kind in _ANNEXES else [f"§{self.number}"]
-        return [f"§{self.kind}:{self.number}", *numbered, *([f"§step:{self.number}"] * (self.kind in _CLAUSES))]
+        steps = [f"§step:{self.number}"] if self.kind in _CLAUSES else []
+        return [f"§{self.kind}:{self.number}", *numbered, *steps]
 
     @property
     def hints(self) -> dict[str, float]:
@@ -130,7 +131,9 @@ def title_words(source: SourceInfo) -> str:
     names = [re.sub(r"_|(?<=[a-z]{2})(?=[A-Z][a-z])", " ", name) for name in (*path.parent.parts[-3:], path.stem)]
     names = [name for name in names if not known.issuperset(WORD.findall(name.lower()))]
     if date := re.search(rf"(?<!\d){YEAR}[-_](0[1-9]|1[0-2])(?!\d)", source.name or ""):
-        names += [month for month in [MONTHS[int(date[1]) - 1]] if month.lower() not in known]
+        month = MONTHS[int(date[1]) - 1]
+        if month.lower() not in known:
+            names.append(month)
     return f"{' '.join(names)[-LONGEST_HEADING:]} {title}".strip()
 
 
@@ -163,9 +166,8 @@ def labels_asked(query: str) -> Iterator[Label]:
     for match in _ASKED_LABEL.finditer(query):
         kind = _KINDS.get((match[1] or match[4] or "clause").lower(), "clause")
         for number in re.split(r"(?i), ?| and | or | & ", match[2] or match[3] or match[5]):
-            if number not in ("a", "i") and (
-                number != "I" or kind not in _CLAUSES[4:]
-            ):  # These are mostly not numbers.
+            is_word = number in ("a", "i") or (number == "I" and kind in _CLAUSES[4:])  # As in "the step I missed".
+            if not is_word:
                 yield Label(*match.span(), kind, _as_digits(number))
     for match in _HAN_LABEL.finditer(query):
         yield Label(*match.span(), "chapter", _as_digits(match[2]))

@@ -16,9 +16,9 @@ from kvpack.search.words import WORD, YEAR, is_english, is_foreign_query, words_
 # A relevance is a logit of the reranker, times its suite's scale.
 PLAIN_RELEVANCE = 4.0  # A passage with this much plainly answers, and reranking stops at it.
 LEAST_RELEVANCE = -4.0  # Below this, a passage does not answer the question.
+LOOK_ALIKE_RELEVANCE = LEAST_RELEVANCE - 5  # Passages get at most this if the query's code is in none of them.
 _SURE_RELEVANCE = 7.0  # If the first passage has this much, no second one is reranked.
 _NAMED_RELEVANCE = 0.0  # A passage with a rare name or code of the query gets at least this.
-_LOOK_ALIKE_RELEVANCE = LEAST_RELEVANCE - 5  # Passages get at most this if the query's code is in none of them.
 _TELLING_RELEVANCE = -3.0  # If no passage reaches this, the reranker's order is noise, and the fused order stays.
 
 _SHORT_QUERY = 300  # A longer query is mostly pasted text. It is neither respelt nor searched for a rare name.
@@ -26,10 +26,8 @@ _QUERY_END = 1000  # Names are looked for in this many characters at each end of
 _MAX_NAMED = 16
 _ABOUT_BONUS = 3.0
 _ASKING = re.compile(r"(?i)\b(?:says?|said|states?|covers?|means?|provides?|explain|summari[sz]e|read|show|quote)\b")
-_RARE_CODE = (
-    8  # A code in more passages than this is a subject, such as a manual's product, and points to no one answer.
-)
-_RARE_NAME = 3
+# A code or a name in more passages than this is a subject, such as a manual's product, and points to no one answer.
+_RARE_CODE, _RARE_NAME = 8, 3
 _PLAIN_WORD = re.compile(r"(?<!\S)[^\W_]++(?![.@_/]?\w)")  # It is no piece of a path or an address.
 _CAPITALISED = re.compile(r"(?<=[\w,] )(?=[^\Wa-z])\w+")  # Within a sentence.
 # A rare name counts if the best passage by words has it, and also this share of the query's words. A name in a table's
@@ -107,7 +105,7 @@ def search(
         ranked = _led_by(named.passages, ranked, named.num_settled)
         relevances = [math.inf] * len(ranked)
     if any(map(named.is_look_alike, ranked[:_MAX_RERANKED])):
-        relevances = [min(each, _LOOK_ALIKE_RELEVANCE) for each in relevances]
+        relevances = [min(each, LOOK_ALIKE_RELEVANCE) for each in relevances]
     # 4. Gather the passages by their parts. Routing declines by the cosine if the relevance is low.
     found = _by_part(ranked, relevances, choices)[:count]
     if by_meaning and found and (best := found[0]).relevance < PLAIN_RELEVANCE:
@@ -154,7 +152,7 @@ def _respelt(index: Index, query: str, scope: Scope, progress: Progress) -> str:
 
 def _look_up(index: Index, query: str, count: int, scope: Scope, by_words: Sequence[Candidate]) -> _Named:
     """Look for the query's clauses, files and codes in the index. If it has none of them, look for a rare name."""
-    query = names.normalised(query if len(query) <= 2 * _QUERY_END else f"{query[:_QUERY_END]} {query[-_QUERY_END:]}")
+    query = names.normalised(models.ends_of(query, _QUERY_END))
     # Each thing that is found adds a group of terms, of which a passage needs one. rest is the query without them.
     groups, hints, rest, unknown_numbers = list[list[str]](), dict[str, float](), query, list[str]()
     for label in names.labels_asked(query):
@@ -340,26 +338,26 @@ def _with_meaning(
     suite: models.Suite, index: Index, query: str, count: int, scope: Scope, by_words: list[Candidate], named: _Named
 ) -> tuple[list[Candidate], list[float]]:
     """The passages in their final order, and the relevances of the first few. Each model runs only if it is needed."""
-    by_words, unled = _led_by(named.passages, by_words), by_words
-    coverage = index.coverage(query, by_words[0].text) if by_words else 0.0
-    if coverage >= _SURE_COVERAGE and named.num_settled < 2 and _stands_out(by_words[0], query, unled, count):
-        return _fuse([(by_words, 1.0)]), [math.inf]
+    named_first = _led_by(named.passages, by_words)
+    coverage = index.coverage(query, named_first[0].text) if named_first else 0.0
+    if coverage >= _SURE_COVERAGE and named.num_settled < 2 and _stands_out(named_first[0], query, by_words, count):
+        return _fuse([(named_first, 1.0)]), [math.inf]
     near = index.by_meaning(suite.embedders[0], query, count, scope)
     if not near:
         return [], []
     # Each ranking counts by how good its best match is. The words of a question in another language match by chance.
-    rankings = [(by_words, 2 * coverage), (near, max(near[0].score / suite.usual_cosine, 0.1) ** 2)]
+    rankings = [(named_first, 2 * coverage), (near, max(near[0].score / suite.usual_cosine, 0.1) ** 2)]
     if named.num_settled:
         return _led_by(named.passages, _fuse(rankings), named.num_settled), [PLAIN_RELEVANCE] * named.num_settled
-    do_agree = by_words and by_words[0].identity == near[0].identity
+    do_agree = named_first and named_first[0].identity == near[0].identity
     if do_agree and coverage >= _SURE_COVERAGE and near[0].score >= suite.sure_cosine:
         return _fuse(rankings), [math.inf]
     if len(named.passages) != 1:
         rankings += [(index.by_meaning(each, query, count, scope), 1.0) for each in suite.embedders[1:]]
     fused = _fuse(rankings)
     if not named.passages:
-        return _rerank(suite, query, fused, [*by_words[:1], near[0]])
-    leaders, logits = _rerank(suite, query, list(filter(named.has, fused)), by_words[:1])
+        return _rerank(suite, query, fused, [*named_first[:1], near[0]])
+    leaders, logits = _rerank(suite, query, list(filter(named.has, fused)), named_first[:1])
     return _led_by(leaders, fused), [max(logits[0], _NAMED_RELEVANCE) if named.is_rare else logits[0], *logits[1:]]
 
 
@@ -420,7 +418,7 @@ def _by_part(ranked: Sequence[Candidate], relevances: Sequence[float], choices: 
     ranks: dict[tuple[str, int], list[int]] = {}
     for rank, each in enumerate(ranked):
         ranks.setdefault((each.key, each.part), []).append(rank)
-    hits = []
+    found = []
     for (key, part), own in sorted(ranks.items()):
         best, passages = ranked[own[0]], tuple((ranked[rank].score, ranked[rank].passage) for rank in own)
         source = Source(
@@ -434,5 +432,5 @@ def _by_part(ranked: Sequence[Candidate], relevances: Sequence[float], choices: 
             other_versions=other_versions.get(key, ()),
         )
         relevance = relevances[own[0]] if own[0] < len(relevances) else -math.inf
-        hits.append(Found(key, source, relevance, passages))
-    return sorted(hits, key=lambda hit: -(hit.source.score or 0))
+        found.append(Found(key, source, relevance, passages))
+    return sorted(found, key=lambda each: -(each.source.score or 0))

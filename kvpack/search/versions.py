@@ -73,7 +73,7 @@ class Edition(msgspec.Struct, array_like=True, frozen=True):
     folder: str
     stem: str
     title: str
-    """These three have the words of its folders, file name and title, without marks of a version such as v2 or old."""
+    """folder, stem and title have the words of its folders, file name and title, without marks such as v2 or old."""
     marks: str
     """The marks in its name, other than a date."""
     date: Date | None
@@ -112,7 +112,7 @@ def edition_of(name: str | None, title: str | None, texts: Sequence[str]) -> Edi
     folder, stem, heading = _plain(str(path.parent)), _plain(file), _plain((title or "")[:200])
     label, opening = f"{folder} / {stem}", texts[0][:_OPENING].lower()
     stated = next((date for line in _VALID.findall(opening) for date in _dates(line)), None)
-    named = [*_dates(stem), *_dates(folder), *_dates(heading)]
+    named = next((date for words in (stem, folder, heading) for date in _dates(words)), None)
     marks = _MARK.findall(label) + _VERSION.findall(label)
     number = _VERSION.search(label) or _VERSION.search(opening[:300])
     if re.search(rf"\b(?:{_OLD})\b", label) or _RETIRED.search(opening):
@@ -128,7 +128,7 @@ def edition_of(name: str | None, title: str | None, texts: Sequence[str]) -> Edi
         _unmarked(stem, keep_dates=is_series),
         _unmarked(heading, keep_dates=is_series),
         " ".join(marks),
-        stated or next(iter(named), None),
+        stated or named,
         stated is not None and not is_series,
         tuple(map(int, number[1].split("."))) if number else (),
         stage,

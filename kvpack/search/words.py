@@ -13,6 +13,7 @@ import tantivy
 from kvpack.documents.passages import Tables
 
 WORD = re.compile(r"[^\W_]+")
+LETTERS = re.compile(r"[^\W\d_]+")
 YEAR = r"(?:19|20)\d\d"
 MONTHS = "January February March April May June July August September October November December".split()  # noqa: SIM905
 
@@ -37,7 +38,6 @@ hoe não qual uma och är się jest"""
 _FOREIGN_WORDS, _ENGLISH_WORDS = frozenset(_FOREIGN.split()), frozenset(filter(str.isascii, _FILLERS.split()))
 # English words such as "a", "in", "do" and "was" are common in other languages too.
 _TELLING_WORDS = frozenset(word for word in _ENGLISH_WORDS if len(word) > 2 or word in ("of", "it")) - {"was", "has"}
-_LETTERS = re.compile(r"[^\W\d_]+")
 _OTHER_SCRIPT = re.compile(r"[^\W\d_\x00-\u024f]")
 # Four or more words in a row without a capital. Names, tables and code have few of these.
 _PROSE = re.compile(r"(?<!\S)(?:[^\W\d_A-Z]+ ){3,}[^\W\d_A-Z]+")
@@ -57,10 +57,29 @@ _LABEL_SHARE = 0.6  # The share of a row's label that the question must have.
 _ROW, _CELL = re.compile(r"[^\n]*\|[^\n]*"), re.compile(r"(?<=\|)[^|\n]*(?=\|)")
 _ASIDE = re.compile(r"\([^()]*\)")
 
+NUM_SENTENCES = 3  # This many sentences of a text can get a focus.
+# What a focus adds to the logits of the best sentence's slots. A gain of 4, or one on the whole passage too, is no
+# better. A gain on only the answer's own words makes a small model repeat them.
+GAIN = 2.0
+# The next sentences get GAIN times their share of the best score, to this power.
+_SHARPNESS = 3
+# The gain shrinks if the best sentence has less than this share of the question's words, as a stray match does.
+_SURE_COVERAGE = 0.3
+# The gain also shrinks in a tie among many: if the best sentence leads those without a gain by less than this share.
+_SURE_LEAD = 0.25
+# These verbs say nothing of a subject, yet can be rare in a short text. In "How much holiday do I get?", "get" would
+# draw the focus away from a sentence about leave.
+_LIGHT_VERBS = frozenset(ANALYZER.analyze("get gets got go know may might must need please shall want"))
+
 
 def words_of(text: str) -> list[str]:
     """The words that a search matches: in lower case, stemmed, and without the commonest."""
     return ANALYZER.analyze(spaced(text))
+
+
+def subject_words(query: str) -> set[str]:
+    """The words of a query that can draw a focus."""
+    return set(words_of(query)) - _LIGHT_VERBS
 
 
 def spaced(text: str) -> str:
@@ -76,7 +95,7 @@ def spaced(text: str) -> str:
 
 def is_english(text: str) -> bool:
     """A rough test, which takes a few bare words of the Latin script for English."""
-    words = _LETTERS.findall(text[:2000].lower())
+    words = LETTERS.findall(text[:2000].lower())
     weight = sum(1 if word in _FOREIGN_WORDS else len(word) if max(word) > "\u024f" else 0 for word in words)
     return weight <= 0.05 * len(words) or weight <= sum(word in _ENGLISH_WORDS for word in words) / 2
 
@@ -86,7 +105,7 @@ def language_of(text: str) -> Language | None:
 
     None if it has no sign of either, as a table or a sentence or two may not.
     """
-    words = _LETTERS.findall(text)
+    words = LETTERS.findall(text)
     if not text.isascii() and 2 * len("".join(_OTHER_SCRIPT.findall(text)).encode()) > len("".join(words).encode()):
         return "foreign"
     num_telling = sum(word.lower() in _TELLING_WORDS for word in words)
@@ -106,7 +125,7 @@ def is_foreign_query(query: str, is_common: Callable[[str], bool], is_indexed: C
     is_common tells English words, and is_indexed those of the documents, which are taken to be in English.
     """
     foreign = english = 0.0
-    for at, word in enumerate(_LETTERS.findall(query[:2000])):
+    for at, word in enumerate(LETTERS.findall(query[:2000])):
         lower, may_be_name = word.lower(), at > 0 and word[0].isupper()
         if lower in _FOREIGN_WORDS:
             foreign += 0 if may_be_name else 2
@@ -154,27 +173,12 @@ def highest_score(text: str, wanted: Iterable[str]) -> float:
     return math.fsum(rarity.get(word, _rarity(1, len(spans))) for word in set(wanted))
 
 
-NUM_SENTENCES = 3
-# What a focus adds to the logits of the best sentence's slots. A gain of 4, or one on the whole passage too, is no
-# better. A gain on only the answer's own words makes a small model repeat them.
-GAIN = 2.0
-# The next sentences get GAIN times their share of the best score, to this power.
-_SHARPNESS = 3
-# The gain shrinks if the best sentence has less than this share of the question's words, as a stray match does.
-_SURE_COVERAGE = 0.3
-# The gain also shrinks in a tie among many: if the best sentence leads those without a gain by less than this share.
-_SURE_LEAD = 0.25
-# These verbs say nothing of a subject, yet can be rare in a short text. In "How much holiday do I get?", "get" would
-# draw the focus away from a sentence about leave.
-LIGHT_VERBS = frozenset(words_of("get gets got go know may might must need please shall want"))
-
-
 def sentence_gains(text: str, query: str) -> tuple[list[Sentence], float]:
     """The sentences that share most words with the query, with a focus's gains as their scores.
 
     Also how fully the best one has the query's words, from 0 to 1.
     """
-    if not (ranked := rank_sentences(text, words := set(words_of(query)) - LIGHT_VERBS)):
+    if not (ranked := rank_sentences(text, words := subject_words(query))):
         return [], 0.0
     best = ranked[0].score
     sureness = min(1, best / highest_score(text, words) / _SURE_COVERAGE)
@@ -192,7 +196,7 @@ def sentence_spans(text: str) -> list[tuple[int, int]]:
 
 
 def sentence_at(text: str, place: int) -> tuple[int, int]:
-    return next(span for span in _analyse(text).spans if place < span[1])
+    return next(span for span in sentence_spans(text) if place < span[1])
 
 
 def split_sentences(text: str) -> list[str]:
