@@ -43,14 +43,10 @@ def test_at_ratio_one_a_compacted_and_resumed_chat_is_the_stock_model(family, to
     torch.testing.assert_close(logits_of(chat), stock_logits(stock, tokenizer, pack, chat), atol=2e-4, rtol=0)
 
 
-def test_answers_are_those_of_ask_with_the_same_messages(pack, model, tokenizer):
-    chat = kvpack.Session(pack, model, tokenizer).chat(
-        focus=False
-    )  # With focus, each earlier turn keeps that of its own question.
+def test_answers_are_those_of_ask_with_the_same_messages(session):
+    chat = session.chat(focus=False)  # With focus, each earlier turn keeps that of its own question.
     for question in QUESTIONS:
-        expected = kvpack.Session(pack, model, tokenizer).ask(
-            question, messages=chat.messages, max_new_tokens=6, focus=False
-        )
+        expected = session.ask(question, messages=chat.messages, max_new_tokens=6, focus=False)
         assert chat.ask(question, max_new_tokens=6) == expected
     assert [message["content"] for message in chat.messages[::2]] == QUESTIONS
 
@@ -79,8 +75,8 @@ def test_the_last_position_is_an_error_that_loses_nothing(pack, model, tokenizer
         kvpack.Session(kvpack.load(tmp_path / "talk"), model, tokenizer).chat().ask("So?")
 
 
-def test_a_stream_that_is_left_is_not_remembered(pack, model, tokenizer):
-    chat = kvpack.Session(pack, model, tokenizer).chat()
+def test_a_stream_that_is_left_is_not_remembered(session):
+    chat = session.chat()
     next(chat.stream(QUESTIONS[0]))
     assert chat.messages == [] and chat.num_tokens == 0
 
@@ -96,10 +92,8 @@ def test_a_library_is_searched_each_turn_and_the_saved_chat_needs_it_no_more(pac
     chat.save(tmp_path / "talk.safetensors")
     assert library.num_parts == 3 and not library.problems
     saved = kvpack.load(tmp_path / "talk.safetensors")
-    assert (
-        kvpack.Session(library, model, tokenizer).chat(resume=saved).ask("Zebras?", max_new_tokens=1).sources[0].name
-        == "zebra.txt"
-    )
+    resumed = kvpack.Session(library, model, tokenizer).chat(resume=saved)
+    assert resumed.ask("Zebras?", max_new_tokens=1).sources[0].name == "zebra.txt"
     expected = logits_of(chat, "The tram?")
     shutil.rmtree(tmp_path)
     assert [each.source.name for each in saved.header.conversation.documents] == ["tram.txt", "ferry.txt"]

@@ -5,10 +5,10 @@ import torch
 
 import kvpack
 from kvpack.ask.answers import ReadText, cite
-from kvpack.ask.focusing import GAIN, find_evidence
+from kvpack.ask.focusing import find_evidence
 from kvpack.ask.hits import Hit
 from kvpack.search.wording import instructed
-from kvpack.search.words import split_sentences
+from kvpack.search.words import GAIN, split_sentences
 from tests.tiny import QUESTIONS, TEXT, tiny_model, whole_prompt
 
 CAPTAIN = "Captain Idra Vell has sailed it for nineteen years.\n\n"
@@ -38,9 +38,10 @@ def test_each_row_of_a_batch_has_its_own_focus_on_the_shared_slots(family, token
     model = tiny_model(family, head_dim=32)
     packs = kvpack.compose([kvpack.build(model, tokenizer, text, effort="fast") for text in (TEXT, "Fog. A ticket.")])
     for reader in (kvpack.compose(packs.parts[:1]), packs):
-        alone = [kvpack.Session(reader, model, tokenizer).ask(question, max_new_tokens=12) for question in QUESTIONS]
-        assert kvpack.Session(reader, model, tokenizer).ask_many(QUESTIONS, max_new_tokens=12) == alone
-        assert kvpack.Session(reader, model, tokenizer).ask_many(QUESTIONS, max_new_tokens=12, focus=False) != alone
+        session = kvpack.Session(reader, model, tokenizer)
+        alone = [session.ask(question, max_new_tokens=12) for question in QUESTIONS]
+        assert session.ask_many(QUESTIONS, max_new_tokens=12) == alone
+        assert session.ask_many(QUESTIONS, max_new_tokens=12, focus=False) != alone
     assert packs._cache.num_loads == 1
 
 
@@ -57,23 +58,16 @@ def test_a_stray_word_or_a_tie_among_many_sentences_gets_little_or_no_focus():
 @pytest.mark.parametrize(
     "question", ["Summarise this.", "What happens to the captain throughout the story?", "Thanks!"]
 )
-def test_a_question_on_the_whole_document_is_answered_as_without_focus(pack, model, tokenizer, question):
-    focused, plain = (
-        kvpack.Session(pack, model, tokenizer).ask(question, max_new_tokens=16, focus=focus) for focus in (True, False)
-    )
+def test_a_question_on_the_whole_document_is_answered_as_without_focus(session, question):
+    focused, plain = (session.ask(question, max_new_tokens=16, focus=focus) for focus in (True, False))
     assert focused == plain
 
 
 def test_a_pack_without_text_answers_without_focus_or_citations(model, tokenizer):
     pack = kvpack.build(model, tokenizer, TEXT, effort="fast", keep_text=False)
-    answer, worded = (
-        kvpack.Session(pack, model, tokenizer).ask(QUESTIONS[0], max_new_tokens=8),
-        instructed(QUESTIONS[0], "fact", has_list=False),
-    )
-    assert (
-        answer == kvpack.Session(pack, model, tokenizer).ask(worded, max_new_tokens=8, focus=False)
-        and not answer.citations
-    )
+    session, worded = kvpack.Session(pack, model, tokenizer), instructed(QUESTIONS[0], "fact", has_list=False)
+    answer = session.ask(QUESTIONS[0], max_new_tokens=8)
+    assert answer == session.ask(worded, max_new_tokens=8, focus=False) and not answer.citations
 
 
 def test_sentences_end_neither_at_an_initial_nor_at_a_wrapped_line():

@@ -9,7 +9,7 @@ import torch
 import kvpack
 from kvpack.ask.answering import Guide
 from kvpack.ask.answers import hard_terms, missing_from
-from kvpack.ask.focusing import GAIN, Evidence, find_evidence
+from kvpack.ask.focusing import Evidence, find_evidence
 from kvpack.ask.hits import Hit
 from kvpack.ask.parts import CachedSlots
 from kvpack.documents.passages import Passage
@@ -19,7 +19,7 @@ from kvpack.engines.engine import Plan, Segment
 from kvpack.engines.prompt import Prompt
 from kvpack.search import models
 from kvpack.search.wording import form_of, instructed
-from kvpack.search.words import find_cell, is_english
+from kvpack.search.words import GAIN, find_cell, is_english
 from tests.tiny import TEXT, tiny_model
 
 TABLE = """Costs, in thousands:
@@ -59,8 +59,8 @@ def test_a_list_is_asked_for_only_where_the_text_has_one_and_another_language_is
     ("options", "is_told"),
     [({}, True), ({"focus": False}, False), ({"messages": [{"role": "system", "content": "Be long."}]}, False)],
 )
-def test_the_instruction_gives_way_to_the_user_s_own(pack, model, tokenizer, options, is_told):
-    inputs = kvpack.Session(pack, model, tokenizer).prepare("Who is the captain?", **{"focus": True} | options)
+def test_the_instruction_gives_way_to_the_user_s_own(session, tokenizer, options, is_told):
+    inputs = session.prepare("Who is the captain?", **{"focus": True} | options)
     assert ("one short sentence" in tokenizer.decode(inputs["input_ids"][0])) == is_told
 
 
@@ -141,15 +141,13 @@ def test_a_procedure_keeps_its_focus_to_its_last_step(tokenizer):
 
 def test_negative_evidence_leans_to_no(tokenizer):
     cases = [("Dogs are not allowed.", "Are dogs allowed?"), ("Dogs are welcome.", "Are dogs allowed?")]
-    assert ["N" in guide_for(tokenizer, Evidence([], text), question)[1]("") for text, question in cases] == [
-        True,
-        False,
-    ]
+    leans = [guide_for(tokenizer, Evidence([], text), question)[1]("") for text, question in cases]
+    assert ["N" in each for each in leans] == [True, False]
 
 
 @torch.no_grad()
-def test_a_turn_that_drops_its_focus_leaves_the_others_theirs(pack, model, tokenizer, kernels):
-    engine, (part,) = kvpack.Session(pack, model, tokenizer).engine, pack.parts
+def test_a_turn_that_drops_its_focus_leaves_the_others_theirs(session, pack, kernels):
+    engine, (part,) = session.engine, pack.parts
     plan = Plan(tuple(pack.prefix_ids), (Segment(CachedSlots(part), 1.0, (Focus(0, 40, 5.0),)),), (5, 6))
 
     def second_logits(*keeps_focus):
@@ -197,11 +195,8 @@ def test_an_unsupported_answer_is_marked_and_has_no_citation(run, says):
     for text, unsupported in (("A return ticket costs 14 crowns.", []), ("A return ticket costs 41 crowns.", ["41"])):
         says(text)
         record = json.loads(run("ask", ".", "What does a ticket cost?", "--json").out)
-        assert (record["text"], record["unsupported"], not record["citations"]) == (
-            text,
-            unsupported,
-            bool(unsupported),
-        )
+        assert (record["text"], record["unsupported"]) == (text, unsupported)
+        assert bool(record["citations"]) != bool(unsupported)
         assert ("Unsupported" in run("ask", ".", "What does a ticket cost?").err) == bool(unsupported)
 
 
@@ -220,9 +215,9 @@ def test_a_decline_shows_the_nearest_passages(run):
     assert result.status == 1 and "The nearest passages" in result.err and "VPN-301 means" in result.err
 
 
-def test_python_stops_a_loop_by_default(pack, model, tokenizer, says):
+def test_python_stops_a_loop_by_default(session, says):
     says("Again. " * 30)
-    assert kvpack.Session(pack, model, tokenizer).ask("Who is the captain?").finish_reason == "loop"
+    assert session.ask("Who is the captain?").finish_reason == "loop"
 
 
 def test_two_versions_that_are_both_named_as_packs_are_not_blended(tokenizer):

@@ -16,6 +16,7 @@ TEXTS = {
     "bakery": "The bakery bakes rye bread at dawn.\n\nIts oven was built in 1911 by Tomas Hale.",
     "tower": "钟楼每天正午敲响十二次。守钟人住在河边。",
 }
+WORDS = ("anchor", "barrel", "compass", "drum", "engine", "flag", "galley", "harpoon")
 
 
 @pytest.fixture(scope="module")
@@ -31,9 +32,6 @@ def long(tokenizer):
     text = "".join(f"The {word} is kept on deck {number}. " * 4 + "\n\n" for number, word in enumerate(WORDS))
     pages = tuple(text.index(f"The {word}") for word in WORDS)
     return kvpack.build(tiny_model(), tokenizer, kvpack.Document(text, pages=pages), ratio=1, bits=32)
-
-
-WORDS = ("anchor", "barrel", "compass", "drum", "engine", "flag", "galley", "harpoon")
 
 
 @pytest.fixture
@@ -127,26 +125,18 @@ def test_damaged_and_textless_packs_are_named_and_left_out(folder, model, tokeni
 
 def test_a_library_answers_as_the_right_pack_does_and_names_it(folder, packs, model, tokenizer):
     questions = ["Who built the oven?", "Any zeppelin?", "Who is the captain?"]
-    library = kvpack.Library(folder)
-    oven, nothing, captain = kvpack.Session(library, model, tokenizer).ask_many(questions, max_new_tokens=8)
-    assert (
-        oven.token_ids
-        == kvpack.Session(packs["bakery"], model, tokenizer).ask(questions[0], max_new_tokens=8).token_ids
-    )
+    session = kvpack.Session(kvpack.Library(folder), model, tokenizer)
+    oven, nothing, captain = session.ask_many(questions, max_new_tokens=8)
+    assert oven.token_ids == session.with_documents(packs["bakery"]).ask(questions[0], max_new_tokens=8).token_ids
     assert [(source.name, source.fields) for source in captain.sources] == [("ferry", {"shelf": 5})]
     assert (nothing.finish_reason, nothing.sources) == ("no_match", ())
-    assert "".join(kvpack.Session(library, model, tokenizer).stream(questions[1])) == nothing.text
+    assert "".join(session.stream(questions[1])) == nothing.text
     with pytest.raises(kvpack.NoMatchError):
-        kvpack.Session(library, model, tokenizer).prepare(questions)
-    batch = model.generate(
-        **kvpack.Session(library, model, tokenizer).prepare(questions[::2], focus=True), max_new_tokens=8
-    )
+        session.prepare(questions)
+    batch = model.generate(**session.prepare(questions[::2], focus=True), max_new_tokens=8)
     assert batch[:, -8:].tolist() == [list(oven.token_ids), list(captain.token_ids)]
     earlier = [{"role": "user", "content": questions[0]}, {"role": "assistant", "content": "Hale."}]
-    assert (
-        kvpack.Session(library, model, tokenizer).ask("Why?", messages=earlier, max_new_tokens=1).sources[0].name
-        == "bakery"
-    )
+    assert session.ask("Why?", messages=earlier, max_new_tokens=1).sources[0].name == "bakery"
 
 
 def test_a_composition_reads_every_pack_in_any_order(packs, model, tokenizer):
@@ -170,17 +160,12 @@ def test_asking_reads_only_the_parts_that_it_uses_and_cites_the_page(long, model
     long.save(tmp_path / "long")
     reads, checksum = [], kvpack.format.contents.checksum
     monkeypatch.setattr("kvpack.format.contents.checksum", lambda tensors: reads.append(1) or checksum(tensors))
-    sources = (
-        kvpack.Session(kvpack.load(tmp_path / "long"), model, tokenizer)
-        .ask("Where is the harpoon?", max_new_tokens=1)
-        .sources
-    )
+    session = kvpack.Session(kvpack.load(tmp_path / "long"), model, tokenizer)
+    sources = session.ask("Where is the harpoon?", max_new_tokens=1).sources
     assert len(reads) - 1 == len(sources) <= 2  # The prefix is read too.
     assert all(source.passages[0].page == source.pages[-1] == 8 for source in sources)
-    assert len(kvpack.Session(long, model, tokenizer).ask("Which deck?", top_k=4, max_new_tokens=1).sources) == 4
-    assert [
-        each.part for each in kvpack.Session(long, model, tokenizer).ask("Why?", parts=[2, 0], max_new_tokens=1).sources
-    ] == [2, 0]
+    assert len(session.ask("Which deck?", top_k=4, max_new_tokens=1).sources) == 4
+    assert [each.part for each in session.ask("Why?", parts=[2, 0], max_new_tokens=1).sources] == [2, 0]
 
 
 @torch.no_grad()
@@ -208,13 +193,11 @@ def test_all_parts_are_asked_and_their_answers_combined(long, model, tokenizer, 
     monkeypatch.setattr(
         TransformersEngine, "_prefill", lambda engine, ids: texts.append(tokenizer.decode(ids)) or read(engine, ids)
     )
-    answer = kvpack.Session(pack, model, tokenizer).ask("Summarise.", all_parts=True, max_new_tokens=4)
+    session = kvpack.Session(pack, model, tokenizer)
+    answer = session.ask("Summarise.", all_parts=True, max_new_tokens=4)
     assert [source.part for source in answer.sources] == list(range(len(pack.parts)))
     notes = [text.partition("in order:")[2] for text in texts]
     assert max(map(len, notes)) <= group_tokens and (len(notes) > 1) == (group_tokens == 100)
-    alone = (
-        kvpack.Session(pack, model, tokenizer).ask("Summarise.", parts=[each.part], max_new_tokens=12)
-        for each in answer.sources
-    )
+    alone = (session.ask("Summarise.", parts=[each.part], max_new_tokens=12) for each in answer.sources)
     expected = "".join(f"\n\n{each.text}"[:12] for each in alone)
     assert len(expected) == 12 * len(pack.parts) and "".join(notes).startswith(expected)

@@ -15,11 +15,6 @@ def no_model(monkeypatch):
     monkeypatch.setattr("kvpack.engines.starting.load_transformers", lambda *_: pytest.fail("Loaded the model"))
 
 
-@pytest.fixture
-def session(pack, model, tokenizer):
-    return kvpack.Session(pack, model, tokenizer)
-
-
 @pytest.mark.parametrize(
     "call",
     [

@@ -130,9 +130,8 @@ def test_an_index_and_vectors_of_an_earlier_release_are_replaced(folder, stand_i
 
 def test_a_stray_word_is_declined_unless_the_user_insists(folder, stand_ins, model, tokenizer):
     library, question = kvpack.Library(folder), "Are dogs allowed?"
-    assert kvpack.Session(library, model, tokenizer).ask(question).finish_reason == "no_match" and library.declines(
-        question
-    )
+    assert kvpack.Session(library, model, tokenizer).ask(question).finish_reason == "no_match"
+    assert library.declines(question)
     assert not library.declines(question, top_k=1) and not library.declines(question, retriever="words")
     assert not kvpack.compose([library.load(path) for path in library.paths]).declines(question)
 
