@@ -81,7 +81,7 @@ def append_document(
         parts[-1] = replace(last, info=msgspec.structs.replace(last.info, span=span))
         more = split_after(span, architecture, prompt, prefix_ids, document, settings)
         check_num_parts(len(parts) + len(more))
-        spool = Spool(spool_folder) if more[1:] else None
+        spool = Spool(spool_folder) if len(more) > 1 else None
         parts += [fitted for _, _, fitted in build_parts(model, more, settings, spool, progress)]
     longer = assemble(header.model, settings, document, source, contents.prefix, parts)
     if settings.bits >= 16:  # Nothing was added that the pack's own format lacks, so the pack stays in that format.

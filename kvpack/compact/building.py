@@ -171,7 +171,8 @@ def fit_document(
     With several parts, checkpoint is called before the first and after each, with a function that makes the pack as
     far as it has come.
     """
-    identity, spool = identify(model, parts[0].prompt.tokenizer), Spool(spool_folder) if parts[1:] else None
+    identity = identify(model, parts[0].prompt.tokenizer)
+    spool = Spool(spool_folder) if len(parts) > 1 else None
     if settings.max_size is not None:
         size_at = size_by_ratio(parts, identity, settings, source, document.fields)
         settings = msgspec.structs.replace(settings, ratio=ratio_for_size(parts, size_at, settings.max_size))
@@ -189,7 +190,7 @@ def fit_document(
     if settings.min_fidelity is not None:  # Each part has found its own ratio, and the header holds their mean.
         mean = sum(done[index].ratio * len(part.token_ids) for index, part in enumerate(parts))
         mean /= sum(len(part.token_ids) for part in parts)
-        settings = msgspec.structs.replace(settings, ratio=float(f"{mean:.3g}") if parts[1:] else done[0].ratio)
+        settings = msgspec.structs.replace(settings, ratio=float(f"{mean:.3g}") if len(parts) > 1 else done[0].ratio)
     assert prefix is not None
     return assemble(identity, settings, document, source, prefix, (done[index] for index in sorted(done))), num_kept
 

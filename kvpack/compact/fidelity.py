@@ -21,6 +21,7 @@ from kvpack.search.words import sentence_gains
 
 ANSWER_TOKENS = 32
 LESSON_TOKENS = 64
+_FOLLOWED_AT_ONCE = 8
 # Below this KL the document makes almost no difference to the model, and a ratio of two KLs would be noise.
 MEASURABLE_KL = 0.02
 # A build measures the first tokens of its held-back probes' answers. People's questions, with their whole answers, lose
@@ -84,20 +85,18 @@ def write_answers(
     turns: Sequence[list[int]],
     stop: set[int],
     *,
-    first_kept: int = 0,
     on_step: Callable[[], None] = lambda: None,
     max_new_tokens: int = ANSWER_TOKENS,
     **sampling: Any,
 ) -> list[Exchange]:
-    """Answer the turns in one batch, greedily by default, and return the exchanges of those from first_kept on."""
+    """Answer the turns in one batch, greedily by default."""
     running = turns_behind(contexts, turns, Sampling(stop, max_new_tokens, **sampling))
-    kept = range(first_kept, len(turns))
-    log_probs: dict[int, list[Tensor]] = {row: [] for row in kept}
+    log_probs: dict[int, list[Tensor]] = {row: [] for row in range(len(turns))}
     for step in run(Batch(TransformersRunner(model)), running):
-        for row in log_probs.keys() & step.keys():
-            log_probs[row].append(step[row].log_softmax(dim=-1))
+        for row, logits in step.items():
+            log_probs[row].append(logits.log_softmax(dim=-1))
         on_step()
-    return [Exchange(turns[row], running[row].answer, torch.stack(log_probs.pop(row))) for row in kept]
+    return [Exchange(turn, running[row].answer, torch.stack(log_probs.pop(row))) for row, turn in enumerate(turns)]
 
 
 def answer_asked(
@@ -111,8 +110,8 @@ def answer_asked(
 
 def follow(model: PreTrainedModel, context: Context, exchanges: Sequence[Exchange | Lesson]) -> Iterator[Tensor]:
     """Feed each answer to the model behind the context, and yield its log-probabilities [answer, vocabulary]."""
-    for start in range(0, len(exchanges), 8):
-        batch = exchanges[start : start + 8]
+    for start in range(0, len(exchanges), _FOLLOWED_AT_ONCE):
+        batch = exchanges[start : start + _FOLLOWED_AT_ONCE]
         contexts = [context.with_gains(exchange.gains) for exchange in batch]
         inputs = inputs_for(model, contexts, [exchange.turn + exchange.answer[:-1] for exchange in batch])
         longest = max(len(exchange.answer) for exchange in batch)

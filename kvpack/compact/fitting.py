@@ -42,10 +42,9 @@ DISTIL_BELOW_FIDELITY = 0.99  # Above this there is less left to gain than the s
 # In coding, a number's step lies within this many octaves of its head's, and no step is finer than this share of its
 # head's largest number, so that every count of steps fits in 32 bits.
 _SCALE_OCTAVES, _FINEST = 4, 2**-16
-_TRIES = 3
-_SLACK = (
-    0.002  # The share of the bytes that the search for steps leaves unused, so that its last try nearly always fits.
-)
+# The search for steps takes at least this many tries, and leaves this share of the bytes unused, so that its last try
+# nearly always fits.
+_TRIES, _SLACK = 3, 0.002
 
 
 def fit_slots(probed: ProbedPart, settings: Settings, progress: Progress) -> Slots:
@@ -141,9 +140,8 @@ class _Fitter:
                 group.write(self._slots, clusters)
 
     def solve(self, references: References, heads: Heads) -> Heads:
-        factor = min(
-            max(self._settings.ratio / DAMP_MORE_ABOVE_RATIO, 1), 1 if self._probed.effort.num_sampled else MOST_DAMPING
-        )
+        most = 1 if self._probed.effort.num_sampled else MOST_DAMPING
+        factor = min(max(self._settings.ratio / DAMP_MORE_ABOVE_RATIO, 1), most)
         return fit_heads(references, heads, self._probed.softcap, DAMPING * factor)
 
     def refine(self, group: Group, references: References, heads: Heads, *, moves_keys: bool) -> Heads:
@@ -225,18 +223,17 @@ def round_slots(probed: ProbedPart, slots: Slots, settings: Settings, progress: 
     coder = _Coder(probed, slots, settings)
 
     def stream_of_both(level: float) -> Array:
-        return coder.stream(level, level, *coder.rounded_keys(level), slots.values)
+        return coder.stream(level, level, *coder.round_keys(level))
 
     key_level, stream = _finest_level(stream_of_both, coder.first_level, 2 * slots.keys.numel(), most)
     progress("Coding the slots", 1, 2)
     if not probed.effort.distil_steps:  # Fitting each head again would undo the distilling.
-        codes, bias = coder.rounded_keys(key_level)
-        fitted = replace(slots, keys=coder.keys_of(key_level, codes), values=slots.values.clone(), bias=bias)
+        codes, fitted = coder.round_keys(key_level)
         if not settings.portable:  # A portable pack has no bias with which to make up for rounded keys.
             _refit_to_keys(probed, fitted, settings)
 
         def stream_of_values(level: float) -> Array:
-            return coder.stream(key_level, level, codes, fitted.bias, fitted.values)
+            return coder.stream(key_level, level, codes, fitted)
 
         _, better = _finest_level(stream_of_values, key_level, codes.numel(), most)
         stream = better if len(better) <= most else stream
@@ -304,24 +301,19 @@ class _Coder:
         # A normal variable has 2.05 bits more than the log of its spread over its step.
         self.first_level = float(precision) / 2 + 2.05 - settings.bits
 
-    def rounded_keys(self, level: float) -> tuple[Tensor, Tensor]:
-        """The keys' codes [S, D], and the bias that makes up for their rounding."""
+    def round_keys(self, level: float) -> tuple[Tensor, Slots]:
+        """The keys' codes [S, D], and a copy of the slots with those keys and a bias that makes up for the rounding."""
         centres, steps = (each[:, : self._size] for each in self._spaced(self._grid(level, level)))
         codes = round_with_feedback(self._slots.keys - centres, steps, self._feedback, self._heads)
-        error = centres + codes * steps - self._slots.keys
-        return codes, self._slots.bias - (error * self._queries).sum(dim=1)
+        keys = centres + codes * steps
+        bias = self._slots.bias - ((keys - self._slots.keys) * self._queries).sum(dim=1)
+        return codes, replace(self._slots, keys=keys, values=self._slots.values.clone(), bias=bias)
 
-    def keys_of(self, level: float, codes: Tensor) -> Tensor:
-        centres, steps = (each[:, : self._size] for each in self._spaced(self._grid(level, level)))
-        return centres + codes * steps
-
-    def stream(self, key_level: float, value_level: float, key_codes: Tensor, bias: Tensor, values: Tensor) -> Array:
+    def stream(self, key_level: float, value_level: float, key_codes: Tensor, slots: Slots) -> Array:
         grid = self._grid(key_level, value_level)
         centres, steps = (each[:, self._size :] for each in self._spaced(grid))
-        codes = torch.cat([key_codes, ((values - centres) / steps).round()], dim=1).int()
-        return encode_stream(
-            grid, codes.numpy(), bias.numpy(), self._slots.origins.numpy(), self._slots.offsets.numpy()
-        )
+        codes = torch.cat([key_codes, ((slots.values - centres) / steps).round()], dim=1).int()
+        return encode_stream(grid, codes.numpy(), slots.bias.numpy(), slots.origins.numpy(), slots.offsets.numpy())
 
     def _grid(self, key_level: float, value_level: float) -> Grid:
         levels = torch.tensor([key_level, value_level]).repeat_interleave(self._size)
@@ -337,7 +329,5 @@ class _Coder:
     def _by_head(self, tensor: Tensor) -> Tensor:
         """[S, N] -> the mean over each head [heads, N]."""
         counts = self._slots.counts
-        return (
-            tensor.new_zeros(len(counts), tensor.shape[1]).index_add_(0, self._heads, tensor)
-            / counts.clamp(min=1)[:, None]
-        )
+        sums = tensor.new_zeros(len(counts), tensor.shape[1]).index_add_(0, self._heads, tensor)
+        return sums / counts.clamp(min=1)[:, None]

@@ -68,10 +68,8 @@ class Probes:
 def make_probes(text: str, prompt: Prompt, settings: Settings, effort: Effort, questions: Sequence[str] = ()) -> Probes:
     """questions are those that the user expects."""
     rng, passages = random.Random(settings.seed), split_passages(text, prompt, effort.passage_tokens)
-    general, taken = (
-        _CHINESE_OVERVIEWS if _is_chinese(text) else _OVERVIEWS,
-        set(held_back(text, prompt, settings, effort)),
-    )
+    general, openings = (_CHINESE_OVERVIEWS, _CHINESE_OPENINGS) if _is_chinese(text) else (_OVERVIEWS, _OPENINGS)
+    taken = set(held_back(text, prompt, settings, effort))
     end = [] if prompt.tokenizer.eos_token_id is None else [prompt.tokenizer.eos_token_id]
 
     def ask(words: list[str]) -> str:
@@ -88,9 +86,9 @@ def make_probes(text: str, prompt: Prompt, settings: Settings, effort: Effort, q
     if effort.num_sampled:
         own = [*general, *map(ask, _spread(passages, effort.num_sampled - len(general), rng))]
         sampled = turns_of(own)
-    else:  # These begin as the model's own answers do, which would take a pass for every token to write.
+    else:  # Sampling takes a pass for each token, so these answers are dictated. They open as the model's own do.
         stretches = [_stretch(words, rng) for words in _spread(passages, _NUM_DICTATED, rng)]
-        own, openings = [*general, *map(ask, stretches)], _CHINESE_OPENINGS if _is_chinese(text) else _OPENINGS
+        own = [*general, *map(ask, stretches)]
         answers = [rng.choice(openings) + _begun(words, prompt) for words in [*passages[:1] * len(general), *stretches]]
         quoted += turns_of(own, answers)
         sampled = turns_of(general) if prompt.thinks else []  # A dictated answer skips the model's thought.

@@ -3,11 +3,11 @@
 What is recorded does not depend on the ratio, so one ProbedPart can be fitted at several.
 """
 
+import itertools
 import math
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import count, groupby
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +19,7 @@ from kvpack.attention.attention import attend_in_tiles, merge
 from kvpack.attention.slots import Slots, concatenate
 from kvpack.compact.costs import working_bytes
 from kvpack.compact.fidelity import (
+    ANSWER_TOKENS,
     Exchange,
     Lesson,
     answer_asked,
@@ -33,9 +34,11 @@ from kvpack.compact.probes import Probes, held_back, make_probes
 from kvpack.compact.settings import BATCH_ANSWERED, HELD_BACK_TOKENS, SAMPLED_TOKENS, Effort, effort_for
 from kvpack.engines.array_engine import ArrayEngine
 from kvpack.engines.context import Context
+from kvpack.engines.decoding import Sampling
 from kvpack.engines.models import Architecture
 from kvpack.engines.transformers.architecture import architecture_of
 from kvpack.engines.transformers.devices import evaluating, input_device, require_memory
+from kvpack.engines.transformers.engine import decode
 from kvpack.engines.transformers.hooks import inputs_for, stop_ids
 from kvpack.engines.transformers.identity import identify, is_quantised_linear
 from kvpack.engines.transformers.placement import rotations_for
@@ -43,7 +46,7 @@ from kvpack.engines.transformers.prefill import FullCache, check_family, prefill
 from kvpack.engines.transformers.step import Queries, Recording
 from kvpack.errors import ModelError
 from kvpack.format.header import Estimate, ModelIdentity, Settings
-from kvpack.matching.predictor import Predictor, Tokens
+from kvpack.matching.predictor import PRIOR, Predictor, Tokens
 from kvpack.matching.references import References, Reservoir, stack_layers
 from kvpack.matching.score import output_norms, slots_per_head, token_energy, with_prior
 from kvpack.progress import Progress, silent
@@ -56,8 +59,7 @@ CHECK_QUERIES = 768  # The most queries that each head keeps for judging its fit
 _FLUSH_QUERIES = 1024
 # How far the measured energy counts beside the predicted one: from having no probes to having very many.
 _LEAST_TRUST, _MOST_TRUST = 0.25, 0.8
-_SCORED_EVERY = 4
-_PRIOR = 0.01  # With a predictor, every token has had its chance of a query.
+_SCORED_EVERY = 4  # The energy is mostly predicted, so one predicted query in so many is enough to measure it.
 
 
 class Answers(NamedTuple):
@@ -163,12 +165,10 @@ def probe_part(
         context = replace(full.context(without=span), recording=Recording(recorders))
         _run_quoted(model, context, probes.quoted, progress)
         stop = stop_ids(model, tokenizer)
-        lessons, checks_answered = _run_questions(model, context, probes, effort, stop, generator, progress)
-        unseen = _answer_held_back(
-            model, full, part, held_back(part.text, part.prompt, settings, effort), num_prefix, stop, progress
-        )
-        answers = Answers(lessons, checks_answered, unseen)
-        if engine := None if full.earlier else native_engine(model, identity, tokenizer):
+        lessons, checked = _run_questions(model, context, probes, effort, stop, generator, progress)
+        unseen = held_back(part.text, part.prompt, settings, effort)
+        answers = Answers(lessons, checked, _answer_held_back(model, full, part, unseen, num_prefix, stop, progress))
+        if full.earlier is None and (engine := native_engine(model, identity, tokenizer)):
             without = native_kl(engine, engine.place_prefix(part.prefix_ids), answers.held_back)
         else:
             without = mean_kl(model, full.earlier or prefill(model, part.prefix_ids).context(), answers.held_back)
@@ -184,9 +184,9 @@ def probe_part(
                     progress("Predicting more queries", done, len(layers))
             prior = effort.prior if predictor is None else 0
             scored = [layer.finish(architecture.num_query_heads, prior) for layer in layers]
-            scores, scales = torch.stack([each[0] for each in scored]), torch.cat([each[1] for each in scored])
+            scores, scales = torch.stack([own for own, _ in scored]), torch.cat([own for _, own in scored])
             references = stack_layers([layer.fitted for layer in layers])
-            checks = None if layers[0].checks.is_empty else stack_layers([layer.checks for layer in layers])
+            checks = stack_layers([layer.checks for layer in layers]) if len(layers[0].checks) else None
     recorded = layers[0].softcap, scores, scales, references, checks
     return ProbedPart(model, identity, part, effort, full, prefill_seconds, span, answers, without, *recorded)
 
@@ -208,8 +208,8 @@ def probe_for_each(
     predictor: Sequence[Predictor] | None,
     progress: Progress = silent,
 ) -> Iterator[tuple[Settings, ProbedPart, float]]:
-    """Each of the settings, the part probed for it, and the seconds that took. Equal efforts in a row share one."""
-    for _, group in groupby(all_settings, lambda settings: effort_for(settings, len(part.token_ids))):
+    """Each of the settings, the part probed for it, and the seconds that took. Equal efforts in a row share it."""
+    for _, group in itertools.groupby(all_settings, lambda settings: effort_for(settings, len(part.token_ids))):
         alike, start = list(group), time.perf_counter()
         smallest = min(alike, key=lambda each: (each.ratio, each.bits))
         probed = probe_part(model, part, smallest, progress=progress, predictor=predictor)
@@ -259,15 +259,20 @@ def _run_questions(
 ) -> tuple[list[Lesson], list[Exchange]]:
     """Let the model answer the probes that are questions. Returns what to distil from, and the checks' answers."""
     sampling = {"max_new_tokens": SAMPLED_TOKENS, "temperature": TEMPERATURE, "generator": generator}
-    batches: list[tuple[list[list[int]], float, dict[str, Any]]]
-    batches = [(batch, 1.0, sampling) for batch in _batches(probes.sampled, BATCH_ANSWERED)]
-    batches += [(batch, EXPECTED_WEIGHT, {}) for batch in _batches(probes.expected, BATCH_ANSWERED)]
+    kinds: list[tuple[list[list[int]], float, dict[str, Any]]]
+    kinds = [(probes.sampled, 1.0, sampling), (probes.expected, EXPECTED_WEIGHT, {"max_new_tokens": ANSWER_TOKENS})]
+    batches = [
+        (turns[start : start + BATCH_ANSWERED], _recorded_as(context, weight=weight), options)
+        for turns, weight, options in kinds
+        for start in range(0, len(turns), BATCH_ANSWERED)
+    ]
     lessons: list[Lesson] = []
-    for done, (turns, weight, options) in enumerate(batches):
+    for done, (turns, recorded, options) in enumerate(batches):
         progress("Answering probes", done, len(batches))
-        first = 0 if effort.distil_steps else len(turns)
-        exchanges = write_answers(model, _recorded_as(context, weight=weight), turns, stop, first_kept=first, **options)
-        lessons += map(Lesson.of, exchanges)
+        if effort.distil_steps:
+            lessons += map(Lesson.of, write_answers(model, recorded, turns, stop, **options))
+        else:  # Only the recorded queries are wanted, and the answers' log-probabilities would take much memory.
+            decode(model, recorded, turns, Sampling(stop, **options))
         progress("Answering probes", done + 1, len(batches))
     checking = _recorded_as(context, is_check=True)
     return lessons, write_answers(model, checking, probes.checks, stop) if probes.checks else []
@@ -284,7 +289,7 @@ def _answer_held_back(
 ) -> list[Exchange]:
     """The part starts at this token of the full cache. Fidelity is about the answer, so a thought is skipped."""
     end, opening = full.before.num_tokens + start + len(part.token_ids), "Answer:" if part.prompt.thinks else ""
-    asked, steps = [as_asked(question, part, end, opening) for question in questions], count()
+    asked, steps = [as_asked(question, part, end, opening) for question in questions], itertools.count()
 
     def report() -> None:
         progress("Answering held-back probes", next(steps), HELD_BACK_TOKENS + 1)
@@ -293,10 +298,6 @@ def _answer_held_back(
     exchanges = answer_asked(model, full.context(), asked, stop, max_new_tokens=HELD_BACK_TOKENS, on_step=report)
     progress("Answering held-back probes", HELD_BACK_TOKENS + 1, HELD_BACK_TOKENS + 1)
     return exchanges
-
-
-def _batches(turns: list[list[int]], size: int) -> list[list[list[int]]]:
-    return [turns[start : start + size] for start in range(0, len(turns), size)]
 
 
 def _recorded_as(context: Context, *, weight: float = 0.0, is_check: bool = False) -> Context:
@@ -341,10 +342,9 @@ class LayerRecorder:
         q, document, rest = predictor.queries(tokens, predictor.typical_energy(predicted), count, generator)
         self._flush()
         trust = _LEAST_TRUST + (_MOST_TRUST - _LEAST_TRUST) * self._total_weight / (self._total_weight + 2 * count)
-        # The energy is mostly predicted, so a part of these queries is enough to measure it.
         self._add_energy(q, document, rest, _SCORED_EVERY * (torch.arange(count, device=q.device) % _SCORED_EVERY == 0))
         self.fitted.add(q, document, rest)
-        self.energy = predictor.typical_energy(predicted.lerp(with_prior(self.energy, _PRIOR).log(), trust))
+        self.energy = predictor.typical_energy(predicted.lerp(with_prior(self.energy, PRIOR).log(), trust))
 
     def finish(self, num_query_heads: int, prior: float) -> tuple[Tensor, Tensor]:
         """The score of each token in each head [H, T], and how much a unit of each head's output counts [H]."""

@@ -150,18 +150,17 @@ def sweep(
     document = as_document(text)
     all_settings = make_sweep_settings(ratios, **settings)
     model = unwrap(model)
-    layout = only_part(model.config, tokenizer, document, all_settings[-1])
-    packs, predictor = [], find_predictor(identify(model, tokenizer))
-    for index, (one, study, study_seconds) in enumerate(
-        probe_for_each(model, layout, all_settings, predictor, progress)
-    ):
-        progress("Fitting the packs", index, len(all_settings))
+    part = only_part(model.config, tokenizer, document, all_settings[-1])
+    predictor = find_predictor(identify(model, tokenizer))
+    packs: list[tuple[Pack, int, float]] = []
+    for own, probed, probing_seconds in probe_for_each(model, part, all_settings, predictor, progress):
+        progress("Fitting the packs", len(packs), len(all_settings))
         start = time.perf_counter()
-        pack = Pack(assemble_one(study, one))
-        packs.append((pack, pack.file_bytes, study_seconds + time.perf_counter() - start))
+        pack = Pack(assemble_one(probed, own))
+        packs.append((pack, pack.file_bytes, probing_seconds + time.perf_counter() - start))
     progress("Fitting the packs", len(packs), len(packs))
-    shares, full = _questions_by_part(packs[0][0], asked, layout.prompt), (study.full.context(), study.prefill_seconds)
-    rounds = [(layout, _contenders(model, full, packs, 0), shares[0])]
+    shares, full = _questions_by_part(packs[0][0], asked, part.prompt), (probed.full.context(), probed.prefill_seconds)
+    rounds = [(part, _contenders(model, full, packs, 0), shares[0])]
     scores = compare(model, tokenizer, rounds, len(shares[0]), progress, focus=focus)
     return Evaluation(scores, used_probes=asked is None)
 
@@ -211,13 +210,13 @@ def _contenders(
 
 
 def only_part(config: Any, tokenizer: Any, document: Document, settings: Settings) -> PartTokens:
-    layouts = split_into_parts(config, tokenizer, document, settings)
-    if len(layouts) > 1:
+    parts = split_into_parts(config, tokenizer, document, settings)
+    if len(parts) > 1:
         raise DocumentError(
             "This document is longer than the model's window, and a sweep is for one part. Build its pack and evaluate "
             "that, or sweep an excerpt."
         )
-    return layouts[0]
+    return parts[0]
 
 
 def compare(

@@ -180,10 +180,10 @@ def answer_from_texts(
 def answer_prompts(engine: Engine, prompts: Sequence[list[int]], max_new_tokens: int) -> list[list[int]]:
     """Greedy answers from the engine that the packs have. Prompts of like length share a batch."""
     waiting, answers = sorted(range(len(prompts)), key=lambda row: -len(prompts[row])), dict[int, list[int]]()
+    answer = _generate if engine.name == TRANSFORMERS else _decode
     while waiting:
         size = max(1, _BATCH_TOKENS // len(prompts[waiting[0]]))
         rows, waiting = waiting[:size], waiting[size:]
-        answer = _generate if engine.name == TRANSFORMERS else _decode
         answers.update(zip(rows, answer(engine, [prompts[row] for row in rows], max_new_tokens), strict=True))
     return [answers[row] for row in range(len(prompts))]
 

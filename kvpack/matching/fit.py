@@ -28,14 +28,14 @@ MASS_QUERIES = 256  # About this many queries measure each cluster's share of at
 def fit_heads(references: References, heads: Heads, softcap: float | None = None, damping: float = DAMPING) -> Heads:
     """Leave the keys, and move bias and values from where they are. All in float32."""
     k, v, bias, is_real = heads
-    root, padded_bias = references.weight.sqrt()[..., None], bias.masked_fill(~is_real, NEVER)[:, None]
+    root, masked_bias = references.weight.sqrt()[..., None], heads.masked_bias()
 
     def columns() -> Iterator[tuple[slice, Tensor]]:
         """The kept columns of P a block at a time [H, Q, block], with each row scaled for weighted least squares."""
         shift = root.log() - references.lse[..., None]
         for start in range(0, k.shape[1], BLOCK_SLOTS):
             block = slice(start, start + BLOCK_SLOTS)
-            logits = logits_of(references.q, k[:, block], softcap).add_(shift).add_(padded_bias[..., block])
+            logits = logits_of(references.q, k[:, block], softcap).add_(shift).add_(masked_bias[..., block])
             yield block, logits.clamp_(min=LOWEST_LOGIT).exp_()
 
     held = list(columns()) if root.numel() * k.shape[1] <= HELD_ELEMENTS else None

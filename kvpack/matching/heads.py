@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from kvpack.attention.arrays import NEVER
 from kvpack.attention.attention import takes_cpu_path, tile_elements
 from kvpack.attention.slots import Slots
 
@@ -18,6 +19,10 @@ class Heads(NamedTuple):
     values: Tensor  # [H, S, D]
     bias: Tensor  # [H, S]
     is_real: Tensor  # [H, S], false for padding
+
+    def masked_bias(self) -> Tensor:
+        """What to add to the logits [H, 1, S], so that padding gets no attention."""
+        return self.bias.masked_fill(~self.is_real, NEVER)[:, None]
 
     def mean(self, tensor: Tensor) -> Tensor:
         """[H, S] -> [H], over the real slots."""

@@ -13,17 +13,17 @@ from torch import Tensor
 from kvpack.attention.arrays import Partial
 from kvpack.attention.attention import attend_in_tiles, logits_of, tile_rows
 from kvpack.matching.references import References
-from kvpack.matching.score import LOWEST_LOGIT, token_energy, with_prior
+from kvpack.matching.score import LOWEST_LOGIT, capped, token_energy, with_prior
 
 KINDS = 4
 RANKS = 1024
-_PRIOR = 0.01
-_ENERGY_DAMPING, _QUERY_DAMPING = 0.05, 0.05
+PRIOR = 0.01  # It is small, since with a predictor every token has had its chance of a query.
+_DAMPING = 0.05
 _KIND_ROUNDS = 8
 _LARGEST_ODDS = 8.0  # The limit of the log-odds with which a query looks at the document.
 
 Move = Callable[[Tensor, Tensor | int], Tensor]
-"""Rotates queries or keys [..., T, D] to stand so many positions later: one number for all, or one each [T]."""
+"""Rotates queries or keys [..., T, D] by so many positions: one number for all, or one each [T] on the CPU."""
 
 
 class Tokens(NamedTuple):
@@ -60,9 +60,7 @@ class Predictor(NamedTuple):
     energy_weights: Tensor  # [H, F, 1], from a token's features to the log of its energy
     ranked_energies: Tensor  # [H, RANKS], the head's typical log energy at each rank. These set the heads' budgets.
     kind_shares: Tensor  # [H, C]
-    query_weights: (
-        Tensor  # [H, C, F, D + 1], from a token to a query for it, and that query's log-odds for the document
-    )
+    query_weights: Tensor  # [H, C, F, D + 1], from a token to a query for it, and its log-odds for the document
     query_spreads: Tensor  # [H, C, D + 1, D + 1], which turn unit noise into what the weights leave unexplained
     rest_outputs: Tensor  # [H, C, D], a query's mean output over all that is not the document
 
@@ -83,9 +81,8 @@ class Predictor(NamedTuple):
         Each is drawn for one token. A token's chance follows the root of its energy [H, T].
         """
         (num_heads, _, size), device = tokens.keys.shape, tokens.keys.device
-        chances = energy.clamp(max=energy.quantile(0.98, dim=1, keepdim=True)).sqrt()
         strata = (torch.arange(count) + torch.rand(num_heads, count, generator=generator)) / count
-        features = tokens.query_features(_draw(chances, strata.to(device)))
+        features = tokens.query_features(_draw(capped(energy).sqrt(), strata.to(device)))
         kinds = _draw(self.kind_shares, torch.rand(num_heads, count, generator=generator).to(device))
         noise = torch.randn(num_heads, 1, count, size + 1, generator=generator).to(device)
         of_each_kind = features[:, None] @ self.query_weights + noise @ self.query_spreads
@@ -116,7 +113,7 @@ class Learner:
         share = (-(references.rest_lse - references.lse).expm1()).clamp(1e-6, 1 - 1e-6)
         energy = token_energy(q, tokens.keys, references.lse, share, weight, tokens.softcap)
         energy = energy * num_tokens / weight.sum(dim=1, keepdim=True)
-        log_energy = with_prior(energy, _PRIOR).log()
+        log_energy = with_prior(energy, PRIOR).log()
         self._energies.add(tokens.energy_features(), log_energy[..., None], torch.ones_like(energy))
         self._ranked.append(log_energy.quantile((torch.arange(RANKS, device=q.device) + 0.5) / RANKS, dim=1).T.cpu())
 
@@ -128,12 +125,12 @@ class Learner:
         self._queries.add(tokens.query_features(chosen)[:, None], targets[:, None], self._by_kind(q, weight))
 
     def predictor(self) -> Predictor:
-        weights, residual = self._queries.solve(_QUERY_DAMPING)
+        weights, residual = self._queries.solve()
         size = (weights.shape[-1] + 1) // 2  # The columns of the query and its odds.
         variances, directions = torch.linalg.eigh(residual[..., :size, :size])
         totals = self._queries.totals()
         tensors = (
-            self._energies.solve(_ENERGY_DAMPING)[0],
+            self._energies.solve()[0],
             torch.stack(self._ranked).mean(dim=0),
             totals / totals.sum(dim=1, keepdim=True),
             weights[..., :size],
@@ -185,12 +182,12 @@ class _Regression:
     def means(self) -> Tensor:
         return self._sums[1][..., -1, :] / self.totals()[..., None]
 
-    def solve(self, damping: float) -> tuple[Tensor, Tensor]:
+    def solve(self) -> tuple[Tensor, Tensor]:
         """The weights [..., F, M], and the covariance of what they leave unexplained [..., M, M]."""
         xx, xy, yy = (each.double() / self.totals()[..., None, None] for each in self._sums)
         squares = xx.diagonal(dim1=-2, dim2=-1)
         # The second term outweighs the rounding of the sums, for a feature that never varies.
-        ridge = damping * (squares - xx[..., -1].square()).clamp(min=0) + 1e-4 * squares + 1e-12
+        ridge = _DAMPING * (squares - xx[..., -1].square()).clamp(min=0) + 1e-4 * squares + 1e-12
         weights = torch.linalg.solve(xx + ridge.diag_embed(), xy)
         explained = weights.mT @ xy
         return weights, yy - explained - explained.mT + weights.mT @ xx @ weights

@@ -52,19 +52,12 @@ class Reservoir:
         """q [H, Q, D], with its attention over the document and over the rest. Each query counts `weight` [Q] times."""
         whole = merge(rest, document)
         stake = (document.lse - whole.lse).exp() * document.output.norm(dim=-1) + 1e-6
-        batch = References(
-            *(_halved(q), _halved(whole.output), whole.lse, _halved(rest.output), rest.lse),
-            stake=stake,
-            weight=torch.ones_like(stake) * weight,
-        )
+        weights = torch.ones_like(stake) * weight
+        batch = _halved(q), _halved(whole.output), whole.lse, _halved(rest.output), rest.lse, stake, weights
         self._batches.append(References(*(tensor.cpu() for tensor in batch)))
-        self._priorities.append((weight * stake).cpu() / (1 - torch.rand(stake.shape, generator=self._generator)))
+        self._priorities.append((weights * stake).cpu() / (1 - torch.rand(stake.shape, generator=self._generator)))
         if sum(priority.shape[1] for priority in self._priorities) > 1.25 * self._capacity:
             self._thin()
-
-    @property
-    def is_empty(self) -> bool:
-        return not self._batches
 
     def __len__(self) -> int:
         return min(self._capacity, sum(priority.shape[1] for priority in self._priorities))

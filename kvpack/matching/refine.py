@@ -5,7 +5,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvpack.attention.arrays import NEVER
 from kvpack.attention.attention import logits_of
 from kvpack.matching.heads import Heads, solve
 from kvpack.matching.references import References
@@ -135,7 +134,7 @@ def loss_and_gradient(targets: Targets, heads: Heads, softcap: float | None) -> 
     q, target, rest_output, rest_lse, weight = targets
     logits = logits_of(q, heads.keys, softcap)
     slope = None if softcap is None else 1 - (logits / softcap).square()
-    logits += torch.where(heads.is_real, heads.bias, NEVER)[:, None]
+    logits += heads.masked_bias()
     peak = torch.maximum(logits.amax(dim=2, keepdim=True), rest_lse)
     attention, rest = logits.sub_(peak).clamp_(min=LOWEST_LOGIT).exp_(), (rest_lse - peak).exp_()
     total = attention.sum(dim=2, keepdim=True).add_(rest)

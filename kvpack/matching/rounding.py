@@ -10,7 +10,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from kvpack.attention.arrays import NEVER
 from kvpack.attention.attention import logits_of
 from kvpack.matching.heads import Heads
 from kvpack.matching.references import References
@@ -31,7 +30,7 @@ class Costs(NamedTuple):
 
 def rounding_costs(references: References, heads: Heads, softcap: float | None, *, has_bias: bool = True) -> Costs:
     q, output = references.q, references.output
-    logits = logits_of(q, heads.keys, softcap) + torch.where(heads.is_real, heads.bias, NEVER)[:, None]
+    logits = logits_of(q, heads.keys, softcap) + heads.masked_bias()
     lse = torch.logaddexp(logits.logsumexp(dim=2), references.rest_lse)[..., None]
     energy = logits.sub_(lse).clamp_(min=LOWEST_LOGIT / 2).mul_(2).exp_().mul_(references.weight[..., None])
     # A change in a slot's logit moves the output along the line to that slot's value.

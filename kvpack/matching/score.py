@@ -64,11 +64,14 @@ def _thinned(shares: Tensor, counts: Tensor) -> Tensor:
 def with_prior(energy: Tensor, prior: float) -> Tensor:
     """A head that looked up the tokens that were asked about would look up the others too.
 
-    So each token [H, T] gets the share `prior` of its head's mean energy, in which the few tokens that every query
-    looks at are capped.
+    So each token [H, T] gets the share `prior` of its head's mean energy.
     """
-    capped = energy.clamp(max=energy.quantile(0.98, dim=-1, keepdim=True))
-    return energy + prior * capped.mean(dim=-1, keepdim=True) + 1e-30
+    return energy + prior * capped(energy).mean(dim=-1, keepdim=True) + 1e-30
+
+
+def capped(energy: Tensor) -> Tensor:
+    """Energies [H, T], with a cap on the few tokens that every query looks at."""
+    return energy.clamp(max=energy.quantile(0.98, dim=-1, keepdim=True))
 
 
 def output_norms(v: Tensor, projection: Tensor | None) -> Tensor:

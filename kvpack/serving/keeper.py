@@ -16,13 +16,15 @@ from kvpack.sync.shelf import Shelf
 
 QUIET_SECONDS = 1  # A file that was written more recently may be only half there.
 _READING_SECONDS = 3  # A long list of new files is read in turns, so that the first can be asked meanwhile.
-_EMBEDDING_SECONDS = 10  # Then the budget is looked at again.
+_EMBEDDING_SECONDS = 10  # Embedding pauses this often, so that the packer can keep the folder within max_disk.
 _RESCAN_SECONDS = 30  # A network drive sends no events.
 _REST_SECONDS = 60  # After this long without work, the process that packs gives back its memory.
 _log = logging.getLogger(__name__)
 
 
 class Keeper:
+    """Runs two threads: one reads the files that change, and the other embeds and packs."""
+
     def __init__(
         self,
         shelf: Shelf,
@@ -58,7 +60,7 @@ class Keeper:
 
     @contextmanager
     def yielding(self) -> Iterator[None]:
-        """For as long as a request lasts. Only the thread that serves HTTP calls this."""
+        """Hold the upkeep back while a request lasts. Only the thread that serves HTTP calls this."""
         self._num_requests += 1
         self._is_idle.clear()
         self.packer.fitter.pause(True)
@@ -87,7 +89,7 @@ class Keeper:
                 self._stopping.wait(pause)
 
     def _watch(self) -> None:
-        """Until the folder is replaced or removed, which ends its events."""
+        """Read changes until the folder is replaced or removed, which ends its events."""
         import watchfiles
 
         shelf, folder, due = self.shelf, self.shelf.folder, 0.0
@@ -154,7 +156,7 @@ class Keeper:
                 saved_at = time.monotonic()
 
     def _embeds_on(self, end: float, left: int) -> bool:
-        """Right answers depend on this, so beside questions it slows down and does not stop."""
+        """Whether to embed more. Searches need the embeddings, so a request only slows that down."""
         self._is_idle.wait(0.2)
         return time.monotonic() < end and not self._stopping.is_set()
 

@@ -61,7 +61,7 @@ def text_of(names: Names, name: str, keeper: Keeper | None) -> Json:
 
 
 def original_of(names: Names, name: str, keeper: Keeper | None) -> Response:
-    """As a download that may run nothing, whatever its type."""
+    """The document's own file, as a download that may run nothing, whatever its type."""
     if (source := _source_of(names.pack_of(name), keeper)) is None:
         raise RefusalError(404, "no_original", "This server does not have that document's own file.")
     headers = _HEADERS | {"Content-Security-Policy": "sandbox; default-src 'none'", "Content-Disposition": "attachment"}
@@ -89,7 +89,7 @@ class Feedback(msgspec.Struct):
 
 
 def keep_feedback(feedback: Feedback, caller: str, path: Path) -> None:
-    """As a line that read_questions takes."""
+    """Append the feedback to the file, as a line that read_questions takes."""
     *earlier, last = checked(feedback.messages, None)
     line: Json = {"question": last["content"], "messages": earlier, "reported": feedback.answer}
     if (right := feedback.right.strip()) or feedback.is_open:

@@ -271,7 +271,7 @@ class Reply:
         message = {"role": "assistant", "content": answer.text, "refusal": None, **self._annotations(answer)}
         message |= {"reasoning_content": answer.reasoning} if answer.reasoning else {}
         extras = {"usage": self.usage(answer), "sources": self._sources, **self._evidence(answer)}
-        choices = [self._choice("message", message, _finish_reason(answer))]
+        choices = [self._choice("message", message, finish_reason_of(answer))]
         kind = "chat.completion" if self._is_chat else "text_completion"
         return {**self._labels, "object": kind, "choices": choices, **extras}
 
@@ -283,7 +283,7 @@ class Reply:
         return self._chunk({name: text for name, text in texts if text})
 
     def closing(self, answer: Answer) -> bytes:
-        last = self._chunk(self._annotations(answer), _finish_reason(answer), **self._evidence(answer))
+        last = self._chunk(self._annotations(answer), finish_reason_of(answer), **self._evidence(answer))
         usage = self._chunk(None, usage=self.usage(answer)) if self._completion.streams_usage else b""
         return last + usage + b"data: [DONE]\n\n"
 
@@ -344,7 +344,7 @@ def with_model_name(found: Source | Citation, names: Names) -> Json:
     return {"model": names.name_of(fields.pop("path")), **fields}
 
 
-def _finish_reason(answer: Answer) -> str:
+def finish_reason_of(answer: Answer) -> str:
     return "length" if answer.finish_reason in ("length", "loop") else "stop"
 
 

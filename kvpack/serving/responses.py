@@ -1,7 +1,6 @@
 """OpenAI's Responses protocol. A request is read as the chat that it stands for, and the reply is written anew."""
 
 import itertools
-import time
 import uuid
 from typing import Any
 
@@ -10,7 +9,7 @@ import msgspec
 from kvpack.ask.answers import Answer
 from kvpack.ask.reasoning import Piece
 from kvpack.serving.limits import RefusalError
-from kvpack.serving.protocol import Json, Reply, error_object, stream_event
+from kvpack.serving.protocol import Json, Reply, error_object, finish_reason_of, stream_event
 
 
 class _Item(msgspec.Struct):
@@ -19,7 +18,7 @@ class _Item(msgspec.Struct):
     content: str | list[Json] | None = None
 
 
-class Fields(msgspec.Struct):
+class _Fields(msgspec.Struct):
     """The fields that a chat names otherwise. Those that it shares are passed on."""
 
     input: str | list[_Item]
@@ -31,17 +30,17 @@ class Fields(msgspec.Struct):
 
 
 def as_chat(fields: Json) -> Json:
-    own, messages = msgspec.convert(fields, Fields), list[Json]()
+    own, messages = msgspec.convert(fields, _Fields), list[Json]()
     if own.instructions:
         messages.append({"role": "system", "content": own.instructions})
     for item in [_Item(content=own.input)] if isinstance(own.input, str) else own.input:
         if item.type not in ("message", "reasoning"):
             raise RefusalError(400, "unsupported_value", "kvpack reads messages alone. Send them all again.", "input")
-        if isinstance(content := item.content, list):
-            content = [each | {"type": str(each.get("type")).rpartition("_")[2]} for each in content]  # input_text
+        if isinstance(content := item.content, list):  # A chat's "text" is "input_text" or "output_text" here.
+            content = [each | {"type": str(each.get("type")).rpartition("_")[2]} for each in content]
         messages += [{"role": item.role, "content": content}] if item.type == "message" else []
     wanted = (own.text or {}).get("format")
-    return {name: value for name, value in fields.items() if name not in Fields.__struct_fields__} | {
+    return {name: value for name, value in fields.items() if name not in _Fields.__struct_fields__} | {
         "messages": messages,
         "max_tokens": own.max_output_tokens,
         "response_format": wanted | {"json_schema": wanted} if isinstance(wanted, dict) else wanted,
@@ -52,11 +51,11 @@ def as_chat(fields: Json) -> Json:
 class ResponsesReply(Reply):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
-        self._numbers, self._created, own = itertools.count(), int(time.time()), uuid.uuid4().hex
+        self._numbers, own = itertools.count(), uuid.uuid4().hex
         self._id, self._place = f"resp_{own}", {"item_id": f"msg_{own}", "output_index": 0, "content_index": 0}
 
     def whole(self, answer: Answer) -> Json:
-        is_cut, counts = answer.finish_reason in ("length", "loop"), self.usage(answer)
+        is_cut, counts = finish_reason_of(answer) == "length", self.usage(answer)
         status = "incomplete" if is_cut else "completed"
         usage = {
             "input_tokens": counts["prompt_tokens"],
@@ -102,7 +101,8 @@ class ResponsesReply(Reply):
         return self._event("failed", response=self._response("failed", []) | {"error": error})
 
     def _response(self, status: str, output: list[Json]) -> Json:
-        labels = {"id": self._id, "object": "response", "created_at": self._created, "model": self._completion.model}
+        created = self._labels["created"]
+        labels = {"id": self._id, "object": "response", "created_at": created, "model": self._completion.model}
         idle = {"tools": [], "tool_choice": "none", "parallel_tool_calls": False, "error": None}
         return labels | idle | {"status": status, "output": output, "sources": self._sources}
 
