@@ -25,6 +25,11 @@ def as_failure(error: BaseException) -> "KvpackError | None":
     return ModelError(OUT_OF_MEMORY) if isinstance(error, Exception) and is_out_of_memory(error) else None
 
 
+def cause_of(error: BaseException) -> str:
+    """For a message: the first line of another library's error, without its full stop."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+
+
 class KvpackError(Exception):
     """The base of all of kvpack's errors."""
 

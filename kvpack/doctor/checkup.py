@@ -121,7 +121,9 @@ def check_up(
     build_seconds, session = time.perf_counter() - start, Session(pack, loaded, tokenizer)
     progress("Timing", 0, 0)
     with evaluating(loaded):
-        timings, is_replayed_alike = _timings(session, pack, has_graph=kernels == "triton")
+        # A graph can follow neither experts, nor a recurrent state, nor frequencies that depend on the length.
+        is_fixed = architecture.family in FAMILIES and pack.header.model.attention.get("rope_type") != "dynamic"
+        timings, is_replayed_alike = _timings(session, pack, has_graph=kernels == "triton" and is_fixed)
 
     checks = {
         "The fast attention differs from the reference. Set KVPACK_KERNELS=torch, and report this output.": (
@@ -205,8 +207,7 @@ def _timings(session: Session, pack: Pack, has_graph: bool) -> tuple[dict[str, A
     for name, prepare in ({"limit": lambda: inputs_for(model, empty, turn)} | ways).items():
         decoding = Decoding(model, prepare)
         rates[name] = decoding.rate()
-        # Experts are chosen on the host, and a recurrent state is replaced at each step. A graph can follow neither.
-        if has_graph and name != "stock" and context.architecture.family in FAMILIES:
+        if has_graph and name != "stock":
             rates[f"{name} graph"], is_same = decoding.graph_rate()
             is_alike &= is_same
         if name in rows:

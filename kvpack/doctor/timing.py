@@ -25,7 +25,7 @@ def _seconds(work: Callable[[], object], device: torch.device, rounds: int | Non
         start = time.perf_counter()
         work()
         if device.type != "cpu":
-            torch.accelerator.synchronize()
+            torch.accelerator.synchronize(device)
         times.append(time.perf_counter() - start)
     return median(times)
 

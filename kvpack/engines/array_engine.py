@@ -27,7 +27,6 @@ from kvpack.format.contents import Contents
 from kvpack.format.header import Header, ModelIdentity
 from kvpack.format.slots import Floats, SlotArrays, encode_keys, encode_values
 from kvpack.format.tensors import PartTensors
-from kvpack.machine import free_memory
 from kvpack.native.program import Kind, Operation, Pass, Program, Read, Row, rotations
 from kvpack.native.tiles import TILE, LiveCache, Tiles
 
@@ -113,12 +112,6 @@ class ArrayEngine(Engine):
             if (engine := self._stock()) is None:
                 self._stock = weakref.ref(engine := self._start_stock())
         return engine
-
-    def generator(self, seed: int) -> np.random.Generator:
-        return np.random.default_rng(seed)
-
-    def free_bytes(self) -> int:
-        return free_memory()
 
     def place_at(self, position: int, frequencies: dict[str, list[float]]) -> Context:
         if not self.model.layers.takes_rotations:

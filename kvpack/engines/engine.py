@@ -15,6 +15,7 @@ from kvpack.engines.prompt import Prompt
 from kvpack.format.contents import Contents
 from kvpack.format.header import Header, ModelIdentity, Settings
 from kvpack.format.tensors import PartTensors
+from kvpack.machine import free_memory
 
 
 class Placer(Protocol):
@@ -105,12 +106,12 @@ class Engine(ABC):
     """For a device that takes one thread at a time. The engine's methods and batches hold it, and so must any other
     code that runs the model or changes a context."""
 
-    @abstractmethod
     def generator(self, seed: int) -> Any:
-        """A source of random numbers for `Sampling`."""
+        """A source of random numbers for `Sampling`, from the library that the engine's logits are in."""
+        return np.random.default_rng(seed)
 
-    @abstractmethod
-    def free_bytes(self) -> int: ...
+    def free_bytes(self) -> int:
+        return free_memory()
 
     @abstractmethod
     def place_at(self, position: int, frequencies: dict[str, list[float]]) -> Context:

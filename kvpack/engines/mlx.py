@@ -16,7 +16,7 @@ from kvpack.attention.arrays import Array
 from kvpack.engines.array_engine import attend
 from kvpack.engines.identity import Weight
 from kvpack.engines.models import ModelSpec, model_folder, stop_ids_in
-from kvpack.errors import ModelError
+from kvpack.errors import ModelError, cause_of
 from kvpack.format.slots import Floats, Integers
 from kvpack.native.program import Pass
 
@@ -35,7 +35,7 @@ class MlxLayers:
             self.folder = model_folder(name, spec.revision, _FILES)
             self.model, config = load_model(self.folder, model_config=_rope_settings(load_config(self.folder)))
         except (OSError, ValueError, KeyError, TypeError, RuntimeError) as error:
-            cause = str(error).strip().splitlines()[0]
+            cause = cause_of(error)
             raise ModelError(f"mlx-lm cannot load {name}: {cause}. Check the name, and the connection.") from error
         mx.eval(self.model.state)
         self.max_positions = config.get("max_position_embeddings", 0)

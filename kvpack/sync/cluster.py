@@ -17,7 +17,7 @@ from typing import Any
 from unittest.mock import patch
 
 from kvpack.engines.models import ModelSpec, portable_name
-from kvpack.errors import KvpackError, ModelError, OptionError
+from kvpack.errors import KvpackError, ModelError, OptionError, cause_of
 from kvpack.extras import require_extra
 from kvpack.format.contents import open_contents
 from kvpack.format.guard import draft_beside, unfinished_path
@@ -227,9 +227,9 @@ def _connected(address: str, num_workers: int | None) -> Iterator[Any]:
             else:
                 ray.init(address, **quiet)
         except (ConnectionError, ValueError, RuntimeError) as error:
-            cause = (str(error).strip().splitlines() or [""])[0]
+            cause = cause_of(error)
             raise OptionError(
-                f"Cannot reach Ray at {address}: {cause} Check the address, or use --ray local."
+                f"Cannot reach Ray at {address}: {cause}. Check the address, or use --ray local."
             ) from error
         try:
             yield ray

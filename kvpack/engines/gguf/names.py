@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from kvpack.errors import ModelError, OptionError, some_of
+from kvpack.errors import ModelError, OptionError, cause_of, some_of
 from kvpack.machine import hub_snapshots
 from kvpack.progress import Progress, silent
 
@@ -229,7 +229,7 @@ def hub_errors(name: str) -> Iterator[None]:
     except ModelError:
         raise
     except Exception as error:  # Which HTTP library raises depends on the version of huggingface_hub.
-        cause = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+        cause = cause_of(error)
         raise ModelError(
             f"Cannot get {name} from the Hugging Face hub: {cause}. Check the name, your connection and the free disk; "
             f"for a private model, run: hf auth login. If it is one of Ollama's, run: ollama pull {name}"

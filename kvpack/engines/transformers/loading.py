@@ -51,7 +51,7 @@ from kvpack.engines.transformers.architecture import (
 from kvpack.engines.transformers.devices import check_dtype, choose_device, choose_dtype, lock_of, require_memory
 from kvpack.engines.transformers.identity import remember_originals
 from kvpack.engines.transformers.widening import config_from, stand_in_for, widened_model
-from kvpack.errors import OUT_OF_MEMORY, ModelError, OptionError, is_out_of_memory
+from kvpack.errors import OUT_OF_MEMORY, ModelError, OptionError, cause_of, is_out_of_memory
 from kvpack.extras import require_extra
 from kvpack.format.header import ModelIdentity
 from kvpack.progress import Progress, silent
@@ -283,6 +283,6 @@ def _explained(name: str, revision: str | None) -> Iterator[None]:
             )
             message += "" if "/" in name else f". If it is one of Ollama's, run: ollama pull {name}"
         else:
-            cause = (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".")
+            cause = cause_of(error)
             message = f"Cannot load {name}: {cause}. Check that it is a whole model in transformers' format."
         raise ModelError(message) from error

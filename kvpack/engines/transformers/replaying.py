@@ -55,4 +55,8 @@ def captured(work: Callable[[], object], device: torch.device) -> Callable[[], o
         torch.cuda.current_stream().wait_stream(side)
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             work()
-    return graph.replay
+
+    def replay(work: object = work) -> None:  # A graph has only addresses. The work keeps their memory alive.
+        graph.replay()
+
+    return replay

@@ -29,7 +29,6 @@ from kvpack.format.contents import Contents
 from kvpack.format.header import Header, ModelIdentity, model_difference
 from kvpack.format.slots import Floats
 from kvpack.format.tensors import PartTensors
-from kvpack.machine import free_memory
 
 _WAIT_SECONDS = 0.02  # A step ends after this long without a token, so that other turns can join the batch.
 _TIMEOUT = httpx.Timeout(600, connect=10)
@@ -133,12 +132,6 @@ class VllmEngine(Engine):
 
     def shortened(self, cache: Any, count: int) -> NoReturn:
         _not_here()
-
-    def generator(self, seed: int) -> np.random.Generator:
-        return np.random.default_rng(seed)
-
-    def free_bytes(self) -> int:
-        return free_memory()
 
     def place_at(self, position: int, frequencies: dict[str, list[float]]) -> Context:
         return replace(self._empty, num_tokens=position)

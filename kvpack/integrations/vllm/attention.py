@@ -9,6 +9,7 @@ values are taken from the blocks when the turn first needs them.
 """
 
 from bisect import bisect_right
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import groupby, pairwise
@@ -84,23 +85,38 @@ class _Row(NamedTuple):
 
 
 class _Group(NamedTuple):
+    """Rows that are attended to together."""
+
     step: Step
     tokens: Tensor  # [B, N], the places in vLLM's batch, padded on the left
-    real: Tensor  # The indices of those that are no padding, and then their places.
-    places: Tensor
+    real: Tensor  # The indices among those that are no padding.
+    places: Tensor  # tokens at those indices.
+
+
+class _Pass(NamedTuple):
+    """The packs' requests in one forward pass."""
+
+    groups: list[_Group]
+    tokens: Tensor
+    cells: Tensor
+    """Where those tokens' keys and values are written."""
+    other_cells: Tensor | None
+    """vLLM's own list of cells without those. None if no other request is in the batch."""
+    turns: set[str]
+    """The requests that have come to their turn, and so read their sources."""
 
 
 class Backend:
     def __init__(self, config: Any) -> None:
-        self._config, self._block_size = config, config.cache_config.block_size
-        self._held, self._requests, self._batches = (
-            dict[str, _Held](),
-            dict[str, _Request](),
-            dict[int, BatchContexts](),
-        )
-        self._blocks: dict[str, list[int]] = {}
+        self._dtype, self._block_size = config.model_config.dtype, config.cache_config.block_size
         self._num_layers, self._num_attended = config.model_config.hf_text_config.num_hidden_layers, 0
-        self._groups: list[_Group] | None = None
+        self._held: dict[str, _Held] = {}
+        self._requests: dict[str, _Request] = {}
+        self._blocks: dict[str, list[int]] = {}
+        self._batches: dict[int, BatchContexts] = {}  # Their tables last for as long as the same rows run.
+        self._pass: _Pass | None = None
+        self._rotations: list[Rotation] = []
+        self._all_heads = config.model_config.get_total_num_kv_heads()
         # A draft model's layers come after the model's own, or have another name. They see no pack.
         for name, layer in config.compilation_config.static_forward_context.items():
             if name.startswith("model.layers.") and (number := extract_layer_index(name)) < self._num_layers:
@@ -119,44 +135,46 @@ class Backend:
         for name in update.finished:
             self._requests.pop(name, None)
             self._batches.clear()
-        self._blocks, self._groups, self._num_attended = update.blocks, None, 0
+        self._blocks, self._pass, self._num_attended = update.blocks, None, 0
 
     def end(self) -> None:
         is_whole = not self._blocks or self._num_attended == self._num_layers
-        self._blocks, self._groups = {}, None
+        self._blocks, self._pass = {}, None
         if not is_whole:
             raise RuntimeError("vLLM has skipped kvpack's attention in some layer. Start it with --enforce-eager.")
 
     def _request(self, server: Server, reading: Reading, keys: list[str | None]) -> _Request:
         own = replace(server.architecture, num_heads=self._num_heads, num_query_heads=self._num_query_heads)
-        ((frequencies,), turn_start) = server.model.frequencies.values(), reading.stages[0].start
-        if not hasattr(self, "_rotation"):
-            self._rotation = Rotation.of(torch.tensor(frequencies, dtype=torch.float64), own.head_size)
-            self._all_heads = server.architecture.num_heads
-        sources = [
-            (source, self._held[key] if key else _Held()) for source, key in zip(reading.sources, keys, strict=True)
-        ]
-        rotations, runs = [self._rotation] * own.num_layers, []
-        for source, held in sources:
+        if not self._rotations:
+            (frequencies,) = server.model.frequencies.values()
+            rotation = Rotation.of(torch.tensor(frequencies, dtype=torch.float64), own.head_size)
+            self._rotations = [rotation] * own.num_layers
+        turn_start, sources, runs = reading.stages[0].start, [], []
+        for source, key in zip(reading.sources, keys, strict=True):
+            held = self._held[key] if key else _Held()
             gains = np.zeros(length := source.end - source.start + held.num_tokens, np.float32)
             for start, end, gain in source.gains:
                 gains[start:end] = gain
-            runs.append(Run(held.layers, None, turn_start - length, rotations, gains=gains if source.gains else None))
-        empty = empty_context(own, self._config.model_config.dtype)
-        whole = replace(empty, runs=tuple(runs), rotations=rotations if runs else None)
+            run = Run(held.layers, shift=turn_start - length, rotations=self._rotations)
+            runs.append(replace(run, gains=gains) if source.gains else run)
+            sources.append((source, held))
+        empty = empty_context(own, self._dtype)
+        whole = replace(empty, runs=tuple(runs), rotations=self._rotations if runs else None)
         starts = sorted({source.start for source in reading.sources if source.start < source.end})
-        stages = [
-            (whole if each.is_focused else whole.unfocused()).reweighed(each.log_weights) for each in reading.stages
-        ]
-        return _Request(
-            sources, starts + [each.start for each in reading.stages], [empty] * len(starts) + stages, turn_start
-        )
+        contexts = [empty] * len(starts)
+        for stage in reading.stages:
+            starts.append(stage.start)
+            contexts.append((whole if stage.is_focused else whole.unfocused()).reweighed(stage.log_weights))
+        return _Request(sources, starts, contexts, turn_start)
 
-    def _plan(self, layer: Any) -> list[_Group]:
+    def _planned(self, layer: Any) -> _Pass | None:
+        """None if no pack is read in this pass."""
+        if self._pass is None and self._blocks:
+            self._pass = self._plan(get_forward_context().slot_mapping[layer.layer_name])
+        return self._pass
+
+    def _plan(self, mapping: Tensor) -> _Pass:
         """Find the packs' requests in vLLM's batch. The cell that a token is written to tells its request and place."""
-        if self._groups is not None:
-            return self._groups
-        mapping = get_forward_context().slot_mapping[layer.layer_name]
         cells, size, device = mapping.cpu().numpy(), self._block_size, mapping.device
         # Requests share a block only if its tokens attend alike in them, so any of them can stand for the others.
         owners = {block: (name, at) for name, own in self._blocks.items() for at, block in enumerate(own)}
@@ -165,30 +183,31 @@ class Backend:
             for token, cell in enumerate(cells.tolist())
             if (owner := owners.get(cell // size))
         ]
-        rows, self._reading = [], set[str]()
+        by_length, turns = dict[int, list[_Row]](), set[str]()
         for (name, offset), same in groupby(found, lambda each: (each[1], each[0] - each[2])):
-            request, positions = self._requests[name], [position for *_, position in same]
-            first, end = positions[0], positions[-1] + 1
-            for start, stop in pairwise([first, *sorted({each for each in request.starts if first < each < end}), end]):
-                index = bisect_right(request.starts, start) - 1
-                seen = range(min(request.starts[index], request.turn_start), stop)
-                rows.append(
-                    _Row(range(start + offset, stop + offset), seen, self._cells(name, seen), request.contexts[index])
-                )
-            if end > request.turn_start:
-                self._reading.add(name)
+            positions = [position for *_, position in same]
+            for row in self._rows(name, positions[0], positions[-1] + 1, offset):
+                length = 1 if len(row.tokens) == 1 else max(len(row.tokens), _PADDED_TOKENS)
+                by_length.setdefault(length, []).append(row)
+            if positions[-1] >= self._requests[name].turn_start:
+                turns.add(name)
 
+        contexts = {length: [row.context for row in rows] for length, rows in by_length.items()}
+        kept = {length: batch for length, batch in self._batches.items() if batch.contexts == contexts.get(length)}
+        self._batches = {length: kept.get(length) or BatchContexts(own) for length, own in contexts.items()}
+        groups = [_group(rows, self._batches[length], device) for length, rows in by_length.items()]
         ours = np.array([token for token, *_ in found], np.int64)
-        self._tokens, self._own_cells = (torch.from_numpy(each).to(device) for each in (ours, cells[ours]))
-        self._other_cells, self._has_others = mapping.index_fill(0, self._tokens, -1), (cells >= 0).sum() > len(ours)
-        by_length: dict[int, list[_Row]] = {}
-        for row in rows:
-            by_length.setdefault(1 if len(row.tokens) == 1 else max(len(row.tokens), _PADDED_TOKENS), []).append(row)
-        contexts = {kind: [row.context for row in own] for kind, own in by_length.items()}
-        kept = {kind: batch for kind, batch in self._batches.items() if batch.contexts == contexts.get(kind)}
-        self._batches = {kind: kept.get(kind) or BatchContexts(own) for kind, own in contexts.items()}
-        self._groups = [_group(own, self._batches[kind], device) for kind, own in by_length.items()]
-        return self._groups
+        tokens, own_cells = (torch.from_numpy(each).to(device) for each in (ours, cells[ours]))
+        has_others = (cells >= 0).sum() > len(ours)
+        return _Pass(groups, tokens, own_cells, mapping.index_fill(0, tokens, -1) if has_others else None, turns)
+
+    def _rows(self, name: str, first: int, end: int, offset: int) -> Iterator[_Row]:
+        """A request's new positions, cut where their context changes. In the batch they stand `offset` further on."""
+        request = self._requests[name]
+        for start, stop in pairwise([first, *sorted({each for each in request.starts if first < each < end}), end]):
+            index = bisect_right(request.starts, start) - 1
+            seen = range(min(request.starts[index], request.turn_start), stop)
+            yield _Row(range(start + offset, stop + offset), seen, self._cells(name, seen), request.contexts[index])
 
     def _cells(self, name: str, positions: range) -> Integers:
         blocks, offsets = np.divmod(np.arange(positions.start, positions.stop), self._block_size)
@@ -196,28 +215,26 @@ class Backend:
 
     def _store_others(self, stock: Any, layer: Any, key: Tensor, value: Tensor, cache: Tensor, cells: Tensor) -> None:
         """vLLM's CPU kernel packs a block in a way of its own, so it must not write to the packs' requests."""
-        if self._blocks:
-            self._plan(layer)
-            if not self._has_others:
-                return
-            cells = self._other_cells
-        stock(layer, key, value, cache, cells)
+        if (own := self._planned(layer)) is None:
+            stock(layer, key, value, cache, cells)
+        elif own.other_cells is not None:
+            stock(layer, key, value, cache, own.other_cells)
 
     def _attend(
         self, stock: Any, number: int, layer: Any, query: Tensor, key: Tensor, value: Tensor, cache: Tensor,
         metadata: Any, output: Tensor, **scales: Tensor | None,
     ) -> Tensor:  # fmt: skip
         """query and output [tokens, H × G, D], key and value [tokens, H, D], cache [blocks, H, block size, 2 D]."""
-        groups = self._plan(layer) if self._blocks else []
-        if not groups or self._has_others:
+        own = self._planned(layer)
+        if own is None or own.other_cells is not None:
             stock(layer, query, key, value, cache, metadata, output=output, **scales)
-        if not groups:
+        if own is None:
             return output
         if cache.shape[1::2] != (key.shape[1], 2 * key.shape[2]) or any(each is not None for each in scales.values()):
             raise RuntimeError("kvpack cannot read this attention's cache. Choose FLASH_ATTN or TRITON_ATTN.")
         size = cache.shape[2]
-        cache[self._own_cells // size, :, self._own_cells % size] = torch.cat([key, value], dim=2)[self._tokens]
-        for name in self._reading:
+        cache[own.cells // size, :, own.cells % size] = torch.cat([key, value], dim=2)[own.tokens]
+        for name in own.turns:
             for source, held in self._requests[name].sources:
                 if len(held.layers) == number:
                     cells = torch.from_numpy(self._cells(name, range(source.start, source.end))).to(cache.device)
@@ -225,7 +242,7 @@ class Backend:
                         held, source, *cache[cells // size, :, cells % size].transpose(0, 1).chunk(2, dim=2)
                     )
         options = {"scale": layer.impl.scale, "softcap": None, "sinks": None, "module": layer}
-        for step, tokens, real, places in groups:
+        for step, tokens, real, places in own.groups:
             attended = step.attend(number, query[tokens].transpose(1, 2), *cache.chunk(2, dim=3), **options)
             output.view(query.shape)[places] = attended.flatten(0, 1)[real]
         self._num_attended += 1
@@ -233,7 +250,7 @@ class Backend:
 
     def _add_layer(self, held: _Held, source: Source, keys: Tensor, values: Tensor) -> None:
         """keys and values [H, N, D] are those of the source's tokens, which move to the first positions."""
-        slots, bits = Slots.exact(self._rotation.move(keys.float(), -source.start), values.float()), 16
+        slots, bits = Slots.exact(self._rotations[0].move(keys.float(), -source.start), values.float()), 16
         if (stored := held.stored) is not None:
             if not held.slots:  # With tensor parallelism, each worker has some of a layer's heads.
                 world, rank = get_tensor_model_parallel_world_size(), get_tensor_model_parallel_rank()

@@ -18,16 +18,18 @@ from typing import Any
 import msgspec
 from vllm.distributed.kv_transfer.kv_connector.v1.base import KVConnectorBase_V1, KVConnectorMetadata, KVConnectorRole
 from vllm.logger import init_logger
+from vllm.platforms import current_platform
 
 from kvpack.ask.parts import PartCache
 from kvpack.attention.arrays import PAGE_SLOTS
+from kvpack.engines.transformers.devices import require_memory
 from kvpack.engines.transformers.placement import loaded_bytes
 from kvpack.engines.vllm.protocol import KEY_VARIABLE, Check, Params, Reading, Source, Stage
 from kvpack.errors import GenerationError, KvpackError, OptionError
 from kvpack.integrations.vllm.attention import Backend, Loaded, Update
 from kvpack.integrations.vllm.packs import Packs, StoredPart
 
-DEFAULT_MEMORY = 2 * 10**9
+_USUAL_MEMORY = 2 * 10**9
 _FEWEST_KEY_CHARACTERS = 16
 _log = init_logger("vllm.kvpack")
 
@@ -54,7 +56,7 @@ class KvpackConnector(KVConnectorBase_V1):  # type: ignore[misc]
         super().__init__(vllm_config, role, kv_cache_config)
         _check_server(vllm_config)
         option, self._key = vllm_config.kv_transfer_config.get_from_extra_config, os.environ.get(KEY_VARIABLE, "")
-        folder, memory = option("packs", None), option("max_memory", DEFAULT_MEMORY)
+        folder, memory = option("packs", None), option("max_memory", _default_memory(vllm_config))
         if not (isinstance(folder, str) and Path(folder).is_dir() and isinstance(memory, int | float) and memory > 0):
             raise OptionError('kv_connector_extra_config needs "packs", a folder, and takes "max_memory" in bytes.')
         self._is_public = option("public", False) is True
@@ -63,10 +65,10 @@ class KvpackConnector(KVConnectorBase_V1):  # type: ignore[misc]
                 f"Set {KEY_VARIABLE} to a secret of {_FEWEST_KEY_CHARACTERS} characters or more. To let every caller "
                 'ask every pack, add "public": true to kv_connector_extra_config.'
             )
-        self._next, self._refused_blocks = _Metadata(), set[int]()
+        self._next, self._refused_blocks, self._memory = _Metadata(), set[int](), int(memory)
         if role == KVConnectorRole.SCHEDULER:
             self._packs, self._secret = Packs(Path(folder).absolute(), vllm_config), secrets.token_bytes()
-            self._cache, self._sent = PartCache(int(memory)), set[str]()
+            self._cache, self._sent = PartCache(self._memory), set[str]()
             self._accepted, self._refused, self._checks = dict[str, _Accepted](), set[str](), dict[str, Check]()
 
     @classmethod
@@ -224,6 +226,9 @@ class KvpackConnector(KVConnectorBase_V1):  # type: ignore[misc]
     # In the workers.
 
     def register_kv_caches(self, kv_caches: dict[str, Any]) -> None:
+        if (device := next(iter(kv_caches.values())).device).type != "cpu":
+            remedy = 'Lower "max_memory" in kv_connector_extra_config, or --gpu-memory-utilization.'
+            require_memory(device, self._memory, "Holding packs", remedy)
         self._backend = Backend(self._vllm_config)
 
     def bind_connector_metadata(self, connector_metadata: _Metadata) -> None:
@@ -243,6 +248,14 @@ class KvpackConnector(KVConnectorBase_V1):  # type: ignore[misc]
         """The slots stay outside vLLM's blocks."""
 
     start_load_kv = wait_for_layer_load = save_kv_layer = wait_for_save = _moves_nothing
+
+
+def _default_memory(config: Any) -> int:
+    """On a GPU, at most half of what vLLM leaves. The rest is for loading parts, and for attention's own results."""
+    if current_platform.is_cpu():
+        return _USUAL_MEMORY
+    left = (1 - config.cache_config.gpu_memory_utilization) * current_platform.get_device_total_memory()
+    return max(1, min(_USUAL_MEMORY, int(left / 2)))
 
 
 def _state_until(accepted: _Accepted, end: int) -> object:
@@ -278,6 +291,7 @@ def _check_server(config: Any) -> None:
     )
     unsupported = {
         "pipeline or context parallelism, or micro-batches": max(splits) > 1 or parallel.use_ubatching,
+        "fusions that need full CUDA graphs": config.compilation_config.cudagraph_mode.has_full_cudagraphs(),
         "--kv-cache-dtype": config.cache_config.cache_dtype != "auto",
         "--hf-overrides or --hf-config-path": model.hf_overrides or model.hf_config_path,
         "--logprobs-mode or --max-logprobs 0": not (model.logprobs_mode.startswith("raw") and model.max_logprobs),
