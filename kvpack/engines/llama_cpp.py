@@ -114,7 +114,7 @@ class LlamaLayers:
         for on_attention in (compare, lambda *given: -given[-1]):
             self._decode([(range(token, token + 3), 5), (range(token + 3, token + 6), 9)], [], on_attention)
             logits.append(self._logits(-1))
-        if not (errors and np.median(errors) <= _TOLERANCE) or np.array_equal(*logits):
+        if not (errors and np.median(errors) <= _TOLERANCE) or np.array_equal(logits[0], logits[1]):
             raise ModelError(
                 f"kvpack cannot follow the attention of llama-cpp-python {llama.__version__}. Install the version that "
                 "the llama-cpp extra names, or try --device cpu."
