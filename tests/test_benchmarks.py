@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -166,13 +167,14 @@ def test_the_engines_benchmark_runs(run_benchmark, tokenizer, tmp_path):
     assert all(f"| {each} |" in table for each in engines)
 
 
-def test_the_count_of_operations_runs(monkeypatch, capsys):
+def test_the_kernel_adds_three_operations_a_layer_to_a_token_for_any_packs_and_batch(monkeypatch, capsys):
     monkeypatch.syspath_prepend(FOLDER)
     monkeypatch.setenv("KVPACK_KERNELS", "gpu")
-    monkeypatch.setattr(sys, "argv", ["operations", "--layers", "1"])
+    monkeypatch.setattr(sys, "argv", ["operations", "--layers", "2"])
     monkeypatch.setattr("operations.TEXT", TEXT)
     importlib.import_module("operations").main()
-    assert "with 8 KV heads" in capsys.readouterr().out
+    stock, *others = map(int, re.findall(r"(?m)^\| [^|]+ \| (\d+) \|", capsys.readouterr().out))
+    assert len(others) == 5 and max(others) <= stock + 3 * 2 + 20
 
 
 def test_a_comparison_gives_each_method_its_own_fidelity(run_benchmark, monkeypatch, capsys):

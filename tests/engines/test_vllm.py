@@ -3,6 +3,7 @@
 KVPACK_TEST_VLLM adds options for the server, such as --tensor-parallel-size 2.
 """
 
+import importlib
 import json
 import os
 import re
@@ -102,6 +103,7 @@ def server(tmp_path_factory, tokenizer):
     options = (
         f"--host 127.0.0.1 --port {port} --dtype float32 --enforce-eager --max-model-len 640 --block-size 32 "
         "--kv-cache-memory-bytes 1000000 --max-num-batched-tokens 200 --max-num-seqs 16 -cc.custom_ops+=none "
+        "--max-logprobs 200 "
         f"--kv-transfer-config '{json.dumps(connector_config(folder))}' {os.environ.get('KVPACK_TEST_VLLM', '')}"
     )
     command = [sys.executable, Path(__file__).with_name("vllm_server.py"), "serve", folder / "model"]
@@ -317,3 +319,14 @@ def test_kvpack_serve_stands_in_front_and_reports_a_failure_as_its_own(server, m
         monkeypatch.setattr(engine, "Params", lambda *_, **__: {})
         failed = http.post("/v1/chat/completions", json=body)
         assert (failed.status_code, failed.json()["error"]["code"]) == (502, "engine_failed")
+
+
+def test_the_benchmark_runs(server, tmp_path, monkeypatch, capsys):
+    questions = [{"question": f"{each} The ferry?", "answers": []} for each in QUESTIONS]
+    (data := tmp_path / "data.jsonl").write_text(json.dumps({"id": "one", "text": TEXT, "questions": questions}))
+    options = ["-m", server.folder / "model", "--dtype", "float32", "--packs", server.folder / "packs/benchmark"]
+    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "benchmarks")
+    monkeypatch.setattr(sys, "argv", ["vllm_server", *map(str, [data, *options, "--questions", 1])])
+    importlib.import_module("vllm_server").main()
+    printed = capsys.readouterr().out
+    assert "1 of 1 answers" in printed and len(set(re.findall(r"\| (?:transformers|vLLM) .* (\S+%)", printed))) == 1
