@@ -114,12 +114,10 @@ def test_a_compacted_pack_is_as_faithful_as_it_estimates_and_joins_another(famil
     model = make(family)
     pack = kvpack.build(model, tokenizer, TEXT, ratio=0.3)
     assert pack.header.num_slots < pack.header.full_slots
-    # Each loss is a share of what leaving out the document loses. The estimate comes from other questions than these,
-    # and errs on the safe side on purpose, so it has more room above the measured loss than below it.
-    measured = 1 - kvpack.evaluate(model, tokenizer, pack, QUESTIONS).packs[0].fidelity
-    estimate = pack.header.parts[0].estimate
-    assert measured < 0.7
-    assert measured - 0.14 < estimate.kl / estimate.kl_without_document < 1.5 * measured + 0.15
+    assert kvpack.evaluate(model, tokenizer, pack, QUESTIONS, focus=False).packs[0].fidelity > 0.3
+    # A focus costs a random model much, and unevenly. So the estimate is held to questions of its own kind.
+    measured, estimate = kvpack.evaluate(model, tokenizer, pack).packs[0].kl, pack.header.parts[0].estimate
+    assert measured / 3 < estimate.kl < 3 * measured  # It has three probes.
     other = kvpack.build(model, tokenizer, "The bakery's captain is Olo.", ratio=1, effort="fast")
     session = kvpack.Session(kvpack.compose([pack, other]), model, tokenizer)
     assert len(session.ask("Captain?", max_new_tokens=2).sources) == 2

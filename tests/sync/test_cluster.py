@@ -42,7 +42,11 @@ RAY_SETTINGS = {
 }
 
 
-def test_two_ray_workers_match_a_serial_build_though_one_is_killed(build, tmp_path):
+def test_two_ray_workers_match_a_serial_build_though_one_is_killed(model_folder, tmp_path):
+    def build(*arguments, **options):
+        results = kvpack.build_folder(*arguments, model=str(model_folder), effort="fast", **options)
+        return {result.name: result.status for result in results}
+
     (docs := tmp_path / "docs").mkdir()
     for number in range(6):
         (docs / f"{number}.txt").write_text(f"{number} {TEXT * (2 if number else 12)}")
