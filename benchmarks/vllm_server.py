@@ -15,7 +15,6 @@ from report import print_table
 
 import kvpack
 from kvpack.ask.parts import CachedSlots
-from kvpack.engines.vllm.protocol import Reading, Stage
 
 TOP, NUM_TOGETHER = 200, 16
 
@@ -44,10 +43,10 @@ def main() -> None:
     pairs = [(pack, each.question) for pack, own in zip(packs, documents, strict=True) for each in own.questions]
     pairs, client = spread(pairs, arguments.questions), served.engine.client
 
-    before = client.check(Reading((), (Stage(0),)), [0])
+    before = client.status()
     together = [question for _, question in spread(pairs, NUM_TOGETHER)]
     read = {source.path for each in served.ask_many(together) for source in each.sources}
-    after = client.check(Reading((), (Stage(0),)), [0])
+    after = client.status()
     loads = f"{after.num_loads - before.num_loads} loads, and {after.num_bytes / 1e6:.1f} MB held"
     print(f"{len(together)} requests at once read {len(read)} packs, with {loads}", flush=True)
 

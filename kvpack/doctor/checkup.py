@@ -159,7 +159,7 @@ def check_up(
 
 
 def _kernels(architecture: Architecture, device: torch.device, dtype: torch.dtype) -> str:
-    group, size = architecture.num_query_heads // architecture.num_heads, architecture.head_size
+    group, size = architecture.group, architecture.head_size
     if fused.is_available(device, dtype, group, size):
         return "triton"
     return "native" if native.is_available(device, dtype, size) else "torch" if takes_cpu_path(device) else "gpu"
@@ -248,7 +248,7 @@ def _kernel_error(architecture: Architecture, device: torch.device, dtype: torch
         total, offsets = int(counts.sum()), torch.nn.functional.pad(counts.cumsum(dim=0), (1, 0))
         return Slots(noise(total, size), noise(total, size), noise(total).float(), torch.arange(total), offsets)
 
-    packs, num_queries = [random_slots() for _ in range(3)], 3 * architecture.num_query_heads // heads
+    packs, num_queries = [random_slots() for _ in range(3)], 3 * architecture.group
     q = noise(len(_ROWS), heads, num_queries, size, spread=_LOGIT_SPREAD / math.sqrt(size))
     k, v = noise(2, len(_ROWS), heads, _LIVE_TOKENS, size)
     pages = [paginate(slots, PAGE_SLOTS, dtype) for slots in packs]

@@ -49,6 +49,9 @@ class Stored(NamedTuple):
         pairs = (divmod(place, math.prod(self.shape[1:])) for place in places.tolist())
         return np.array([self.read(row, row + 1).flat[column] for row, column in pairs], np.float32)
 
+    def weight(self) -> Weight:
+        return Weight(self.shape, self.bits, self.sample)
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -63,7 +66,7 @@ class Checkpoint:
     """These change whenever a file of weights does."""
 
     def weights(self) -> dict[str, Weight]:
-        return {name: Weight(each.shape, each.bits, each.sample) for name, each in self.tensors.items()}
+        return {name: each.weight() for name, each in self.tensors.items()}
 
     def check(self, own: ModelIdentity) -> None:
         """Raise unless these are the weights and the settings of a pack's model, whose layers all rotate alike."""
@@ -88,13 +91,11 @@ def open_checkpoint(spec: ModelSpec, progress: Progress = silent) -> Checkpoint 
     if config_path is None or None in paths:
         return None
     try:
-        config, tensors = json.loads(config_path.read_bytes()), dict[str, Stored]()
+        config = json.loads(config_path.read_bytes())
         generation = local_file(name, "generation_config.json", spec.revision)
         ends = (json.loads(generation.read_bytes()) if generation else config).get("eos_token_id")
         stamps = _stamps_of(path for path in paths if path)  # A file may be replaced once it is open.
-        for path in paths:
-            file = safe_open(str(path), "np")
-            tensors |= {key: _stored(file.get_slice(key)) for key in file.keys()}  # noqa: SIM118 (It is no dict.)
+        tensors = stored_in(path for path in paths if path)
     except (OSError, ValueError, SafetensorError) as error:
         raise ModelError(
             f"Cannot load {name}: {error}. Check that it is a whole model in transformers' format."
@@ -104,6 +105,12 @@ def open_checkpoint(spec: ModelSpec, progress: Progress = silent) -> Checkpoint 
 
 def _stamps_of(paths: Iterable[Path]) -> list[tuple[object, ...]]:
     return [(path.resolve(), stamp_of(path)) for path in paths]
+
+
+def stored_in(paths: Iterable[Path]) -> dict[str, Stored]:
+    """The tensors of safetensors files. None is read yet."""
+    files = (safe_open(str(path), "np") for path in paths)
+    return {key: _stored(file.get_slice(key)) for file in files for key in file.keys()}  # noqa: SIM118 (It is no dict.)
 
 
 def _stored(tensor: Any) -> Stored:

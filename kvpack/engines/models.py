@@ -182,6 +182,11 @@ class Architecture:
         return len(self.windows)
 
     @property
+    def group(self) -> int:
+        """How many query heads share one head of keys and values."""
+        return self.num_query_heads // self.num_heads
+
+    @property
     def full_layers(self) -> list[int]:
         return [layer for layer, window in enumerate(self.windows) if window is None]
 

@@ -130,16 +130,12 @@ def server(tmp_path_factory, tokenizer):
             process.wait()
 
 
-def check(client):
-    return client.check(Reading((), (Stage(0),)), [0])
-
-
 def test_sixteen_requests_hold_four_packs_once_and_survive_preemption(server):
     exact, served = server.sessions(kvpack.Library(server.folder / "packs"))
     questions = [f"{'Who? ' * count}The {name}?" for name in TEXTS for count in range(4)]
     answers = [each.ask_many(questions, max_new_tokens=60, top_k=1) for each in (exact, served)]
     assert answers[0] == answers[1] and len({each.sources[0].path for each in answers[1]}) == 4
-    assert check(served.engine.client).num_loads == 4 and server.metric("num_preemptions") > 0
+    assert served.engine.client.status().num_loads == 4 and server.metric("num_preemptions") > 0
 
 
 @pytest.mark.parametrize("options", [{}, {"focus": False}, {"exact": True}, {"frequency_penalty": 1.5}], ids=str)
@@ -252,7 +248,7 @@ def test_parts_take_turns_in_memory(server):
     assert [each.json()["choices"][0]["token_ids"] for each in replies] == expected
     assert (
         MEMORY / 2
-        < check(engine.Client()).num_bytes
+        < engine.Client().status().num_bytes
         <= MEMORY
         < 24 * loaded_bytes(packs[0].header, 0, torch.float32, torch.device("cpu"))
     )

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from kvpack.engines.transformers.cache import CACHE_ARGUMENT, PackCache
-from kvpack.engines.transformers.step import BatchContexts, Step
+from kvpack.engines.transformers.step import Step
 
 _WARM_UPS = 2  # The calls that compile kernels and fill tables, neither of which a graph can hold.
 
@@ -19,15 +19,14 @@ class FixedCache(PackCache):
     def __init__(self, read: PackCache, room: int) -> None:
         super().__init__(read.contexts, read.owner)
         assert read.token_ids is not None and read.recurrence is None
-        self._fixed = BatchContexts(read.contexts)
         self._states = [[pad(each, (0, 0, 0, room)) for each in (layer.keys, layer.values)] for layer in read.layers]
         self._is_real = pad(read.token_ids >= 0, (0, room))
         self._last = torch.tensor([read.num_live - 1], device=self._is_real.device)
 
     def begin(self, input_ids: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None) -> Tensor:
         self._is_real.index_fill_(1, self._last.add_(1), True)
-        positions = self._is_real.cumsum(dim=1) - 1 + self._fixed.starts(self._is_real.device)
-        self.step = Step(self._fixed, positions, self._is_real, 1)
+        positions = self._is_real.cumsum(dim=1) - 1 + self._batch.starts(self._is_real.device)
+        self.step = Step(self._batch, positions, self._is_real, 1)
         return positions[:, -1:]
 
     def _add(self, keys: Tensor, values: Tensor, layer: int) -> tuple[Tensor, Tensor]:

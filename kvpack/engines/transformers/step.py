@@ -108,7 +108,7 @@ class BatchContexts(_Memo):
     def kernel(self, layer: int, query: Tensor) -> FusedAttention | NativeAttention | None:
         """The GPU's kernel, or the CPU's for one new token, where it can do this layer's work."""
         own, context, device = self.architecture, self.contexts[0], query.device
-        group, size = own.num_query_heads // own.num_heads, own.head_size
+        group, size = own.group, own.head_size
         if own.windows[layer] is not None or context.recording is not None or query.dtype != context.dtype:
             return None
         if self.once(("has fused", device), lambda: fused.is_available(device, query.dtype, group, size)):
@@ -165,7 +165,7 @@ class Step(_Memo):
         self._batch, self._positions, self._is_real, self._num_new = batch, positions, is_real, num_new
         self._cells = cells
         self._num_heads = batch.architecture.num_heads
-        self._group = batch.architecture.num_query_heads // self._num_heads
+        self._group = batch.architecture.group
         self.layers_read: list[int] = []
 
     def attend(self, layer: int, query: Tensor, keys: Tensor, values: Tensor, **options: Any) -> Tensor:
@@ -245,8 +245,14 @@ class Step(_Memo):
 
     def _gathered(self, blocks: Tensor) -> Tensor:
         """[blocks, H, W, D] -> [B, H, live tokens, D]. Padding gets zeros, since a mask does not hide a NaN."""
-        cells, size = self._own_cells().clamp(min=0), blocks.shape[2]
-        return blocks[cells // size, :, cells % size].masked_fill_(~self._is_real[..., None, None], 0).transpose(1, 2)
+        size = blocks.shape[2]
+
+        def make() -> tuple[Tensor, Tensor, Tensor]:
+            cells = self._own_cells().clamp(min=0)
+            return cells // size, cells % size, ~self._is_real[..., None, None]
+
+        numbers, offsets, is_padding = self.once(("places", size), make)
+        return blocks[numbers, :, offsets].masked_fill_(is_padding, 0).transpose(1, 2)
 
     def _by_head(self, tensor: Tensor) -> Tensor:
         """[B × H, G × N, ...] -> [H, B × G × N, ...]."""

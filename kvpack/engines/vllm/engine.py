@@ -71,6 +71,10 @@ class Client:
             raise RemoteError(f"The vLLM server refuses: {reply.refusal}")
         return reply
 
+    def status(self) -> Check:
+        """The check of a request that reads nothing, which tells what the server runs and holds."""
+        return self.check(Reading((), (Stage(0),)), [0])
+
     def stream(self, reading: Reading, body: dict[str, Any], into: "_Draft") -> None:
         """Add vLLM's tokens to a draft, until either ends."""
         body = body | {"stream": True, "return_token_ids": True, "return_tokens_as_token_ids": True}
@@ -117,7 +121,7 @@ class VllmEngine(Engine):
     def __init__(self, own: ModelIdentity | None) -> None:
         """own is the model of the packs that it will read."""
         self.client = Client()
-        server = self.client.check(Reading((), (Stage(0),)), [0]).server
+        server = self.client.status().server
         assert server is not None
         if own is not None and (difference := model_difference(own, server.model)):
             raise ModelMismatchError(f"These packs were built with {difference}. Have vLLM serve the packs' model.")

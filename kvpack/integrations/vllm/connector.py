@@ -81,24 +81,27 @@ class KvpackConnector(KVConnectorBase_V1):  # type: ignore[misc]
     def on_new_request(self, request: Any) -> None:
         if "kvpack" not in (given := request.kv_transfer_params or {}):
             return
-        is_check, server = given.get("is_check") is True, self._packs.server
+        if given.get("is_check") is True:
+            self._checks[request.request_id] = self._check(request)
+            request.max_tokens = 1
+            self._rewrite(request, [0], lambda end: None)
+            return
         try:
             accepted, token_ids = self._accept(request)
-            if is_check:
-                for part in filter(None, accepted.parts):
-                    part.read()
-                self._checks[request.request_id] = Check(None, server, self._cache.num_loads, self._cache.num_bytes)
-            else:
-                self._accepted[request.request_id] = accepted
-                self._rewrite(request, token_ids, partial(_state_until, accepted))
-                return
         except KvpackError as error:
-            if not is_check:
-                self._refuse(request, error)
-                return
-            self._checks[request.request_id] = Check(str(error))
-        request.max_tokens = 1
-        self._rewrite(request, [0], lambda end: None)
+            self._refuse(request, error)
+        else:
+            self._accepted[request.request_id] = accepted
+            self._rewrite(request, token_ids, partial(_state_until, accepted))
+
+    def _check(self, request: Any) -> Check:
+        try:
+            accepted, _ = self._accept(request)
+            for part in filter(None, accepted.parts):
+                part.read()
+        except KvpackError as error:
+            return Check(str(error))
+        return Check(None, self._packs.server, self._cache.num_loads, self._cache.num_bytes)
 
     def _accept(self, request: Any) -> tuple[_Accepted, list[int]]:
         """What the request reads, and its whole prompt."""
@@ -150,7 +153,7 @@ class KvpackConnector(KVConnectorBase_V1):  # type: ignore[misc]
                 sizes[name, number] = model.full_slots(length + PAGE_SLOTS) * (2 * model.head_size * dtype.itemsize + 8)
             else:
                 sizes[part.key] = loaded_bytes(part.contents.header, part.number, dtype, device)
-        if (needed := sum(sizes.values())) > (self._cache.max_bytes or 0):
+        if (needed := sum(sizes.values())) > self._memory:
             raise OptionError(f'The request needs {needed:,} bytes. Raise "max_memory" in kv_connector_extra_config.')
         return sizes
 

@@ -8,12 +8,11 @@ from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
-import torch
 from cachetools import LRUCache
-from safetensors import safe_open
 
+from kvpack.engines.checkpoint import stored_in
 from kvpack.engines.identity import Weight, check_design, identify_checkpoint, json_hash
-from kvpack.engines.models import cached_commit, model_folder, portable_name
+from kvpack.engines.models import cached_commit, model_folder, portable_name, stop_ids_in
 from kvpack.engines.prompt import Prompt
 from kvpack.engines.transformers.architecture import architecture_of, empty_model
 from kvpack.engines.transformers.identity import identify
@@ -23,7 +22,6 @@ from kvpack.errors import OptionError, PackError
 from kvpack.format.contents import Contents, open_contents
 from kvpack.format.files import SUFFIX, Stamp, list_tensor_files, read_header, stamp_of
 from kvpack.format.header import PartInfo, check_identity, require_document
-from kvpack.format.slots import Floats, Integers
 from kvpack.format.tensors import PartTensors
 
 _FILES_OPEN = 128
@@ -66,7 +64,7 @@ class Packs:
             model=model,
             architecture=architecture_of(own),
             vocabulary_size=own.vocab_size,
-            stop_ids=[] if stops is None else np.ravel(stops).tolist(),
+            stop_ids=sorted(stop_ids_in(stops)),
             max_tokens=config.model_config.max_model_len,
             num_logprobs=min(most, _MOST_LOGPROBS) if most > 0 else _MOST_LOGPROBS,
             takes_logit_bias=config.speculative_config is None,
@@ -132,15 +130,6 @@ class Packs:
 
 def _weights_of(name: str, revision: str | None) -> dict[str, Weight]:
     """The checkpoint's weights, since the running ones are fused and may be spread over several processes."""
-    pattern, weights = f"model*{SUFFIX}", {}
-    for path in model_folder(name, revision, [pattern]).glob(pattern):
-        file = safe_open(path, "pt")
-        for key in file.keys():  # noqa: SIM118 (It is no dict.)
-            own = file.get_slice(key)
-            weights[key] = Weight(tuple(own.get_shape()), 16, functools.partial(_sample, own))
-    return weights
-
-
-def _sample(tensor: Any, places: Integers) -> Floats:
-    indices = zip(*(each.tolist() for each in np.unravel_index(places, tensor.get_shape())), strict=True)
-    return torch.stack([tensor[index] for index in indices]).float().numpy()
+    pattern = f"model*{SUFFIX}"
+    tensors = stored_in(model_folder(name, revision, [pattern]).glob(pattern))
+    return {key: each.weight() for key, each in tensors.items()}
