@@ -18,7 +18,8 @@ from kvpack.format.header import Header, PartInfo
 if TYPE_CHECKING:
     from kvpack.format.tensors import PartTensors
 
-_START = "import sys; sys.path[:] = sys.argv[1:]; import kvpack.sync.fitter as own; own.work()"
+NICENESS = 19  # Packing gets only the time that other programs leave, and so next to none while all cores are busy.
+_START = "import os, sys; os.nice({}); sys.path[:] = sys.argv[1:]; import kvpack.sync.fitter as own; own.work()"
 
 
 class Fitter:
@@ -32,7 +33,7 @@ class Fitter:
         with self._lock:
             if self._process is None and not self._is_closed:
                 # In a group of its own it gets no Ctrl-C, and the system ends it if the server dies while it is paused.
-                command, pipe = [sys.executable, "-c", _START, *sys.path], subprocess.PIPE
+                command, pipe = [sys.executable, "-c", _START.format(NICENESS), *sys.path], subprocess.PIPE
                 self._process = subprocess.Popen(command, stdin=pipe, stdout=pipe, process_group=0)
                 self._process.send_signal(signal.SIGSTOP if self._is_paused else signal.SIGCONT)
             process = self._process
@@ -65,7 +66,6 @@ class Fitter:
 
 def work() -> None:
     """The second process. It ends when its input does."""
-    os.nice(19)
     with suppress(OSError):  # If memory runs out, Linux should end this process and not the server.
         Path("/proc/self/oom_score_adj").write_text("1000")
     replies, worker = os.fdopen(os.dup(1), "wb"), None

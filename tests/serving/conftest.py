@@ -64,6 +64,13 @@ def eventually(holds):
     return result
 
 
+@pytest.fixture(scope="package", autouse=True)
+def packing_competes():
+    """At its own low priority, the process that packs would starve beside the tests that run in parallel."""
+    with mock.patch("kvpack.sync.fitter.NICENESS", 0):
+        yield
+
+
 @pytest.fixture(scope="package")
 def endless(tmp_path_factory, model_folder):
     """The tiny model without a stop token, so that an answer lasts as long as a test needs."""

@@ -180,14 +180,15 @@ async def test_mcp_on_stdio(tmp_path, model_folder):
         assert answer["answer"] and answer["declined"] is False
 
 
-def test_the_process_that_packs_stops_for_a_question_and_may_die(pack_path, model_folder):
+def test_the_process_that_packs_gives_way_to_others_and_may_die(pack_path, model_folder, monkeypatch):
+    monkeypatch.setattr("kvpack.sync.fitter.NICENESS", 1)
     (fitter := Fitter()).pause(True)
     with ThreadPoolExecutor(1) as pool:
         fitting = pool.submit(fitter.fit, ModelSpec(str(model_folder)), pack_path, 0)
         child = psutil.Process(eventually(lambda: fitter._process).pid)
         eventually(lambda: child.status() == "stopped")
         fitter.pause(False)
-        eventually(lambda: child.status() != "stopped")
+        eventually(lambda: child.status() != "stopped" and child.nice() == min(os.nice(0) + 1, 19))
         child.kill()
         with pytest.raises(kvpack.ModelError, match="has ended"):
             fitting.result()
