@@ -212,9 +212,20 @@ def _bind(host: str, port: int, *, is_guarded: bool) -> socket.socket:
 
 def _run(app: Any, scheduler: "Scheduler", listener: socket.socket, on_ready: Callable[[], None]) -> None:
     """Serve HTTP on a thread of its own, and decode on this one, until either stops."""
+    import asyncio
+
     import uvicorn
 
-    server = uvicorn.Server(uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", ws="none"))
+    class Server(uvicorn.Server):
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            # uvicorn 0.58 closes only the connections that are set up. One that was accepted a moment ago would stay
+            # open, and keep the server running for as long as its client likes.
+            for listening in self.servers:
+                listening.close()
+            await asyncio.sleep(0.1)
+            await super().shutdown(sockets)
+
+    server = Server(uvicorn.Config(app, log_config=None, access_log=False, lifespan="off", ws="none"))
 
     def is_worth_logging(record: logging.LogRecord) -> bool:
         """After a second Ctrl-C, uvicorn reports each request that it cuts off as a failure."""

@@ -71,15 +71,19 @@ def packing_competes():
         yield
 
 
-@pytest.fixture(scope="package")
-def endless(tmp_path_factory, model_folder):
+def endless_model(folder, model_folder, **changes):
     """The tiny model without a stop token, so that an answer lasts as long as a test needs."""
     model, tokenizer = kvpack.load_model(model_folder, dtype="float32")
     model.generation_config.eos_token_id = tokenizer.eos_token = None
-    folder = tmp_path_factory.mktemp("endless")
+    model.config.update(changes)
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return kvpack.load_model(folder, dtype="float32")
+
+
+@pytest.fixture(scope="package")
+def endless(tmp_path_factory, model_folder):
+    return endless_model(tmp_path_factory.mktemp("endless"), model_folder)
 
 
 @contextmanager
@@ -118,6 +122,7 @@ def on_a_thread(arguments):
         try:
             yield stop, None, f"http://127.0.0.1:{port}"
         finally:
+            server.force_exit = True  # A test that failed may have left an answer running.
             stop()
             logging.root.removeHandler(logged)
     assert [record for record in logged.buffer if record.exc_info] == []

@@ -1,25 +1,37 @@
+import asyncio
+import http.client
+import json
 import signal
 import socket
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing
 
 import httpx
 import openai
 import pytest
 import torch
+import uvicorn
 
 import kvpack
+from tests.serving.conftest import endless_model, eventually
 from tests.tiny import TEXT, tiny_model
 
 pytestmark = pytest.mark.slow
 
-LONG = {"max_tokens": 780}
+LONG = {"max_tokens": 10**6}  # An answer that outlasts any test, so that no test races against its end.
+ROOM = ("--max-new-tokens", 10**6)
 MEMORY = 105_000  # The ferry's pack fits, and the two others together, but neither of those beside the ferry's.
 
 
 @pytest.fixture(scope="module")
+def endless(tmp_path_factory, model_folder):
+    return endless_model(tmp_path_factory.mktemp("endless"), model_folder, max_position_embeddings=2**20)
+
+
+@pytest.fixture
 def server(start):
-    return start("--max-batch", "2", "--max-queue", "1", "--max-memory", str(MEMORY), key="sesame", takes_signals=True)
+    return start("--max-batch", "2", "--max-queue", "1", "--max-memory", MEMORY, *ROOM, key="sesame")
 
 
 def test_the_key_guards_all_but_health(server):
@@ -30,7 +42,6 @@ def test_the_key_guards_all_but_health(server):
 
 
 def test_a_full_queue_refuses_and_those_who_leave_free_their_places(server):
-    written = server.metric("completion_tokens_total")
     streams = [server.ask(stream=True, **LONG) for _ in range(2)]
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(server.ask)
@@ -40,11 +51,13 @@ def test_a_full_queue_refuses_and_those_who_leave_free_their_places(server):
         for stream in streams:
             stream.close()
     assert waiting.result().usage.completion_tokens == 12
-    with pytest.raises(openai.APITimeoutError):
-        server.ask(timeout=httpx.Timeout(10, read=0.1), **LONG)
     server.wait_for("requests_running", 0)
-    assert server.metric('requests_total{status="499"}') == 3
-    assert server.metric("completion_tokens_total") - written < 2 * 780
+    with closing(http.client.HTTPConnection(server.url.removeprefix("http://"))) as unstreamed:
+        body = json.dumps({"model": "ferry.txt", "prompt": "Why?", **LONG})
+        unstreamed.request("POST", "/v1/completions", body, {"Authorization": "Bearer sesame"})
+        server.wait_for("requests_running", 1)
+    server.wait_for("requests_running", 0)
+    server.wait_for('requests_total{status="499"}', 3)
 
 
 def test_memory_is_bounded_and_a_pack_in_use_makes_others_wait(server):
@@ -88,7 +101,8 @@ def test_packs_that_come_change_and_break(server, endless):
         server.ask("new")
 
 
-def test_sigterm_finishes_what_is_running(server):
+def test_sigterm_finishes_what_is_running(start):
+    server = start(takes_signals=True)
     stream = server.ask(stream=True, stream_options={"include_usage": True}, max_tokens=300)
     server.process.terminate()
     assert list(stream)[-1].usage.completion_tokens == 300
@@ -96,16 +110,29 @@ def test_sigterm_finishes_what_is_running(server):
 
 
 def test_a_second_ctrl_c_does_not_wait(start):
-    server = start("--max-batch", "1", takes_signals=True)
+    server = start("--max-batch", "1", *ROOM, takes_signals=True)
     stream = server.ask(stream=True, **LONG)
     server.process.send_signal(signal.SIGINT)
-    with pytest.raises((httpx.TransportError, openai.APIError)):
-        for _ in range(6000):  # Until it has stopped listening.
-            server.http.get("/health")
+    with pytest.raises(httpx.TransportError):  # It stops listening.
+        eventually(lambda: server.http.get("/health").is_error)
     server.process.send_signal(signal.SIGINT)
     assert server.process.wait(60) == 0
     with pytest.raises(Exception, match=r"(?i)connection"):
         list(stream)
+
+
+def test_a_client_that_connects_at_the_last_moment_does_not_keep_it_running(start, monkeypatch):
+    async def connect_in_each_last_turn(server):
+        await main_loop(server)
+        for _ in range(5):
+            late.append(clients.enter_context(socket.create_connection(server.servers[0].sockets[0].getsockname())))
+            await asyncio.sleep(0)
+
+    main_loop, late = uvicorn.Server.main_loop, []
+    monkeypatch.setattr(uvicorn.Server, "main_loop", connect_in_each_last_turn)
+    with ExitStack() as clients:
+        start().stop()
+        assert late[0].recv(1) == b""
 
 
 def test_an_open_address_or_a_taken_port_is_refused_before_anything_is_loaded(tmp_path):
