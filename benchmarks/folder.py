@@ -44,7 +44,8 @@ class Server:
     def start(self) -> None:
         self.process = subprocess.Popen(self._command, stderr=subprocess.PIPE, text=True)
         url = next(match[0] for line in self.process.stderr if (match := re.search(r"http://[\d.:]+", line)))
-        threading.Thread(target=shutil.copyfileobj, args=(self.process.stderr, sys.stderr), daemon=True).start()
+        self._copying = threading.Thread(target=shutil.copyfileobj, args=(self.process.stderr, sys.stderr), daemon=True)
+        self._copying.start()
         self.http = httpx.Client(base_url=url, timeout=600, trust_env=False)
 
     def __enter__(self) -> "Server":
@@ -53,6 +54,7 @@ class Server:
     def __exit__(self, *_: object) -> None:
         self.process.terminate()
         self.process.wait()
+        self._copying.join(10)
 
     def ask(self, question: str, longest: int = 1) -> Asked:
         body = {"model": "library", "messages": [{"role": "user", "content": question}], "max_tokens": longest}

@@ -16,12 +16,12 @@ DOCUMENTS = {
 }
 
 
-@pytest.fixture(scope="module")
-def log(tmp_path_factory):
-    return tmp_path_factory.mktemp("access") / "log"
+@pytest.fixture
+def log(tmp_path):
+    return tmp_path / "log"
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def server(start, log):
     text = f'[hr]\nkey = "{KEYS["hr"]}"\nfolders = ["hr", "all/"]\n[eng]\nkey = "{KEYS["eng"]}"\n'
     (keys := log.with_name("keys.toml")).write_text(text + 'folders = ["eng", "hr-open", "all"]', encoding="utf-8-sig")

@@ -60,6 +60,7 @@ def test_changes_count_while_it_runs(server):
     assert get(server, CITY, "/v1/document", name="city/b.txt").json()["text"] == "The walrus is five."
     path.unlink()
     assert found() == [] and get(server, ALL, "/v1/document", name="city/b.txt").status_code == 404
+    eventually(lambda: "city/b.txt" not in server.states())
 
 
 def test_it_packs_in_idle_time(server):
