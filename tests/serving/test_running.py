@@ -19,8 +19,9 @@ from tests.tiny import TEXT, tiny_model
 
 pytestmark = pytest.mark.slow
 
-LONG = {"max_tokens": 10**6}  # An answer that outlasts any test, so that no test races against its end.
-ROOM = ("--max-new-tokens", 10**6)
+# An answer that outlasts any test, so that no test races against its end.
+LONG = {"max_tokens": 10**6, "stop_loops": False}
+ROOM = ("--max-new-tokens", LONG["max_tokens"])
 MEMORY = 105_000  # The ferry's pack fits, and the two others together, but neither of those beside the ferry's.
 
 
@@ -42,7 +43,7 @@ def test_the_key_guards_all_but_health(server):
 
 
 def test_a_full_queue_refuses_and_those_who_leave_free_their_places(server):
-    streams = [server.ask(stream=True, **LONG) for _ in range(2)]
+    streams = [server.ask(stream=True, extra_body=LONG) for _ in range(2)]
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(server.ask)
         server.wait_for("requests_waiting", 1)
@@ -61,7 +62,7 @@ def test_a_full_queue_refuses_and_those_who_leave_free_their_places(server):
 
 
 def test_memory_is_bounded_and_a_pack_in_use_makes_others_wait(server):
-    stream = server.ask(stream=True, **LONG)
+    stream = server.ask(stream=True, extra_body=LONG)
     with ThreadPoolExecutor() as pool:
         waiting = pool.submit(server.ask, "zebra.txt")
         server.wait_for("requests_waiting", 1)
@@ -111,7 +112,7 @@ def test_sigterm_finishes_what_is_running(start):
 
 def test_a_second_ctrl_c_does_not_wait(start):
     server = start("--max-batch", "1", *ROOM, takes_signals=True)
-    stream = server.ask(stream=True, **LONG)
+    stream = server.ask(stream=True, extra_body=LONG)
     server.process.send_signal(signal.SIGINT)
     with pytest.raises(httpx.TransportError):  # It stops listening.
         eventually(lambda: server.http.get("/health").is_error)
