@@ -26,12 +26,15 @@ from kvpack.compact.parts import PartTokens
 from kvpack.compact.predictors import find_predictor
 from kvpack.compact.probing import probe_for_each, probe_part
 from kvpack.compact.settings import EFFORTS, make_settings
+from kvpack.compact.shrinking import shrunk
 from kvpack.engines.context import Context
 from kvpack.engines.transformers.cache import CACHE_ARGUMENT
 from kvpack.engines.transformers.identity import identify
 from kvpack.engines.transformers.prefill import prefill
 from kvpack.evaluation.fidelity import Contender, compare, only_part
+from kvpack.format.contents import Contents, file_size
 from kvpack.matching.score import slots_per_head
+from kvpack.sync.packing import _described
 
 PEERS = ("h2o", "paper", "paper-budgets", "kvzip", "expected-attention")
 # Where "paper-budgets" learns its fixed budget for each head. No benchmark asks about it.
@@ -54,6 +57,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--uncalibrated", action="store_true", help="Also build each pack without the predictor.")
     parser.add_argument("--portable", action="store_true", help="Build portable packs.")
     parser.add_argument("--evict", action="store_true", help="Also keep each pack's tokens as they are, unfitted.")
+    parser.add_argument("--shrink", action="store_true", help="Also shrink each pack, as serve --max-disk does.")
     parser.add_argument("--accuracy", action="store_true", help="Also let each method write its own answers.")
     parser.add_argument("--focus", action="store_true", help="Also give each pack's accuracy as ask answers.")
     parser.add_argument("--kvpress", type=Path, metavar="PYTHON", help="The Python of an environment with kvpress.")
@@ -85,11 +89,19 @@ def timed(function: Callable[..., Any], *args: Any) -> tuple[Any, float]:
     return function(*args), now() - start
 
 
-def packs(subject: peers.Subject, method: str, mixes: list[Mix], portable: bool, evicts: bool) -> Iterator[Entry]:
+def with_shrunk_part(contents: Contents) -> Contents:
+    header = contents.header
+    tensors = shrunk(contents.parts[0](), header.model.head_size)
+    header = msgspec.structs.replace(header, parts=(_described(header.parts[0], tensors),))
+    return replace(contents, header=header, parts=[lambda: tensors])
+
+
+def packs(subject: peers.Subject, method: str, arguments: argparse.Namespace) -> Iterator[Entry]:
     """The two steps of kvpack.build. Ratios that take the same effort share the first."""
     model, document, (effort, _, without) = subject.model, subject.document, method.partition(", ")
     tokenizer = document.prompt.tokenizer
-    all_settings = [make_settings(ratio=ratio, bits=bits, effort=effort, portable=portable) for ratio, bits in mixes]
+    shared = {"effort": effort, "portable": arguments.portable}
+    all_settings = [make_settings(ratio=ratio, bits=bits, **shared) for ratio, bits in arguments.ratios]
     predictor = None if without else find_predictor(identify(model, tokenizer))
     studies, study = probe_for_each(model, document, all_settings, predictor), None
     with tempfile.TemporaryDirectory() as folder:
@@ -99,19 +111,16 @@ def packs(subject: peers.Subject, method: str, mixes: list[Mix], portable: bool,
                 study, study_seconds = probed, seconds
             contents, seconds = timed(assemble_one, study, settings)
             ratio, bits = settings.ratio, settings.bits
-            kvpack.Pack(contents).save(path := Path(folder, "pack.safetensors"))
-            pack = kvpack.load(path)
-            context = kvpack.Session(pack, model, tokenizer).prepare("?")[CACHE_ARGUMENT].contexts[0]
-            fields = {"method": method, "bits": bits, "estimate": pack.fidelity, "pack": pack}
-            yield Contender("pack", ratio, context, path.stat().st_size, study_seconds + seconds), fields
-            if evicts:
-                kept = choose_tokens(study, pack.header.settings)
-                yield (
-                    Contender(
-                        "pack", ratio, study.context_with(kept_slots(study, kept)), path.stat().st_size, study_seconds
-                    ),
-                    {"method": "eviction"},
-                )
+            forms = {method: contents} | ({f"{method}, shrunk": with_shrunk_part(contents)} if arguments.shrink else {})
+            for name, own in forms.items():
+                kvpack.Pack(own).save(path := Path(folder, "pack.safetensors"))
+                pack = kvpack.load(path)
+                context = kvpack.Session(pack, model, tokenizer).prepare("?")[CACHE_ARGUMENT].contexts[0]
+                fields = {"method": name, "bits": bits, "estimate": pack.fidelity, "pack": pack}
+                yield Contender("pack", ratio, context, path.stat().st_size, study_seconds + seconds), fields
+            if arguments.evict:
+                context = study.context_with(kept_slots(study, choose_tokens(study, contents.header.settings)))
+                yield Contender("pack", ratio, context, file_size(contents), study_seconds), {"method": "eviction"}
 
 
 def head_shares(model: Any, tokenizer: Any, ratios: list[float]) -> dict[float, torch.Tensor]:
@@ -157,7 +166,7 @@ def measure(
     entries = [(Contender("full", 1, subject.full.context(), size(1), subject.prefill_seconds), {"method": "full"})]
     for effort in (method for method in arguments.methods if method in EFFORTS):
         for method in [effort, f"{effort}, uncalibrated"][: 1 + arguments.uncalibrated]:
-            entries += packs(subject, method, arguments.ratios, arguments.portable, arguments.evict)
+            entries += packs(subject, method, arguments)
     for method, ratio, context, seconds in rivals(subject, arguments, [ratio for ratio, _ in arguments.ratios], shares):
         entries.append((Contender("pack", ratio, context, size(ratio), seconds), {"method": method}))
     entries.append(

@@ -3,7 +3,8 @@
 Both have the same search, instruction and threads, and take turns at each question. llama.cpp keeps the cache of the
 system prompt, and is driven through its C interface with a greedy choice of tokens. Compile llama-cpp-python for this
 CPU, as make install does, and convert the model with llama.cpp's convert_hf_to_gguf.py --outtype q8_0.
-Set OMP_NUM_THREADS for fewer cores. Packs are built into the given folder, and kept there for the next run.
+For one core, run it under `taskset -c 0`: with OMP_NUM_THREADS alone, kvpack's server would search on another core.
+Packs are built into the given folder, and kept there for the next run.
 """
 
 import argparse

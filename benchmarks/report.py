@@ -11,9 +11,10 @@ import msgspec
 LABELS = {
     "full": "Full cache",
     **{
-        each: f"kvpack, {each}"
+        f"{effort}{without}{shrunk}": f"kvpack, {effort}{without}{shrunk}"
         for effort in ("best", "standard", "fast")
-        for each in (effort, f"{effort}, uncalibrated")
+        for without in ("", ", uncalibrated")
+        for shrunk in ("", ", shrunk")
     },
     "eviction": "Eviction",
     "paper-budgets": "The paper, fixed head budgets",

@@ -27,6 +27,7 @@ RUNS = {
     "chat --lines 1 --tokens 1200 --max-live-tokens 900": "'facts': 12",
     "editing --lines 1 --effort fast": "A paragraph before number 2",
     "fidelity --lines 1 --ratios 0.5 --methods fast paper h2o --uncalibrated --questions 2 --accuracy --focus": "H2O",
+    "fidelity --lines 1 --ratios 0.5 --methods fast --questions 2 --shrink": "shrunk",
     "fidelity --lines 1 --ratios 0.5 --methods fast --portable --evict --dtype bfloat16 --widen": "Eviction",
     "identity --lines 1": "KL",
     "library --packs packs": "The three texts prefilled",
