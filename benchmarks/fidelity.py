@@ -26,15 +26,14 @@ from kvpack.compact.parts import PartTokens
 from kvpack.compact.predictors import find_predictor
 from kvpack.compact.probing import probe_for_each, probe_part
 from kvpack.compact.settings import EFFORTS, make_settings
-from kvpack.compact.shrinking import shrunk
 from kvpack.engines.context import Context
 from kvpack.engines.transformers.cache import CACHE_ARGUMENT
 from kvpack.engines.transformers.identity import identify
 from kvpack.engines.transformers.prefill import prefill
 from kvpack.evaluation.fidelity import Contender, compare, only_part
-from kvpack.format.contents import Contents, file_size
+from kvpack.format.contents import file_size
 from kvpack.matching.score import slots_per_head
-from kvpack.sync.packing import _described
+from kvpack.sync.packing import SHRUNK, with_part_at
 
 PEERS = ("h2o", "paper", "paper-budgets", "kvzip", "expected-attention")
 # Where "paper-budgets" learns its fixed budget for each head. No benchmark asks about it.
@@ -89,13 +88,6 @@ def timed(function: Callable[..., Any], *args: Any) -> tuple[Any, float]:
     return function(*args), now() - start
 
 
-def with_shrunk_part(contents: Contents) -> Contents:
-    header = contents.header
-    tensors = shrunk(contents.parts[0](), header.model.head_size)
-    header = msgspec.structs.replace(header, parts=(_described(header.parts[0], tensors),))
-    return replace(contents, header=header, parts=[lambda: tensors])
-
-
 def packs(subject: peers.Subject, method: str, arguments: argparse.Namespace) -> Iterator[Entry]:
     """The two steps of kvpack.build. Ratios that take the same effort share the first."""
     model, document, (effort, _, without) = subject.model, subject.document, method.partition(", ")
@@ -111,7 +103,10 @@ def packs(subject: peers.Subject, method: str, arguments: argparse.Namespace) ->
                 study, study_seconds = probed, seconds
             contents, seconds = timed(assemble_one, study, settings)
             ratio, bits = settings.ratio, settings.bits
-            forms = {method: contents} | ({f"{method}, shrunk": with_shrunk_part(contents)} if arguments.shrink else {})
+            forms = {method: contents}
+            if arguments.shrink:
+                (info,), (read,) = contents.header.parts, contents.parts
+                forms[f"{method}, shrunk"] = with_part_at(SHRUNK, contents, 0, info, read())
             for name, own in forms.items():
                 kvpack.Pack(own).save(path := Path(folder, "pack.safetensors"))
                 pack = kvpack.load(path)

@@ -17,7 +17,7 @@ import msgspec
 from kvpack.compact.shrinking import SHRUNK_BITS, shrunk, without_slots
 from kvpack.documents.passages import Source
 from kvpack.errors import KvpackError, PackError
-from kvpack.format.contents import file_size, open_contents, write_contents
+from kvpack.format.contents import Contents, file_size, open_contents, write_contents
 from kvpack.format.files import SUFFIX, Stamp, escape, read_header, stamp_of
 from kvpack.format.guard import EVERYONE, OWNER, Guard
 from kvpack.format.header import FORMAT_VERSION, UNMEASURED, Header, PartInfo, model_difference, stores_prefix
@@ -145,15 +145,21 @@ class Packer:
                 return
         else:
             info, tensors = header.parts[part.number], contents.parts[part.number]()
-        if level < FULL:
-            tensors = shrunk(tensors, header.model.head_size) if level == SHRUNK else without_slots(tensors)
-            info = _described(info, tensors)
-        infos, readers = list(header.parts), list(contents.parts)
-        infos[part.number], readers[part.number] = info, lambda: tensors
-        contents = replace(contents, header=msgspec.structs.replace(header, parts=tuple(infos)), parts=readers)
+        contents = with_part_at(level, contents, part.number, info, tensors)
         # Documents may have been added during the fit.
         if level < part.level or self._max_disk is None or self.usage()[0] + file_size(contents) <= self._max_disk:
             guard.write(partial(write_contents, contents), EVERYONE)  # A pack keeps the readers that it has.
+
+
+def with_part_at(level: int, contents: Contents, number: int, info: PartInfo, tensors: PartTensors) -> Contents:
+    """The contents with this part in place of their own, shrunk or without its slots if the level says so."""
+    header = contents.header
+    if level < FULL:
+        tensors = shrunk(tensors, header.model.head_size) if level == SHRUNK else without_slots(tensors)
+        info = _described(info, tensors)
+    infos, readers = list(header.parts), list(contents.parts)
+    infos[number], readers[number] = info, lambda: tensors
+    return replace(contents, header=msgspec.structs.replace(header, parts=tuple(infos)), parts=readers)
 
 
 def _plan(parts: list[_Part], heat: dict[str, float], room: int, shrinks: bool) -> dict[str, int]:
