@@ -109,7 +109,10 @@ def on_a_thread(arguments):
 
     def stop():
         server.should_exit = True
-        serving.result(60)
+        try:
+            serving.result(60)
+        finally:
+            server.force_exit = True  # A server that does not stop by itself fails its test, and must not hang it.
 
     with ThreadPoolExecutor(1) as pool:
         with mock.patch("uvicorn.Server", Announced):
@@ -122,7 +125,6 @@ def on_a_thread(arguments):
         try:
             yield stop, None, f"http://127.0.0.1:{port}"
         finally:
-            server.force_exit = True  # A test that failed may have left an answer running.
             stop()
             logging.root.removeHandler(logged)
     assert [record for record in logged.buffer if record.exc_info] == []

@@ -29,7 +29,9 @@ def server(start, log):
     (server.folder / "hr" / "quorvex.safetensors").write_bytes(
         (server.folder / "all/menu.txt.safetensors").read_bytes()[:-1]
     )
-    return server
+    yield server
+    server.stop()
+    assert not [key for key in KEYS.values() if key in log.read_text()]
 
 
 def send(server, who, path, body=None):

@@ -59,6 +59,9 @@ def test_a_full_queue_refuses_and_those_who_leave_free_their_places(server):
         server.wait_for("requests_running", 1)
     server.wait_for("requests_running", 0)
     server.wait_for('requests_total{status="499"}', 3)
+    written = server.metric("completion_tokens_total")
+    server.ask()
+    assert server.metric("completion_tokens_total") == written + 12  # Nothing is written for those who have left.
 
 
 def test_memory_is_bounded_and_a_pack_in_use_makes_others_wait(server):
